@@ -1,0 +1,36 @@
+PYTHON ?= python3
+# Overrides for the quickstart, as in: make quickstart ARGS="repeats.seeds=4"
+ARGS ?=
+
+.PHONY: install quickstart test test-fast test-vllm lint
+
+install: .venv/installed
+
+quickstart: install
+	@.venv/bin/sweeps run experiment=quickstart $(ARGS)
+
+test: install
+	.venv/bin/pytest -m "not vllm"
+
+test-fast: install
+	.venv/bin/pytest -m "not slow and not vllm"
+
+test-vllm: .venv-vllm/installed
+	.venv-vllm/bin/pytest -m vllm
+
+lint: install
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
+	@echo "Installing into .venv. The first time takes a few minutes." >&2
+	@$(PYTHON) -m venv .venv
+	@.venv/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]' >&2
+	@touch $@
+
+.venv-vllm/installed: pyproject.toml constraints.txt scripts/install_vllm_for_tests.sh
+	PYTHON=$(PYTHON) scripts/install_vllm_for_tests.sh .venv-vllm
+	@touch $@
