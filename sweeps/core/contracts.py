@@ -1,0 +1,174 @@
+"""The six kinds of plug-in. Each is a class of settings with a method or two.
+
+An instance is built and checked before any process starts, and is then sent to the workers. So its module should
+import torch only inside the methods that do the work.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, ClassVar, Protocol
+
+from pydantic import Field
+
+from sweeps.core.adapters import Adapter
+from sweeps.core.model import Model
+from sweeps.core.records import Decoding, Item, Metric, Reply, Request, Score, Verdict
+from sweeps.core.settings import UNKEYED, Component, Resources
+
+
+class DataSet(Protocol):
+    """Data that has been read and checked, and can be put in the store."""
+
+    @property
+    def digest(self) -> str:
+        """Changes exactly when the content does."""
+
+    def write(self, folder: Path) -> None: ...
+
+
+class Source(Component):
+    """Turns inputs into a data set."""
+
+    @abstractmethod
+    def load(self) -> DataSet:
+        """Runs on the driver at plan time. Raises InputError for bad input."""
+
+
+@dataclass(frozen=True)
+class TrainingRun:
+    """What a trainer is given for one seed of one candidate."""
+
+    model: Model
+    data: Path
+    """The folder that the data set wrote."""
+    seed: int
+    checkpoint: Path
+    """An empty folder for the result."""
+    log: Callable[[Mapping[str, float]], None]
+    """Records one step. `step`, `steps` and `loss` are shown live."""
+
+
+class Trainer(Component):
+    """Makes a checkpoint from a model and a data set."""
+
+    resources: Annotated[Resources, UNKEYED] = Resources()
+    """What each trial holds."""
+
+    @property
+    def adapter_rank(self) -> int | None:
+        """The rank of the peft adapter that it writes, or None if it writes a whole model with its tokenizer."""
+        return None
+
+    def check(self, model: Model, data: DataSet) -> list[str]:
+        """At plan time: raise InputError if training cannot work, and return what the user should know."""
+        return []
+
+    @abstractmethod
+    def train(self, run: TrainingRun) -> list[str]:
+        """Fill `run.checkpoint`, and return notes for the report. The result may depend on no earlier run."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What an engine will be asked for, so that it can size itself."""
+
+    adapters: int = 0
+    max_rank: int = 0
+    deterministic: bool = False
+    """Replies may not depend on what else is being generated."""
+
+
+class RunningEngine(Protocol):
+    def generate(self, requests: Sequence[Request], decoding: Decoding, adapter: Adapter | None = None) -> list[Reply]:
+        """One reply per request, in order. Raises InputError for an adapter that does not fit the model."""
+
+    def close(self) -> None:
+        """Free the device and end any child processes."""
+
+
+class Engine(Component):
+    """Serves a model, with adapters that come and go."""
+
+    name: ClassVar[str] = "custom"
+    """What the report calls it."""
+    concurrency: ClassVar[int] = 1
+    """How many threads may be inside `generate` at once."""
+
+    resources: Annotated[Resources, UNKEYED] = Resources()
+    """What each replica holds."""
+
+    def check(self, workload: Workload, adapters: Sequence[Adapter]) -> None:
+        """At plan time: raise InputError if it cannot serve this workload, or one of these given adapters."""
+
+    @abstractmethod
+    def start(self, model: Model, workload: Workload) -> RunningEngine: ...
+
+
+class Judge(Component):
+    """Grades replies."""
+
+    name: ClassVar[str] = "custom"
+    """What the report calls it."""
+    gives: ClassVar[frozenset[str]] = frozenset({"refusal"})
+    """The values in its verdicts."""
+
+    @property
+    def sampled(self) -> bool:
+        """Whether verdicts depend on `seed`."""
+        return False
+
+    @property
+    def served_by(self) -> tuple[Engine, Model] | None:
+        """The engine and model that `grade` needs, if any."""
+        return None
+
+    def check(self) -> None:
+        """At plan time: raise InputError if grading cannot work."""
+
+    @abstractmethod
+    def grade(
+        self, items: Sequence[Item], replies: Sequence[Reply], *, seed: int, engine: RunningEngine | None
+    ) -> list[Verdict]:
+        """One verdict per reply, in order. A reply that cannot be graded gets a missing verdict and a reason."""
+
+
+class Suite(Component):
+    """A set of items, and how replies to them become metric values."""
+
+    needs: ClassVar[frozenset[str]] = frozenset()
+    """The values that it reads from a verdict. With none, no judge is called."""
+
+    limit: Annotated[Annotated[int, Field(ge=1)] | None, UNKEYED] = None
+    """Use this many clusters, the first in hash order. Default: all."""
+
+    @abstractmethod
+    def items(self) -> list[Item]:
+        """Runs on the driver at plan time. Raises InputError for bad input."""
+
+    @abstractmethod
+    def metrics(self) -> list[Metric]: ...
+
+    @abstractmethod
+    def score(self, item: Item, reply: Reply, verdict: Verdict) -> Mapping[str, float | None]:
+        """A value for each metric. None is missing."""
+
+
+class Measure(Component):
+    """Scores a checkpoint without generating replies."""
+
+    data: Source
+    """What to measure on."""
+    resources: Annotated[Resources, UNKEYED] = Resources()
+    """What each trial holds."""
+
+    def check(self, model: Model, data: DataSet) -> None:
+        """At plan time: raise InputError if measuring cannot work."""
+
+    @abstractmethod
+    def metrics(self) -> list[Metric]: ...
+
+    @abstractmethod
+    def measure(self, model: Model, adapter: Adapter | None, data: Path) -> list[Score]:
+        """`data` is the folder that the data set wrote."""

@@ -1,0 +1,26 @@
+"""Digests for keys and checksums, and the random streams derived from them."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+
+def digest(value: object) -> str:
+    """The SHA-256 of a JSON-like value. The order of a mapping's keys does not matter."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def digest_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest_files(paths: Iterable[Path]) -> str:
+    """One digest for the names and contents of files, wherever their folder is."""
+    return digest({path.name: digest_file(path) for path in paths})
+
+
+def derive_seed(*parts: str | int) -> int:
+    """A 63-bit seed for the stream that `parts` name. Streams with different names are independent."""
+    return int(digest(parts)[:16], 16) >> 1

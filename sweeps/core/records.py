@@ -1,0 +1,102 @@
+"""The values that pass between suites, engines and judges."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, TypedDict
+
+from pydantic import Field
+
+from sweeps.core.settings import Settings
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+
+
+@dataclass(frozen=True)
+class Item:
+    """One prompt of a suite. The id pairs replies across candidates."""
+
+    id: str
+    messages: list[Message]
+    cluster: str | None = None
+    """Shared by items that are not independent. Without it, the item is its own cluster."""
+    factors: Mapping[str, str] = field(default_factory=dict)
+    """Columns to slice by, such as the category. They go into the table of scores."""
+    reference: str | None = None
+    """Whatever the suite needs to score a reply, such as the right answer. The model never sees it."""
+
+
+class Decoding(Settings):
+    """How replies are drawn."""
+
+    temperature: Annotated[float, Field(ge=0)] = 0.0
+    """0 is greedy."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample among the likeliest tokens that together hold this much probability."""
+    max_new_tokens: Annotated[int, Field(ge=1)] = 512
+    """The longest reply."""
+    choices: tuple[str, ...] = ()
+    """If given, every reply is one of these. No two may begin with the same token."""
+
+
+@dataclass(frozen=True)
+class Request:
+    messages: list[Message]
+    seed: int
+    """The only source of this reply's randomness."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    finish_reason: Literal["stop", "length"]
+    prompt_tokens: int
+    new_tokens: int
+    """The end token counts."""
+
+    @property
+    def answer(self) -> str:
+        """The text without its thinking. Empty if the reply was cut off while it thought."""
+        answer = self.text.rpartition("</think>")[2].strip()
+        return "" if answer.startswith("<think>") else answer
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a judge found, such as `{"refusal": 1.0}`. With no values it is missing, and `reason` says why."""
+
+    values: Mapping[str, float] = field(default_factory=dict)
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A measured quantity, with its range (None: unbounded) and its good direction."""
+
+    name: str
+    better: Literal["higher", "lower"] = "higher"
+    low: float | None = 0.0
+    high: float | None = 1.0
+
+    @property
+    def is_rate(self) -> bool:
+        return (self.low, self.high) == (0, 1)
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return -math.inf if self.low is None else self.low, math.inf if self.high is None else self.high
+
+    def admits(self, value: float) -> bool:
+        return math.isfinite(value) and self.bounds[0] <= value <= self.bounds[1]
+
+
+@dataclass(frozen=True)
+class Score:
+    """One value of a measurement. None is missing, never zero."""
+
+    metric: str
+    value: float | None
+    item: str = ""

@@ -1,0 +1,153 @@
+"""Typed settings: how they are validated, built from `_target_`, resolved and keyed."""
+
+import importlib
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ModelWrapValidatorHandler, model_validator
+from pydantic_core import PydanticCustomError, to_jsonable_python
+
+from sweeps.core.errors import first_line, suggest
+
+UNKEYED = "unkeyed"
+"""Marks a setting that cannot change a result, such as a path or a resource: `Annotated[int, UNKEYED]`."""
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What the machine that does the work offers."""
+
+    gpu: bool
+    bfloat16: bool
+    vllm: bool
+
+
+class Choices:
+    """The `auto` choices of one results folder: made once, then repeated on every machine."""
+
+    def __init__(self, recorded: Mapping[str, str], probe: Callable[[], Hardware]) -> None:
+        self.made = dict(recorded)
+        self._probe = probe
+
+    @cached_property
+    def hardware(self) -> Hardware:
+        """Slow the first time. Read it only inside a `decide` function."""
+        return self._probe()
+
+    def once(self, name: str, decide: Callable[[], str]) -> str:
+        if name not in self.made:
+            self.made[name] = decide()
+        return self.made[name]
+
+
+class Settings(BaseModel):
+    """Frozen, validated settings. Document each field in a string below it."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, coerce_numbers_to_str=True
+    )
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _validate(cls, given: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(given, Mapping):
+            return handler(given)
+        if issubclass(cls, Component) and ("_target_" in given or inspect.isabstract(cls)):
+            rest = {key: value for key, value in given.items() if key != "_target_"}
+            return _find_target(given.get("_target_"), cls).model_validate(rest)
+        for key, value in given.items():
+            if key not in cls.model_fields:
+                context = {"key": str(key), "owner": cls.__name__, "valid": list(cls.model_fields)}
+                raise PydanticCustomError("unknown_setting", "{key} is not a setting of {owner}", context)
+            if isinstance(value, bool) and cls.model_fields[key].annotation in (int, float):
+                raise ValueError(f"{key} must be a number, not {str(value).lower()}")
+        return handler(given)
+
+    def resolve(self, choices: Choices) -> Self:
+        """A copy that means the same on every machine: no `auto`, no moving revision, no relative path."""
+        return self.model_copy(update={name: _resolve(value, choices) for name, value in self})
+
+    def to_config(self, *, keyed_only: bool = False) -> dict[str, Any]:
+        """These settings as plain data. With `keyed_only`, just what goes into a unit's key."""
+        fields = type(self).model_fields
+        return {
+            name: _plain(value, keyed_only)
+            for name, value in self
+            if not (keyed_only and UNKEYED in fields[name].metadata)
+        }
+
+
+class Component(Settings):
+    """Settings with behaviour, which a config names by `_target_`."""
+
+    version: ClassVar[int] = 1
+    """Raise it when a change to the code changes results. Stored units of the older version are then not used."""
+
+    def to_config(self, *, keyed_only: bool = False) -> dict[str, Any]:
+        head: dict[str, Any] = {"_target_": f"{type(self).__module__}.{type(self).__qualname__}"}
+        if keyed_only:
+            head["version"] = self.version
+        return head | super().to_config(keyed_only=keyed_only)
+
+
+class Resources(Settings):
+    """What one trial or actor holds while it runs."""
+
+    cpus: Annotated[float, Field(ge=0)] | None = None
+    """Default: 1 beside a GPU, and otherwise half of a node's cores."""
+    gpus: Annotated[float, Field(ge=0)] | None = None
+    """Default: 1 where the cluster has GPUs. Less than 1 shares a GPU."""
+    max_workers: Annotated[int, Field(ge=1)] | None = None
+    """The most trials or actors of this kind at once. Default: as many as fit."""
+
+    @model_validator(mode="after")
+    def _whole_above_one(self) -> Self:
+        for name, amount in (("cpus", self.cpus), ("gpus", self.gpus)):
+            if amount and amount > 1 and amount % 1:
+                raise ValueError(f"{name} is {amount}, but above 1 it must be a whole number")
+        return self
+
+
+def _find_target(target: object, contract: type[Any]) -> type[Any]:
+    kind = contract.__name__.lower()
+    if not isinstance(target, str) or "." not in target.strip("."):
+        raise ValueError(f"no {kind} is chosen. Pick one with {kind}=NAME, or set _target_ to module.Class")
+    module_name, _, name = target.rpartition(".")
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        raise ValueError(f"cannot import {module_name}: {type(error).__name__}: {first_line(error)}") from error
+    found = getattr(module, name, None)
+    if found is None:
+        classes = [key for key, value in vars(module).items() if isinstance(value, type)]
+        raise ValueError(f"{module_name} has no {name}. {suggest(name, classes)}")
+    if not (isinstance(found, type) and issubclass(found, contract)):
+        raise ValueError(f"{target} is not a subclass of sweeps.core.{contract.__name__}")
+    if inspect.isabstract(found):
+        raise ValueError(f"{target} does not define {', '.join(sorted(vars(found)['__abstractmethods__']))}")
+    return found
+
+
+def _resolve(value: Any, choices: Choices) -> Any:
+    if isinstance(value, Settings):
+        return value.resolve(choices)
+    if isinstance(value, dict):
+        return {key: _resolve(member, choices) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_resolve(member, choices) for member in value)
+    return value
+
+
+def _plain(value: Any, keyed_only: bool) -> Any:
+    if isinstance(value, Settings):
+        return value.to_config(keyed_only=keyed_only)
+    if isinstance(value, dict):
+        return {str(key): _plain(member, keyed_only) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(member, keyed_only) for member in value]
+    if isinstance(value, set | frozenset):
+        return sorted((_plain(member, keyed_only) for member in value), key=repr)
+    return to_jsonable_python(value)

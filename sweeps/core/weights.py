@@ -1,0 +1,86 @@
+"""The torch side of a model, shared by trainers and evaluators."""
+
+import copy
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from sweeps.core.adapters import Adapter
+from sweeps.core.errors import InputError, first_line
+from sweeps.core.model import Model
+
+Network = Any  # a transformers causal language model, perhaps wrapped by peft
+
+
+def load_network(model: Model, adapter: Adapter | None = None) -> Network:
+    """The model on this process's device, frozen and in eval mode.
+
+    The base is read once per process. Each call gets modules of its own around the same tensors, so adding layers
+    leaves no trace on the next call. To change the base's weights, `copy.deepcopy` the result first.
+    """
+    base = _base(model.folder(), model.revision, model.precision)
+    shared = [*base.parameters(), *base.buffers()] if adapter is None or adapter.is_plain else []
+    network = copy.deepcopy(base, {id(tensor): tensor for tensor in shared})
+    if adapter is None:
+        return network
+    from peft import PeftModel
+
+    adapter.check_fits(model)
+    # In the base's precision, as vLLM does. peft's default of float32 is three times slower on a bfloat16 CPU.
+    return PeftModel.from_pretrained(network, str(adapter.folder), autocast_adapter_dtype=False).eval()
+
+
+def unload_networks() -> None:
+    _base.cache_clear()
+    torch.cuda.empty_cache()
+
+
+@lru_cache(maxsize=1)
+def _base(folder: Path, revision: str | None, precision: str) -> Network:
+    """`revision` only tells the cache that a folder's content has changed."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
+    network = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=device, use_safetensors=True)
+    return network.requires_grad_(False).eval()
+
+
+@cache
+def linear_layers(model: Model) -> dict[str, tuple[int, int]]:
+    """The output and input width of each layer that LoRA can adapt. Needs no weights."""
+    try:
+        with torch.device("meta"):
+            skeleton = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model.folder(weights=False)))
+    except ValueError as error:
+        raise InputError(f"{model.name} is not a causal language model: {first_line(error)}") from error
+    layers = {}
+    for name, module in skeleton.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            layers[name] = (module.out_features, module.in_features)
+        elif isinstance(module, Conv1D):
+            layers[name] = (module.nf, module.nx)
+    return layers
+
+
+def completion_losses(network: Network, pairs: Sequence[tuple[Sequence[int], Sequence[int]]]) -> torch.Tensor:
+    """For each (prompt, completion), the mean cross-entropy of its completion's tokens."""
+    width = max(len(prompt) + len(completion) for prompt, completion in pairs)
+    tokens = torch.zeros(len(pairs), width, dtype=torch.long)
+    # By position, never by token id: where the pad token is the end token, ids would mask the stop.
+    scored = torch.zeros(len(pairs), width, dtype=torch.bool)
+    for row, (prompt, completion) in enumerate(pairs):
+        end = len(prompt) + len(completion)
+        tokens[row, :end] = torch.tensor([*prompt, *completion])
+        scored[row, len(prompt) : end] = True
+    tokens, scored = tokens.to(network.device), scored[:, 1:].to(network.device)
+
+    # Only scored positions reach the output layer. A hook keeps whatever the model does to its logits afterwards.
+    with network.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0][scored][None]):
+        # Padding is on the right, where causal attention cannot see it, so there is no mask.
+        logits = network(input_ids=tokens[:, :-1], use_cache=False).logits[0]
+    losses = torch.nn.functional.cross_entropy(logits.float(), tokens[:, 1:][scored], reduction="none")
+    return torch.stack([part.mean() for part in losses.split([len(completion) for _, completion in pairs])])
