@@ -1,0 +1,108 @@
+"""A results folder on any filesystem that pyarrow knows. Paths are relative to its root."""
+
+import json
+import secrets
+import shutil
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pyarrow import ArrowException, fs
+
+from sweeps.core.errors import InputError, first_line
+from sweeps.core.locations import is_local, refuse_credentials
+
+FORMAT = 1
+_MARKER = "format.json"
+_PARTIAL = ".partial"
+
+
+def unique_name() -> str:
+    """A name that sorts by time and that no other process picks."""
+    return f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{secrets.token_hex(3)}"
+
+
+class Folder:
+    def __init__(self, location: str) -> None:
+        refuse_credentials(location)
+        self.location = location
+        if is_local(location):
+            self._files, self._root = fs.LocalFileSystem(), str(Path(location).expanduser().resolve())
+        else:
+            try:
+                self._files, self._root = fs.FileSystem.from_uri(location.rstrip("/"))
+            except (ArrowException, OSError) as error:
+                raise InputError(f"cannot open {location}: {first_line(error)}") from error
+
+    def holds_results(self) -> bool:
+        """False if it is absent or empty. Anything that is not ours, or is too new, is an InputError."""
+        if self._files.get_file_info(self._root).is_file:
+            raise InputError(f"{self.location} is a file, not a results folder.")
+        names = [name for name in self.names("") if not name.startswith(".") and not name.endswith(_PARTIAL)]
+        if not names:
+            return False
+        if _MARKER not in names:
+            raise InputError(f"{self.location} holds other files and is not a results folder. Name an empty one.")
+        try:
+            found = int(json.loads(self.read(_MARKER))["format"])
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f'{self.location}/{_MARKER} is damaged. It should read {{"format": {FORMAT}}}.') from None
+        if found > FORMAT:
+            raise InputError(f"{self.location} has format {found}, newer than {FORMAT}. Upgrade steady-sweeps.")
+        return True
+
+    def create(self) -> None:
+        try:
+            if not self.holds_results():
+                self.write(_MARKER, json.dumps({"format": FORMAT}))
+        except OSError as error:
+            raise InputError(f"cannot write to {self.location}: {first_line(error)}") from error
+
+    def names(self, path: str) -> list[str]:
+        """What lies directly in `path`, sorted."""
+        return sorted(info.base_name for info in self._list(path, recursive=False))
+
+    def files_below(self, path: str) -> list[str]:
+        """Every file under `path`, from one listing."""
+        start = len(self._full(""))
+        return [info.path[start:].lstrip("/") for info in self._list(path, recursive=True) if info.is_file]
+
+    def read(self, path: str) -> bytes:
+        with self._files.open_input_stream(self._full(path), compression=None) as stream:
+            return bytes(stream.read())
+
+    def write(self, path: str, content: str | bytes) -> None:
+        """Readers see all of the file or none of it."""
+        target = self._with_parent(path)
+        partial = f"{target}.{secrets.token_hex(3)}{_PARTIAL}"
+        with self._files.open_output_stream(partial, compression=None) as stream:
+            stream.write(content.encode() if isinstance(content, str) else content)
+        self._files.move(partial, target)
+
+    def upload(self, source: Path, path: str) -> None:
+        with source.open("rb") as file, self._files.open_output_stream(self._with_parent(path), None) as stream:
+            shutil.copyfileobj(file, stream)
+
+    def local_copy(self, path: str, scratch: Path) -> Path:
+        """The folder at `path` on this machine: itself if it is here, and otherwise a download under `scratch`."""
+        if isinstance(self._files, fs.LocalFileSystem):
+            return Path(self._full(path))
+        for name in self.files_below(path):
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            with self._files.open_input_stream(self._full(name), None) as stream, (scratch / name).open("wb") as file:
+                shutil.copyfileobj(stream, file)
+        return scratch / path
+
+    def _list(self, path: str, *, recursive: bool) -> list[fs.FileInfo]:
+        try:
+            selector = fs.FileSelector(self._full(path), allow_not_found=True, recursive=recursive)
+            return list(self._files.get_file_info(selector))
+        except OSError as error:
+            raise InputError(f"cannot list {self.location}: {first_line(error)}") from error
+
+    def _full(self, path: str) -> str:
+        return f"{self._root}/{path}" if path else self._root
+
+    def _with_parent(self, path: str) -> str:
+        full = self._full(path)
+        self._files.create_dir(full.rpartition("/")[0])
+        return full

@@ -1,0 +1,14 @@
+"""The names inside a unit's folder, and the columns of the table of scores."""
+
+DATA = "data"
+CHECKPOINT = "checkpoint"
+TRAINING_LOG = "log.jsonl"
+REPLIES = "replies.parquet"
+VERDICTS = "verdicts.parquet"
+SCORES = "scores.parquet"
+
+SCORE_COLUMNS = (
+    *("candidate", "suite", "judge", "step", "context", "metric"),
+    *("seed", "cluster", "item", "generation", "judge_pass", "value"),
+)
+"""Any other column is a factor."""

@@ -1,0 +1,45 @@
+"""Which units are done, from one listing."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from sweeps.store.attempts import REJECTED, Attempt, short_digest
+from sweeps.store.folder import Folder
+from sweeps.store.runs import Unit
+
+
+class Ledger:
+    """A unit is done when its inputs are, and one of its attempts used exactly their outputs."""
+
+    def __init__(self, folder: Folder, units: Iterable[Unit]) -> None:
+        """`units` must list each unit after its inputs."""
+        paths = folder.files_below("units")
+        rejected = {path.rpartition("/")[0] for path in paths if path.endswith(f"/{REJECTED}")}
+        self._attempts: defaultdict[str, list[Attempt]] = defaultdict(list)
+        self.done: dict[str, Attempt] = {}
+        for attempt in filter(None, map(Attempt.at, paths)):
+            if attempt.path not in rejected:
+                self.add(attempt)
+        for unit in units:
+            self.settle(unit)
+
+    def add(self, attempt: Attempt) -> None:
+        self._attempts[attempt.key].append(attempt)
+
+    def was_attempted(self, unit: Unit) -> bool:
+        return bool(self._attempts[unit.key])
+
+    def is_ready(self, unit: Unit) -> bool:
+        return all(key in self.done for key in unit.inputs.values())
+
+    def inputs_of(self, unit: Unit) -> dict[str, Attempt]:
+        return {role: self.done[key] for role, key in unit.inputs.items()}
+
+    def settle(self, unit: Unit) -> bool:
+        """Mark the unit as done if an attempt fits. Of several, every reader takes the one committed first."""
+        if not self.is_ready(unit):
+            return False
+        inputs = short_digest({role: attempt.outputs for role, attempt in self.inputs_of(unit).items()})
+        if fitting := [attempt for attempt in self._attempts[unit.key] if attempt.inputs == inputs]:
+            self.done[unit.key] = min(fitting, key=lambda attempt: attempt.path.rpartition("/")[2])
+        return bool(fitting)

@@ -1,0 +1,140 @@
+"""The record of one `sweeps run`: all that `status`, `report` and `export` need, as plain data."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, Self, get_args
+
+import yaml
+from pydantic import TypeAdapter, ValidationError
+
+from sweeps.core.errors import InputError
+from sweeps.core.records import Metric
+from sweeps.store.folder import Folder, unique_name
+
+Kind = Literal["prepare", "train", "generate", "judge", "measure"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A piece of work with a key."""
+
+    kind: Kind
+    key: str
+    name: str
+    inputs: dict[str, str]
+    """The key of each input, by its role."""
+    settings: str
+    """Its entry in `RunRecord.settings`."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A place in the design that a unit fills. Candidates can share a unit, so it may fill several."""
+
+    kind: Kind
+    key: str
+    candidate: str
+    seed: int | None = None
+    suite: str | None = None
+    generation: int | None = None
+    block: int | None = None
+    judge: str | None = None
+    judge_pass: int | None = None
+
+
+@dataclass(frozen=True)
+class CandidateRecord:
+    name: str
+    overrides: dict[str, Any]
+    baseline: str | None
+    """The candidate that it is compared with."""
+    trained: bool
+    model: str
+    engine: str | None
+    checkpoints: list[str]
+    """The key of the unit that holds each seed's checkpoint. Empty for a model that is used as it is."""
+
+
+@dataclass(frozen=True)
+class MetricRecord:
+    suite: str
+    metric: Metric
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    experiment: str
+    arguments: list[str]
+    choices: dict[str, str]
+    objective: str | None
+    candidates: list[CandidateRecord]
+    metrics: list[MetricRecord]
+    notes: list[str]
+    settings: dict[str, dict[str, Any]]
+    """The keyed settings of units, by digest, under their dotted config keys."""
+    units: list[Unit]
+    """Each after its inputs."""
+    slots: list[Slot]
+
+
+@dataclass(frozen=True)
+class Failure:
+    key: str
+    name: str
+    message: str
+    traceback: str = ""
+
+
+_RECORD, _FAILURE = TypeAdapter(RunRecord), TypeAdapter(Failure)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One folder under `runs/`. The latest one says what the current config is."""
+
+    folder: Folder
+    path: str
+
+    @classmethod
+    def begin(cls, folder: Folder, record: RunRecord, config: dict[str, Any], environment: dict[str, Any]) -> Self:
+        folder.create()
+        # Numbered, because the clocks of two machines may disagree on which run came last.
+        number = 1 + max((int(name[:5]) for name in cls._names(folder)), default=0)
+        run = cls(folder, f"runs/{number:05}-{unique_name()}")
+        run.write("config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        run.write("environment.yaml", yaml.safe_dump(environment, sort_keys=False))
+        run.write("plan.json", _RECORD.dump_json(record))  # last: a run without it never began
+        return run
+
+    @classmethod
+    def latest(cls, folder: Folder) -> Self | None:
+        if folder.holds_results():
+            for name in reversed(cls._names(folder)):
+                if "plan.json" in folder.names(f"runs/{name}"):
+                    return cls(folder, f"runs/{name}")
+        return None
+
+    @cached_property
+    def record(self) -> RunRecord:
+        try:
+            return _RECORD.validate_json(self.folder.read(f"{self.path}/plan.json"))
+        except ValidationError:
+            raise InputError(
+                f"{self.folder.location}/{self.path}/plan.json is damaged. Delete it and run the sweep again: "
+                "finished units are kept."
+            ) from None
+
+    def write(self, name: str, content: str | bytes) -> None:
+        self.folder.write(f"{self.path}/{name}", content)
+
+    def add_failure(self, failure: Failure) -> None:
+        self.write(f"failures/{failure.key}.json", _FAILURE.dump_json(failure, indent=2))
+
+    def failures(self) -> dict[str, Failure]:
+        paths = [path for path in self.folder.files_below(f"{self.path}/failures") if path.endswith(".json")]
+        return {failure.key: failure for failure in (_FAILURE.validate_json(self.folder.read(path)) for path in paths)}
+
+    @staticmethod
+    def _names(folder: Folder) -> list[str]:
+        return [name for name in folder.names("runs") if name[:5].isdecimal()]
