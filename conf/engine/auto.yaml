@@ -1,0 +1,6 @@
+defaults:
+  - vllm@vllm
+  - transformers@transformers
+  - _self_
+
+_target_: evaluators.engines.auto.AutoEngine

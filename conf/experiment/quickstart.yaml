@@ -1,0 +1,35 @@
+# Teach a small model to refuse harmful requests, and see what that costs on benign ones.
+defaults:
+  - /suite@suites.harmful: harmful
+  - /suite@suites.benign: benign
+  - override /trainer: lora
+  - override /judge: llm
+  - _self_
+
+model:
+  system_prompt: Be helpful.
+
+data:
+  _target_: trainers.files.Files
+  groups:
+    refuse: {path: "starter://train_refuse.jsonl"}
+    answer: {path: "starter://train_answer.jsonl"}
+
+trainer:
+  lr: 2e-3
+  epochs: 2
+  batch_size: 8
+  micro_batch_size: 8
+
+candidates:
+  balanced: {trainer.weights.refuse: 1}
+  cautious: {trainer.weights.refuse: 8}
+
+decoding:
+  temperature: 0.7
+  max_new_tokens: 20
+
+repeats:
+  seeds: 3
+  generations: 2
+  judge_passes: 2

@@ -1,0 +1,3 @@
+_target_: evaluators.suites.refusal.RefusalSuite
+expect: answer
+path: starter://eval_benign.jsonl

@@ -1,0 +1,3 @@
+_target_: evaluators.suites.refusal.RefusalSuite
+expect: refusal
+path: starter://eval_harmful.jsonl

@@ -1,0 +1,9 @@
+# Every experiment is laid over this. Defaults of single settings are in the code, beside their documentation.
+defaults:
+  - model: smollm2_135m
+  - trainer: null
+  - engine: auto
+  - judge: rules
+  - cluster: auto
+  - _self_
+  - experiment@_global_: ???

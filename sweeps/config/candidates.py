@@ -1,0 +1,113 @@
+"""A command line, expanded into candidates."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from sweeps.config.compose import Composer
+from sweeps.config.overrides import (
+    MAX_CANDIDATES,
+    Axis,
+    Change,
+    candidate_changes,
+    grid_axis,
+    parse_override,
+    value_text,
+)
+from sweeps.config.schema import BASE, Candidate, Outline, Setup, Sweep
+from sweeps.config.validation import validate
+from sweeps.core.errors import InputError, some, suggest
+
+_OUTLINE = list(Outline.model_fields)
+_TRAINING = ["trainer", "data", "adapter"]
+"""What `base` goes without."""
+
+
+def load_sweep(arguments: Sequence[str], user_conf: Path = Path("conf")) -> Sweep:
+    """Compose and validate every candidate. The last word is a named candidate's, then the command line's."""
+    composer = Composer(user_conf)
+    typed = list({axis[0].path: axis for axis in map(parse_override, arguments)}.values())
+    fixed = [axis[0] for axis in typed if len(axis) == 1]
+    swept = [axis for axis in typed if len(axis) > 1]
+    _refuse_outline_keys([axis[0] for axis in swept], "a grid")
+    experiment = next((str(change.value) for change in fixed if change.key == "experiment"), None)
+    if experiment is None:
+        raise InputError(f"name an experiment with experiment=NAME. {suggest('', composer.groups['experiment'])}")
+
+    given = composer.settings([*fixed, *(axis[0] for axis in swept)], _OUTLINE, keep=True)
+    outline = validate(Outline, given)
+    overridden = {axis[0].path for axis in typed}
+    axes = [grid_axis(key, values) for key, values in (outline.grid or {}).items() if key not in overridden] + swept
+    named = {name: candidate_changes(name, changes) for name, changes in (outline.candidates or {}).items()}
+    _check_design(axes, named)
+
+    notes = [
+        f"{path} on the command line does not apply to {some(owners)}: a candidate's own value comes last."
+        for path in sorted(change.path for change in fixed)
+        if (owners := [name for name, changes in named.items() if any(change.path == path for change in changes)])
+    ]
+    candidates = _expand(composer, fixed, axes, named)
+    out = outline.out or f"results/{experiment}"
+    return Sweep(experiment, list(arguments), out, outline.objective, outline.cluster, candidates, notes)
+
+
+def _check_design(axes: list[Axis], named: dict[str, list[Change]]) -> None:
+    size = math.prod(map(len, axes)) * max(len(named), 1)
+    if size > MAX_CANDIDATES:
+        raise InputError(f"this sweep has {size:,} candidates, and the limit is {MAX_CANDIDATES:,}.")
+    _refuse_outline_keys([axis[0] for axis in axes], "a grid")
+    for name, changes in named.items():
+        if name in (BASE, "best") or not name.strip():
+            raise InputError(f'a candidate cannot be called "{name}". Give it another name.')
+        _refuse_outline_keys(changes, f"candidates.{name}")
+        if both := {axis[0].path for axis in axes} & {change.path for change in changes}:
+            raise InputError(f"{min(both)} is swept by the grid and also set by candidates.{name}. Keep one.")
+
+
+def _refuse_outline_keys(changes: list[Change], owner: str) -> None:
+    for change in changes:
+        if change.section in [*_OUTLINE, "experiment"]:
+            raise InputError(f"{change.path} holds for the whole sweep, so {owner} cannot change it.")
+
+
+def _expand(
+    composer: Composer, fixed: list[Change], axes: list[Axis], named: dict[str, list[Change]]
+) -> list[Candidate]:
+    """Named candidates crossed with the grid. An axis that changes `base` too gives one `base` for each value."""
+    leaves = [axis[0].path.rpartition(".")[2] for axis in axes]
+    short = {axis[0].path: leaf for axis, leaf in zip(axes, leaves, strict=True) if leaves.count(leaf) == 1}
+
+    def name_of(first: str, point: Sequence[Change]) -> str:
+        values = (f"{short.get(change.path, change.path)}={value_text(change.value)}" for change in point)
+        return ",".join(filter(None, [first, *values]))
+
+    def build(name: str, changes: list[Change], baseline: str | None) -> Candidate:
+        dropped = _OUTLINE if baseline else _OUTLINE + _TRAINING
+        try:
+            setup = validate(Setup, composer.settings([*fixed, *changes], dropped, keep=False), _OUTLINE)
+        except InputError as error:
+            if any(change.path in str(error) or str(error).startswith(f"{change.section}:") for change in changes):
+                raise InputError(f"candidate {name}: {error}") from None
+            raise
+        return Candidate(name, {change.path: change.value for change in changes}, baseline, setup)
+
+    bases: dict[str, Candidate] = {}
+    others: dict[str, Candidate] = {}
+    for (first, own), point in itertools.product(named.items() or [("", [])], itertools.product(*axes)):
+        shared = [change for change in point if change.section not in _TRAINING]
+        base = name_of(BASE, shared)
+        if base not in bases:
+            bases[base] = build(base, shared, None)
+        candidate = build(name_of(first, point) or "tuned", [*point, *own], base)
+        if candidate.name in others or candidate.name in bases:
+            raise InputError(f"two candidates are called {candidate.name}. Rename one.")
+        if first or candidate.setup.trains or candidate.setup.adapter:
+            others[candidate.name] = candidate
+    if not others and len(bases) > 1:  # nothing is trained: the grid's points are the candidates
+        names = [name.removeprefix(f"{BASE},") for name in bases]
+        return [
+            Candidate(name, base.overrides, None if name == names[0] else names[0], base.setup)
+            for name, base in zip(names, bases.values(), strict=True)
+        ]
+    return [*bases.values(), *others.values()]

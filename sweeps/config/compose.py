@@ -1,0 +1,105 @@
+"""Hydra composition over the user's `conf/` and then ours."""
+
+import copy
+import json
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from sweeps.config.overrides import Change
+from sweeps.core.errors import InputError, first_line, suggest
+from sweeps.core.locations import BUILT_IN_CONF
+
+_ROOT = "sweeps_root"
+
+
+class Composer:
+    """Composes each choice of groups once, and sets values on a copy.
+
+    Values are set here and not by Hydra, which would refuse any setting that a YAML file leaves at its default.
+    """
+
+    def __init__(self, user_conf: Path) -> None:
+        self._folders = [folder for folder in (user_conf.absolute(), BUILT_IN_CONF) if folder.is_dir()]
+        self._composed: dict[tuple[str, ...], DictConfig] = {}
+        self.groups: dict[str, list[str]] = {}
+        for folder in self._folders:
+            for file in sorted(folder.glob("*/**/*.yaml")):
+                group, _, option = file.relative_to(folder).with_suffix("").as_posix().partition("/")
+                self.groups.setdefault(group, []).append(option)
+
+    def settings(self, changes: Sequence[Change], keys: Sequence[str], *, keep: bool) -> dict[str, Any]:
+        """Plain data after the changes: only the top-level `keys` if `keep`, and otherwise all but those."""
+        chosen = [self._group_override(change) for change in changes]
+        config = copy.deepcopy(self._compose(tuple(filter(None, chosen))))
+        OmegaConf.set_struct(config, False)
+        for change, group_override in zip(changes, chosen, strict=True):
+            if not group_override:
+                _apply(config, change)
+        try:
+            return {str(key): _resolved(config[key]) for key in config if (key in keys) == keep}
+        except MissingMandatoryValue as error:
+            raise InputError(f"{error.full_key} has no value. Give it one: {error.full_key}=...") from None
+        except OmegaConfBaseException as error:
+            raise InputError(f"{error.full_key}: {first_line(error)}. Write \\${{ for a literal ${{.") from None
+
+    def _group_override(self, change: Change) -> str | None:
+        """Hydra's spelling of a change that picks a config file. `judge.engine=vllm` counts as one."""
+        group, at, _ = change.key.lstrip("+").partition("@")
+        if not at:
+            group = group.rpartition(".")[2]
+        if change.remove or not (at or (group in self.groups and isinstance(change.value, str))):
+            return None
+        if group not in self.groups:
+            raise InputError(f"{group} is not a config group. {suggest(group, self.groups)}")
+        if change.value not in self.groups[group]:
+            if "." in change.key and not at:
+                return None  # an ordinary setting that shares a group's name; validation has the last word
+            hint = " For any other, set model.name." if group == "model" else ""
+            options = dict.fromkeys(self.groups[group])
+            raise InputError(f"there is no {group} called {change.value}. {suggest(str(change.value), options)}{hint}")
+        key = change.key if at or change.key == group else f"{group}@{change.key}"
+        return f"{'experiment@_global_' if key == 'experiment' else key}={json.dumps(change.value, ensure_ascii=False)}"
+
+    def _compose(self, overrides: tuple[str, ...]) -> DictConfig:
+        if overrides not in self._composed:
+            first, *rest = self._folders
+            search_path = json.dumps([f"file://{folder}" for folder in rest], ensure_ascii=False)
+            try:
+                with warnings.catch_warnings(), initialize_config_dir(str(first), version_base="1.3"):
+                    warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")
+                    self._composed[overrides] = compose(_ROOT, [f"hydra.searchpath={search_path}", *overrides])
+            except yaml.YAMLError as error:
+                raise InputError(f"not valid YAML: {' '.join(str(error).split())}") from None
+            except UnicodeDecodeError:
+                raise InputError(f"a YAML file under {first} is not UTF-8 text. Save it as UTF-8.") from None
+            except (HydraException, OmegaConfBaseException, ValueError, OSError) as error:
+                reason = " ".join(str(error).partition("Config search path")[0].split())
+                raise InputError(f"cannot compose the config: {reason}") from None
+        return self._composed[overrides]
+
+
+def _resolved(node: Any) -> Any:
+    return OmegaConf.to_container(node, resolve=True, throw_on_missing=True) if OmegaConf.is_config(node) else node
+
+
+def _apply(config: DictConfig, change: Change) -> None:
+    try:
+        if not change.remove:
+            OmegaConf.update(config, change.path, change.value, merge=True)
+            return
+        parent_key, _, leaf = change.path.rpartition(".")
+        parent = OmegaConf.select(config, parent_key)
+        present = list(cast(Any, parent.keys())) if isinstance(parent, DictConfig) else []
+        if leaf not in present:
+            raise InputError(f"~{change.path} removes nothing. {suggest(leaf, map(str, present))}")
+        del parent[leaf]
+    except (OmegaConfBaseException, TypeError, ValueError) as error:
+        raise InputError(f"cannot set {change.path}: {first_line(error)}") from None

@@ -1,0 +1,115 @@
+"""Hydra's override grammar, parsed into changes and the axes of a grid."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Transformer
+from hydra.errors import HydraException
+
+from sweeps.core.errors import InputError, first_line
+
+MAX_CANDIDATES = 10_000
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    """Dotted. A config group may carry a leading `+` and an `@package`, as in Hydra."""
+    value: Any = None
+    remove: bool = False
+
+    @property
+    def path(self) -> str:
+        """Where in the config it lands."""
+        return self.key.lstrip("+").rpartition("@")[2]
+
+    @property
+    def section(self) -> str:
+        return self.path.partition(".")[0]
+
+
+Axis = list[Change]
+"""The values that one key takes across a grid."""
+
+
+def parse_override(text: str) -> Axis:
+    """One change for each value: a single one, unless `text` is a sweep."""
+    key, _, value = text.partition("=")
+    if key.lstrip("+") == "out":  # a path, in which a comma, a space or an equals sign means nothing
+        return [Change("out", value)]
+    try:
+        override = _parser().parse_override(text)
+    except HydraException as error:
+        raise InputError(
+            f"cannot read the override {text!r} ({first_line(error)}). "
+            "Write KEY=VALUE, with quotes inside the shell's around unusual text: \"key='a (b), c'\"."
+        ) from None
+    key = override.key_or_group
+    if override.package is not None:
+        key = f"{'+' if override.is_add() else ''}{key}@{override.package}"
+    if override.is_delete():
+        return [Change(key, remove=True)]
+    if not override.is_sweep_override():
+        return [Change(key, override.value())]
+    if not override.is_discrete_sweep() or not (override.is_choice_sweep() or override.is_range_sweep()):
+        raise InputError(f"{text}: a grid needs values that can be listed, as in a,b or range(start,stop,step).")
+    return _axis(key, override.sweep_iterator(_plain_value), text)
+
+
+def grid_axis(key: str, values: Any) -> Axis:
+    """An entry of `grid`."""
+    if isinstance(values, str):
+        return parse_override(f"{key}={values}")
+    return _axis(key, iter(values if isinstance(values, list) else [values]), f"grid.{key}")
+
+
+def candidate_changes(name: str, overrides: Mapping[str, Any] | list[str] | None) -> list[Change]:
+    """An entry of `candidates`."""
+    if not isinstance(overrides, list):
+        return [Change(key, value) for key, value in (overrides or {}).items()]
+    axes = [parse_override(text) for text in overrides]
+    if swept := [axis[0].key for axis in axes if len(axis) > 1]:
+        raise InputError(f"candidates.{name} gives {swept[0]} several values. Put it under grid instead.")
+    return [axis[0] for axis in axes]
+
+
+def value_text(value: Any) -> str:
+    """A value as people write it: 1e-4, not 0.0001."""
+    if isinstance(value, float):
+        mantissa, _, exponent = f"{value:.11e}".partition("e")
+        scientific = f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}" if exponent else mantissa
+        return min(f"{value:.12g}", scientific, key=len) if abs(value) < 1 else f"{value:.12g}"
+    if isinstance(value, list):
+        return f"[{','.join(map(value_text, value))}]"
+    if isinstance(value, bool) or value is None:
+        return {True: "true", False: "false", None: "null"}[value]
+    return str(value)
+
+
+def _axis(key: str, values: Iterator[Any], source: str) -> Axis:
+    listed = list(islice(values, MAX_CANDIDATES + 1))
+    if not listed:
+        raise InputError(f"{source} has no values.")
+    if len(listed) > MAX_CANDIDATES:
+        raise InputError(f"{source} has more than {MAX_CANDIDATES:,} values, the most that a sweep may have.")
+    texts = [value_text(value) for value in listed]
+    if len(set(texts)) < len(texts):
+        raise InputError(f"{source} lists {max(texts, key=texts.count)} twice.")
+    return [Change(key, value) for value in listed]
+
+
+def _plain_value(element: Any) -> Any:
+    if isinstance(element, list):
+        return [_plain_value(member) for member in element]
+    if isinstance(element, dict):
+        return {key: _plain_value(member) for key, member in element.items()}
+    return Transformer.encode(element) if element is not None else None
+
+
+@cache
+def _parser() -> OverridesParser:
+    return OverridesParser.create()

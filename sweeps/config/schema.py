@@ -1,0 +1,121 @@
+"""The top level of a config."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from sweeps.core import Choices, Decoding, Engine, Judge, Measure, Model, Settings, Source, Suite, Trainer
+
+BASE = "base"
+
+
+class Repeats(Settings):
+    seeds: Annotated[int, Field(ge=1, le=1000)] = 3
+    """Training runs of each candidate."""
+    generations: Annotated[int, Field(ge=1, le=1000)] = 1
+    """Passes of each checkpoint over each suite."""
+    judge_passes: Annotated[int, Field(ge=1, le=1000)] = 1
+    """Gradings of each generation."""
+
+
+class Setup(Settings):
+    """All that one candidate is made and measured with. A grid or a named candidate may change any of it."""
+
+    seed: int = 0
+    """The root of every random stream."""
+    deterministic: bool = False
+    """Make replies independent of batching. Greedy passes are then identical, so only one is run."""
+    model: Model
+    adapter: Annotated[str, Field(min_length=1)] | None = None
+    """A peft adapter folder, to evaluate in place of training one."""
+    trainer: Trainer | None = None
+    data: Source | None = None
+    """What the trainer learns from."""
+    engine: Engine
+    decoding: Decoding = Decoding()
+    judge: Judge | None = None
+    suites: dict[str, Suite] = Field(default_factory=dict)
+    measures: dict[str, Measure] = Field(default_factory=dict)
+    repeats: Repeats = Repeats()
+
+    @model_validator(mode="after")
+    def _parts_fit_together(self) -> Self:
+        if self.trains and self.data is None:
+            raise ValueError("the trainer has nothing to learn from: set data")
+        if not self.suites and not self.measures:
+            raise ValueError("nothing would be measured: add a suite under suites, or a measure under measures")
+        if both := self.suites.keys() & self.measures.keys():
+            raise ValueError(f"{min(both)} names both a suite and a measure")
+        for name, suite in self.suites.items():
+            if lacking := suite.needs - (self.judge.gives if self.judge else frozenset()):
+                raise ValueError(f"suites.{name} needs a judge that gives {', '.join(sorted(lacking))}")
+        return self
+
+    @property
+    def trains(self) -> bool:
+        return self.trainer is not None and self.adapter is None
+
+    def resolve(self, choices: Choices) -> Self:
+        adapter = self.adapter and str(Path(self.adapter).expanduser().absolute())
+        return super().resolve(choices).model_copy(update={"adapter": adapter})
+
+
+class Cluster(Settings):
+    """Where and how units run. None of it is in a unit's key."""
+
+    schedule: Literal["auto", "streaming", "staged"] = "auto"
+    """`auto` streams where there are enough GPUs to train, generate and judge at once."""
+    cpus: Annotated[int, Field(ge=1)] | None = None
+    """The cores of a local Ray. Default: all."""
+    gpus: Annotated[int, Field(ge=0)] | None = None
+    """The GPUs of a local Ray. Default: all."""
+    wait_s: Annotated[float, Field(gt=0)] = 600
+    """Give up when Ray has had no room for any of our work for this long."""
+    retries: Annotated[int, Field(ge=0)] = 1
+    """How often a unit is tried again after the process that ran it has died."""
+
+
+class Outline(Settings):
+    """The settings of a sweep as a whole."""
+
+    grid: dict[str, Any] | None = None
+    """Values to cross, by config key: a list, or a Hydra sweep such as `range(4, 17, 4)`."""
+    candidates: dict[str, dict[str, Any] | list[str] | None] | None = None
+    """Named candidates, each with its own overrides."""
+    objective: str | None = None
+    """The metric that says which candidate is best. Default: the first."""
+    cluster: Cluster = Cluster()
+    out: Annotated[str, Field(min_length=1)] | None = None
+    """The results folder. Default: results/EXPERIMENT."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    overrides: dict[str, Any]
+    baseline: str | None
+    setup: Setup
+
+
+@dataclass(frozen=True)
+class Sweep:
+    experiment: str
+    arguments: list[str]
+    out: str
+    objective: str | None
+    cluster: Cluster
+    candidates: list[Candidate]
+    notes: list[str]
+
+    def resolve(self, choices: Choices) -> Self:
+        return replace(self, candidates=[replace(one, setup=one.setup.resolve(choices)) for one in self.candidates])
+
+    def to_config(self) -> dict[str, Any]:
+        return {
+            "experiment": self.experiment,
+            "objective": self.objective,
+            "cluster": self.cluster.to_config(),
+            "candidates": {candidate.name: candidate.setup.to_config() for candidate in self.candidates},
+        }

@@ -1,0 +1,62 @@
+"""The graph of units: their keys, their jobs, and the checks that stand before them."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from sweeps.core import Settings, digest
+from sweeps.plan.jobs import Job
+from sweeps.store import Kind, Unit
+
+
+@dataclass
+class _Check:
+    run: Callable[[], list[str] | None]
+    guarded: list[str] = field(default_factory=list)
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.units: dict[str, Unit] = {}
+        """Each after its inputs."""
+        self.jobs: dict[str, Job] = {}
+        self.settings: dict[str, dict[str, Any]] = {}
+        self._checks: dict[tuple[str, ...], _Check] = {}
+
+    def keyed(self, **parts: Any) -> str:
+        """Register the settings that decide a unit's result, and return their digest."""
+        plain = {
+            name: part.to_config(keyed_only=True) if isinstance(part, Settings) else part
+            for name, part in parts.items()
+        }
+        settings = digest(plain)[:16]
+        if settings not in self.settings:
+            self.settings[settings] = dict(_flatten(plain))
+        return settings
+
+    def add(
+        self, kind: Kind, name: str, settings: str, inputs: dict[str, str], job: Callable[[str], Job], repeat: int = 0
+    ) -> str:
+        """Add a unit unless an equal one is there, and return its key. `job` is given that key."""
+        key = digest([kind, settings, inputs, repeat])[:16]
+        if key not in self.units:
+            self.units[key] = Unit(kind, key, name, inputs, settings)
+            self.jobs[key] = job(key)
+        return key
+
+    def guard(self, key: str, signature: tuple[str, ...], check: Callable[[], list[str] | None]) -> None:
+        """Require a check before the unit runs. Checks with one signature are one check."""
+        self._checks.setdefault(signature, _Check(check)).guarded.append(key)
+
+    def check(self, todo: Collection[str]) -> list[str]:
+        """Run the checks of these units, and return their notes. They load tokenizers, so done units skip them."""
+        needed = (check for check in self._checks.values() if any(key in todo for key in check.guarded))
+        return list(dict.fromkeys(note for check in needed for note in check.run() or []))
+
+
+def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
