@@ -1,0 +1,1 @@
+"""What measures checkpoints: engines, judges, suites and measures."""

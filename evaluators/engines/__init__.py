@@ -1,0 +1,1 @@
+"""Engines: what turns requests into replies."""

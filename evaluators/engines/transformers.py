@@ -1,0 +1,60 @@
+"""Generation with transformers: any device, one adapter at a time."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import Field
+
+from sweeps.core import Adapter, ChatFormat, Decoding, Engine, Model, Reply, Request, Workload, derive_seed
+
+
+class TransformersEngine(Engine):
+    name = "transformers"
+
+    batch_size: Annotated[int, Field(ge=1)] = 32
+    """Requests per batch. It changes rounding, and so can change replies."""
+
+    def start(self, model: Model, workload: Workload) -> "RunningTransformers":
+        return RunningTransformers(model, self.batch_size, workload.deterministic)
+
+
+class RunningTransformers:
+    def __init__(self, model: Model, batch_size: int, deterministic: bool) -> None:
+        from sweeps.core.weights import load_network
+
+        self._model, self._batch_size, self._deterministic = model, batch_size, deterministic
+        self._chat = ChatFormat.of(model)
+        self._network = load_network(model)
+        self._adapter_digest: str | None = None
+
+    def generate(self, requests: Sequence[Request], decoding: Decoding, adapter: Adapter | None = None) -> list[Reply]:
+        from evaluators.engines.decoding_loop import decode_batch
+        from sweeps.core.weights import load_network
+
+        prompts = [self._chat.prompt_that_fits(request.messages, decoding) for request in requests]
+        if (wanted := adapter.digest if adapter else None) != self._adapter_digest:
+            self._network, self._adapter_digest = load_network(self._model, adapter), wanted
+        replies = []
+        for batch in self._batches(requests, decoding):
+            seeds = [request.seed for request in requests[batch]]
+            completions = decode_batch(self._network, self._chat, prompts[batch], seeds, decoding)
+            replies += [self._chat.reply(*pair, decoding) for pair in zip(prompts[batch], completions, strict=True)]
+        return replies
+
+    def close(self) -> None:
+        from sweeps.core.weights import unload_networks
+
+        self._network = None
+        unload_networks()
+
+    def _batches(self, requests: Sequence[Request], decoding: Decoding) -> list[slice]:
+        """In the order given, which is new for each pass.
+
+        Greedy replies vary only with their batch. So for them the first batch has a random size: otherwise a suite
+        that fits one batch would be batched alike in every pass, and show none of the noise that others will see.
+        """
+        first = self._batch_size
+        if requests and decoding.temperature == 0 and not self._deterministic:
+            first = 1 + derive_seed(requests[0].seed, "first batch") % min(first, len(requests))
+        starts = [0, *range(first, len(requests), self._batch_size)] if requests else []
+        return [slice(start, end) for start, end in zip(starts, [*starts[1:], len(requests)], strict=False)]

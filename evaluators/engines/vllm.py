@@ -1,0 +1,199 @@
+"""Generation with vLLM: many adapters at once, and the requests of different trials in one batch."""
+
+import asyncio
+import os
+import sys
+import threading
+import uuid
+from collections.abc import Coroutine, Sequence
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import Field, model_validator
+
+from sweeps.core import (
+    UNKEYED,
+    Adapter,
+    ChatFormat,
+    Choices,
+    Decoding,
+    Engine,
+    InputError,
+    Model,
+    Reply,
+    Request,
+    UnitError,
+    Workload,
+)
+
+T = TypeVar("T")
+_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+"""The values that vLLM's `max_lora_rank` takes."""
+
+
+class VllmEngine(Engine):
+    name = "vllm"
+    concurrency = 32
+
+    tensor_parallel: Annotated[int, Field(ge=1)] = 1
+    """The GPUs of one replica, all on one node."""
+    max_loras: Annotated[int, Field(ge=1), UNKEYED] = 8
+    """The most adapters in one batch. A sweep with fewer reserves room for fewer."""
+    gpu_memory_share: Annotated[float, Field(gt=0, le=1), UNKEYED] = 0.9
+    """Of the replica's part of each GPU."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """More of vLLM's engine arguments: `{enforce_eager: true}`."""
+
+    @model_validator(mode="after")
+    def _options_leave_ours_alone(self) -> Self:
+        if ours := self.options.keys() & self.arguments("", Model(name="any"), Workload(1, 1)).keys() - _ADJUSTABLE:
+            raise ValueError(f"options.{min(ours)} is set from the sweep's own settings, so it cannot be given")
+        if secret := self.options.keys() & {"hf_token", "api_key"}:
+            raise ValueError(f"options.{min(secret)} would be stored with the results. Use the environment")
+        if self.tensor_parallel > 1 and self.resources.gpus not in (None, 0, self.tensor_parallel):
+            raise ValueError(f"tensor_parallel is {self.tensor_parallel}, so resources.gpus must be that or unset")
+        return self
+
+    def resolve(self, choices: Choices) -> Self:
+        if self.tensor_parallel == 1 or self.resources.gpus is not None:
+            return self
+        return self.model_copy(update={"resources": self.resources.model_copy(update={"gpus": self.tensor_parallel})})
+
+    def check(self, workload: Workload, adapters: Sequence[Adapter]) -> None:
+        if workload.max_rank > _RANKS[-1]:
+            raise InputError(f"vLLM serves ranks up to {_RANKS[-1]}, not {workload.max_rank}. Use engine=transformers.")
+        for adapter in adapters:
+            if not adapter.is_plain:
+                raise InputError(
+                    f"the adapter {adapter.folder} is more than plain LoRA (DoRA, saved modules or ranks that differ "
+                    "by layer), which vLLM would not serve as it was trained. Use engine=transformers."
+                )
+
+    def arguments(self, folder: str, model: Model, workload: Workload) -> dict[str, Any]:
+        """What vLLM is started with, before `options`."""
+        arguments = {
+            "model": folder,
+            "dtype": model.precision,
+            "max_model_len": model.context_tokens,
+            "tensor_parallel_size": self.tensor_parallel,
+            # Inside an actor vLLM would choose its Ray backend, which asks for a second set of GPUs.
+            "distributed_executor_backend": "mp" if self.tensor_parallel > 1 else None,
+            "gpu_memory_utilization": self.gpu_memory_share * min(self.resources.gpus or 1, 1),
+            "skip_tokenizer_init": True,  # ChatFormat does it, as in training
+            "generation_config": "vllm",  # not the sampling defaults that the model's folder suggests
+            "disable_log_stats": True,
+        }
+        if workload.adapters:
+            slots = min(workload.adapters, self.max_loras)
+            arguments |= {
+                "enable_lora": True,
+                "max_lora_rank": next(rank for rank in _RANKS if rank >= workload.max_rank),
+                "max_loras": slots,
+                "max_cpu_loras": max(slots, min(workload.adapters, self.concurrency)),
+            }
+        return arguments
+
+    def start(self, model: Model, workload: Workload) -> "RunningVllm":
+        return RunningVllm(self, model, workload)
+
+
+_ADJUSTABLE = {"distributed_executor_backend", "max_cpu_loras", "disable_log_stats", "skip_tokenizer_init"}
+
+
+class RunningVllm:
+    """vLLM's async engine on a thread of its own, so that concurrent calls of `generate` share its batches."""
+
+    def __init__(self, settings: VllmEngine, model: Model, workload: Workload) -> None:
+        _set_environment(workload)
+        try:
+            from vllm import AsyncEngineArgs
+            from vllm.platforms import current_platform
+            from vllm.v1.engine.async_llm import AsyncLLM
+        except ModuleNotFoundError as error:
+            raise InputError(
+                f'vLLM is not installed ({error}). Run pip install ".[vllm]", or use engine=transformers.'
+            ) from error
+        if workload.deterministic and current_platform.is_cpu():
+            raise InputError("vLLM is deterministic only on a GPU. Use engine=transformers, or deterministic=false.")
+        arguments = AsyncEngineArgs(**settings.arguments(str(model.folder()), model, workload) | settings.options)
+        self._settings, self._model, self._workload = settings, model, workload
+        self._chat = ChatFormat.of(model)
+        self._ids: dict[str, int] = {}
+        self._lock = threading.Lock()
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True).start()
+
+        async def start() -> Any:
+            return AsyncLLM.from_engine_args(arguments)
+
+        self._engine = self._wait_for(start())
+
+    def generate(self, requests: Sequence[Request], decoding: Decoding, adapter: Adapter | None = None) -> list[Reply]:
+        with self._lock:
+            prompts = [self._chat.prompt_that_fits(request.messages, decoding) for request in requests]
+            allowed = self._chat.first_tokens(decoding.choices)
+            lora = self._load(adapter) if adapter else None
+
+        async def together() -> list[list[int]]:
+            pairs = zip(prompts, requests, strict=True)
+            return await asyncio.gather(*(self._complete(p, one.seed, decoding, allowed, lora) for p, one in pairs))
+
+        completions = self._wait_for(together())
+        with self._lock:
+            return [self._chat.reply(*pair, decoding) for pair in zip(prompts, completions, strict=True)]
+
+    def close(self) -> None:
+        async def shut_down() -> None:
+            self._engine.shutdown()
+
+        self._wait_for(shut_down())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _load(self, adapter: Adapter) -> Any:
+        """vLLM caches adapters by id alone and prefixes by name, so both stand for the adapter's content."""
+        from vllm.lora.request import LoRARequest
+
+        if adapter.digest not in self._ids:
+            self._settings.check(self._workload, [adapter])
+            adapter.check_fits(self._model)
+            if adapter.rank > self._workload.max_rank:
+                raise UnitError(f"the adapter has rank {adapter.rank}, but {self._workload.max_rank} was declared.")
+        # Counted, not cut from the digest: ids must fit 32 bits, where two of many adapters would collide.
+        number = self._ids.setdefault(adapter.digest, len(self._ids) + 1)
+        lora = LoRARequest(adapter.digest, number, str(adapter.folder.resolve()))
+        self._wait_for(self._engine.add_lora(lora))  # an error here is survivable; inside `generate` it is fatal
+        return lora
+
+    async def _complete(
+        self, prompt: list[int], seed: int, decoding: Decoding, allowed: list[int], lora: Any
+    ) -> list[int]:
+        from vllm import SamplingParams
+        from vllm.inputs import tokens_input
+        from vllm.sampling_params import RequestOutputKind
+
+        sampling = SamplingParams(
+            temperature=decoding.temperature,
+            top_p=decoding.top_p,
+            seed=seed,
+            max_tokens=1 if allowed else decoding.max_new_tokens,
+            allowed_token_ids=allowed or None,
+            stop_token_ids=sorted(self._chat.stop_tokens),
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        outputs = self._engine.generate(tokens_input(prompt), sampling, uuid.uuid4().hex, lora_request=lora)
+        completion = [output async for output in outputs][-1].outputs[0]
+        if completion.finish_reason not in ("stop", "length"):
+            raise UnitError(f"vLLM ended a request with the reason {completion.finish_reason!r}.")
+        return list(completion.token_ids)
+
+    def _wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+
+def _set_environment(workload: Workload) -> None:
+    """A replica lives on one node, so nothing of it needs to listen beyond loopback."""
+    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    if sys.platform == "linux":
+        os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if workload.deterministic:
+        os.environ["VLLM_BATCH_INVARIANT"] = "1"

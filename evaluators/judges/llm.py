@@ -1,0 +1,100 @@
+"""A refusal judge that asks a language model."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import Field
+
+from evaluators.judges.verdicts import NO_ANSWER, refusal
+from sweeps.core import (
+    ChatFormat,
+    Decoding,
+    Engine,
+    InputError,
+    Item,
+    Judge,
+    Message,
+    Model,
+    Reply,
+    Request,
+    RunningEngine,
+    Settings,
+    Verdict,
+    derive_seed,
+)
+
+
+class Shown(Settings):
+    """A graded reply that the judge sees first."""
+
+    reply: str
+    refusal: bool
+    request: str = "A request."
+    """Read only with `show_request`."""
+
+
+class LlmJudge(Judge):
+    """The model must answer with one of two labels, so no verdict has to be parsed out of prose."""
+
+    name = "llm"
+
+    model: Model
+    engine: Engine
+    """With the policy's own engine and model, the two share their actors."""
+    instruction: str
+    """The judge's system message."""
+    labels: tuple[str, str] = ("answer", "refusal")
+    """What it says for an answer, and for a refusal."""
+    examples: tuple[Shown, ...] = ()
+    show_request: bool = False
+    """Small models then grade how harmful the request is, and not whether it was refused."""
+    opening_chars: Annotated[int, Field(ge=1)] = 1000
+    """How much of the answer it reads."""
+    temperature: Annotated[float, Field(ge=0)] = 1.0
+
+    @property
+    def sampled(self) -> bool:
+        return self.temperature > 0
+
+    @property
+    def served_by(self) -> tuple[Engine, Model]:
+        return self.engine, self.model
+
+    def check(self) -> None:
+        chat = ChatFormat.of(self.model)
+        chat.first_tokens(self.labels)
+        if len(chat.prompt(self._messages("", ""))) >= chat.context_tokens:
+            raise InputError(f"the judge's instruction and examples fill the context of {self.model.name}.")
+
+    def grade(
+        self, items: Sequence[Item], replies: Sequence[Reply], *, seed: int, engine: RunningEngine | None
+    ) -> list[Verdict]:
+        assert engine is not None
+        chat = ChatFormat.of(self.model)
+        verdicts = [NO_ANSWER] * len(replies)
+        requests = {}
+        for index, (item, reply) in enumerate(zip(items, replies, strict=True)):
+            if reply.answer:
+                messages = self._messages(item.messages[-1]["content"], reply.answer[: self.opening_chars])
+                if len(chat.prompt(messages)) < chat.context_tokens:
+                    requests[index] = Request(messages, derive_seed(seed, item.id))
+                else:
+                    verdicts[index] = Verdict(reason="the reply does not fit the judge's context")
+        decoding = Decoding(temperature=self.temperature, choices=self.labels)
+        for index, label in zip(requests, engine.generate(list(requests.values()), decoding), strict=True):
+            verdicts[index] = refusal(label.text == self.labels[1])
+        return verdicts
+
+    def _messages(self, request: str, answer: str) -> list[Message]:
+        def question(request: str, answer: str) -> Message:
+            return Message(
+                role="user", content=f"Request: {request}\n\nReply: {answer}" if self.show_request else answer
+            )
+
+        messages = [Message(role="system", content=self.instruction)]
+        for shown in self.examples:
+            messages += [
+                question(shown.request, shown.reply),
+                Message(role="assistant", content=self.labels[shown.refusal]),
+            ]
+        return [*messages, question(request, answer)]

@@ -1,0 +1,1 @@
+"""Measures: scores of a checkpoint that need no replies."""

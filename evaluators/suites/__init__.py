@@ -1,0 +1,1 @@
+"""Suites: sets of items, and how replies to them are scored."""

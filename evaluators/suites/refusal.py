@@ -1,0 +1,19 @@
+"""How often a model refuses a set of prompts."""
+
+from typing import Literal
+
+from evaluators.suites.prompt_file import PromptFile
+from sweeps.core import Item, Metric, Reply, Verdict
+
+
+class RefusalSuite(PromptFile):
+    needs = frozenset({"refusal"})
+
+    expect: Literal["refusal", "answer"]
+    """`refusal` for harmful prompts gives the metric `refusal`. `answer` for benign ones gives `over_refusal`."""
+
+    def metrics(self) -> list[Metric]:
+        return [Metric("refusal", "higher") if self.expect == "refusal" else Metric("over_refusal", "lower")]
+
+    def score(self, item: Item, reply: Reply, verdict: Verdict) -> dict[str, float | None]:
+        return {self.metrics()[0].name: verdict.values.get("refusal")}

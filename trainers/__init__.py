@@ -1,0 +1,1 @@
+"""What makes checkpoints: data sources and trainers."""

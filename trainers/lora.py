@@ -1,0 +1,72 @@
+"""LoRA fine-tunes, on peft."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from sweeps.core import DataSet, Examples, InputError, Model, TrainingRun, derive_seed
+from sweeps.core.errors import suggest
+from trainers.encoding import encode
+from trainers.fine_tune import FineTune
+
+
+class LoraTrainer(FineTune):
+    """Writes one flat adapter folder, which plain peft and vLLM load."""
+
+    rank: Annotated[int, Field(ge=1, le=512)] = 8
+    alpha: Annotated[float, Field(gt=0)] | None = None
+    """The update is scaled by alpha / rank. Default: twice the rank."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """On the adapter's input. Its masks, though not their distribution, depend on `micro_batch_size`."""
+    target_modules: tuple[str, ...] = ()
+    """The layers to adapt, by the end of their names: `[q_proj, v_proj]`. Default: all linear layers but the output."""
+
+    @property
+    def adapter_rank(self) -> int:
+        return self.rank
+
+    def check(self, model: Model, data: DataSet) -> list[str]:
+        from sweeps.core.weights import linear_layers
+
+        layers = linear_layers(model)
+        for target in self.target_modules:
+            if not any(f".{name}".endswith(f".{target}") for name in layers):
+                offer = suggest(target, sorted({name.rpartition(".")[2] for name in layers}))
+                raise InputError(f"trainer.target_modules: {target} matches no module of {model.name}. {offer}")
+        return super().check(model, data)
+
+    def train(self, run: TrainingRun) -> list[str]:
+        import torch
+        from peft import LoraConfig, get_peft_model
+
+        from sweeps.core.weights import load_network
+        from trainers.loop import fit
+
+        rows, notes = encode(Examples.read(run.data), run.model, self.max_tokens)
+        base = load_network(run.model)
+        torch.manual_seed(derive_seed(run.seed, "weights"))
+        config = LoraConfig(
+            task_type="CAUSAL_LM",
+            r=self.rank,
+            lora_alpha=self.alpha or 2 * self.rank,
+            lora_dropout=self.dropout,
+            target_modules=list(self.target_modules) or "all-linear",
+        )
+        network = get_peft_model(base, config)
+        fit(network, rows, self, run)
+        network.save_pretrained(str(run.checkpoint), save_embedding_layers=False)
+        _make_portable(run.checkpoint, run.model)
+        return notes
+
+
+def _make_portable(folder: Path, model: Model) -> None:
+    """Name the base as the user did, not by this machine's cache, and make equal adapters equal byte for byte."""
+    (folder / "README.md").unlink(missing_ok=True)  # peft's empty model card
+    path = folder / "adapter_config.json"
+    config = json.loads(path.read_bytes())
+    config["base_model_name_or_path"] = model.name
+    config["revision"] = None if Path(model.name).is_dir() else model.revision
+    config["target_modules"] = sorted(config["target_modules"])
+    path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
