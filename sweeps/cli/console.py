@@ -1,0 +1,107 @@
+"""Progress and messages: live bars on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+from rich.console import Console, RenderableType
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from sweeps.report.text import printable
+from sweeps.runner import Observer
+from sweeps.store import KINDS, Failure, Unit
+
+_PLAIN_LINE_EVERY_S = 10
+_TRIALS_SHOWN = 8
+_UNWRAPPED = 10_000
+
+
+def show(result: RenderableType) -> None:
+    Console(width=None if sys.stdout.isatty() else _UNWRAPPED).print(result)
+
+
+class Terminal(Observer):
+    def __init__(self) -> None:
+        self._console = Console(file=sys.stderr)
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(24),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.fields[detail]}", "dim", markup=False),
+            console=self._console,
+            refresh_per_second=2,
+            transient=True,
+            disable=not self._console.is_terminal,
+        )
+        self._bar_of: dict[str, TaskID] = {}
+        self._total: Counter[str] = Counter()
+        self._ended: Counter[str] = Counter()
+        self._messages: set[str] = set()
+        self._began_at = self._printed_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bars.live.is_started:
+            self._bars.stop()
+
+    def note(self, message: str) -> None:
+        self._say("", message, "")
+
+    def warning(self, message: str) -> None:
+        self._say("warning: ", message, "yellow")
+
+    def error(self, message: str) -> None:
+        self._say("error: ", message, "bold red")
+
+    def began(self, todo: Sequence[Unit]) -> None:
+        for bar in self._bar_of.values():
+            self._bars.remove_task(bar)
+        self._total, self._ended = Counter(unit.kind for unit in todo), Counter()
+        self._bar_of = {
+            kind: self._bars.add_task(kind, total=self._total[kind], detail="") for kind in KINDS if self._total[kind]
+        }
+        self._bars.start()
+
+    def step(self, unit: Unit, values: Mapping[str, float]) -> None:
+        loss = f"loss {values['loss']:.3f}" if "loss" in values else ""
+        if unit.key not in self._bar_of and len(self._bar_of) < len(self._total) + _TRIALS_SHOWN:
+            self._bar_of[unit.key] = self._bars.add_task(f"  {printable(unit.name)[:40]}", total=None, detail="")
+        if unit.key in self._bar_of:
+            bar = self._bar_of[unit.key]
+            self._bars.update(bar, completed=values.get("step"), total=values.get("steps"), detail=loss)
+        self._plain_line(f"{unit.name}: step {values.get('step', '?')} of {values.get('steps', '?')}, {loss}")
+
+    def finished(self, unit: Unit) -> None:
+        self._end(unit)
+        ended, total = self._ended[unit.kind], self._total[unit.kind]
+        self._plain_line(f"{unit.kind}: {ended:,} of {total:,}", always=ended == total)
+
+    def failed(self, failure: Failure, lost: Sequence[Unit]) -> None:
+        for unit in lost:
+            self._end(unit)
+            self._bars.update(self._bar_of[unit.kind], detail="with failures")
+        if failure.message not in self._messages:  # an engine that cannot start fails all of its units alike
+            self._messages.add(failure.message)
+            self._say("failed: ", f"{failure.name}: {failure.message}", "bold red")
+
+    def _end(self, unit: Unit) -> None:
+        self._ended[unit.kind] += 1
+        self._bars.advance(self._bar_of[unit.kind])
+        if unit.key in self._bar_of:
+            self._bars.remove_task(self._bar_of.pop(unit.key))
+
+    def _plain_line(self, line: str, *, always: bool = False) -> None:
+        now = time.monotonic()
+        if not self._console.is_terminal and (always or now - self._printed_at >= _PLAIN_LINE_EVERY_S):
+            self._printed_at = now
+            minutes, seconds = divmod(int(now - self._began_at), 60)
+            self.note(f"[{minutes}:{seconds:02}] {line.rstrip(', ')}")
+
+    def _say(self, label: str, message: str, style: str) -> None:
+        self._console.print(Text.assemble((label, style), printable(message)), soft_wrap=True)

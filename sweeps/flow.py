@@ -1,0 +1,101 @@
+"""The flow from a command line to results: config, plan, run, report."""
+
+import platform
+import subprocess
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from sweeps.config import Sweep, load_sweep
+from sweeps.config.modules import make_importable
+from sweeps.core import Choices
+from sweeps.plan import Plan, build_plan, reasons_to_run
+from sweeps.report import Report, Results, save_report
+from sweeps.runner import Observer, Runner
+from sweeps.store import Folder, Kind, Ledger, Run, Unit, reject
+
+_LIBRARIES = ("steady-sweeps", "torch", "transformers", "peft", "ray", "vllm", "hydra-core", "numpy", "pyarrow")
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """A checked plan, set against a results folder."""
+
+    sweep: Sweep
+    plan: Plan
+    ledger: Ledger
+    todo: list[Unit]
+    reasons: dict[str, Counter[Kind]]
+
+
+def plan(arguments: Sequence[str], observer: Observer) -> Outlook:
+    """What `run` would do. Writes nothing."""
+    sweep = _load(arguments, observer)
+    folder = Folder(sweep.out)
+    with Runner(sweep.cluster, folder, observer) as runner:
+        return _look_ahead(sweep, folder, runner, observer)
+
+
+def run(arguments: Sequence[str], observer: Observer) -> Report:
+    """Compute what is missing. If it raises InputError, the results folder is as it was."""
+    sweep = _load(arguments, observer)
+    folder = Folder(sweep.out)
+    with Runner(sweep.cluster, folder, observer) as runner:
+        outlook = _look_ahead(sweep, folder, runner, observer)
+        observer.note(_summary(outlook))
+        runner.admit(outlook.plan.graph, outlook.todo)
+        current = Run.begin(folder, outlook.plan.record, outlook.sweep.to_config(), _environment())
+        runner.ensure(outlook.plan.graph, current.add_failure)
+        results = Results(current)
+        if results.damaged:
+            for attempt, problem in results.damaged.items():
+                observer.warning(f"{problem} It will be computed again.")
+                reject(folder, attempt, problem)
+            runner.ensure(outlook.plan.graph, current.add_failure)
+            results = Results(current)
+    return save_report(results)
+
+
+def _load(arguments: Sequence[str], observer: Observer) -> Sweep:
+    for warning in make_importable(Path.cwd()):
+        observer.warning(warning)
+    return load_sweep(arguments)
+
+
+def _look_ahead(sweep: Sweep, folder: Folder, runner: Runner, observer: Observer) -> Outlook:
+    last_run = Run.latest(folder)
+    before = last_run.record if last_run else None
+    choices = Choices(before.choices if before else {}, runner.hardware)
+    sweep = sweep.resolve(choices)
+    planned = build_plan(sweep, choices.made)
+    ledger = Ledger(folder, planned.record.units)
+    todo = [unit for unit in planned.record.units if unit.key not in ledger.done]
+    for warning in planned.graph.check({unit.key for unit in todo}):
+        observer.warning(warning)
+    return Outlook(sweep, planned, ledger, todo, reasons_to_run(planned.record, before, ledger))
+
+
+def _summary(outlook: Outlook) -> str:
+    total = len(outlook.plan.record.units)
+    if not outlook.todo:
+        return f"All {total:,} units are done: nothing to compute."
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in Counter(unit.kind for unit in outlook.todo).items())
+    return f"{len(outlook.todo):,} of {total:,} units to compute ({kinds})."
+
+
+def _environment() -> dict[str, Any]:
+    versions: dict[str, str | None] = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            versions[name] = None
+    describe = ["git", "describe", "--always", "--abbrev=40", "--dirty", "--exclude=*"]
+    try:
+        commit = subprocess.run(describe, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        commit = None
+    return {"git_commit": commit, "versions": versions}

@@ -1,0 +1,61 @@
+"""Copying one checkpoint out of a results folder."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from sweeps.core.errors import InputError, counted, some, suggest
+from sweeps.report.build import build_report
+from sweeps.report.results import Results
+from sweeps.store import CandidateRecord, fetch
+from sweeps.store.layout import CHECKPOINT
+
+
+def export(results: Results, name: str, destination: Path, seed: int | None = None) -> str:
+    """Copy a candidate's checkpoint, verified, to a new or empty folder. Returns a sentence on what was copied.
+
+    The default is the first finished seed. The seed with the best score would mostly be the luckiest one.
+    """
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise InputError(f"{destination} already exists and is not an empty folder. Name a new one.")
+    candidate, why = _best(results) if name == "best" else (_named(results, name), "")
+    finished = {index: results.done[key] for index, key in enumerate(candidate.checkpoints) if key in results.done}
+    if not finished:
+        raise InputError(f"{candidate.name} has no finished checkpoint. `sweeps status` says why.")
+    seed = min(finished) if seed is None else seed
+    if seed not in finished:
+        raise InputError(f"{candidate.name} has no finished seed {seed}. It has: {some(finished, 20)}.")
+    with tempfile.TemporaryDirectory(prefix="sweeps-") as scratch:
+        outputs = fetch(results.run.folder, finished[seed], Path(scratch))
+        try:
+            shutil.copytree(outputs / CHECKPOINT, destination, dirs_exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot write to {destination}: {error}") from error
+    which = f", seed {seed} of {counted(len(candidate.checkpoints), 'seed')}," if candidate.trained else ""
+    return f"Exported {candidate.name}{which} to {destination}.{why}"
+
+
+def _named(results: Results, name: str) -> CandidateRecord:
+    candidates = {candidate.name: candidate for candidate in results.record.candidates}
+    if name not in candidates:
+        raise InputError(f"there is no candidate called {name}. {suggest(name, [*candidates, 'best'])}")
+    if not candidates[name].checkpoints:
+        raise InputError(f"{name} is the model {candidates[name].model} as it is, so there is nothing to export.")
+    return candidates[name]
+
+
+def _best(results: Results) -> tuple[CandidateRecord, str]:
+    record = results.record
+    objective = record.objective or record.metrics[0].metric.name
+    exportable = {candidate.name: candidate for candidate in record.candidates if candidate.checkpoints}
+    scored = [
+        estimate
+        for estimate in build_report(results).analysis.estimates
+        if estimate.of.metric.name == objective and estimate.candidate in exportable and estimate.mean is not None
+    ]
+    if not scored:
+        raise InputError(f"no candidate with a checkpoint has a score for {objective}.")
+    of = scored[0].of
+    direction = 1 if of.metric.better == "higher" else -1
+    best = max((estimate for estimate in scored if estimate.of == of), key=lambda one: direction * (one.mean or 0))
+    return exportable[best.candidate], f" It has the best mean {objective}" + (f" on {of.suite}." if of.suite else ".")

@@ -1,0 +1,106 @@
+"""What a results folder holds for its current config."""
+
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Self
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sweeps.core.errors import InputError, counted
+from sweeps.store import Attempt, DamagedError, Failure, Folder, Ledger, Manifest, Run, Slot
+from sweeps.store.layout import SCORE_COLUMNS, SCORES
+
+_SCORED = ("judge", "measure")
+_READERS = 16
+
+
+class Results:
+    def __init__(self, run: Run) -> None:
+        self.run, self.record = run, run.record
+        self.done = Ledger(run.folder, self.record.units).done
+
+    @classmethod
+    def open(cls, location: str) -> Self:
+        run = Run.latest(Folder(location))
+        if run is None:
+            raise InputError(f"{location} holds no results. Make some with: sweeps run experiment=NAME out={location}")
+        return cls(run)
+
+    @cached_property
+    def failures(self) -> dict[str, Failure]:
+        return {key: failure for key, failure in self.run.failures().items() if key not in self.done}
+
+    @property
+    def damaged(self) -> dict[Attempt, str]:
+        """The attempts that the table needs and that fail their checksums."""
+        return {self.done[key]: str(read) for key, read in self._outputs.items() if isinstance(read, DamagedError)}
+
+    @cached_property
+    def manifests(self) -> dict[str, Manifest]:
+        """Those of the units that train or score."""
+        return {key: read[0] for key, read in self._outputs.items() if isinstance(read, tuple)}
+
+    @cached_property
+    def scores(self) -> pd.DataFrame:
+        """The long table. Units of earlier configs are never in it."""
+        tables = []
+        for slot in self.record.slots:
+            read = self._outputs.get(slot.key)
+            if isinstance(read, tuple) and (table := read[1]) is not None:
+                for name in ("candidate", "suite", "judge", "seed", "generation", "judge_pass"):
+                    kind = pa.string() if name in ("candidate", "suite", "judge") else pa.int64()
+                    table = table.append_column(name, pa.repeat(pa.scalar(getattr(slot, name), kind), len(table)))
+                tables.append(table)
+        if not tables:
+            return pd.DataFrame(columns=list(SCORE_COLUMNS))
+        scores = pa.concat_tables(tables, promote_options="default")
+        order = [name for name in SCORE_COLUMNS if name in scores.column_names]
+        order += [name for name in scores.column_names if name not in order]
+        return scores.select(order).to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
+
+    def gaps(self) -> list[str]:
+        """A sentence for each thing that the table lacks, with the cause."""
+        wanted: Counter[tuple[str, int | None]] = Counter()
+        absent: defaultdict[tuple[str, int | None], list[Slot]] = defaultdict(list)
+        for slot in self.record.slots:
+            if slot.kind in _SCORED:
+                wanted[slot.candidate, slot.seed] += 1
+                if slot.key not in self.manifests:
+                    absent[slot.candidate, slot.seed].append(slot)
+        lacking: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        for (candidate, seed), slots in absent.items():
+            part = "" if len(slots) == wanted[candidate, seed] else f"{counted(len(slots), 'block')} of "
+            what = part + ("its scores" if seed is None else f"seed {seed}")
+            lacking[candidate, self._cause(slots[0].key) or "not computed yet."].append(what)
+        return [f"{candidate} lacks {', '.join(parts)}: {cause}" for (candidate, cause), parts in lacking.items()]
+
+    def _cause(self, key: str) -> str | None:
+        if key in self.failures:
+            return self.failures[key].message
+        if key in self.done:
+            return self.damaged.get(self.done[key])
+        return next(filter(None, map(self._cause, self._inputs[key])), None)
+
+    @cached_property
+    def _inputs(self) -> dict[str, list[str]]:
+        return {unit.key: list(unit.inputs.values()) for unit in self.record.units}
+
+    @cached_property
+    def _outputs(self) -> dict[str, tuple[Manifest, pa.Table | None] | DamagedError]:
+        kinds = {u.key: u.kind for u in self.record.units if u.kind in (*_SCORED, "train") and u.key in self.done}
+
+        def read(key: str) -> tuple[Manifest, pa.Table | None] | DamagedError:
+            attempt, folder = self.done[key], self.run.folder
+            try:
+                manifest = attempt.manifest(folder)
+                if kinds[key] not in _SCORED:
+                    return manifest, None
+                return manifest, pq.ParquetFile(pa.BufferReader(attempt.read(folder, manifest, SCORES))).read()
+            except DamagedError as error:
+                return error
+
+        with ThreadPoolExecutor(_READERS) as readers:
+            return dict(zip(kinds, readers.map(read, kinds), strict=True))

@@ -1,0 +1,167 @@
+"""Engines and judges, as long-lived Ray actors that all trials share."""
+
+import contextlib
+import math
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import ray
+
+from sweeps.core import Resources, RunningEngine, Workload
+from sweeps.plan.jobs import Service, with_weights
+from sweeps.runner.cluster import log_folder
+from sweeps.runner.devices import Amount, Demand
+from sweeps.runner.events import Failed, Finished
+from sweeps.runner.pool import Pool, Wiring
+from sweeps.runner.work import Task, Workbench, failure, hide_gpus
+from sweeps.store import Attempt, DamagedError, Folder
+
+_STOP_WITHIN_S = 30
+
+
+class ServiceActor:
+    """Holds one engine, or none for a judge that needs no model."""
+
+    def __init__(self, folder: Folder, gpus: float) -> None:
+        if not gpus:
+            hide_gpus()
+        self._workbench = Workbench(folder)
+        self._engine: RunningEngine | None = None
+
+    def placed(self) -> None:
+        """Returns once Ray has found room for this actor."""
+
+    def start(self, service: Service, workload: Workload, weights: Attempt | None) -> Failed | None:
+        try:
+            if service.engine and service.model:
+                model = with_weights(service.model, self._workbench.fetch(weights)) if weights else service.model
+                self._engine = service.engine.start(model, workload)
+        except Exception as error:
+            return replace(failure("", error), damaged_input=weights if isinstance(error, DamagedError) else None)
+        return None
+
+    def compute(self, task: Task) -> Finished | Failed:
+        return self._workbench.compute(task, self._engine)
+
+    def stop(self) -> None:
+        if self._engine:
+            self._engine.close()
+        self._workbench.close()
+
+
+@dataclass
+class _Replica:
+    actor: Any
+    placed: Future[None]
+    started: Future[Failed | None]
+    running: dict[str, Future[Finished | Failed]] = field(default_factory=dict)
+    dead: bool = False
+
+    @property
+    def serving(self) -> bool:
+        return self.started.done() and not self.dead
+
+
+class ActorPool(Pool):
+    def __init__(
+        self, name: str, resources: Resources, each: Amount, wiring: Wiring, service: Service, workload: Workload
+    ) -> None:
+        super().__init__(name, resources, each, wiring)
+        self._service, self._workload = service, workload
+        self._concurrency = service.engine.concurrency if service.engine else 1
+        self._replicas: list[_Replica] = []
+        self._cannot_start: Failed | None = None
+
+    @property
+    def busy(self) -> bool:
+        return any(replica.running for replica in self._replicas)
+
+    @property
+    def working(self) -> bool:
+        return self.busy or any(replica.placed.done() and not replica.started.done() for replica in self._replicas)
+
+    def demand(self) -> Demand:
+        return Demand(self.name, self.each, 1, self._capped(math.ceil(self.unfinished / self._concurrency)))
+
+    def advance(self, workers: int) -> None:
+        for replica in list(self._replicas):
+            self._collect(replica)
+        if self._cannot_start and not self._replicas:
+            while self.ready:
+                self._wiring.events.put(replace(self._cannot_start, key=self.ready.popleft().unit.key))
+            return
+        # Least useful last: those are the ones that get no more tasks, and stop once they are idle.
+        self._replicas.sort(key=lambda replica: (not replica.running, not replica.serving))
+        for replica in self._replicas[workers:]:
+            if not replica.running:
+                self._stop(replica)
+        self._dispatch(self._replicas[:workers])
+        starting = sum(not replica.serving for replica in self._replicas)
+        warm_up = not self._replicas and self._service.engine is not None and not self._service.whole_checkpoint
+        wanted = max(math.ceil(len(self.ready) / self._concurrency) - starting, warm_up)
+        for _ in range(0 if self._cannot_start else min(wanted, workers - len(self._replicas))):
+            self._start()
+
+    def close(self) -> None:
+        for replica in list(self._replicas):
+            self._stop(replica)
+
+    def _start(self) -> None:
+        if self._service.engine and not self._replicas:
+            self._wiring.note(f"Starting {self.name}.")
+        weights = self.ready[0].inputs["checkpoint"] if self._service.whole_checkpoint else None
+        # One thread more than the engine takes, so that `stop` never queues behind work.
+        options = {"num_cpus": self.each.cpus, "num_gpus": self.each.gpus, "max_concurrency": self._concurrency + 1}
+        actor = ray.remote(ServiceActor).options(**options).remote(self._wiring.folder, self.each.gpus)
+        placed = self._watch(actor.placed.remote())
+        started = self._watch(actor.start.remote(self._service, self._workload, weights))
+        self._replicas.append(_Replica(actor, placed, started))
+
+    def _dispatch(self, replicas: list[_Replica]) -> None:
+        serving = [replica for replica in replicas if replica.serving and self._start_failure(replica) is None]
+        while self.ready and serving:
+            replica = min(serving, key=lambda replica: len(replica.running))
+            if len(replica.running) >= self._concurrency:
+                return
+            task = self.ready.popleft()
+            replica.running[task.unit.key] = self._watch(replica.actor.compute.remote(task))
+
+    def _collect(self, replica: _Replica) -> None:
+        if replica.started.done() and (failed := self._start_failure(replica)):
+            self._cannot_start, replica.dead = failed, True
+        for key, future in list(replica.running.items()):
+            if future.done():
+                del replica.running[key]
+                if error := future.exception():
+                    replica.dead = True
+                    self._wiring.events.put(self._death(key, error))
+                else:
+                    self._wiring.events.put(future.result())
+        if replica.dead and not replica.running:
+            self._stop(replica)
+
+    def _start_failure(self, replica: _Replica) -> Failed | None:
+        error = replica.started.exception()
+        if (failed := self._death("", error) if error else replica.started.result()) is None:
+            return None
+        message = f"{self.name} did not start: {failed.message}"
+        return replace(failed, message=message, process_died=False)
+
+    def _death(self, key: str, error: BaseException) -> Failed:
+        message = f"the process of {self.name} died. Its log is in {log_folder()} on its node."
+        if isinstance(error, ray.exceptions.RayTaskError):
+            message = f"{str(error).strip().splitlines()[-1]}. Every node needs steady-sweeps and your own modules."
+        return Failed(key, message, str(error), process_died=True)
+
+    def _stop(self, replica: _Replica) -> None:
+        self._replicas.remove(replica)
+        if replica.started.done() and not replica.running:
+            with contextlib.suppress(ray.exceptions.RayError):  # it is killed either way
+                ray.get(replica.actor.stop.remote(), timeout=_STOP_WITHIN_S)
+        ray.kill(replica.actor)
+
+    def _watch(self, reference: Any) -> Future[Any]:
+        future: Future[Any] = reference.future()
+        future.add_done_callback(lambda _: self._wiring.events.put(None))
+        return future

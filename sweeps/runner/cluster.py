@@ -1,0 +1,95 @@
+"""Reaching Ray: the cluster at RAY_ADDRESS, or a local one that talks to nothing but loopback."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import ray
+
+from sweeps.config import Cluster
+from sweeps.core import Hardware, InputError
+from sweeps.core.errors import first_line
+from sweeps.runner.devices import Amount
+from sweeps.runner.hardware import probe_hardware
+
+_DRIVER_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "TUNE_DISABLE_AUTO_INIT": "1",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_FORCE_TRIAL_CLEANUP_S": "5",
+    "RAY_AIR_NEW_OUTPUT": "0",
+}
+_QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
+_WORKER_DEFAULTS = {
+    # Keep freed tensors on the heap. Asking the kernel for them again slows CPU training by about a quarter.
+    "MALLOC_MMAP_THRESHOLD_": "4000000000",
+    "MALLOC_TRIM_THRESHOLD_": "16000000000",
+}
+
+
+@contextmanager
+def connected(cluster: Cluster, address: str | None) -> Iterator[None]:
+    """Ray, for the length of the block. A Ray that the caller has already started is used, and left running."""
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, _WORKER_DEFAULTS | dict(os.environ) | _DRIVER_ENVIRONMENT))
+        # Ray's client calls start a stock Ray when none is up, which a thread that outlives ours would trigger.
+        stack.enter_context(mock.patch("ray._private.auto_init_hook.enable_auto_connect", False))
+        if not ray.is_initialized():
+            stack.callback(ray.shutdown)
+            if address:
+                _join(address)
+            else:
+                stack.enter_context(loopback_only())
+                ray.init("local", num_cpus=cluster.cpus, num_gpus=cluster.gpus, include_dashboard=False, **_QUIET)
+        yield
+
+
+@contextmanager
+def loopback_only() -> Iterator[None]:
+    """Keep a Ray that is started in this block off the network.
+
+    This is private API, and no public option does it: Ray's API server asks cloud metadata addresses which cloud it
+    is on, even with the dashboard and usage stats off. Each patch raises if Ray has renamed its target.
+    """
+    with (
+        mock.patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        mock.patch("ray._private.node.Node.start_api_server"),
+    ):
+        yield
+
+
+def _join(address: str) -> None:
+    if address.startswith(("ray://", "http://", "https://")):
+        raise InputError(f"RAY_ADDRESS is {address}. Run on a node of the cluster, with HOST:PORT of its head or auto.")
+    try:
+        ray.init(address, **_QUIET)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"cannot join the Ray cluster at {address} ({first_line(error)}). Unset RAY_ADDRESS to run locally."
+        ) from error
+
+
+def nodes() -> list[Amount]:
+    alive = (node["Resources"] for node in ray.nodes() if node["Alive"])
+    return [Amount(resources.get("CPU", 0), resources.get("GPU", 0)) for resources in alive]
+
+
+def worker_hardware(wait_s: float) -> Hardware:
+    """The hardware of a GPU node if there is one. The driver's own may be nothing like it."""
+    gpu = any(node.gpus for node in nodes())
+    probe = ray.remote(num_cpus=0 if gpu else 0.01, num_gpus=0.01 if gpu else 0, max_calls=1)(probe_hardware)
+    try:
+        hardware: Hardware = ray.get(probe.remote(use_gpu=gpu), timeout=wait_s)
+    except ray.exceptions.RayError as error:
+        raise InputError(
+            f"no worker could report its hardware ({type(error).__name__}). Check that the cluster has room and "
+            "that steady-sweeps is installed on its nodes."
+        ) from error
+    return hardware
+
+
+def log_folder() -> str:
+    return str(ray._private.worker._global_node.get_logs_dir_path())

@@ -1,0 +1,97 @@
+"""Dividing the cluster's devices among pools of workers. Pure arithmetic."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from sweeps.core import InputError, Resources
+
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Amount:
+    cpus: float
+    gpus: float
+
+    def holds(self, other: "Amount") -> bool:
+        return other.cpus <= self.cpus + _ROUNDING and other.gpus <= self.gpus + _ROUNDING
+
+    def __str__(self) -> str:
+        return " and ".join(
+            f"{n:g} {unit}{'' if n == 1 else 's'}" for n, unit in ((self.gpus, "GPU"), (self.cpus, "CPU"))
+        )
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What one pool could use now."""
+
+    name: str
+    each: Amount
+    least: int
+    most: int
+    greedy: bool = False
+    """Served in full before the others get more than their least."""
+
+
+def amount_for(resources: Resources, nodes: Sequence[Amount]) -> Amount:
+    """A request with its defaults filled in."""
+    gpus = float(any(node.gpus for node in nodes)) if resources.gpus is None else resources.gpus
+    if resources.cpus is not None:
+        return Amount(resources.cpus, gpus)
+    # Two workers to a node: on small models that beats one with every core, and more would multiply the memory.
+    return Amount(1 if gpus else max(1, min((node.cpus for node in nodes if node.cpus), default=1) // 2), gpus)
+
+
+def divide(nodes: Sequence[Amount], demands: Sequence[Demand]) -> list[int]:
+    """How many workers each demand gets: first its least, then the greedy ones' most, then one each in turn."""
+    free = list(nodes)
+    granted = [0] * len(demands)
+
+    def grant(index: int) -> bool:
+        each = demands[index].each
+        roomy = [place for place, node in enumerate(free) if node.holds(each)]
+        if not roomy or granted[index] >= demands[index].most:
+            return False
+        place = min(roomy, key=lambda place: (free[place].gpus, free[place].cpus))
+        free[place] = Amount(free[place].cpus - each.cpus, free[place].gpus - each.gpus)
+        granted[index] += 1
+        return True
+
+    largest_first = sorted(
+        range(len(demands)), key=lambda i: (demands[i].each.gpus, demands[i].each.cpus), reverse=True
+    )
+    for index in largest_first:
+        while granted[index] < demands[index].least and grant(index):
+            pass
+    for index in largest_first:
+        while demands[index].greedy and grant(index):
+            pass
+    while sum(map(grant, largest_first)):
+        pass
+    return granted
+
+
+def choose_schedule(
+    asked: Literal["auto", "streaming", "staged"], nodes: Sequence[Amount], needs: Sequence[tuple[str, Amount]]
+) -> Literal["streaming", "staged"]:
+    """`needs` holds what one worker of each pool asks for. Raises InputError for what can never fit."""
+    for name, each in needs:
+        if not any(node.holds(each) for node in nodes):
+            largest = max(nodes, key=lambda node: (node.gpus, node.cpus))
+            hint = "Lower its resources, or add a node that large."
+            if each.gpus and not largest.gpus:
+                hint = "To run on the CPU, leave its resources.gpus unset, and use engine=transformers."
+            raise InputError(f"{name} needs {each} on one node, and the largest node has {largest}. {hint}")
+    fits = all(divide(nodes, [Demand(name, each, 1, 1) for name, each in needs]))
+    if asked == "streaming" and not fits:
+        listed = "; ".join(f"{name}: {each}" for name, each in needs)
+        total = Amount(sum(node.cpus for node in nodes), sum(node.gpus for node in nodes))
+        raise InputError(
+            f"streaming needs room for all of these at once ({listed}), and the cluster has {total}. "
+            "Use cluster.schedule=staged."
+        )
+    if asked == "auto":
+        return "streaming" if fits and any(each.gpus for _, each in needs) else "staged"
+    return asked

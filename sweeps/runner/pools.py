@@ -1,0 +1,53 @@
+"""Which pool computes each unit."""
+
+from collections.abc import Mapping, Sequence
+
+from sweeps.core import InputError, Resources, Workload
+from sweeps.plan.jobs import Generate, Grade, Job, Service, TakeMeasure, Train
+from sweeps.runner.actors import ActorPool
+from sweeps.runner.devices import Amount, amount_for
+from sweeps.runner.pool import Pool, Wiring
+from sweeps.runner.trials import TrialPool
+
+_LIGHT = Resources(cpus=0, gpus=0, max_workers=1)
+"""For judging without a model, which is too quick to be worth a device."""
+
+
+def assign_pools(jobs: Mapping[str, Job], nodes: Sequence[Amount], wiring: Wiring) -> dict[str, Pool]:
+    """The pool of each unit's key, in the order of the flow. Units that the driver computes have none."""
+    trials: dict[Resources, list[str]] = {}
+    services: dict[str, tuple[Service, list[str]]] = {}
+    for kind in (Train, TakeMeasure, Generate, Grade):
+        for key, job in jobs.items():
+            if isinstance(job, Train | TakeMeasure) and isinstance(job, kind):
+                trials.setdefault(job.resources, []).append(key)
+            elif isinstance(job, Generate | Grade) and isinstance(job, kind):
+                services.setdefault(job.service.id, (job.service, []))[1].append(key)
+
+    assigned: dict[str, Pool] = {}
+    for resources, keys in trials.items():
+        name = "the trainer" if isinstance(jobs[keys[0]], Train) else "a measure"
+        each = amount_for(resources, nodes)
+        if not each.cpus and not each.gpus:
+            raise InputError(f"{name} asks for no CPU and no GPU. Give its resources.cpus a value above 0.")
+        assigned |= dict.fromkeys(keys, TrialPool(name, resources, each, wiring))
+    for service, keys in services.values():
+        served = [jobs[key] for key in keys]
+        resources = service.engine.resources if service.engine else _LIGHT
+        each = amount_for(resources, nodes)
+        pool = ActorPool(_name(service, served), resources, each, wiring, service, _workload(service, served))
+        assigned |= dict.fromkeys(keys, pool)
+    return assigned
+
+
+def _name(service: Service, jobs: Sequence[Job]) -> str:
+    if not (service.engine and service.model):
+        return "the judge"
+    owner = "the" if isinstance(jobs[0], Generate) else "the judge's"
+    return f"{owner} {service.engine.name} engine for {service.model.name}"
+
+
+def _workload(service: Service, jobs: Sequence[Job]) -> Workload:
+    checkpoints = {job.checkpoint for job in jobs if isinstance(job, Generate) and job.checkpoint}
+    ranks = [checkpoint.adapter_rank for checkpoint in checkpoints if checkpoint.adapter_rank]
+    return Workload(len(ranks), max(ranks, default=0), service.deterministic)

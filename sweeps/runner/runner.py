@@ -1,0 +1,95 @@
+"""The runner's one verb: `ensure`."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from queue import SimpleQueue
+from typing import Self
+
+from sweeps.config import Cluster
+from sweeps.core import Hardware, Model
+from sweeps.plan.graph import Graph
+from sweeps.plan.jobs import Generate, Grade, Job, Prepare
+from sweeps.runner.devices import choose_schedule
+from sweeps.runner.events import Observer
+from sweeps.runner.hardware import probe_hardware
+from sweeps.runner.pool import Wiring
+from sweeps.runner.scheduler import Placement, Scheduler
+from sweeps.store import Failure, Folder, Ledger, Unit
+
+_MAX_ROUNDS = 4
+"""Each round can find that an input is damaged, and that one's input, and so on up the flow."""
+
+
+class Runner:
+    """Starts or joins Ray when it is first needed, and leaves it when the `with` block ends."""
+
+    def __init__(self, cluster: Cluster, folder: Folder, observer: Observer) -> None:
+        self._cluster, self._folder, self._observer = cluster, folder, observer
+        self._address = None if os.environ.get("RAY_ADDRESS") == "local" else os.environ.get("RAY_ADDRESS")
+        self._exit = ExitStack()
+        self._connected = False
+        self._given_up: set[str] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exit.close()
+
+    def hardware(self) -> Hardware:
+        if not self._address:
+            return probe_hardware(use_gpu=self._cluster.gpus != 0)
+        from sweeps.runner.cluster import worker_hardware
+
+        self._connect()
+        return worker_hardware(self._cluster.wait_s)
+
+    def admit(self, graph: Graph, todo: Sequence[Unit]) -> None:
+        """Raise InputError if these units can never run here. Fetches their models, once, for a local run."""
+        placement = self._place(graph, todo, Wiring(self._folder, SimpleQueue(), self._observer.note))
+        if placement.pool_of:
+            where = f"the Ray cluster at {self._address}" if self._address else "a local Ray"
+            self._observer.note(f"Running on {where}, {'streaming' if placement.streaming else 'in stages'}.")
+        if not self._address:
+            for model in dict.fromkeys(filter(None, (_model_of(graph.jobs[unit.key]) for unit in todo))):
+                model.folder()
+
+    def ensure(self, graph: Graph, on_failure: Callable[[Failure], None]) -> None:
+        """Compute the units that are missing. One that has failed under this runner is not tried again."""
+        for _ in range(_MAX_ROUNDS):
+            ledger = Ledger(self._folder, graph.units.values())
+            todo = [unit for key, unit in graph.units.items() if key not in ledger.done and key not in self._given_up]
+            if not todo:
+                return
+            wiring = Wiring(self._folder, SimpleQueue(), self._observer.note)
+            placement = self._place(graph, todo, wiring)
+            scheduler = Scheduler(graph, ledger, placement, self._cluster, wiring, self._observer)
+            self._observer.began(todo)
+            scheduler.run(todo, on_failure)
+            self._given_up |= scheduler.given_up
+
+    def _place(self, graph: Graph, todo: Sequence[Unit], wiring: Wiring) -> Placement:
+        jobs = {unit.key: graph.jobs[unit.key] for unit in todo}
+        if all(isinstance(job, Prepare) for job in jobs.values()):
+            return Placement({}, streaming=False, nodes=list)
+        from sweeps.runner.cluster import nodes
+        from sweeps.runner.pools import assign_pools
+
+        self._connect()
+        pool_of = assign_pools(jobs, nodes(), wiring)
+        needs = [(pool.name, pool.each) for pool in dict.fromkeys(pool_of.values())]
+        return Placement(pool_of, choose_schedule(self._cluster.schedule, nodes(), needs) == "streaming", nodes)
+
+    def _connect(self) -> None:
+        from sweeps.runner.cluster import connected
+
+        if not self._connected:
+            self._exit.enter_context(connected(self._cluster, self._address))
+            self._connected = True
+
+
+def _model_of(job: Job) -> Model | None:
+    if isinstance(job, Generate | Grade):
+        return job.service.model
+    return None if isinstance(job, Prepare) else job.model

@@ -1,0 +1,165 @@
+"""The loop that hands units to pools as their inputs appear, and divides the devices as it goes."""
+
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from queue import Empty
+
+from sweeps.config import Cluster
+from sweeps.plan.graph import Graph
+from sweeps.runner.devices import Amount, divide
+from sweeps.runner.events import Event, Failed, Finished, Observer, Step
+from sweeps.runner.pool import Pool, Wiring
+from sweeps.runner.work import Task, Workbench
+from sweeps.store import Failure, Ledger, Unit, reject
+
+_TICK_S = 1.0
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where units run."""
+
+    pool_of: Mapping[str, Pool]
+    """A unit without a pool is computed by the driver."""
+    streaming: bool
+    nodes: Callable[[], Sequence[Amount]]
+
+
+class Scheduler:
+    def __init__(
+        self, graph: Graph, ledger: Ledger, placement: Placement, cluster: Cluster, wiring: Wiring, observer: Observer
+    ) -> None:
+        self._graph, self._ledger, self._placement = graph, ledger, placement
+        self._cluster, self._wiring, self._observer = cluster, wiring, observer
+        self._pools = list(dict.fromkeys(placement.pool_of.values()))
+        self._open: dict[str, Unit] = {}
+        self._dependents: defaultdict[str, list[Unit]] = defaultdict(list)
+        self._deaths: Counter[str] = Counter()
+        self._on_driver: deque[Task] = deque()
+        self._stage: Pool | None = None
+        self.given_up: set[str] = set()
+        """The units that failed, and those that needed them."""
+
+    def run(self, todo: Sequence[Unit], on_failure: Callable[[Failure], None]) -> None:
+        """Returns when each unit is done or given up, or waits for an input that turned out to be damaged."""
+        self._on_failure = on_failure
+        for unit in todo:
+            self._open[unit.key] = unit
+            for key in unit.inputs.values():
+                self._dependents[key].append(unit)
+            if pool := self._placement.pool_of.get(unit.key):
+                pool.unfinished += 1
+        for unit in todo:
+            if self._ledger.is_ready(unit):
+                self._queue(unit)
+        workbench = Workbench(self._wiring.folder)
+        worked_at = time.monotonic()
+        try:
+            while self._open:
+                while self._on_driver:
+                    self._handle(workbench.compute(self._on_driver.popleft()))
+                self._advance_pools()
+                if self._handle_events() or any(pool.working for pool in self._pools):
+                    worked_at = time.monotonic()
+                elif time.monotonic() - worked_at > self._cluster.wait_s:
+                    self._give_up_waiting()
+        finally:
+            workbench.close()
+            for pool in self._pools:
+                pool.close()
+
+    def _advance_pools(self) -> None:
+        active = self._active_pools()
+        granted = dict(zip(active, divide(self._placement.nodes(), [pool.demand() for pool in active]), strict=True))
+        for pool in sorted(self._pools, key=lambda pool: pool in granted):  # devices are freed before they are taken
+            pool.advance(granted.get(pool, 0))
+
+    def _active_pools(self) -> list[Pool]:
+        """The pools that may hold devices now."""
+        light = [pool for pool in self._pools if pool.unfinished and pool.each == Amount(0, 0)]
+        heavy = [pool for pool in self._pools if pool not in light]
+        takes_turns = [pool for pool in heavy if pool.exclusive] if self._placement.streaming else heavy
+        if not (self._stage and (self._stage.ready or self._stage.busy)):
+            self._stage = next((pool for pool in takes_turns if pool.ready), self._stage)
+        on_stage = [self._stage] if self._stage and (self._stage.unfinished or self._stage.busy) else []
+        return on_stage + light + [pool for pool in heavy if pool.unfinished and pool not in takes_turns]
+
+    def _handle_events(self) -> bool:
+        """Wait for news, and say whether any was about a unit."""
+        events: list[Event | None] = []
+        try:
+            events.append(self._wiring.events.get(timeout=_TICK_S if self._open else 0))
+            while True:
+                events.append(self._wiring.events.get_nowait())
+        except Empty:
+            pass
+        for event in filter(None, events):
+            self._handle(event)
+        return any(events)
+
+    def _handle(self, event: Event) -> None:
+        unit = self._open.get(event.key)
+        if unit is None:
+            return
+        if isinstance(event, Step):
+            self._observer.step(unit, event.values)
+        elif isinstance(event, Finished):
+            self._ledger.add(event.attempt)
+            self._ledger.settle(unit)
+            self._finish(unit)
+        elif event.damaged_input:
+            self._observer.warning(f"{event.message} It will be computed again.")
+            reject(self._wiring.folder, event.damaged_input, event.message)
+            self._drop(unit)
+        elif event.process_died and self._deaths[unit.key] < self._cluster.retries:
+            self._deaths[unit.key] += 1
+            self._observer.warning(f"{unit.name}: {event.message} Trying again.")
+            self._queue(unit)
+        else:
+            self._fail(unit, event)
+
+    def _finish(self, unit: Unit) -> None:
+        self._close(unit)
+        self._observer.finished(unit)
+        for dependent in self._dependents[unit.key]:
+            if dependent.key in self._open and self._ledger.is_ready(dependent):
+                if self._ledger.settle(dependent):  # its input came out byte for byte as before
+                    self._finish(dependent)
+                else:
+                    self._queue(dependent)
+
+    def _fail(self, unit: Unit, event: Failed) -> None:
+        failure = Failure(unit.key, f"{unit.kind} {unit.name}", event.message, event.traceback)
+        lost = self._drop(unit)
+        self._on_failure(failure)
+        self.given_up.update(unit.key for unit in lost)
+        self._observer.failed(failure, lost)
+
+    def _drop(self, unit: Unit) -> list[Unit]:
+        """Close a unit and all that needs it."""
+        if unit.key not in self._open:
+            return []
+        self._close(unit)
+        return [unit, *(lost for dependent in self._dependents[unit.key] for lost in self._drop(dependent))]
+
+    def _close(self, unit: Unit) -> None:
+        del self._open[unit.key]
+        if pool := self._placement.pool_of.get(unit.key):
+            pool.unfinished -= 1
+
+    def _queue(self, unit: Unit) -> None:
+        graph, pool = self._graph, self._placement.pool_of.get(unit.key)
+        task = Task(unit, graph.settings[unit.settings], graph.jobs[unit.key], self._ledger.inputs_of(unit))
+        (pool.ready if pool else self._on_driver).append(task)
+
+    def _give_up_waiting(self) -> None:
+        for unit in list(self._open.values()):
+            if unit.key in self._open:
+                pool = self._placement.pool_of[unit.key]
+                message = (
+                    f"Ray had no room for {pool.name} ({pool.each}) for {self._cluster.wait_s:g} s. "
+                    "Something else holds the cluster's devices; free them, or raise cluster.wait_s."
+                )
+                self._fail(unit, Failed(unit.key, message))
