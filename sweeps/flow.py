@@ -12,10 +12,11 @@ from typing import Any
 from sweeps.config import Sweep, load_sweep
 from sweeps.config.modules import make_importable
 from sweeps.core import Choices
+from sweeps.observer import Observer
 from sweeps.plan import Plan, build_plan, reasons_to_run
 from sweeps.report import Report, Results, save_report
-from sweeps.runner import Observer, Runner
-from sweeps.store import Folder, Kind, Ledger, Run, Unit, reject
+from sweeps.runner import Runner
+from sweeps.store import Folder, Kind, Ledger, Run, Unit, count_kinds, reject
 
 _LIBRARIES = ("steady-sweeps", "torch", "transformers", "peft", "ray", "vllm", "hydra-core", "numpy", "pyarrow")
 
@@ -82,7 +83,7 @@ def _summary(outlook: Outlook) -> str:
     total = len(outlook.plan.record.units)
     if not outlook.todo:
         return f"All {total:,} units are done: nothing to compute."
-    kinds = ", ".join(f"{count:,} {kind}" for kind, count in Counter(unit.kind for unit in outlook.todo).items())
+    kinds = count_kinds(Counter(unit.kind for unit in outlook.todo))
     return f"{len(outlook.todo):,} of {total:,} units to compute ({kinds})."
 
 

@@ -16,10 +16,9 @@ data:
     answer: {path: "starter://train_answer.jsonl"}
 
 trainer:
-  lr: 2e-3
-  epochs: 2
-  batch_size: 8
-  micro_batch_size: 8
+  lr: 3e-3
+  epochs: 3
+  batch_size: 4
 
 candidates:
   balanced: {trainer.weights.refuse: 1}

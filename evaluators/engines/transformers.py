@@ -42,9 +42,11 @@ class RunningTransformers:
         return replies
 
     def close(self) -> None:
+        from evaluators.engines.decoding_loop import forget_prefixes
         from sweeps.core.weights import unload_networks
 
         self._network = None
+        forget_prefixes()
         unload_networks()
 
     def _batches(self, requests: Sequence[Request], decoding: Decoding) -> list[slice]:

@@ -10,8 +10,8 @@ from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from sweeps.observer import Observer
 from sweeps.report.text import printable
-from sweeps.runner import Observer
 from sweeps.store import KINDS, Failure, Unit
 
 _PLAIN_LINE_EVERY_S = 10

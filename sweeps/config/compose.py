@@ -17,7 +17,7 @@ from sweeps.config.overrides import Change
 from sweeps.core.errors import InputError, first_line, suggest
 from sweeps.core.locations import BUILT_IN_CONF
 
-_ROOT = "sweeps_root"
+_ROOT = Path(__file__).with_name("root.yaml")
 
 
 class Composer:
@@ -70,16 +70,15 @@ class Composer:
 
     def _compose(self, overrides: tuple[str, ...]) -> DictConfig:
         if overrides not in self._composed:
-            first, *rest = self._folders
-            search_path = json.dumps([f"file://{folder}" for folder in rest], ensure_ascii=False)
+            search_path = json.dumps([f"file://{folder}" for folder in self._folders], ensure_ascii=False)
             try:
-                with warnings.catch_warnings(), initialize_config_dir(str(first), version_base="1.3"):
+                with warnings.catch_warnings(), initialize_config_dir(str(_ROOT.parent), version_base="1.3"):
                     warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")
-                    self._composed[overrides] = compose(_ROOT, [f"hydra.searchpath={search_path}", *overrides])
+                    self._composed[overrides] = compose(_ROOT.stem, [f"hydra.searchpath={search_path}", *overrides])
             except yaml.YAMLError as error:
                 raise InputError(f"not valid YAML: {' '.join(str(error).split())}") from None
             except UnicodeDecodeError:
-                raise InputError(f"a YAML file under {first} is not UTF-8 text. Save it as UTF-8.") from None
+                raise InputError(f"a YAML file under {self._folders[0]} is not UTF-8 text. Save it as UTF-8.") from None
             except (HydraException, OmegaConfBaseException, ValueError, OSError) as error:
                 reason = " ".join(str(error).partition("Config search path")[0].split())
                 raise InputError(f"cannot compose the config: {reason}") from None

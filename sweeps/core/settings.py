@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, cast
 
 from pydantic import BaseModel, ConfigDict, Field, ModelWrapValidatorHandler, model_validator
 from pydantic_core import PydanticCustomError, to_jsonable_python
@@ -57,7 +57,7 @@ class Settings(BaseModel):
             return handler(given)
         if issubclass(cls, Component) and ("_target_" in given or inspect.isabstract(cls)):
             rest = {key: value for key, value in given.items() if key != "_target_"}
-            return _find_target(given.get("_target_"), cls).model_validate(rest)
+            return cast(Self, _find_target(given.get("_target_"), cls).model_validate(rest))
         for key, value in given.items():
             if key not in cls.model_fields:
                 context = {"key": str(key), "owner": cls.__name__, "valid": list(cls.model_fields)}

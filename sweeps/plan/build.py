@@ -162,7 +162,7 @@ class _Builder:
             passes = 1
         settings = self.graph.keyed(judge=judge, suite=suite, items=block.content)
         for judge_pass in range(passes):
-            slot = replace(place, kind="judge", judge=judge and judge.name, judge_pass=judge_pass)
+            slot = replace(place, kind="judge", judge=judge.name if judge else None, judge_pass=judge_pass)
             job = lambda key: Grade(service, judge, suite, block, derive_seed(setup.seed, "judge", key))  # noqa: E731
             key = self._fill(
                 slot, self.graph.add("judge", _name(slot), settings, {"replies": replies}, job, judge_pass)

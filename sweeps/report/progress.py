@@ -12,7 +12,7 @@ from rich.text import Text
 
 from sweeps.core.errors import counted, some
 from sweeps.report.text import printable
-from sweeps.store import KINDS, Failure, Kind, RunRecord
+from sweeps.store import KINDS, Failure, Kind, RunRecord, count_kinds
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Progress:
         parts += [Text(printable(f"{name}: {choice}"), "dim") for name, choice in self.record.choices.items()]
         parts += ["", table, ""]
         for reason, kinds in self.reasons.items():
-            parts.append(Text(printable(f"{reason}  ({', '.join(f'{n:,} {kind}' for kind, n in kinds.items())})")))
+            parts.append(Text(printable(f"{reason}  ({count_kinds(kinds)})")))
         parts += [Text(printable(f"{one.name} failed: {one.message}"), "red") for one in self.failures.values()]
         parts += [Text(printable(note)) for note in self.record.notes]
         if not any(count["todo"] for count in content["units"].values()):

@@ -1,6 +1,5 @@
 """Computes the units that are missing. All code that touches Ray is here, and is imported only when needed."""
 
-from sweeps.runner.events import Observer
 from sweeps.runner.runner import Runner
 
-__all__ = ["Observer", "Runner"]
+__all__ = ["Runner"]

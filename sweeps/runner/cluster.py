@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from unittest import mock
@@ -42,6 +43,9 @@ def connected(cluster: Cluster, address: str | None) -> Iterator[None]:
                 _join(address)
             else:
                 stack.enter_context(loopback_only())
+                # Given no token, Ray makes one and leaves it in the home folder.
+                if "RAY_AUTH_TOKEN_PATH" not in os.environ:
+                    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
                 ray.init("local", num_cpus=cluster.cpus, num_gpus=cluster.gpus, include_dashboard=False, **_QUIET)
         yield
 

@@ -1,9 +1,9 @@
-"""What workers tell the scheduler, and what the scheduler tells the user."""
+"""What workers tell the scheduler."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from sweeps.store import Attempt, Failure, Unit
+from sweeps.store import Attempt
 
 
 @dataclass(frozen=True)
@@ -29,20 +29,3 @@ class Failed:
 
 
 Event = Step | Finished | Failed
-
-
-class Observer:
-    """Is told what happens as it happens. This one ignores it all."""
-
-    def note(self, message: str) -> None: ...
-
-    def warning(self, message: str) -> None: ...
-
-    def began(self, todo: Sequence[Unit]) -> None: ...
-
-    def step(self, unit: Unit, values: Mapping[str, float]) -> None: ...
-
-    def finished(self, unit: Unit) -> None: ...
-
-    def failed(self, failure: Failure, lost: Sequence[Unit]) -> None:
-        """`lost` holds the unit that failed, and all that needed it."""

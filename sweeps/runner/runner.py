@@ -8,10 +8,10 @@ from typing import Self
 
 from sweeps.config import Cluster
 from sweeps.core import Hardware, Model
+from sweeps.observer import Observer
 from sweeps.plan.graph import Graph
 from sweeps.plan.jobs import Generate, Grade, Job, Prepare
 from sweeps.runner.devices import choose_schedule
-from sweeps.runner.events import Observer
 from sweeps.runner.hardware import probe_hardware
 from sweeps.runner.pool import Wiring
 from sweeps.runner.scheduler import Placement, Scheduler

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from queue import Empty
 
 from sweeps.config import Cluster
+from sweeps.observer import Observer
 from sweeps.plan.graph import Graph
 from sweeps.runner.devices import Amount, divide
-from sweeps.runner.events import Event, Failed, Finished, Observer, Step
+from sweeps.runner.events import Event, Failed, Finished, Step
 from sweeps.runner.pool import Pool, Wiring
 from sweeps.runner.work import Task, Workbench
 from sweeps.store import Failure, Ledger, Unit, reject

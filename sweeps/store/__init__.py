@@ -3,7 +3,18 @@
 from sweeps.store.attempts import Attempt, DamagedError, Manifest, commit, fetch, reject
 from sweeps.store.folder import Folder
 from sweeps.store.ledger import Ledger
-from sweeps.store.runs import KINDS, CandidateRecord, Failure, Kind, MetricRecord, Run, RunRecord, Slot, Unit
+from sweeps.store.runs import (
+    KINDS,
+    CandidateRecord,
+    Failure,
+    Kind,
+    MetricRecord,
+    Run,
+    RunRecord,
+    Slot,
+    Unit,
+    count_kinds,
+)
 
 __all__ = [
     "KINDS",
@@ -21,6 +32,7 @@ __all__ = [
     "Slot",
     "Unit",
     "commit",
+    "count_kinds",
     "fetch",
     "reject",
 ]

@@ -100,7 +100,7 @@ def digest_outputs(outputs: Path) -> dict[str, str]:
 
 def commit(folder: Folder, unit: Unit, outputs: Path, manifest: Manifest) -> Attempt:
     """Copy finished outputs into a new attempt."""
-    readable = re.sub(r"[^A-Za-z0-9=,.]+", "_", unit.name).strip("_.")[:80]
+    readable = re.sub(r"[^A-Za-z0-9=,.-]+", "_", unit.name).strip("_.-")[:80]
     path = f"units/{unit.kind}/{readable}-{unit.key}/{unique_name()}"
     attempt = Attempt(path, unit.key, short_digest(manifest.files), short_digest(manifest.inputs))
     for name in manifest.files:

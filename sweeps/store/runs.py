@@ -1,5 +1,6 @@
 """The record of one `sweeps run`: all that `status`, `report` and `export` need, as plain data."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, Self, get_args
@@ -13,6 +14,11 @@ from sweeps.store.folder import Folder, unique_name
 
 Kind = Literal["prepare", "train", "generate", "judge", "measure"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
+
+
+def count_kinds(counts: Mapping[Kind, int]) -> str:
+    """In the order of the flow: "6 train, 28 generate"."""
+    return ", ".join(f"{counts[kind]:,} {kind}" for kind in KINDS if counts.get(kind))
 
 
 @dataclass(frozen=True)
