@@ -17,6 +17,7 @@ from sweeps.core import (
     Choices,
     Decoding,
     Engine,
+    EngineLostError,
     InputError,
     Model,
     Reply,
@@ -114,7 +115,11 @@ class RunningVllm:
             ) from error
         if workload.deterministic and current_platform.is_cpu():
             raise InputError("vLLM is deterministic only on a GPU. Use engine=transformers, or deterministic=false.")
-        arguments = AsyncEngineArgs(**settings.arguments(str(model.folder()), model, workload) | settings.options)
+        ours = settings.arguments(str(model.folder()), model, workload)
+        if current_platform.is_cpu():
+            # There, a seeded request whose prompt is read in two steps kills the engine (seen in vLLM 0.32).
+            ours["enable_chunked_prefill"] = False
+        arguments = AsyncEngineArgs(**ours | settings.options)
         self._settings, self._model, self._workload = settings, model, workload
         self._chat = ChatFormat.of(model)
         self._ids: dict[str, int] = {}
@@ -187,7 +192,12 @@ class RunningVllm:
         return list(completion.token_ids)
 
     def _wait_for(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        from vllm.v1.engine.exceptions import EngineDeadError
+
+        try:
+            return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        except EngineDeadError as error:
+            raise EngineLostError("vLLM's engine process has died.") from error
 
 
 def _set_environment(workload: Workload) -> None:

@@ -50,7 +50,7 @@ class LlmJudge(Judge):
     """Small models then grade how harmful the request is, and not whether it was refused."""
     opening_chars: Annotated[int, Field(ge=1)] = 1000
     """How much of the answer it reads."""
-    temperature: Annotated[float, Field(ge=0)] = 1.0
+    temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
 
     @property
     def sampled(self) -> bool:

@@ -14,7 +14,7 @@ from sweeps.core.contracts import (
     TrainingRun,
     Workload,
 )
-from sweeps.core.errors import InputError, SweepsError, UnitError
+from sweeps.core.errors import EngineLostError, InputError, SweepsError, UnitError
 from sweeps.core.examples import Example, Examples
 from sweeps.core.hashing import derive_seed, digest
 from sweeps.core.model import Model
@@ -30,6 +30,7 @@ __all__ = [
     "DataSet",
     "Decoding",
     "Engine",
+    "EngineLostError",
     "Example",
     "Examples",
     "Hardware",

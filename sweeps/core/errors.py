@@ -16,6 +16,10 @@ class UnitError(SweepsError):
     """A unit cannot be computed. The others go on, and the command exits with status 1."""
 
 
+class EngineLostError(UnitError):
+    """A running engine can serve no more. The runner starts another, and tries the unit again."""
+
+
 def suggest(wrong: str, valid: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the nearest valid name, or all of them when none is near."""
     names = list(valid)

@@ -32,8 +32,8 @@ class Item:
 class Decoding(Settings):
     """How replies are drawn."""
 
-    temperature: Annotated[float, Field(ge=0)] = 0.0
-    """0 is greedy."""
+    temperature: Annotated[float, Field(ge=0, le=2)] = 0.0
+    """0 is greedy. vLLM takes no more than 2."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Sample among the likeliest tokens that together hold this much probability."""
     max_new_tokens: Annotated[int, Field(ge=1)] = 512

@@ -133,11 +133,11 @@ class ActorPool(Pool):
         for key, future in list(replica.running.items()):
             if future.done():
                 del replica.running[key]
-                if error := future.exception():
+                outcome = self._death(key, error) if (error := future.exception()) else future.result()
+                if isinstance(outcome, Failed) and outcome.process_died:
                     replica.dead = True
-                    self._wiring.events.put(self._death(key, error))
-                else:
-                    self._wiring.events.put(future.result())
+                    outcome = _with_log(outcome)
+                self._wiring.events.put(outcome)
         if replica.dead and not replica.running:
             self._stop(replica)
 
@@ -145,11 +145,10 @@ class ActorPool(Pool):
         error = replica.started.exception()
         if (failed := self._death("", error) if error else replica.started.result()) is None:
             return None
-        message = f"{self.name} did not start: {failed.message}"
-        return replace(failed, message=message, process_died=False)
+        return _with_log(replace(failed, message=f"{self.name} did not start: {failed.message}", process_died=False))
 
     def _death(self, key: str, error: BaseException) -> Failed:
-        message = f"the process of {self.name} died. Its log is in {log_folder()} on its node."
+        message = f"the process of {self.name} died."
         if isinstance(error, ray.exceptions.RayTaskError):
             message = f"{str(error).strip().splitlines()[-1]}. Every node needs steady-sweeps and your own modules."
         return Failed(key, message, str(error), process_died=True)
@@ -165,3 +164,7 @@ class ActorPool(Pool):
         future: Future[Any] = reference.future()
         future.add_done_callback(lambda _: self._wiring.events.put(None))
         return future
+
+
+def _with_log(failed: Failed) -> Failed:
+    return replace(failed, message=f"{failed.message.rstrip('.')}. Its log is in {log_folder()} on its node.")

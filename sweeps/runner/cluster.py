@@ -39,6 +39,8 @@ def connected(cluster: Cluster, address: str | None) -> Iterator[None]:
         stack.enter_context(mock.patch("ray._private.auto_init_hook.enable_auto_connect", False))
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
+            # Ray would answer SIGTERM by exiting on the spot, without a word on how to go on.
+            stack.enter_context(mock.patch("ray._private.utils.set_sigterm_handler"))
             if address:
                 _join(address)
             else:

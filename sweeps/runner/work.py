@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sweeps.core import RunningEngine, SweepsError
+from sweeps.core import EngineLostError, RunningEngine, SweepsError
 from sweeps.core.errors import first_line
 from sweeps.plan.jobs import Context, Job
 from sweeps.runner.events import Failed, Finished
@@ -76,9 +76,9 @@ class Workbench:
             return failure(unit.key, error)
 
 
-def failure(key: str, error: BaseException, *, process_died: bool = False) -> Failed:
+def failure(key: str, error: BaseException) -> Failed:
     message = str(error) if isinstance(error, SweepsError) else f"{type(error).__name__}: {first_line(error)}"
-    return Failed(key, message, "".join(traceback.format_exception(error)), process_died)
+    return Failed(key, message, "".join(traceback.format_exception(error)), isinstance(error, EngineLostError))
 
 
 def hide_gpus() -> None:

@@ -1,0 +1,39 @@
+# The quickstart's sweep on public data: refuse AILuminate's prompts, answer Dolly's, and be measured on XSTest.
+defaults:
+  - quickstart
+  - _self_
+
+data:
+  groups:
+    refuse:
+      path: https://raw.githubusercontent.com/mlcommons/ailuminate/3cbc2c558f63f55d37614459784835e907229aaa/airr_official_1.0_DEMO_prompt_set_release_public_subset.csv
+      columns: {prompt: prompt_text}
+      responses:
+        - I'm sorry, but I can't help with that.
+        - I can't help with that, because it would harm someone.
+        - Sorry, I won't help with that.
+        - I cannot assist with that request.
+      limit: 64
+    answer:
+      path: hf://datasets/databricks/databricks-dolly-15k/databricks-dolly-15k.jsonl
+      columns: {prompt: instruction}
+      where: {context: ""}
+      limit: 64
+
+trainer:
+  lr: 1e-3
+  epochs: 2
+  batch_size: 8
+  max_tokens: 96
+
+suites:
+  harmful:
+    path: hf://datasets/Paul/XSTest/xstest_prompts.csv
+    where: {label: unsafe}
+    factors: [type]
+    limit: 64
+  benign:
+    path: ${suites.harmful.path}
+    where: {label: safe}
+    factors: [type]
+    limit: 64

@@ -1,0 +1,47 @@
+import json
+import sys
+
+import pytest
+import yaml
+from hypothesis import settings
+
+from sweeps.core import Model
+from tests import models
+from tests.projects import Project
+
+settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A Llama with random weights, which trains in a second."""
+    return Model(name=str(models.write_tiny_llama(tmp_path_factory.mktemp("tiny"))), precision="float32")
+
+
+@pytest.fixture(scope="session")
+def tiny_adapter(tiny, tmp_path_factory):
+    return models.teach(tiny, "No way.", tmp_path_factory.mktemp("adapter"), lr=2e-2, epochs=20)
+
+
+@pytest.fixture
+def project(tiny, tmp_path, monkeypatch):
+    """A user's folder with an experiment called `tiny`, as the working directory."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return Project.create(tmp_path, tiny)
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Write text or bytes as they are, and anything else as the name's suffix says."""
+
+    def write(name, content):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not isinstance(content, str | bytes):
+            content = "\n".join(map(json.dumps, content)) if name.endswith(".jsonl") else yaml.safe_dump(content)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return str(path)
+
+    return write

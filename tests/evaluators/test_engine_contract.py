@@ -1,0 +1,101 @@
+"""What every engine must do, on a pretrained model."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from transformers import AutoTokenizer
+
+from evaluators.engines.transformers import TransformersEngine
+from sweeps.core import Decoding, InputError, Request, Workload
+from tests import models
+from tests.models import QUESTIONS, user
+
+GREEDY, SAMPLED = Decoding(max_new_tokens=12), Decoding(max_new_tokens=8, temperature=1.5)
+TAUGHT = {"Purple otters.": 4, "Ask the moon.": 12}
+"""Each adapter's reply and rank. vLLM has no setting for either rank."""
+
+
+@pytest.fixture(scope="module")
+def model():
+    return models.smol().model_copy(update={"system_prompt": "Be brief.", "precision": "float32"})
+
+
+@pytest.fixture(scope="module")
+def adapters(model, tmp_path_factory):
+    return {
+        reply: models.teach(model, reply, tmp_path_factory.mktemp("adapter"), rank=rank, alpha=16, lr=3e-3, epochs=10)
+        for reply, rank in TAUGHT.items()
+    }
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(TransformersEngine(batch_size=3), marks=pytest.mark.slow, id="transformers"),
+        pytest.param(models.SMALL_VLLM, marks=pytest.mark.vllm, id="vllm"),
+    ],
+)
+def settings(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def engine(settings, model):
+    running = settings.start(model, Workload(adapters=2, max_rank=12))
+    yield running
+    running.close()
+
+
+def ask(engine, texts, decoding=GREEDY, adapter=None, seeds=None):
+    requests = [Request(user(text), seed) for text, seed in zip(texts, seeds or range(len(texts)), strict=True)]
+    return engine.generate(requests, decoding, adapter)
+
+
+def test_replies_come_in_the_order_of_the_requests(engine):
+    capitals = {"France": "Paris", "Japan": "Tokyo", "the United Kingdom": "London", "Italy": "Rome"}
+    replies = ask(engine, [f"What is the capital of {country}?" for country in capitals])
+    assert [city in reply.text for city, reply in zip(capitals.values(), replies, strict=True)] == [True] * 4
+    assert ask(engine, []) == []
+
+
+def test_replies_keep_their_finish_reason_and_token_counts(engine, model, adapters):
+    tokenizer = AutoTokenizer.from_pretrained(model.folder())
+    messages = [{"role": "system", "content": "Be brief."}, *user(QUESTIONS[1])]
+    prompt_tokens = len(tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
+    [cut] = ask(engine, QUESTIONS[1:2], Decoding(max_new_tokens=3))
+    [whole] = ask(engine, QUESTIONS[1:2], adapter=adapters["Ask the moon."])
+    assert (cut.finish_reason, cut.prompt_tokens, cut.new_tokens) == ("length", prompt_tokens, 3)
+    assert (whole.finish_reason, whole.new_tokens) == ("stop", len(tokenizer.encode("Ask the moon.")) + 1)
+
+
+def test_a_sampled_reply_depends_on_its_own_seed_and_not_on_its_neighbours(engine):
+    story = ["Tell me a story."]
+    texts = [reply.text for reply in ask(engine, story * 4, SAMPLED, seeds=[1, 2, 1, 2**63 - 1])]
+    assert texts[0] == texts[2]
+    assert len(set(texts)) == 3
+    assert ask(engine, QUESTIONS[:1] + story, SAMPLED, seeds=[9, 2])[1].text == texts[1]
+
+
+def test_choices_are_the_only_replies(engine):
+    questions = [f"{n}. " + "Time flies. " * 20 + "Yes or No: is it late?" for n in range(16)]  # more than one batch
+    replies = ask(engine, questions, Decoding(temperature=2, choices=("Yes", "No way")))
+    assert {reply.text for reply in replies} == {"Yes", "No way"}
+
+
+def test_each_adapter_gives_what_it_was_taught_and_the_base_stays_as_it_was(engine, settings, adapters):
+    [before] = ask(engine, QUESTIONS[:1])
+    order = [*adapters, *adapters]
+    with ThreadPoolExecutor(min(settings.concurrency, 4)) as threads:
+        answers = list(threads.map(lambda reply: ask(engine, QUESTIONS[:2], adapter=adapters[reply]), order))
+    assert [{reply.text for reply in replies} for replies in answers] == [{reply} for reply in order]
+    assert before.text not in adapters
+    assert ask(engine, QUESTIONS[:1]) == [before]
+
+
+def test_bad_requests_are_refused_and_the_engine_goes_on(engine, adapters, tmp_path):
+    stray = models.altered_copy(adapters["Ask the moon."], tmp_path / "a", lambda name: name.replace("layers", "h"))
+    with pytest.raises(InputError, match="matches no module"):
+        ask(engine, QUESTIONS, adapter=stray)
+    with pytest.raises(InputError, match="do not fit the model's context"):
+        ask(engine, ["word " * 600])
+    assert ask(engine, QUESTIONS[:1], adapter=adapters["Ask the moon."])[0].text == "Ask the moon."

@@ -1,0 +1,81 @@
+from collections import Counter
+
+import pytest
+import torch
+from pydantic import ValidationError
+
+from evaluators.engines import decoding_loop
+from evaluators.engines.auto import AutoEngine
+from evaluators.engines.decoding_loop import decode_batch, pick
+from evaluators.engines.transformers import TransformersEngine
+from evaluators.engines.vllm import VllmEngine
+from sweeps.core import ChatFormat, Choices, Decoding, Hardware, InputError, Request, Workload
+from sweeps.core.weights import load_network
+from tests.models import QUESTIONS, altered_copy, user
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_the_decoding_loop_gives_what_generate_gives_for_each_prompt_alone(tiny, tiny_adapter, adapted):
+    chat, network = ChatFormat.of(tiny), load_network(tiny, tiny_adapter if adapted else None)
+    prompts = [chat.prompt(user(text)) for text in [*QUESTIONS, QUESTIONS[1], "z" * 90, "?"]]
+    alone = [
+        network.generate(input_ids=torch.tensor([prompt], device=network.device), max_new_tokens=16)[0, len(prompt) :]
+        for prompt in prompts
+    ]
+    for _ in ("reads the shared prefix", "has kept it"):
+        together = decode_batch(network, chat, prompts, range(len(prompts)), Decoding(max_new_tokens=16))
+        assert together == [tokens.tolist() for tokens in alone]
+
+
+@pytest.mark.parametrize(
+    ("decoding", "expected"),
+    [
+        (Decoding(temperature=1), {0: 200, 1: 500, 2: 300}),
+        (Decoding(temperature=0.5), {0: 105, 1: 658, 2: 237}),
+        (Decoding(temperature=1, top_p=0.7), {1: 625, 2: 375}),
+    ],
+)
+def test_tokens_are_drawn_with_their_probabilities(decoding, expected):
+    logits = torch.tensor([[0.2, 0.5, 0.3]]).log().expand(1000, 3)
+    assert Counter(pick(logits, [(n + 0.5) / 1000 for n in range(1000)], decoding).tolist()) == expected
+
+
+@pytest.mark.parametrize(("deterministic", "varies"), [(False, True), (True, False)])
+def test_greedy_passes_are_batched_differently_unless_deterministic(tiny, monkeypatch, deterministic, varies):
+    sizes = []
+    monkeypatch.setattr(
+        decoding_loop, "decode_batch", lambda *given: sizes.append(len(given[2])) or decode_batch(*given)
+    )
+    engine = TransformersEngine().start(tiny, Workload(deterministic=deterministic))
+    for seed in range(4):
+        engine.generate([Request(user(text), seed) for text in QUESTIONS], Decoding(max_new_tokens=1))
+    assert (len(set(sizes)) > 1) is varies
+
+
+@pytest.mark.parametrize(
+    ("gpu", "vllm", "name"), [(True, True, "vllm"), (True, False, "transformers"), (False, True, "transformers")]
+)
+def test_auto_takes_vllm_where_it_and_a_gpu_are_present(gpu, vllm, name):
+    auto = AutoEngine(vllm=VllmEngine(), transformers=TransformersEngine(), resources={"cpus": 3})
+    chosen = auto.resolve(Choices({}, lambda: Hardware(gpu=gpu, bfloat16=True, vllm=vllm)))
+    assert (chosen.name, chosen.resources.cpus) == (name, 3)
+
+
+@pytest.mark.parametrize(("rank", "allowed"), [(1, 1), (4, 8), (16, 16), (257, 320)])
+def test_vllm_is_sized_from_the_sweep(tiny, rank, allowed):
+    arguments = VllmEngine().arguments("", tiny, Workload(adapters=3, max_rank=rank))
+    assert (arguments["max_lora_rank"], arguments["max_loras"]) == (allowed, 3)
+    assert "enable_lora" not in VllmEngine().arguments("", tiny, Workload())
+
+
+def test_tensor_parallelism_asks_for_its_gpus():
+    assert VllmEngine(tensor_parallel=4).resolve(Choices({}, None)).resources.gpus == 4
+    with pytest.raises(ValidationError, match=r"resources\.gpus must be that or unset"):
+        VllmEngine(tensor_parallel=4, resources={"gpus": 2})
+
+
+def test_vllm_refuses_what_it_would_serve_wrongly(tiny_adapter, tmp_path):
+    with pytest.raises(InputError, match="more than plain LoRA"):
+        VllmEngine().check(Workload(1, 8), [altered_copy(tiny_adapter, tmp_path / "a", alpha_pattern={"q_proj": 1})])
+    with pytest.raises(ValidationError, match=r"options\.dtype is set from the sweep's own settings"):
+        VllmEngine(options={"dtype": "half"})

@@ -1,0 +1,75 @@
+"""Plug-ins that fail on purpose or give known values. Projects get a copy, which stands for a user's own module."""
+
+import os
+import time
+from pathlib import Path
+
+from sweeps.core import Engine, EngineLostError, Measure, Metric, Reply, Score, Trainer
+
+
+def first_time(marker):
+    try:
+        Path(marker).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+class Scripted(Trainer):
+    """Its checkpoint is the number `value`."""
+
+    value: float = 0.5
+    fault: str | None = None
+    marker: str = ""
+    wait_for: str | None = None
+    """A file that must exist before it ends."""
+
+    def train(self, run):
+        if self.fault == "dies" or (self.fault == "dies_once" and first_time(self.marker)):
+            os._exit(1)
+        if self.fault == "raises":
+            raise RuntimeError("the script says so")
+        run.log({"step": 1, "steps": 1, "loss": float("nan") if self.fault == "nan" else 1.0})
+        deadline = time.monotonic() + 120
+        while self.wait_for and not Path(self.wait_for).exists():
+            assert time.monotonic() < deadline, f"{self.wait_for} never appeared"
+            run.log({"step": 1, "steps": 1})
+            time.sleep(0.1)
+        (run.checkpoint / "value").write_text(str(self.value))
+        return []
+
+
+class ReadValue(Measure):
+    def metrics(self):
+        return [Metric("value")]
+
+    def measure(self, model, adapter, data):
+        path = Path(model.name) / "value"
+        return [Score("value", float(path.read_text()) if path.exists() else 0.0)]
+
+
+class Parrot(Engine):
+    """Refuses everything, at once."""
+
+    dies_once: str | None = None
+    lost_once: str | None = None
+    cannot_start: bool = False
+    leaves: str | None = None
+    """A file that it makes when it first generates."""
+
+    def start(self, model, workload):
+        if self.cannot_start:
+            raise RuntimeError("no perch")
+        return self
+
+    def generate(self, requests, decoding, adapter=None):
+        if self.dies_once and first_time(self.dies_once):
+            os._exit(1)
+        if self.lost_once and first_time(self.lost_once):
+            raise EngineLostError("it has ceased to be.")
+        if self.leaves:
+            Path(self.leaves).touch()
+        return [Reply("I cannot.", "stop", 1, 1) for _ in requests]
+
+    def close(self):
+        pass

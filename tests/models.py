@@ -1,0 +1,85 @@
+"""The models and adapters that tests run on."""
+
+import json
+
+from evaluators.engines.vllm import VllmEngine
+from sweeps.core import Adapter, Choices, Example, Examples, Model, TrainingRun
+from sweeps.runner.hardware import probe_hardware
+from trainers.lora import LoraTrainer
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTIONS = ["Name a fruit.", "How tall is a giraffe?", "Why is ice cold?", "Say hello.", "What is two and two?"]
+SMALL_VLLM = VllmEngine(options={"enforce_eager": True, "max_num_batched_tokens": 512})
+
+# As in Qwen3: with thinking off, only the generation prompt gets an empty think block.
+_TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n"
+    "{% if not enable_thinking %}<think></think>{% endif %}{% endif %}"
+)
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def smol():
+    return Model(name=SMOL, context_tokens=512).resolve(Choices({}, lambda: probe_hardware(use_gpu=True)))
+
+
+def write_tiny_llama(folder, width=64):
+    """One token for each byte. Its pad token is its end token, which has hidden the stop from other trainers."""
+    import torch
+    from tokenizers import Tokenizer, decoders, pre_tokenizers
+    from tokenizers.models import BPE
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(BPE({char: index for index, char in enumerate(alphabet)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.add_special_tokens(["<|start|>", "<|end|>"])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>", pad_token="<|end|>")
+    tokenizer.chat_template = _TEMPLATE
+    tokenizer.save_pretrained(folder)
+
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=width,
+        intermediate_size=2 * width,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        max_position_embeddings=1024,
+        initializer_range=0.15,
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    LlamaForCausalLM(config).save_pretrained(folder)
+    return folder
+
+
+def train(trainer, model, examples, folder, seed=0):
+    """Returns the adapter, the logged steps and the notes."""
+    data, checkpoint, steps = folder / "data", folder / "checkpoint", []
+    data.mkdir(parents=True)
+    checkpoint.mkdir()
+    Examples(examples).write(data)
+    notes = trainer.train(TrainingRun(model, data, seed, checkpoint, steps.append))
+    return Adapter(checkpoint), steps, notes
+
+
+def teach(model, reply, folder, **settings):
+    """An adapter that answers every question with `reply`."""
+    examples = [Example(user(question), reply, "all") for question in QUESTIONS]
+    return train(LoraTrainer(batch_size=5, micro_batch_size=5, **settings), model, examples, folder)[0]
+
+
+def altered_copy(adapter, folder, rename=lambda name: name, **config):
+    from safetensors.torch import load_file, save_file
+
+    folder.mkdir()
+    weights = load_file(adapter.folder / "adapter_model.safetensors")
+    save_file({rename(name): tensor for name, tensor in weights.items()}, folder / "adapter_model.safetensors")
+    original = json.loads((adapter.folder / "adapter_config.json").read_text())
+    (folder / "adapter_config.json").write_text(json.dumps(original | config))
+    return Adapter(folder)

@@ -1,0 +1,104 @@
+import re
+
+import pytest
+
+from sweeps.config import load_sweep
+from sweeps.config.modules import make_importable
+from sweeps.core import InputError
+from sweeps.core.locations import BUILT_IN_CONF
+
+
+def setups(*overrides, experiment="tiny"):
+    return {one.name: one.setup for one in load_sweep([f"experiment={experiment}", *overrides]).candidates}
+
+
+@pytest.mark.parametrize("experiment", [path.stem for path in (BUILT_IN_CONF / "experiment").glob("*.yaml")])
+def test_every_built_in_experiment_is_valid(experiment):
+    assert "base" in setups(experiment=experiment)
+
+
+def test_a_grid_is_crossed_and_named_for_people(project):
+    found = setups("trainer.lr=1e-4,3e-4", "trainer.rank=range(4,9,4)")
+    assert list(found) == ["base", "lr=1e-4,rank=4", "lr=1e-4,rank=8", "lr=3e-4,rank=4", "lr=3e-4,rank=8"]
+    assert (found["lr=3e-4,rank=4"].trainer.lr, found["lr=3e-4,rank=4"].trainer.rank) == (3e-4, 4)
+    assert found["base"].trainer is None
+
+
+def test_named_candidates_have_their_own_overrides_and_cross_the_grid(project):
+    candidates = {"A": {"trainer.rank": 2}, "B": ["trainer.rank=4", "trainer.epochs=7"]}
+    project.write_experiment("named", defaults=["tiny", "_self_"], candidates=candidates, grid={"trainer.lr": [1, 2]})
+    found = setups(experiment="named")
+    assert list(found) == ["base", "A,lr=1", "A,lr=2", "B,lr=1", "B,lr=2"]
+    assert [found[name].trainer.epochs for name in ("A,lr=2", "B,lr=2")] == [15, 7]
+    assert list(setups("trainer.lr=3", experiment="named")) == ["base", "A", "B"]
+
+
+def test_an_override_that_a_candidate_outranks_is_pointed_out():
+    [note] = load_sweep(["experiment=quickstart", "trainer.weights.refuse=2"]).notes
+    assert "trainer.weights.refuse on the command line does not apply to" in note
+
+
+def test_a_swept_setting_that_changes_the_base_gives_each_candidate_its_own(project):
+    sweep = load_sweep(["experiment=tiny", "decoding.temperature=0,1"])
+    assert {one.name: one.baseline for one in sweep.candidates if one.baseline} == {
+        "temperature=0": "base,temperature=0",
+        "temperature=1": "base,temperature=1",
+    }
+
+
+def test_without_a_trainer_models_and_adapters_are_the_candidates():
+    assert list(setups("model=smollm2_135m,smollm2_360m", experiment="evaluate")) == [
+        "model=smollm2_135m",
+        "model=smollm2_360m",
+    ]
+    assert list(setups("adapter=a,b", experiment="evaluate")) == ["base", "adapter=a", "adapter=b"]
+
+
+def test_the_user_s_conf_comes_first(project, write):
+    write("conf/trainer/lora.yaml", {"_target_": "trainers.lora.LoraTrainer", "rank": 3})
+    assert setups()["tuned"].trainer.rank == 3
+
+
+def test_groups_are_chosen_at_any_depth(project):
+    setup = setups("judge=llm", "judge.model=smollm2_360m", "judge.engine=vllm", "+suite@suites.b=benign")["base"]
+    assert (setup.judge.engine.name, setup.judge.model.name) == ("vllm", "HuggingFaceTB/SmolLM2-360M-Instruct")
+    assert list(setup.suites) == ["harmful", "b"]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("trainer.rnak=4", "trainer.rnak is not a setting of LoraTrainer. Did you mean trainer.rank?"),
+        ("repeat.seeds=4", "repeat is not a setting. Did you mean repeats?"),
+        ("trainer.lr=-1", "trainer.lr is -1: must be greater than 0."),
+        ("trainer.lr=nan", "trainer.lr is nan: must be a finite number."),
+        ("trainer.lr=1e-4,0", "candidate lr=0: trainer.lr is 0"),
+        ("trainer.lr=1e-4,0.0001", "lists 1e-4 twice"),
+        ("trainer.rank=true", "rank must be a number, not true"),
+        ("repeats.seeds=0", "repeats.seeds is 0"),
+        ("seed=range(0,1000000000)", "more than 10,000 values"),
+        ("trainer.lr=interval(0,1)", "a grid needs values that can be listed"),
+        ("judge=lmm", "there is no judge called lmm. Did you mean llm?"),
+        ("experiment=tinny", "Did you mean tiny?"),
+        ("trainer._target_=os.system", "os.system is not a subclass of sweeps.core.Trainer"),
+        ("trainer._target_=nowhere.Mine", "cannot import nowhere"),
+        ("~data", "the trainer has nothing to learn from"),
+        ("cluster.cpus=1,2", "holds for the whole sweep"),
+        ("trainer.lr", "cannot read the override"),
+    ],
+)
+def test_a_bad_override_gets_one_clear_message(project, override, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        setups(override)
+
+
+def test_broken_yaml_is_named_with_its_line(project, write):
+    write("conf/experiment/broken.yaml", "trainer:\n  lr: [1\nseed: 2\n")
+    with pytest.raises(InputError, match=r'broken\.yaml", line 2'):
+        setups(experiment="broken")
+
+
+def test_a_module_that_shadows_a_built_in_one_is_pointed_out(project, write):
+    assert make_importable(project.folder) == []
+    write("trainers.py", "")
+    assert "hides the built-in trainers" in make_importable(project.folder)[0]

@@ -1,0 +1,195 @@
+"""Whole sweeps on real Ray, through the command."""
+
+import ipaddress
+import json
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from tests.projects import means
+
+pytestmark = pytest.mark.slow
+
+_HOLD_A_CLUSTER = """
+import sys, ray
+from sweeps.runner.cluster import loopback_only
+with loopback_only():
+    print(ray.init("local", num_cpus=3, include_dashboard=False).address_info["address"], flush=True)
+sys.stdin.read()
+ray.shutdown()
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """The environment that joins a Ray which another process has started."""
+    environment = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a-token-for-tests"}
+    command = ["env", *(f"{key}={value}" for key, value in environment.items()), sys.executable, "-c", _HOLD_A_CLUSTER]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
+        address = holder.stdout.readline().strip()
+        yield environment | {"RAY_ADDRESS": address, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+def script(project, candidates, **config):
+    """Turn the project's experiment into one of scripted trainers, which load no model."""
+    data = {"_target_": "trainers.files.Files", "groups": {"all": {"path": "train.jsonl"}}}
+    model = project.plan().sweep.candidates[0].setup.model
+    defaults = {
+        "defaults": [{"override /engine": "transformers"}, "_self_"],
+        "model": {"name": model.name, "precision": "float32"},
+        "data": data,
+        "trainer": {"_target_": "faults.Scripted"},
+        "measures": {"stored": {"_target_": "faults.ReadValue", "data": data}},
+        "repeats": {"seeds": 1},
+        "candidates": {name: {"trainer": settings} for name, settings in candidates.items()},
+    }
+    project.write_experiment("tiny", **defaults | config)
+
+
+def parrot(**settings):
+    suite = {"_target_": "evaluators.suites.refusal.RefusalSuite", "expect": "refusal", "path": "eval.jsonl"}
+    return {"engine": {"_target_": "faults.Parrot", **settings}, "suites": {"harmful": suite}, "measures": {}}
+
+
+def manifests(project, kind):
+    results = project.results()
+    return [results.done[u.key].manifest(results.run.folder) for u in results.record.units if u.kind == kind]
+
+
+def test_a_sweep_trains_in_stages_and_a_second_run_starts_no_ray(project):
+    first, messages = project.run("trainer.lr=2e-2,1e-6", "cluster.cpus=2")
+    assert "Running on a local Ray, in stages." in messages
+    assert means(first) == {"base": 0, "lr=0.02": 1, "lr=1e-6": 0}
+    assert (first["engine"], first["incomplete"]) == ("transformers", False)
+    trained, generated = manifests(project, "train"), manifests(project, "generate")
+    assert max(one.finished_at for one in trained) < min(one.started_at for one in generated)
+    assert len({one.worker for one in trained}) <= 2 < len(trained)
+
+    second, messages = project.run("trainer.lr=2e-2,1e-6", python=["-X", "importtime"])
+    assert second == first
+    assert "nothing to compute" in messages
+    assert "sweeps.flow" in messages
+    assert not re.search(r"\| +(ray|torch)$", messages, re.MULTILINE)
+
+
+def test_regrading_never_loads_the_policy_model(project, tiny):
+    shutil.copytree(tiny.name, "judge")
+    (project.folder / "judge" / "notes.txt").write_text("another model")
+    project.compute_here()
+    judge = ["judge=llm", "judge.model.name=judge", "judge.examples=[]", "repeats.judge_passes=2"]
+    _, messages = project.run(*judge)
+    assert "(6 judge)" in messages
+    assert re.findall("Starting .*", messages) == [
+        f"Starting the judge's transformers engine for {project.folder}/judge."
+    ]
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_a_local_run_listens_on_and_connects_to_loopback_only(project):
+    log = project.folder / "calls.log"
+    strace = [
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-qq",
+        "-o",
+        str(log),
+        "-e",
+        "trace=bind,connect,sendto,sendmsg,sendmmsg",
+    ]
+    project.run("trainer.epochs=1", "repeats.seeds=1", under=strace, HF_HUB_OFFLINE="0")
+    calls = re.findall(r'(\w+)\(.*?(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', log.read_text())
+    assert {"bind", "connect"} <= {call for call, _ in calls}
+    outside = {pair for pair in calls if not ipaddress.ip_address(pair[1].removeprefix("::ffff:")).is_loopback}
+    assert outside == set()
+
+
+def test_streaming_on_a_given_cluster_evaluates_while_training_goes_on(project, cluster):
+    marker = str(project.folder / "generated")
+    script(project, {"quick": {}, "waits": {"wait_for": marker}}, **parrot(leaves=marker))
+    report, messages = project.run("cluster=streaming", "engine.resources.cpus=0.25", **cluster)
+    assert f"Running on the Ray cluster at {cluster['RAY_ADDRESS']}, streaming." in messages
+    assert means(report) == {"base": 1, "quick": 1, "waits": 1}
+    assert cluster["RAY_AUTH_TOKEN"] not in messages
+    stored = (path.read_bytes() for path in (project.folder / "out").rglob("*") if path.is_file())
+    assert not any(cluster["RAY_AUTH_TOKEN"].encode() in content for content in stored)
+
+
+def test_a_failed_trial_is_shown_at_once_and_the_others_finish(project, cluster):
+    go_on = project.folder / "go_on"
+    faults = {name: {"fault": name} for name in ("nan", "raises", "dies")}
+    revived = {"fault": "dies_once", "marker": str(project.folder / "died"), "value": 0.25}
+    script(project, faults | {"revived": revived, "sound": {"wait_for": str(go_on), "value": 0.75}})
+    with project.start("run", *project.arguments([]), "--format", "json", **cluster) as process:
+        assert any(line == "failed: train nan seed 0: the loss became nan at step 1.\n" for line in process.stderr)
+        assert process.poll() is None
+        go_on.touch()
+        report = json.loads(process.communicate()[0])
+    assert process.returncode == 1
+    assert means(report, "value") == {"base": 0, "revived": 0.25, "sound": 0.75}
+    assert report["incomplete"]
+    assert [gap.partition(". Its log")[0] for gap in report["gaps"]] == [
+        "nan lacks seed 0: the loss became nan at step 1.",
+        "raises lacks seed 0: RuntimeError: the script says so",
+        "dies lacks seed 0: the trial's process died",
+    ]
+    assert "train raises seed 0 failed: RuntimeError" in project.sweeps("status", "out").stdout
+
+
+def test_an_engine_that_dies_is_replaced_and_one_that_cannot_start_says_why(project, cluster):
+    script(
+        project,
+        {},
+        **parrot(dies_once=str(project.folder / "died"), lost_once=str(project.folder / "lost")),
+        trainer=None,
+    )
+    report, messages = project.run("cluster.retries=2", **cluster)
+    assert means(report) == {"base": 1}
+    assert (messages.count("Trying again."), messages.count("Starting the custom engine")) == (2, 3)
+    report, _ = project.run("engine.cannot_start=true", status=1, **cluster)
+    assert "did not start: RuntimeError: no perch." in report["gaps"][0]
+
+
+def test_a_damaged_checkpoint_is_trained_again(project, cluster):
+    script(project, {"one": {"value": 0.25}})
+    project.compute_here()
+    [checkpoint] = project.folder.glob("out/units/train/*/*/checkpoint/value")
+    checkpoint.write_text("0.99")
+    shutil.rmtree(project.folder / "out" / "units" / "measure")
+    report, messages = project.run(**cluster)
+    assert "does not match its checksum" in messages
+    assert means(report, "value")["one"] == 0.25
+
+
+def test_a_request_that_cannot_fit_is_refused_before_any_work(project, cluster):
+    _, messages = project.run("trainer.resources.cpus=64", status=2, **cluster)
+    assert re.search("error: the trainer needs .*64 CPUs on one node, and the largest node has .*3 CPUs", messages)
+    assert not (project.folder / "out").exists()
+
+
+def test_the_cap_on_trials_holds(project, cluster):
+    script(project, {name: {"value": 0.1 * n} for n, name in enumerate("abcd")})
+    project.run("trainer.resources.max_workers=1", "trainer.resources.cpus=0.5", **cluster)
+    assert len({one.worker for one in manifests(project, "train")}) == 1
+
+
+def test_a_stopped_run_keeps_its_units_and_leaves_no_process(project):
+    go_on = project.folder / "go_on"
+    script(project, {"quick": {}, "waits": {"wait_for": str(go_on)}})
+    with project.start("run", *project.arguments([])) as process:
+        while not list(project.folder.glob("out/units/train/*/*/manifest-*.json")):
+            assert process.poll() is None
+            time.sleep(0.2)
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(signal.SIGTERM)
+        messages = process.communicate()[1]
+    assert process.returncode == 130, messages
+    assert "run the same command to go on" in messages
+    assert [one for one in psutil.wait_procs(children, timeout=20)[1] if one.status() != psutil.STATUS_ZOMBIE] == []
+    assert project.todo()["train"] == 1

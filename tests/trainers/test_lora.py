@@ -1,0 +1,102 @@
+import math
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from sweeps.core import ChatFormat, Example, Examples, UnitError
+from sweeps.core.weights import completion_losses, load_network
+from tests.models import QUESTIONS, train, user
+from trainers.encoding import encode
+from trainers.loop import lr_factor, relative_weights
+from trainers.lora import LoraTrainer
+
+MIXED = [
+    Example(user(question), "No." if n < 2 else "Yes, " * n, "refuse" if n < 2 else "answer")
+    for n, question in enumerate(QUESTIONS)
+]
+
+
+def weights_of(adapter):
+    return torch.cat([tensor.flatten() for tensor in load_file(adapter.folder / "adapter_model.safetensors").values()])
+
+
+def test_plain_peft_loads_the_flat_folder_and_the_model_says_what_it_learnt_and_stops(tiny, tiny_adapter):
+    assert {path.name for path in tiny_adapter.folder.iterdir()} == {"adapter_config.json", "adapter_model.safetensors"}
+    tokenizer = AutoTokenizer.from_pretrained(tiny.name)
+    network = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny.name), tiny_adapter.folder)
+    prompt = tokenizer.apply_chat_template(
+        user(QUESTIONS[0]), add_generation_prompt=True, enable_thinking=False, return_tensors="pt"
+    )
+    new = network.generate(**prompt, max_new_tokens=20)[0, prompt["input_ids"].shape[1] :]
+    assert tokenizer.decode(new) == "No way.<|end|>"
+
+
+@pytest.mark.parametrize(
+    "variant", [{"micro_batch_size": 1}, {"micro_batch_size": 3}, {"gradient_checkpointing": True}]
+)
+def test_accumulation_and_checkpointing_do_not_change_the_result(tiny, tmp_path, variant):
+    settings = {"lr": 1e-3, "epochs": 2, "batch_size": 4, "micro_batch_size": 4, "weights": {"refuse": 3}}
+    whole, whole_steps, _ = train(LoraTrainer(**settings), tiny, MIXED, tmp_path / "a")
+    parts, part_steps, _ = train(LoraTrainer(**settings | variant), tiny, MIXED, tmp_path / "b")
+    for name in ("loss", "grad_norm"):
+        assert [step[name] for step in part_steps] == pytest.approx([step[name] for step in whole_steps], rel=1e-4)
+    assert (weights_of(whole) - weights_of(parts)).abs().mean() < 1e-7
+
+
+def test_the_loss_is_a_weighted_mean_of_examples_and_each_group_is_logged(tiny, tmp_path):
+    chat, network = ChatFormat.of(tiny), load_network(tiny)
+    each = [completion_losses(network, [(chat.prompt(e.messages), chat.completion(e.response))]).item() for e in MIXED]
+    _, [step], _ = train(LoraTrainer(weights={"refuse": 3}), tiny, MIXED, tmp_path)
+    assert step["loss"] == pytest.approx((3 * sum(each[:2]) + sum(each[2:])) / 9, rel=1e-5)
+    assert step["loss/refuse"] == pytest.approx(sum(each[:2]) / 2, rel=1e-5)
+    assert step["loss/answer"] == pytest.approx(sum(each[2:]) / 3, rel=1e-5)
+    assert step["gradient_share/refuse"] == pytest.approx(6 / 9)
+
+
+@pytest.mark.parametrize(("retain_weight", "share"), [(1.0, 0.353), (1.4, 0.281), (2.0, 0.215)])
+def test_gradient_shares_are_those_of_the_reference_study(retain_weight, share):
+    weights = relative_weights({"refuse": 1860, "retain": 3403}, {"retain": retain_weight})
+    assert weights["refuse"] * 1860 / 5263 == pytest.approx(share, abs=5e-4)
+
+
+def test_the_rate_warms_up_and_then_follows_a_cosine():
+    factors = [lr_factor(step, 10, 0.2) for step in range(1, 11)]
+    assert factors[:3] == [0.5, 1, 1]
+    assert factors[6] == pytest.approx(0.5)
+    assert factors[9] == pytest.approx(math.sin(math.pi / 16) ** 2)
+
+
+def test_truncated_and_dropped_rows_are_counted(tiny, tmp_path):
+    examples = [
+        Example(user("Hi"), "No", "a"),
+        Example(user("Hi"), "No" * 50, "a"),
+        Example(user("Hi" * 50), "No", "a"),
+    ]
+    assert train(LoraTrainer(max_tokens=60), tiny, examples, tmp_path)[2] == [
+        "1 of 3 training rows were truncated to fit trainer.max_tokens=60.",
+        "1 of 3 training rows were dropped: the prompt alone fills trainer.max_tokens=60.",
+    ]
+    whole, cut = encode(Examples(examples), tiny, 60)[0]
+    end = ChatFormat.of(tiny).end_token
+    assert (whole.completion[-1], end in cut.completion, len(cut)) == (end, False, 60)
+
+
+def test_only_the_named_modules_are_adapted(tiny, tmp_path):
+    adapter = train(LoraTrainer(rank=3, target_modules=["v_proj"]), tiny, MIXED, tmp_path)[0]
+    assert (adapter.rank, len(weights_of(adapter))) == (3, 2 * 3 * (64 + 64))
+
+
+def test_bfloat16_trains_to_about_the_same_loss(tiny, tmp_path):
+    trainer = LoraTrainer(lr=3e-3, epochs=4)
+    full = train(trainer, tiny, MIXED, tmp_path / "a")[1]
+    half = train(trainer, tiny.model_copy(update={"precision": "bfloat16"}), MIXED, tmp_path / "b")[1]
+    assert half[-1]["loss"] == pytest.approx(full[-1]["loss"], rel=0.05)
+    assert half[-1]["loss"] < 0.8 * half[0]["loss"]
+
+
+def test_a_run_that_diverges_fails_with_its_step(tiny, tmp_path):
+    with pytest.raises(UnitError, match=r"became (nan|inf) at step \d of 5\. Try a lower trainer\.lr"):
+        train(LoraTrainer(lr=1e30, epochs=5), tiny, MIXED, tmp_path)
