@@ -1,1 +1,17 @@
 """Steady Sweeps: from a Hydra config to an ablation table whose error bars can be trusted."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sweeps.api import analyze
+
+__all__ = ["analyze"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `sweeps --help` need not wait for pandas."""
+    if name not in __all__:
+        raise AttributeError(f"module 'sweeps' has no attribute {name!r}")
+    from sweeps import api
+
+    return getattr(api, name)

@@ -1,4 +1,4 @@
-"""The flow from a command line to results: config, plan, run, report."""
+"""The flow from a command line to results: config, plan, run."""
 
 import platform
 import subprocess
@@ -14,7 +14,7 @@ from sweeps.config.modules import make_importable
 from sweeps.core import Choices
 from sweeps.observer import Observer
 from sweeps.plan import Plan, build_plan, reasons_to_run
-from sweeps.report import Report, Results, save_report
+from sweeps.report import Results
 from sweeps.runner import Runner
 from sweeps.store import Folder, Kind, Ledger, Run, Unit, count_kinds, reject
 
@@ -40,7 +40,7 @@ def plan(arguments: Sequence[str], observer: Observer) -> Outlook:
         return _look_ahead(sweep, folder, runner, observer)
 
 
-def run(arguments: Sequence[str], observer: Observer) -> Report:
+def run(arguments: Sequence[str], observer: Observer) -> Results:
     """Compute what is missing. If it raises InputError, the results folder is as it was."""
     sweep = _load(arguments, observer)
     folder = Folder(sweep.out)
@@ -57,7 +57,7 @@ def run(arguments: Sequence[str], observer: Observer) -> Report:
                 reject(folder, attempt, problem)
             runner.ensure(outlook.plan.graph, current.add_failure)
             results = Results(current)
-    return save_report(results)
+    return results
 
 
 def _load(arguments: Sequence[str], observer: Observer) -> Sweep:

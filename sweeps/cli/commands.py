@@ -1,18 +1,13 @@
-"""The subcommands. Results go to stdout; progress, warnings and errors go to stderr."""
+"""The subcommands. Each imports what it needs when it runs."""
 
-import json
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated
 
 import typer
 
-if TYPE_CHECKING:
-    from sweeps.cli.console import Terminal
-    from sweeps.report import Report
-    from sweeps.report.progress import Progress
+from sweeps.cli import options
+from sweeps.cli.output import INCOMPLETE, messages, print_document, print_progress
 
 app = typer.Typer(
     help="From a Hydra config to an ablation table whose error bars can be trusted.",
@@ -22,110 +17,131 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="experiment=NAME [KEY=VALUE]... [out=DIR]", help="Hydra overrides. KEY=A,B makes a grid."),
-]
-Directory = Annotated[str, typer.Argument(metavar="DIR", help="A results folder.")]
-ReportFormat = Annotated[Literal["terminal", "md", "json"], typer.Option("--format")]
-ProgressFormat = Annotated[Literal["terminal", "json"], typer.Option("--format")]
-
-INCOMPLETE, BAD_INPUT, INTERRUPTED = 1, 2, 130
+Seconds = Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Default: as measured.")]
 
 
 @app.command()
-def run(overrides: Overrides = None, form: ReportFormat = "terminal") -> None:
+def run(overrides: options.Overrides = None, form: options.ReportFormat = "terminal") -> None:
     """Compute what is missing, and print the table."""
-    with _terminal("Stopped. Finished units are kept: run the same command to go on.") as terminal:
+    with messages("Stopped. Finished units are kept: run the same command to go on.") as terminal:
         from sweeps import flow
+        from sweeps.report import save_report
 
-        report = flow.run(overrides or [], terminal)
-    _print_report(report, form)
-    terminal.note(f"Results are in {report.location}.")
+        results = flow.run(overrides or [], terminal)
+        report = save_report(results)
+    print_document(report, form)
+    terminal.note(f"Results are in {results.run.folder.location}.")
     if report.gaps:
         raise typer.Exit(INCOMPLETE)
 
 
 @app.command()
-def plan(overrides: Overrides = None, form: ProgressFormat = "terminal") -> None:
+def plan(overrides: options.Overrides = None, form: options.ProgressFormat = "terminal") -> None:
     """Check a config, and show what would run and why."""
-    with _terminal() as terminal:
+    with messages() as terminal:
         from sweeps import flow
         from sweeps.report.progress import Progress
 
         outlook = flow.plan(overrides or [], terminal)
-    _print_progress(Progress(outlook.plan.record, outlook.ledger.done, reasons=outlook.reasons), form)
+    print_progress(Progress(outlook.plan.record, outlook.ledger.done, reasons=outlook.reasons), form)
 
 
 @app.command()
-def status(directory: Directory, form: ProgressFormat = "terminal") -> None:
+def status(directory: options.Directory, form: options.ProgressFormat = "terminal") -> None:
     """Show what is done, and what has failed."""
-    with _terminal():
+    with messages():
         from sweeps.report import Results
         from sweeps.report.progress import Progress
 
         results = Results.open(directory)
         progress = Progress(results.record, results.done, results.failures)
-    _print_progress(progress, form)
+    print_progress(progress, form)
 
 
 @app.command()
-def report(directory: Directory, form: ReportFormat = "terminal") -> None:
+def report(
+    directory: options.Directory,
+    form: options.ReportFormat = "terminal",
+    compare: options.Compare = None,
+    by: options.By = None,
+    fixed_items: options.FixedItems = False,
+    against: options.Against = None,
+) -> None:
     """Print the table of a results folder."""
-    with _terminal():
-        from sweeps.report import Results, build_report
+    with messages():
+        from sweeps.report import Results, report_of_results
+        from sweeps.stats import Question
 
-        built = build_report(Results.open(directory))
-    _print_report(built, form)
+        document = report_of_results(Results.open(directory), Question(compare, by or (), fixed_items), against)
+    print_document(document, form)
+
+
+@app.command()
+def analyze(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Scores, with the columns candidate, metric and value.")],
+    form: options.ReportFormat = "terminal",
+    compare: options.Compare = None,
+    by: options.By = None,
+    fixed_items: options.FixedItems = False,
+    against: options.Against = None,
+    baseline: options.Baseline = None,
+    lower: options.Lower = None,
+    higher: options.Higher = None,
+    ranges: options.Ranges = None,
+    composites: Annotated[str | None, typer.Option(metavar="FILE", help="YAML with the key composites.")] = None,
+) -> None:
+    """Print the same table for scores that were made elsewhere."""
+    with messages():
+        from sweeps.cli.score_flags import panel_of_file
+        from sweeps.report import report_of_panel
+        from sweeps.stats import Question
+
+        question = Question(compare, by or (), fixed_items)
+        panel = panel_of_file(
+            file, question, baseline=baseline, lower=lower, higher=higher, ranges=ranges, composites=composites
+        )
+        document = report_of_panel(file, panel, against)
+    print_document(document, form)
+
+
+@app.command()
+def advise(
+    location: Annotated[str, typer.Argument(metavar="DIR|FILE", help="A results folder, or a file of scores.")],
+    resolve: Annotated[float, typer.Option(help="The difference to resolve. For a rate, 0.02 is 2 points.")],
+    form: options.ReportFormat = "terminal",
+    metric: Annotated[str | None, typer.Option(help="Default: the objective, or the first.")] = None,
+    comparisons: Annotated[int, typer.Option(min=1, help="How many comparisons will be adjusted together.")] = 1,
+    fixed_items: options.FixedItems = False,
+    seed_cost: Seconds = None,
+    reply_cost: Seconds = None,
+    verdict_cost: Seconds = None,
+) -> None:
+    """Find the cheapest seeds, items and passes that would resolve a difference."""
+    with messages():
+        from sweeps.report.advice import advice_document
+        from sweeps.report.pilots import Pilot
+        from sweeps.stats import Question
+        from sweeps.stats.advice import advise
+        from sweeps.stats.purchase import ASSUMED_COSTS
+
+        pilot = Pilot.open(location, Question(fixed_items=fixed_items))
+        given = {"seed": seed_cost, "reply": reply_cost, "verdict": verdict_cost}
+        costs = replace(pilot.costs or ASSUMED_COSTS, **{name: s for name, s in given.items() if s is not None})
+        advice = advise(pilot.panel, resolve, costs, metric or pilot.objective, comparisons, pilot.clusters)
+        document = advice_document(location, advice, pilot)
+    print_document(document, form)
 
 
 @app.command()
 def export(
-    directory: Directory,
+    directory: options.Directory,
     candidate: Annotated[str, typer.Argument(metavar="CANDIDATE", help="A candidate's name, or best.")],
     destination: Annotated[Path, typer.Argument(metavar="DEST", help="A new or empty folder.")],
     seed: Annotated[int | None, typer.Option(help="Default: the first that finished.")] = None,
 ) -> None:
     """Copy a candidate's checkpoint out of a results folder."""
-    with _terminal() as terminal:
+    with messages() as terminal:
         from sweeps.report import Results
         from sweeps.report.export import export
 
         terminal.note(export(Results.open(directory), candidate, destination, seed))
-
-
-@contextmanager
-def _terminal(if_stopped: str = "Stopped.") -> Iterator["Terminal"]:
-    """Turns our errors into a message and an exit status, and keeps whatever libraries print off stdout."""
-    from sweeps.cli.console import Terminal
-    from sweeps.core.errors import InputError, SweepsError
-
-    terminal = Terminal()
-    try:
-        with redirect_stdout(sys.stderr), terminal:
-            yield terminal
-    except SweepsError as error:
-        terminal.error(str(error))
-        raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else INCOMPLETE) from None
-    except KeyboardInterrupt:
-        terminal.note(if_stopped)
-        raise typer.Exit(INTERRUPTED) from None
-
-
-def _print_report(report: "Report", form: str) -> None:
-    from sweeps.cli.console import show
-    from sweeps.report.formats import to_json, to_markdown, to_terminal
-
-    if form == "terminal":
-        show(to_terminal(report))
-    else:
-        sys.stdout.write(to_json(report) if form == "json" else to_markdown(report))
-
-
-def _print_progress(progress: "Progress", form: str) -> None:
-    from sweeps.cli.console import show
-
-    if form == "terminal":
-        show(progress.to_terminal())
-    else:
-        print(json.dumps(progress.to_dict(), indent=2))

@@ -15,9 +15,10 @@ from sweeps.config.overrides import (
     parse_override,
     value_text,
 )
-from sweeps.config.schema import BASE, Candidate, Outline, Setup, Sweep
+from sweeps.config.schema import Candidate, Outline, Setup, Sweep
 from sweeps.config.validation import validate
 from sweeps.core.errors import InputError, some, suggest
+from sweeps.core.records import BASE
 
 _OUTLINE = list(Outline.model_fields)
 _TRAINING = ["trainer", "data", "adapter"]
@@ -49,7 +50,9 @@ def load_sweep(arguments: Sequence[str], user_conf: Path = Path("conf")) -> Swee
     ]
     candidates = _expand(composer, fixed, axes, named)
     out = outline.out or f"results/{experiment}"
-    return Sweep(experiment, list(arguments), out, outline.objective, outline.cluster, candidates, notes)
+    return Sweep(
+        experiment, list(arguments), out, outline.objective, outline.composites, outline.cluster, candidates, notes
+    )
 
 
 def _check_design(axes: list[Axis], named: dict[str, list[Change]]) -> None:

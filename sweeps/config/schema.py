@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from sweeps.core import Choices, Decoding, Engine, Judge, Measure, Model, Settings, Source, Suite, Trainer
-
-BASE = "base"
+from sweeps.stats.composites import Composite
 
 
 class Repeats(Settings):
@@ -84,8 +83,10 @@ class Outline(Settings):
     """Values to cross, by config key: a list, or a Hydra sweep such as `range(4, 17, 4)`."""
     candidates: dict[str, dict[str, Any] | list[str] | None] | None = None
     """Named candidates, each with its own overrides."""
+    composites: dict[str, Composite] = Field(default_factory=dict)
+    """Metrics that are functions of other metrics' means."""
     objective: str | None = None
-    """The metric that says which candidate is best. Default: the first."""
+    """The metric or composite that says which candidate is best. Default: the first composite, or the first metric."""
     cluster: Cluster = Cluster()
     out: Annotated[str, Field(min_length=1)] | None = None
     """The results folder. Default: results/EXPERIMENT."""
@@ -105,6 +106,7 @@ class Sweep:
     arguments: list[str]
     out: str
     objective: str | None
+    composites: dict[str, Composite]
     cluster: Cluster
     candidates: list[Candidate]
     notes: list[str]
@@ -116,6 +118,7 @@ class Sweep:
         return {
             "experiment": self.experiment,
             "objective": self.objective,
+            "composites": {name: composite.to_config() for name, composite in self.composites.items()},
             "cluster": self.cluster.to_config(),
             "candidates": {candidate.name: candidate.setup.to_config() for candidate in self.candidates},
         }

@@ -30,6 +30,8 @@ def validate(schema: type[S], given: dict[str, Any], other_keys: Iterable[str] =
         raise InputError(f"{key}.{context['key']} is not a setting of {context['owner']}. {offer}")
     if problem["type"] == "missing":
         raise InputError(f"{key} is required.")
+    if problem["type"].startswith("union_tag"):
+        raise InputError(f"{key}.kind must be harmonic, net_improvement or weighted_sum.")
     if problem["type"] == "value_error":
         raise InputError(f"{key + ': ' if key else ''}{str(context['error']).rstrip('.')}.")
     rule = "must hold settings of its own" if problem["type"] == "model_type" else problem["msg"]

@@ -20,6 +20,7 @@ from sweeps.core.errors import InputError, first_line
 Records = list[tuple[int, dict[str, Any]]]
 """Each row with the number that an editor or a spreadsheet shows for it."""
 
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _MARKS = [(codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16")]
 _ROWS_ABOVE_HEADER = 20
 

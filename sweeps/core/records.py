@@ -9,6 +9,9 @@ from pydantic import Field
 
 from sweeps.core.settings import Settings
 
+BASE = "base"
+"""The name of the untrained model."""
+
 
 class Message(TypedDict):
     role: str
@@ -80,6 +83,8 @@ class Metric:
     better: Literal["higher", "lower"] = "higher"
     low: float | None = 0.0
     high: float | None = 1.0
+    percent: bool = False
+    """Show it to people as a percentage, although it is not a rate."""
 
     @property
     def is_rate(self) -> bool:
@@ -88,6 +93,15 @@ class Metric:
     @property
     def bounds(self) -> tuple[float, float]:
         return -math.inf if self.low is None else self.low, math.inf if self.high is None else self.high
+
+    def show(self, value: float | None, *, signed: bool = False) -> str:
+        """A value for people. A signed one is a difference, and for a rate it is in percentage points."""
+        sign = "+" if signed else ""
+        if value is None:
+            return "n/a"
+        if self.is_rate or self.percent:
+            return f"{100 * value:{sign}z.1f}" + ("" if signed else "%")
+        return f"{value:{sign}z#.4g}".rstrip(".")
 
     def admits(self, value: float) -> bool:
         return math.isfinite(value) and self.bounds[0] <= value <= self.bounds[1]

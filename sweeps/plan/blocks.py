@@ -25,8 +25,11 @@ class Block:
         return digest([asdict(item) for item in self.items])
 
 
-def blocks_of(name: str, suite: Suite) -> list[Block]:
-    """In hash order, so that the file's order does not matter and a higher `limit` keeps every full block."""
+def blocks_of(name: str, suite: Suite) -> tuple[list[Block], int]:
+    """The blocks, and how many clusters there are without the suite's `limit`.
+
+    In hash order, so that the file's order does not matter and a higher `limit` keeps every full block.
+    """
     items = suite.items()
     if not items:
         raise InputError(f"suites.{name} has no items.")
@@ -40,10 +43,11 @@ def blocks_of(name: str, suite: Suite) -> list[Block]:
     for item in sorted(items, key=lambda item: item.id):
         clusters[cluster_of(item)].append(item)
     chosen = sorted(clusters, key=digest)[: suite.limit]
-    return [
+    blocks = [
         Block([item for cluster in chosen[start : start + CLUSTERS_PER_BLOCK] for item in clusters[cluster]])
         for start in range(0, len(chosen), CLUSTERS_PER_BLOCK)
     ]
+    return blocks, len(clusters)
 
 
 def cluster_of(item: Item) -> str:

@@ -22,10 +22,10 @@ from sweeps.core import (
     derive_seed,
     digest,
 )
-from sweeps.core.errors import suggest
 from sweeps.plan.blocks import Block, blocks_of
 from sweeps.plan.graph import Graph
 from sweeps.plan.jobs import Checkpoint, Generate, Grade, Prepare, Service, TakeMeasure, Train
+from sweeps.stats.panel import resolve_inputs, resolve_metric
 from sweeps.store import CandidateRecord, MetricRecord, RunRecord, Slot
 from sweeps.store.layout import CHECKPOINT, DATA
 
@@ -42,10 +42,7 @@ def build_plan(sweep: Sweep, choices: dict[str, str]) -> Plan:
     """`sweep` must be resolved. Reads every data file, but no weights."""
     builder = _Builder()
     candidates = [builder.add(candidate) for candidate in sweep.candidates]
-    metrics = list(builder.metrics.values())
-    names = [entry.metric.name for entry in metrics]
-    if sweep.objective is not None and sweep.objective not in names:
-        raise InputError(f"objective: {sweep.objective} is not a metric. {suggest(sweep.objective, names)}")
+    _check_metric_names(sweep, builder.metrics)
     graph = builder.graph
     record = RunRecord(
         experiment=sweep.experiment,
@@ -53,7 +50,9 @@ def build_plan(sweep: Sweep, choices: dict[str, str]) -> Plan:
         choices=choices,
         objective=sweep.objective,
         candidates=candidates,
-        metrics=metrics,
+        metrics=list(builder.metrics.values()),
+        composites={name: composite.to_config() for name, composite in sweep.composites.items()},
+        clusters=builder.clusters,
         notes=list(dict.fromkeys(sweep.notes + builder.notes)),
         settings=graph.settings,
         units=list(graph.units.values()),
@@ -67,6 +66,7 @@ class _Builder:
         self.graph = Graph()
         self.slots: list[Slot] = []
         self.metrics: dict[tuple[str, str], MetricRecord] = {}
+        self.clusters: dict[str, int] = {}
         self.notes: list[str] = []
         self._read: dict[str, Any] = {}
         self._first_with_setup: dict[str, str] = {}
@@ -120,9 +120,10 @@ class _Builder:
         if generations > 1 and setup.deterministic and setup.decoding.temperature == 0:
             self.notes.append(f"Greedy, deterministic generations are identical, so 1 was run and not {generations}.")
             generations = 1
+        blocks, self.clusters[name] = self._once(suite, partial(blocks_of, name, suite))
         for generation in range(generations):
-            for index, block in enumerate(self._once(suite, partial(blocks_of, name, suite))):
-                slot = replace(place, generation=generation, block=index)
+            for index, block in enumerate(blocks):
+                slot = replace(place, generation=generation, block=index, items=len(block.items))
                 self._judge(setup, suite, block, self._generate(setup, checkpoint, block, slot), slot)
 
     def _generate(self, setup: Setup, checkpoint: Checkpoint | None, block: Block, slot: Slot) -> str:
@@ -215,6 +216,15 @@ class _Builder:
             self._read[identity] = read()
         result: T = self._read[identity]
         return result
+
+
+def _check_metric_names(sweep: Sweep, metrics: dict[tuple[str, str], MetricRecord]) -> None:
+    declared: dict[tuple[str | None, str], Metric] = {pair: entry.metric for pair, entry in metrics.items()}
+    for name, composite in sweep.composites.items():
+        inputs = resolve_inputs(name, composite, list(declared))
+        composite.metric(name, {reference: declared[pair] for reference, pair in inputs.items()})
+    if sweep.objective is not None:
+        resolve_metric(sweep.objective, [*declared, *((None, name) for name in sweep.composites)], "objective")
 
 
 def _service(engine: Engine, model: Model, setup: Setup, whole_checkpoint: str | None = None) -> Service:

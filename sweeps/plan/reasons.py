@@ -66,7 +66,7 @@ class _History:
 
 
 def _place(slot: Slot) -> Slot:
-    return replace(slot, key="", judge=None)
+    return replace(slot, key="", judge=None, items=None)
 
 
 def _levels(slot: Slot) -> tuple[object, ...]:

@@ -1,7 +1,7 @@
-"""Reading a results folder. This loads neither torch nor Ray, and runs no code that a folder names."""
+"""Reading results and scores. This loads neither torch nor Ray, and runs no code that a folder names."""
 
-from sweeps.report.build import build_report, save_report
-from sweeps.report.document import Report
+from sweeps.report.build import panel_of, report_of_panel, report_of_results, save_report
+from sweeps.report.document import Document
 from sweeps.report.results import Results
 
-__all__ = ["Report", "Results", "build_report", "save_report"]
+__all__ = ["Document", "Results", "panel_of", "report_of_panel", "report_of_results", "save_report"]

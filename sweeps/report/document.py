@@ -1,9 +1,7 @@
-"""A report, and its tables as rows of text that every format shares."""
+"""What a command prints, before it has a format."""
 
-from dataclasses import dataclass
-
-from sweeps.core import Metric
-from sweeps.stats import Analysis, Comparison, Estimate, Measurand
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -11,53 +9,27 @@ class Table:
     title: str
     header: list[str]
     rows: list[list[str]]
+    words: frozenset[int] = frozenset({0})
+    """The columns that hold text. The others hold numbers of our own making."""
+    caption: str = ""
+
+    @classmethod
+    def of(cls, title: str, columns: list[tuple[str, list[str]]], words: set[str], caption: str = "") -> "Table":
+        """Leaves out the columns that are empty."""
+        kept = [(name, cells) for name, cells in columns if any(cells)]
+        rows = [list(row) for row in zip(*(cells for _, cells in kept), strict=True)]
+        places = frozenset(index for index, (name, _) in enumerate(kept) if name in words)
+        return cls(title, [name for name, _ in kept], rows, places, caption)
 
 
 @dataclass(frozen=True)
-class Report:
+class Document:
     title: str
-    analysis: Analysis
-    facts: dict[str, str]
-    """The model, engine, judge and repeats."""
-    gaps: list[str]
-    """What the table lacks."""
-    notes: list[str]
-    location: str
-
-    def tables(self) -> list[Table]:
-        """One for each thing measured."""
-        measurands = dict.fromkeys(estimate.of for estimate in self.analysis.estimates)
-        return [self._table(measurand) for measurand in measurands]
-
-    def _table(self, of: Measurand) -> Table:
-        estimates = [estimate for estimate in self.analysis.estimates if estimate.of == of]
-        comparisons = {comparison.a: comparison for comparison in self.analysis.comparisons if comparison.of == of}
-        baselines = {comparison.b for comparison in comparisons.values()}
-        columns = {
-            "candidate": [estimate.candidate for estimate in estimates],
-            "mean": [number(estimate.mean, of.metric) for estimate in estimates],
-            "95% interval": [_interval(estimate, of.metric) for estimate in estimates],
-        }
-        if comparisons:
-            against = [comparisons.get(estimate.candidate) for estimate in estimates]
-            name = f"vs {min(baselines)}" if len(baselines) == 1 else "vs its base"
-            columns[name] = [number(one.diff, of.metric, "+") if one else "" for one in against]
-            columns["95% interval "] = [_interval(one, of.metric, "+") if one else "" for one in against]
-        if any(estimate.missing for estimate in estimates):
-            columns["missing"] = [f"{estimate.missing:,}" for estimate in estimates]
-        title = f"{of.metric.name} on {of.suite}, {of.metric.better} is better"
-        return Table(
-            title, [name.strip() for name in columns], [list(row) for row in zip(*columns.values(), strict=True)]
-        )
-
-
-def number(value: float | None, metric: Metric, sign: str = "") -> str:
-    if value is None:
-        return "n/a"
-    return f"{100 * value:{sign}z.1f}" + ("" if sign else "%") if metric.is_rate else f"{value:{sign}z#.4g}"
-
-
-def _interval(of: Estimate | Comparison, metric: Metric, sign: str = "") -> str:
-    if of.low is None or of.high is None:
-        return "n/a"
-    return f"[{number(of.low, metric, sign).rstrip('%')}, {number(of.high, metric, sign).rstrip('%')}]"
+    data: dict[str, Any]
+    """The same content for programs."""
+    tables: list[Table]
+    facts: dict[str, str] = field(default_factory=dict)
+    gaps: list[str] = field(default_factory=list)
+    """What the tables lack."""
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)

@@ -5,8 +5,11 @@ import tempfile
 from pathlib import Path
 
 from sweeps.core.errors import InputError, counted, some, suggest
-from sweeps.report.build import build_report
+from sweeps.report.build import panel_of
 from sweeps.report.results import Results
+from sweeps.stats import Question, analyze_panel
+from sweeps.stats.comparisons import best_of
+from sweeps.stats.panel import resolve_metric
 from sweeps.store import CandidateRecord, fetch
 from sweeps.store.layout import CHECKPOINT
 
@@ -46,16 +49,18 @@ def _named(results: Results, name: str) -> CandidateRecord:
 
 def _best(results: Results) -> tuple[CandidateRecord, str]:
     record = results.record
-    objective = record.objective or record.metrics[0].metric.name
+    metrics = [(None, name) for name in record.composites] + [(one.suite, one.metric.name) for one in record.metrics]
+    objective = resolve_metric(record.objective, metrics, "objective") if record.objective else metrics[0]
     exportable = {candidate.name: candidate for candidate in record.candidates if candidate.checkpoints}
+    estimates = [] if results.scores.empty else analyze_panel(panel_of(results, Question()), must_pair=False).estimates
     scored = [
-        estimate
-        for estimate in build_report(results).analysis.estimates
-        if estimate.of.metric.name == objective and estimate.candidate in exportable and estimate.mean is not None
+        one
+        for one in estimates
+        if (one.of.suite, one.of.metric.name) == objective and one.candidate in exportable and one.mean is not None
     ]
     if not scored:
-        raise InputError(f"no candidate with a checkpoint has a score for {objective}.")
-    of = scored[0].of
-    direction = 1 if of.metric.better == "higher" else -1
-    best = max((estimate for estimate in scored if estimate.of == of), key=lambda one: direction * (one.mean or 0))
-    return exportable[best.candidate], f" It has the best mean {objective}" + (f" on {of.suite}." if of.suite else ".")
+        raise InputError(f"no candidate with a checkpoint has a score for {objective[1]}.")
+    best = best_of(scored)
+    rivals = [one.candidate for one in scored if one.near_best and one is not best]
+    doubt = f", but cannot be told from {some(rivals)}" if rivals else ""
+    return exportable[best.candidate], f" It has the best mean {best.of}{doubt}."

@@ -1,69 +1,71 @@
-"""A report as JSON, as Markdown and for the terminal. Users' text stays text in each."""
+"""A document as JSON, as Markdown and for the terminal. Users' text stays text in each."""
 
 import json
 import re
-from typing import Any
 
 from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from sweeps.report.document import Report
+from sweeps.report.document import Document, Table
 from sweeps.report.text import printable
-from sweeps.stats import Comparison, Estimate
 
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])")
 
 
-def to_json(report: Report) -> str:
-    def entry(result: Estimate | Comparison) -> dict[str, Any]:
-        fields = {name: value for name, value in vars(result).items() if name != "of"}
-        return fields | {"metric": result.of.metric.name, "suite": result.of.suite, "judge": result.of.judge}
-
-    content = {
-        "estimates": [entry(estimate) for estimate in report.analysis.estimates],
-        "comparisons": [entry(comparison) for comparison in report.analysis.comparisons],
-        "incomplete": bool(report.gaps),
-        "gaps": report.gaps,
-        "notes": report.notes,
-        **report.facts,
-    }
-    return json.dumps(content, indent=2, allow_nan=False) + "\n"
+def to_json(document: Document) -> str:
+    return json.dumps(document.data, indent=2, allow_nan=False) + "\n"
 
 
-def to_markdown(report: Report) -> str:
+def to_markdown(document: Document) -> str:
     def escape(text: str) -> str:
         return _MARKDOWN.sub(r"\\\g<0>", printable(text))
 
-    lines = [f"# {escape(report.title)}", "", *(f"- {name}: {escape(text)}" for name, text in report.facts.items())]
-    if report.gaps:
-        lines += ["", "**This table is incomplete.**", "", *(f"- {escape(gap)}" for gap in report.gaps)]
-    for table in report.tables():
-        rows = [[escape(name) for name in table.header], [":--", *["--:"] * (len(table.header) - 1)]]
-        rows += [[escape(name), *numbers] for name, *numbers in table.rows]
-        lines += ["", f"## {escape(table.title)}", "", *(f"| {' | '.join(row)} |" for row in rows)]
-    if report.notes:
-        lines += ["", *(f"- {escape(note)}" for note in report.notes)]
-    return "\n".join(lines) + "\n"
+    def listed(sentences: list[str]) -> str:
+        return "\n".join(f"- {escape(sentence)}" for sentence in sentences)
+
+    def grid(table: Table) -> str:
+        places = range(len(table.header))
+        rows = [list(map(escape, table.header)), [":--" if place in table.words else "--:" for place in places]]
+        rows += [[escape(row[n]) if n in table.words else row[n] for n in places] for row in table.rows]
+        return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+    blocks = [f"# {escape(document.title)}", listed([f"{name}: {text}" for name, text in document.facts.items()])]
+    blocks += ["**This table is incomplete.**", listed(document.gaps)] * bool(document.gaps)
+    blocks += ["**Warnings**", listed(document.warnings)] * bool(document.warnings)
+    for table in document.tables:
+        blocks += [f"## {escape(table.title)}", grid(table), escape(table.caption)]
+    return "\n\n".join(filter(None, [*blocks, listed(document.notes)])) + "\n"
 
 
-def to_terminal(report: Report) -> RenderableType:
-    parts: list[RenderableType] = [Text(printable(report.title), "bold")]
-    parts += [Text(f"{name:8} {printable(text)}", "dim") for name, text in report.facts.items()]
-    for table in report.tables():
-        grid = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        for index, name in enumerate(table.header):
-            grid.add_column(Text(printable(name)), justify="right" if index else "left", overflow="fold")
-        for row in table.rows:
-            grid.add_row(*(Text(printable(cell)) for cell in row))
-        parts += ["", Text(printable(table.title), "bold"), grid]
-    if report.gaps:
-        parts += [
-            "",
-            Text("This table is incomplete.", "bold red"),
-            *(Text(printable(gap), "red") for gap in report.gaps),
-        ]
-    if report.notes:
-        parts += ["", *(Text(printable(note)) for note in report.notes)]
+def to_terminal(document: Document) -> RenderableType:
+    parts: list[RenderableType] = [Text(printable(document.title), "bold")]
+    parts += [Text(f"{name:8} {printable(text)}", "dim") for name, text in document.facts.items()]
+    for table in document.tables:
+        parts += ["", Text(printable(table.title), "bold"), _grid(table)]
+        parts += [Text(printable(table.caption))] * bool(table.caption)
+    if document.notes:
+        parts += ["", *(Text(printable(note)) for note in document.notes)]
+    if document.warnings:
+        parts += ["", *(Text(f"warning: {printable(warning)}", "yellow") for warning in document.warnings)]
+    if document.gaps:
+        parts += ["", Text("This table is incomplete.", "bold red")]
+        parts += [Text(printable(gap), "red") for gap in document.gaps]
     return Group(*parts)
+
+
+def _grid(table: Table) -> RichTable:
+    grid = RichTable(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+    for place, name in enumerate(table.header):
+        is_text = place in table.words
+        grid.add_column(
+            Text(printable(name)), justify="left" if is_text else "right", no_wrap=not is_text, overflow="fold"
+        )
+    colours = {"better": "green", "worse": "red", "reproduced": "green", "not reproduced": "red"}
+    for row in table.rows:
+        styles = [
+            colours.get(cell, "") if name == "verdict" else "" for name, cell in zip(table.header, row, strict=True)
+        ]
+        grid.add_row(*(Text(printable(cell), style) for cell, style in zip(row, styles, strict=True)))
+    return grid

@@ -1,5 +1,29 @@
-"""Scores in, estimates out. Nothing here reads a file or knows how scores were made."""
+"""Scores in, estimates out. Nothing here reads a file or knows how scores were made.
 
-from sweeps.stats.analysis import Analysis, Comparison, Estimate, Measurand, analyze_scores
+A `ScoreTable` is averaged into `Cells`; each gives a `Spread`; any function of means is a `Quantity`, whose `Noise`
+gives intervals and p-values. A `Panel` holds it all, for `analyze_panel`, `advise` and `check_published`.
+"""
 
-__all__ = ["Analysis", "Comparison", "Estimate", "Measurand", "analyze_scores"]
+from sweeps.stats.analysis import analyze_panel
+from sweeps.stats.design import Compare, Design, Question
+from sweeps.stats.frames import panel_of_frame
+from sweeps.stats.panel import Panel
+from sweeps.stats.results import SOURCES, Analysis, Comparison, Difference, Effect, Estimate, Measurand
+from sweeps.stats.table import ScoreTable
+
+__all__ = [
+    "SOURCES",
+    "Analysis",
+    "Compare",
+    "Comparison",
+    "Design",
+    "Difference",
+    "Effect",
+    "Estimate",
+    "Measurand",
+    "Panel",
+    "Question",
+    "ScoreTable",
+    "analyze_panel",
+    "panel_of_frame",
+]

@@ -1,114 +1,98 @@
-"""From the long table of scores to estimates and paired comparisons."""
+"""From a panel of scores to estimates, comparisons and effects."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import replace
 
-import numpy as np
-import pandas as pd
-from scipy import optimize
-
-from sweeps.core import Metric
-from sweeps.stats.intervals import Cells, Term, half_width, residual, terms, wilson
-
-
-@dataclass(frozen=True)
-class Measurand:
-    """What was measured. Scores of different measurands are never pooled."""
-
-    metric: Metric
-    suite: str | None = None
-    judge: str | None = None
+from sweeps.stats.caveats import missing_warnings, notes_on
+from sweeps.stats.cells import Cells
+from sweeps.stats.comparisons import OnUnpaired, behind_the_best, compare, mode_of
+from sweeps.stats.components import components, shares
+from sweeps.stats.effects import main_effects
+from sweeps.stats.panel import NoCommonItemsError, Panel
+from sweeps.stats.quantities import holds_items
+from sweeps.stats.results import Analysis, Comparison, Estimate, Measurand
 
 
-@dataclass(frozen=True)
-class Estimate:
-    candidate: str
-    of: Measurand
-    mean: float | None
-    se: float | None
-    low: float | None
-    high: float | None
-    missing: int
-    seeds: int
-    items: int
+def analyze_panel(panel: Panel, *, must_pair: bool = True) -> Analysis:
+    """Candidates with no items in common are an InputError if `must_pair`, and otherwise a warning."""
+    warnings: dict[str, None] = {}
 
+    def on_unpaired(error: NoCommonItemsError) -> None:
+        if must_pair:
+            raise error
+        warnings[str(error)] = None
 
-@dataclass(frozen=True)
-class Comparison:
-    a: str
-    b: str
-    of: Measurand
-    diff: float
-    low: float | None
-    high: float | None
-    p_adjusted: float | None
+    families: defaultdict[Measurand, list[Estimate]] = defaultdict(list)
+    for of in panel.measurands:
+        family = replace(of, slice=of.slice and (of.slice[0], ""))  # the levels of a factor are adjusted together
+        families[family] += [_estimate(panel, of, name, on_unpaired) for name in panel.candidates(of)]
 
+    mode = mode_of(panel)
+    estimates: list[Estimate] = []
+    comparisons: list[Comparison] = []
+    for members in families.values():
+        asked = compare(panel, members, mode, on_unpaired)
+        behind = behind_the_best(members, asked if mode != "baseline" else compare(panel, members, "best", _ignore))
+        estimates += [replace(e, near_best=e.mean is not None and (e.of, e.candidate) not in behind) for e in members]
+        comparisons += asked
+    effects = [effect for of in panel.measurands if not of.slice for effect in main_effects(panel, of, _ignore)]
 
-@dataclass(frozen=True)
-class Analysis:
-    estimates: list[Estimate]
-    comparisons: list[Comparison]
-
-
-def analyze_scores(
-    scores: pd.DataFrame, metrics: Mapping[tuple[str, str], Metric], baselines: Mapping[str, str]
-) -> Analysis:
-    estimates, comparisons = [], []
-    for (suite, judge, name), rows in scores.groupby(["suite", "judge", "metric"], sort=False, dropna=False):
-        of = Measurand(metrics[suite, name], suite, None if pd.isna(judge) else judge)
-        means = {}
-        for candidate, own in rows.groupby("candidate", sort=False):
-            levels = ["seed", "cluster", "item"]
-            by_item = (
-                own.groupby([*levels, "generation"], dropna=False)["value"].mean().groupby(levels, dropna=False).mean()
-            )
-            means[candidate] = by_item.unstack("seed").dropna(how="all").dropna(axis=1, how="all")
-            estimates.append(_estimate(candidate, of, means[candidate], int(own["value"].isna().sum())))
-        pairs = [(a, b) for a, b in baselines.items() if a in means and b in means]
-        found = [(a, b, _compare(means[a], means[b])) for a, b in pairs]
-        ranked = sorted((result[2] for _, _, result in found if result and result[2] is not None))
-        for a, b, result in found:
-            if result:
-                diff, half, p = result
-                holm = (
-                    None if p is None else min(1.0, max((len(ranked) - i) * q for i, q in enumerate(ranked) if q <= p))
-                )
-                comparisons.append(Comparison(a, b, of, diff, half and diff - half, half and diff + half, holm))
-    return Analysis(estimates, comparisons)
-
-
-def _cells(means: pd.DataFrame) -> Cells:
-    filled = means.T.fillna(means.mean(axis=1)).T
-    mean = filled.to_numpy().mean()
-    totals = (filled - mean).groupby("cluster").sum()
-    return np.asarray(mean + totals.to_numpy().T * len(totals) / len(filled))
-
-
-def _estimate(candidate: str, of: Measurand, means: pd.DataFrame, missing: int) -> Estimate:
-    if means.empty:
-        return Estimate(candidate, of, None, None, None, None, missing, 0, 0)
-    cells = _cells(means)
-    mean, parts = float(cells.mean()), list(terms(cells))
-    half = half_width(parts)
-    low, high = wilson(mean, half, cells.shape[1]) if of.metric.is_rate else (mean - half, mean + half)
-    se = float(np.sqrt(sum(part.variance for part in parts)))
-    return Estimate(candidate, of, mean, se, low, high, missing, len(cells), len(means))
-
-
-def _compare(a: pd.DataFrame, b: pd.DataFrame) -> tuple[float, float | None, float | None] | None:
-    shared = a.index.intersection(b.index)
-    if shared.empty:
-        return None
-    first, second = _cells(a.loc[shared]), _cells(b.loc[shared])
-    paired = terms((first.mean(0) - second.mean(0))[None])[1]
-    cluster = Term(max(paired.variance - residual(first) - residual(second), 0), paired.df)
-    parts = [terms(first)[0], terms(second)[0], cluster]
-    diff, half = float(first.mean() - second.mean()), half_width(parts)
-    if half == 0:
-        return diff, None, None
-    p = (
-        1e-12
-        if half_width(parts, 1e-12) < abs(diff)
-        else optimize.brentq(lambda p: half_width(parts, p) - abs(diff), 1e-12, 1)
+    not_held = None
+    if panel.question.fixed_items:
+        means = (one.mean for scored in panel.scored.values() for one in scored.values() if one.mean)
+        not_held = list(dict.fromkeys(mean.candidate for mean in means if not holds_items([mean])))
+    return Analysis(
+        estimates,
+        comparisons,
+        effects,
+        warnings=[*warnings, *missing_warnings(estimates, comparisons)],
+        notes=panel.notes + notes_on(estimates, not_held),
     )
-    return diff, half, p
+
+
+def _ignore(error: NoCommonItemsError) -> None:
+    """For pairs that nobody asked about."""
+
+
+def _estimate(panel: Panel, of: Measurand, name: str, on_unpaired: OnUnpaired) -> Estimate:
+    inputs = panel.inputs(of, name)
+    estimate = Estimate(of, name, missing=sum(one.missing for one in inputs))
+    try:
+        quantity = panel.quantity(of, name)
+    except NoCommonItemsError as error:
+        on_unpaired(error)
+        quantity = None
+    if quantity is None:
+        return estimate
+    cells = [one.cells for one in inputs if one.cells]
+    if of in panel.scored:
+        found = components(cells[0])
+        in_mean = shares(cells[0], found, items_held=holds_items(quantity.up))
+        estimate = replace(estimate, components=found, shares=in_mean)
+    trained = name not in panel.design.untrained
+    low, high = quantity.interval
+    return replace(
+        estimate,
+        mean=quantity.value,
+        se=quantity.se,
+        low=low,
+        high=high,
+        missing_range=quantity.missing_range,
+        unmeasured=list(dict.fromkeys(source for one in cells for source in _unmeasured(one, trained))),
+        seeds=min(len(one.seeds) for one in cells),
+        items=sum(len(one.items) for one in cells),
+    )
+
+
+def _unmeasured(cells: Cells, trained: bool) -> list[str]:
+    """Several seeds or items each get passes of their own, so pass noise is left out only from a single cell."""
+    seeds, items = cells.values.shape
+    lone_reply = cells.values.size == 1 and cells.passes.generation is None
+    left_out = {
+        "seed": seeds == 1 and trained,
+        "cluster": len(cells.cluster_starts) == 1 < items,
+        "item": items == 1,
+        "generation": lone_reply,
+        "judge": lone_reply and cells.passes.judge is None,
+    }
+    return [source for source, is_left_out in left_out.items() if is_left_out]

@@ -1,50 +1,139 @@
-"""Intervals from seed × cluster cells."""
+"""From variances to an interval, and back to a p-value. docs/statistics.md derives each rule."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy import special
+from scipy import optimize, special
 
-Cells = NDArray[np.float64]
-"""Seeds × clusters. Each holds a cluster's part of its seed's mean, scaled so that all cells average to the mean."""
+ALPHA = 0.05
+_Z_RANGE = (1e-4, 8.0)
+"""The normal quantiles between which a p-value is sought. The least p is about 1e-15."""
+_SEED_SKEW = 0.25
+"""Seeds multiply a rare rate more than they add to it, so their noise is more skewed than that of counts.
+This much more is allowed towards the far end of the range. Chosen by simulation."""
+
+Side = Literal[-1, 1]
+
+
+def steadied(seed: Any, residual: Any, df: int) -> Any:
+    """The seed term of an interval. It takes numbers or arrays.
+
+    Seed means cannot truly vary less than the residual, which is known far better than they are. A floor there
+    removes the too narrow intervals that Student's large multiplier pays for, and so the rest can be lowered.
+    """
+    return np.maximum(residual * df / (df + 2), seed - residual / (2 * df + 2))
+
+
+def pooled_df(variances: Sequence[Any], dfs: Sequence[int]) -> Any:
+    """Satterthwaite's degrees of freedom, drawn back towards the fewest: with two or three seeds his are too many."""
+    fewest, most = min(dfs), sum(dfs)
+    if len(dfs) == 1:
+        return fewest
+    total = sum(variances) + 1e-300
+    inverse = sum((variance / total) ** 2 / df for variance, df in zip(variances, dfs, strict=True))
+    gain = np.clip(1 / np.maximum(inverse, 1e-300) - fewest, 0, most - fewest)
+    return fewest + gain**2 / (most - fewest)
+
+
+class Terms(NamedTuple):
+    """The variances that make up an interval, as numbers or arrays."""
+
+    seeds: Any = 0.0
+    """Already steadied."""
+    clusters: Any = 0.0
+    """Beyond the residual."""
+    residual: Any = 0.0
+    repeats: Any = 0.0
+    known: Any = 0.0
+    """A variance that is not estimated from these scores."""
+
+
+class Multipliers(NamedTuple):
+    """The squared quantile for each term."""
+
+    seeds: Any
+    clusters: Any
+    repeats: Any
+    known: float
+    overlap: Any
+    """How much of the cluster term stays beside the seed term. With few seeds, the latter's margin covers some."""
+
+    @classmethod
+    def at(cls, alpha: float, seed_df: Any, cluster_df: float, repeat_df: float = 0) -> "Multipliers":
+        def squared(df: Any) -> Any:
+            return special.stdtrit(df, alpha / 2) ** 2 if isinstance(df, np.ndarray) or df else 0.0
+
+        normal = special.ndtri(alpha / 2) ** 2
+        return cls(squared(seed_df), squared(cluster_df), squared(repeat_df), normal, 1 - 1 / (1 + seed_df**2))
+
+    def square(self, terms: Terms) -> Any:
+        """A half-width, squared: each term at its own quantile (Banerjee's rule), and never less than items alone."""
+        with_seeds = self.seeds * terms.seeds + self.overlap * self.clusters * terms.clusters
+        items_alone = self.clusters * (terms.clusters + terms.residual)
+        return np.maximum(with_seeds, items_alone) + self.repeats * terms.repeats + self.known * terms.known
 
 
 @dataclass(frozen=True)
-class Term:
-    """One independent part of a mean's variance."""
+class Part:
+    """One mean's part in a quantity."""
 
-    variance: float
-    df: int
-
-
-def terms(cells: Cells) -> tuple[Term, Term]:
-    """The seeds' part, MS_seed / SC, and the clusters' part, max(MS_cluster - MS_residual, 0) / SC."""
-    seeds, clusters = cells.shape
-    by_seed, by_cluster = cells.mean(1), cells.mean(0)
-    seed = by_seed.var(ddof=1) / seeds if seeds > 1 else 0.0
-    cluster = by_cluster.var(ddof=1) / clusters if clusters > 1 else 0.0
-    return Term(seed, seeds - 1), Term(max(cluster - residual(cells), 0), clusters - 1)
+    terms: Terms
+    """On the quantity's scale."""
+    room: tuple[float, float] | None
+    """How far down and up it could move the quantity before it left its own range. None: without limit."""
+    unseen: float
+    """The least 1 / n for Wilson's interval. Clusters that are all alike say little of those that were not drawn."""
 
 
-def residual(cells: Cells) -> float:
-    """MS_residual / SC."""
-    df = (cells.shape[0] - 1) * (cells.shape[1] - 1)
-    left = cells - cells.mean(0) - cells.mean(1, keepdims=True) + cells.mean()
-    return float((left**2).sum() / df / cells.size) if df else 0.0
+@dataclass(frozen=True)
+class Noise:
+    dfs: Sequence[float]
+    """Of seeds, clusters and repeats. 0 where there is no such term."""
+    parts: Sequence[Part]
+    se: float
+
+    @property
+    def is_known(self) -> bool:
+        return any(any(part.terms) or (part.room and part.unseen) for part in self.parts)
+
+    def reach(self, side: Side, alpha: float = ALPHA) -> float:
+        """How far the interval extends to one side."""
+        multipliers, total = Multipliers.at(alpha, *self.dfs), 0.0
+        for part in self.parts:
+            square = float(multipliers.square(part.terms))
+            if part.room:
+                ahead, behind = part.room[::-side]
+                by_seeds = multipliers.seeds * max(part.terms.seeds - part.terms.residual, 0) / square if square else 0
+                square = _score_reach(square, ahead, behind, multipliers.known * part.unseen, by_seeds) ** 2
+            total += square
+        return math.sqrt(total)
+
+    def p_value(self, distance: float, side: Side) -> float:
+        """The level at which the interval just reaches this far."""
+
+        def beyond(log_z: float) -> float:  # nearly a straight line, so few steps find its root
+            return math.log(self.reach(side, math.erfc(math.exp(log_z) / math.sqrt(2))) / distance + 1e-300)
+
+        least, most = (math.log(z) for z in _Z_RANGE)
+        if distance <= 0 or beyond(least) >= 0:
+            return 1.0
+        log_z = most if beyond(most) <= 0 else optimize.brentq(beyond, least, most, xtol=1e-8)
+        return math.erfc(math.exp(log_z) / math.sqrt(2))
 
 
-def half_width(parts: list[Term], alpha: float = 0.05) -> float:
-    """Each part at its own t quantile (Banerjee's rule), which stays valid with two or three seeds."""
-    return float(
-        np.sqrt(sum(special.stdtrit(part.df, 1 - alpha / 2) ** 2 * part.variance for part in parts if part.df))
-    )
+def _score_reach(square: float, ahead: float, behind: float, least_pull: float, by_seeds: float) -> float:
+    """Wilson's score interval, for any bounded mean: the variance is taken at the interval's end, not at the mean.
 
-
-def wilson(rate: float, half: float, clusters: int) -> tuple[float, float]:
-    """Wilson's interval, at the number of independent items that would give this half-width."""
-    z = special.ndtri(0.975)
-    n = z**2 * rate * (1 - rate) / half**2 if half > 1e-12 and 0 < rate < 1 else clusters
-    centre = (rate + z**2 / (2 * n)) / (1 + z**2 / n)
-    reach = z * np.sqrt(rate * (1 - rate) / n + z**2 / (4 * n**2)) / (1 + z**2 / n)
-    return max(0.0, min(rate, centre - reach)), min(1.0, max(rate, centre + reach))
+    `square` is the symmetric half-width, squared, and `by_seeds` is the share of it that seeds cause.
+    `pull` is z² / n in Wilson's formula.
+    """
+    if ahead <= 0:
+        return 0.0
+    skew = 1 + _SEED_SKEW * by_seeds * max(ahead - behind, 0) / (ahead + behind)
+    pull = max(skew * square / (ahead * behind) if behind > 0 else 0.0, least_pull)
+    slope = pull * ahead - square / ahead
+    root = math.sqrt(slope**2 + 4 * (1 + pull) * square)
+    return (slope + root) / (2 * (1 + pull)) if slope >= 0 else 2 * square / (root - slope)

@@ -47,6 +47,8 @@ class Slot:
     block: int | None = None
     judge: str | None = None
     judge_pass: int | None = None
+    items: int | None = None
+    """How many its block has."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,9 @@ class RunRecord:
     objective: str | None
     candidates: list[CandidateRecord]
     metrics: list[MetricRecord]
+    composites: dict[str, dict[str, Any]]
+    clusters: dict[str, int]
+    """How many each suite has, whatever its `limit`."""
     notes: list[str]
     settings: dict[str, dict[str, Any]]
     """The keyed settings of units, by digest, under their dotted config keys."""

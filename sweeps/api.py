@@ -1,0 +1,38 @@
+"""The functions that `import sweeps` offers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from sweeps.stats import Analysis, Compare, Question, analyze_panel, panel_of_frame
+
+
+def analyze(
+    scores: pd.DataFrame,
+    *,
+    baseline: str | None = None,
+    compare: Compare | None = None,
+    by: str | Sequence[str] = (),
+    fixed_items: bool = False,
+    better: Mapping[str, str] | None = None,
+    ranges: Mapping[str, tuple[float | None, float | None]] | None = None,
+    composites: Mapping[str, Mapping[str, Any]] | None = None,
+) -> Analysis:
+    """Estimates and comparisons from a long table of scores. Bad input raises `sweeps.core.InputError`.
+
+    Args:
+        scores: The columns `candidate`, `metric` and `value`, and any of `seed`, `item`, `cluster`, `generation`,
+            `judge_pass`, `step`, `suite`, `judge` and `context`. Any other column is a factor.
+        baseline: The candidate that others are compared with. Default: the one called `base`.
+        compare: With the `baseline`, with the `best`, or `all` pairs.
+        by: Factors to slice by.
+        fixed_items: Give intervals for exactly these items.
+        better: A metric's good direction, as in `{"asr": "lower"}`.
+        ranges: A metric's range, with None for an open end. Default: 0 to 1 if every value is, and otherwise open.
+        composites: By name, as in a config.
+    """
+    question = Question(compare, [by] if isinstance(by, str) else by, fixed_items)
+    return analyze_panel(
+        panel_of_frame(scores, question, baseline=baseline, better=better, ranges=ranges, composites=composites)
+    )

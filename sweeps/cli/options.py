@@ -1,0 +1,29 @@
+"""The arguments and options that several subcommands share."""
+
+from typing import Annotated, Literal
+
+import typer
+
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="experiment=NAME [KEY=VALUE]... [out=DIR]", help="Hydra overrides. KEY=A,B makes a grid."),
+]
+Directory = Annotated[str, typer.Argument(metavar="DIR", help="A results folder.")]
+ReportFormat = Annotated[Literal["terminal", "md", "json"], typer.Option("--format")]
+ProgressFormat = Annotated[Literal["terminal", "json"], typer.Option("--format")]
+
+Compare = Annotated[
+    Literal["baseline", "best", "all"] | None,
+    typer.Option(help="Compare each candidate with the baseline, with the best, or with all others."),
+]
+By = Annotated[list[str] | None, typer.Option(metavar="FACTOR", help="Also give each level of this factor apart.")]
+FixedItems = Annotated[bool, typer.Option("--fixed-items", help="Ask about exactly these items, not their source.")]
+Against = Annotated[str | None, typer.Option(metavar="FILE", help="A published table: is it reproduced?")]
+
+Baseline = Annotated[str | None, typer.Option(metavar="CANDIDATE", help="Default: the one called base.")]
+Lower = Annotated[list[str] | None, typer.Option("--lower-is-better", metavar="METRIC")]
+Higher = Annotated[list[str] | None, typer.Option("--higher-is-better", metavar="METRIC")]
+Ranges = Annotated[
+    list[str] | None,
+    typer.Option("--range", metavar="METRIC=LOW:HIGH", help="An end may be empty. Default: 0:1 if all values are."),
+]

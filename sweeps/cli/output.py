@@ -1,0 +1,56 @@
+"""Results go to stdout; progress, warnings and errors go to stderr."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING
+
+import typer
+
+if TYPE_CHECKING:
+    from sweeps.cli.console import Terminal
+    from sweeps.report import Document
+    from sweeps.report.progress import Progress
+
+INCOMPLETE, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+@contextmanager
+def messages(if_stopped: str = "Stopped.") -> Iterator["Terminal"]:
+    """Turns our errors into a message and an exit status, and keeps whatever libraries print off stdout."""
+    from sweeps.cli.console import Terminal
+    from sweeps.core.errors import InputError, SweepsError
+
+    terminal = Terminal()
+    try:
+        with redirect_stdout(sys.stderr), terminal:
+            yield terminal
+    except SweepsError as error:
+        terminal.error(str(error))
+        raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else INCOMPLETE) from None
+    except KeyboardInterrupt:
+        terminal.note(if_stopped)
+        raise typer.Exit(INTERRUPTED) from None
+
+
+def print_document(document: "Document", form: str) -> None:
+    from sweeps.cli.console import Terminal, show
+    from sweeps.report.formats import to_json, to_markdown, to_terminal
+
+    if form == "terminal":
+        show(to_terminal(document))
+        return
+    sys.stdout.write(to_json(document) if form == "json" else to_markdown(document))
+    terminal = Terminal()
+    for warning in document.warnings + document.gaps:
+        terminal.warning(warning)
+
+
+def print_progress(progress: "Progress", form: str) -> None:
+    from sweeps.cli.console import show
+
+    if form == "terminal":
+        show(progress.to_terminal())
+    else:
+        print(json.dumps(progress.to_dict(), indent=2))

@@ -1,0 +1,82 @@
+"""Scores made elsewhere: what can be read off a bare table, and what its owner may add."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, get_args
+
+import pandas as pd
+from pydantic import TypeAdapter, ValidationError
+
+from sweeps.core import InputError, Metric
+from sweeps.core.errors import suggest
+from sweeps.core.records import BASE
+from sweeps.stats.columns import natural_order
+from sweeps.stats.composites import Composite
+from sweeps.stats.design import Compare, Design, Question
+from sweeps.stats.panel import Panel
+from sweeps.stats.table import ScoreTable
+
+_LOWER_BY_NAME = {"asr", "error", "error_rate", "loss", "over_refusal", "perplexity"}
+_COMPOSITES: TypeAdapter[dict[str, Composite]] = TypeAdapter(dict[str, Composite])
+
+
+def panel_of_frame(
+    frame: pd.DataFrame,
+    question: Question,
+    *,
+    baseline: str | None = None,
+    better: Mapping[str, str] | None = None,
+    ranges: Mapping[str, tuple[float | None, float | None]] | None = None,
+    composites: Mapping[str, Any] | None = None,
+    source: str = "the table",
+) -> Panel:
+    better, ranges = better or {}, ranges or {}
+    if question.compare not in (None, *get_args(Compare)):
+        raise InputError(f"compare is {question.compare!r}. {suggest(str(question.compare), get_args(Compare))}")
+
+    def declare(suite: str | None, name: str, least: float, most: float) -> Metric:
+        direction = better.get(name, "lower" if name.lower().replace("-", "_") in _LOWER_BY_NAME else "higher")
+        low, high = ranges.get(name, (0, 1) if least >= 0 and most <= 1 else (None, None))
+        if direction not in ("higher", "lower"):
+            raise InputError(f"{name} must be better when higher or when lower, not {direction!r}.")
+        if low is not None and high is not None and not low < high:
+            raise InputError(f"the range of {name} must go from low to high, not from {low} to {high}.")
+        return Metric(name, "lower" if direction == "lower" else "higher", low, high)
+
+    table = ScoreTable(frame, declare, source)
+    metrics = {of.metric.name: None for of in table.rows}
+    for name in (*better, *ranges):
+        if name not in metrics:
+            raise InputError(f"{source} has no metric called {name}. {suggest(name, metrics)}")
+    return Panel(table, _design(table, baseline, parse_composites(composites or {})), question)
+
+
+def parse_composites(given: Mapping[str, Any]) -> dict[str, Composite]:
+    try:
+        return _COMPOSITES.validate_python(given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+    key = ".".join(["composites", *map(str, problem["loc"][:1] + problem["loc"][2:])])
+    if problem["type"].startswith("union_tag"):
+        raise InputError(f"{key}.kind must be harmonic, net_improvement or weighted_sum.")
+    raise InputError(f"{key}: {problem['msg'][0].lower()}{problem['msg'][1:]}.")
+
+
+def _design(table: ScoreTable, baseline: str | None, composites: dict[str, Composite]) -> Design:
+    settings = table.settings()
+    if baseline is not None and baseline not in settings:
+        raise InputError(f"{table.source} has no candidate called {baseline}. {suggest(baseline, settings)}")
+    untrained = [name for name in settings if name.lower().partition(",")[0] == BASE]
+    baseline = baseline or next((name for name in untrained if name.lower() == BASE), None)
+    for name in settings:
+        settings[name] = {} if name in untrained else _named_settings(name) | settings[name]
+    names: Sequence[str] = sorted(
+        settings, key=lambda name: (name != baseline, [natural_order(level) for level in settings[name].values()])
+    )
+    baselines = {name: baseline for name in names if name != baseline} if baseline else {}
+    return Design(names, baselines, frozenset(untrained), settings=settings, composites=composites)
+
+
+def _named_settings(candidate: str) -> dict[str, str]:
+    """Those of a name such as `lr=1e-4,rank=8`. A part without a setting, as in `A,lr=1e-4`, is the `name`."""
+    parts = [part.rpartition("=") for part in candidate.split(",")]
+    return {key.strip() or "name": level.strip() for key, _, level in parts} if "=" in candidate else {}

@@ -1,0 +1,184 @@
+"""Every candidate's cells of every measurand, from which any quantity can be had."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+
+from sweeps.core import InputError, Metric
+from sweeps.core.errors import some, suggest
+from sweeps.stats.cells import Cells
+from sweeps.stats.composites import Composite, NetImprovement
+from sweeps.stats.design import Design, Question
+from sweeps.stats.quantities import Mean, Quantity
+from sweeps.stats.results import Measurand
+from sweeps.stats.spread import Spread
+from sweeps.stats.table import Rows, ScoreTable
+
+_MAX_SLICES = 1000
+
+
+class NoCommonItemsError(InputError):
+    """Candidates that cannot be paired."""
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One candidate's scores of one measurand. Without cells, they are all missing."""
+
+    cells: Cells | None
+    mean: Mean | None
+    missing: int
+
+
+class Panel:
+    def __init__(self, table: ScoreTable, design: Design, question: Question) -> None:
+        self.design, self.question, self.notes = design, question, table.notes
+        place = {pair: index for index, pair in enumerate(design.metrics)}
+        whole = sorted(table.rows.items(), key=lambda pair: place.get((pair[0].suite, pair[0].metric.name), len(place)))
+        self.scored = {of: self._score(of, rows) for of, rows in whole}
+        self._composites: dict[Measurand, tuple[Composite, dict[str, Measurand]]] = {}
+        for name, composite in design.composites.items():
+            self._add_composite(name, composite, [of for of, _ in whole])
+        self.measurands = [*self.scored, *self._composites]
+        for factor in dict.fromkeys(question.by):
+            for count, (of, rows) in enumerate(table.slices(factor)):
+                if count == _MAX_SLICES:
+                    raise InputError(f"{factor} gives more than {_MAX_SLICES:,} slices. Slice by a coarser factor.")
+                self.scored[of] = self._score(of, rows)
+                self.measurands.append(of)
+
+    def candidates(self, of: Measurand) -> list[str]:
+        """Those that have rows for it. A net improvement is no measure of the baseline itself."""
+        if of in self.scored:
+            return list(self.scored[of])
+        composite, inputs = self._composites[of]
+        names = [name for name in self.design.candidates if all(name in self.scored[one] for one in inputs.values())]
+        return [name for name in names if name in self.design.baselines or not isinstance(composite, NetImprovement)]
+
+    def inputs(self, of: Measurand, candidate: str) -> list[Scored]:
+        """The scores that a candidate's value is made from."""
+        return list(filter(None, (self._find(one, candidate) for one in self._inputs_of(of).values())))
+
+    def is_gain(self, of: Measurand) -> bool:
+        """Whether it is already a difference from the baseline."""
+        return of in self._composites and isinstance(self._composites[of][0], NetImprovement)
+
+    def quantity(self, of: Measurand, name: str) -> Quantity | None:
+        found = self.quantities(of, [name])
+        return found[0] if found else None
+
+    def quantities(self, of: Measurand, names: Sequence[str]) -> list[Quantity] | None:
+        """Each candidate's value on the items that they all have. None if one of them has no score."""
+        inputs = self._inputs_of(of)
+        baseline = {name: self.design.baselines.get(name, name) if self.is_gain(of) else name for name in names}
+        means = {}
+        for reference, one in inputs.items():
+            if (paired := self._paired(one, list(dict.fromkeys([*names, *baseline.values()])))) is None:
+                return None
+            means[reference] = {name: Quantity.of(mean) for name, mean in paired.items()}
+        if of not in self._composites:
+            return [means[""][name] for name in names]
+        composite, metrics = self._composites[of][0], {reference: one.metric for reference, one in inputs.items()}
+
+        def value(name: str) -> Quantity:
+            own, base = ({reference: means[reference][who] for reference in inputs} for who in (name, baseline[name]))
+            if self.is_gain(of) and baseline[name] == name:
+                return Quantity(0.0, {}, {}, (0, 0))
+            return replace(composite.quantity(own, base, metrics), bounds=of.metric.bounds)
+
+        return [value(name) for name in names]
+
+    def _inputs_of(self, of: Measurand) -> Mapping[str, Measurand]:
+        return self._composites[of][1] if of in self._composites else {"": of}
+
+    def _find(self, of: Measurand, candidate: str) -> Scored | None:
+        """A model without steps, such as `base`, stands at every step."""
+        return self.scored[of].get(candidate) or self.scored.get(replace(of, step=None), {}).get(candidate)
+
+    def _paired(self, of: Measurand, names: list[str]) -> dict[str, Mean] | None:
+        found = {}
+        for name in names:
+            scored = self._find(of, name)
+            if not (scored and scored.cells and scored.mean):
+                return None
+            found[name] = scored.cells, scored.mean
+        shared = reduce(
+            lambda first, second: first if np.array_equal(first, second) else np.intersect1d(first, second, True),
+            (cells.items for cells, _ in found.values()),
+        )
+        if not len(shared):
+            raise NoCommonItemsError(
+                f"{some(names, 4).replace(', ', ' and ', len(names) == 2)} have no items in common for {of}, "
+                "so they cannot be compared. Comparisons pair scores by item, within its cluster."
+            )
+        return {
+            name: mean if len(shared) == len(cells.items) else replace(mean, spread=Spread.of(cells.on(shared)))
+            for name, (cells, mean) in found.items()
+        }
+
+    def _score(self, of: Measurand, by_candidate: Mapping[str, Rows]) -> dict[str, Scored]:
+        scored = {}
+        for name in filter(by_candidate.__contains__, self.design.candidates):
+            rows = by_candidate[name]
+            cells, mean, absent = Cells.of(rows), None, np.isnan(rows.value)
+            if cells:
+                ends = _possible(of.metric, by_candidate.values()) if absent.any() else []
+                filled = filter(
+                    None, (Cells.of(replace(rows, value=np.where(absent, end, rows.value))) for end in ends)
+                )
+                down, up = [one.fit.mean - cells.fit.mean for one in filled] or [0.0, 0.0]
+                mean = Mean(name, of, Spread.of(cells), self.question.fixed_items, (min(down, 0), max(up, 0)))
+            scored[name] = Scored(cells, mean, int(absent.sum()))
+        return scored
+
+    def _add_composite(self, name: str, composite: Composite, measured: list[Measurand]) -> None:
+        """One measurand for each judge, step and context under which all of its inputs were measured."""
+        if isinstance(composite, NetImprovement) and not self.design.baselines:
+            raise InputError(f"composites.{name}: a net improvement needs a baseline, and there is none.")
+        pairs = list(dict.fromkeys((of.suite, of.metric.name) for of in measured))
+        known = [*self.design.metrics, *(pair for pair in pairs if pair not in self.design.metrics)]
+        wanted = resolve_inputs(name, composite, known)
+        options = {r: [of for of in measured if (of.suite, of.metric.name) == pair] for r, pair in wanted.items()}
+        conditions = dict.fromkeys((of.judge, of.step, of.context) for found in options.values() for of in found)
+        for judge, step, context in conditions:
+            inputs = {
+                reference: of
+                for reference, found in options.items()
+                for of in found
+                if of.step == step and of.judge in (judge, None) and of.context in (context, None)
+            }
+            if len(inputs) == len(options):
+                metric = composite.metric(name, {reference: of.metric for reference, of in inputs.items()})
+                self._composites[Measurand(metric, None, judge, step, context)] = composite, inputs
+
+
+def resolve_inputs(
+    name: str, composite: Composite, metrics: Sequence[tuple[str | None, str]]
+) -> dict[str, tuple[str | None, str]]:
+    """The suite and metric that each of a composite's references stands for."""
+    if name in (metric for _, metric in metrics):
+        raise InputError(f"composites.{name}: a metric already has this name.")
+    return {reference: resolve_metric(reference, metrics, f"composites.{name}") for reference in composite.inputs}
+
+
+def resolve_metric(reference: str, metrics: Sequence[tuple[str | None, str]], owner: str) -> tuple[str | None, str]:
+    """`name`, or `suite.name` where several suites give that metric."""
+    found = [(suite, name) for suite, name in metrics if reference in (name, f"{suite}.{name}")]
+    if not found:
+        raise InputError(f"{owner}: {reference} is not a metric. {suggest(reference, {n: 0 for _, n in metrics})}")
+    if len(found) > 1:
+        raise InputError(
+            f"{owner}: several suites give {reference}. Name one of: {some(f'{s}.{n}' for s, n in found)}."
+        )
+    return found[0]
+
+
+def _possible(metric: Metric, rows: Iterable[Rows]) -> list[float]:
+    """The ends of the metric's range. Where it has none, the most extreme value that any candidate got."""
+    if metric.low is not None and metric.high is not None:
+        return [metric.low, metric.high]
+    values = np.concatenate([own.value for own in rows])
+    low, high = metric.bounds
+    return [low if np.isfinite(low) else np.nanmin(values), high if np.isfinite(high) else np.nanmax(values)]

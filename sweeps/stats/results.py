@@ -1,0 +1,116 @@
+"""What an analysis finds."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from sweeps.core import Metric
+
+SOURCES = ("seed", "cluster", "item", "seed_x_cluster", "seed_x_item", "generation", "judge")
+"""Where noise comes from."""
+
+Verdict = Literal["better", "worse", "cannot tell"]
+
+
+@dataclass(frozen=True)
+class Measurand:
+    """What was measured. Scores of different measurands are never pooled."""
+
+    metric: Metric
+    suite: str | None = None
+    judge: str | None = None
+    step: int | str | None = None
+    context: str | None = None
+    slice: tuple[str, str] | None = None
+    """A factor and one of its levels."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"metric": self.metric.name, "slice": self.slice and dict([self.slice])}
+
+    def __str__(self) -> str:
+        details = [f"{name} {value}" for name in ("step", "context") if (value := getattr(self, name)) is not None]
+        details += ["=".join(self.slice)] if self.slice else []
+        return ", ".join([self.metric.name + (f" on {self.suite}" if self.suite else ""), *details])
+
+
+@dataclass(frozen=True)
+class Finding:
+    of: Measurand
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "of"} | self.of.to_dict()
+
+
+@dataclass(frozen=True)
+class Estimate(Finding):
+    candidate: str
+    mean: float | None = None
+    se: float | None = None
+    low: float | None = None
+    high: float | None = None
+    missing: int = 0
+    missing_range: list[float] | None = None
+    """The mean if every missing value were as low as it can be, and as high."""
+    components: dict[str, float | None] = field(default_factory=lambda: dict.fromkeys(SOURCES))
+    """The variance that each source adds to one observation. None where the design cannot separate it."""
+    shares: dict[str, float | None] = field(default_factory=lambda: dict.fromkeys(SOURCES))
+    """Each source's share of the mean's variance."""
+    unmeasured: list[str] = field(default_factory=list)
+    """The sources that have one level, and whose noise the interval therefore leaves out."""
+    seeds: int = 0
+    items: int = 0
+    near_best: bool = False
+    """It has the best mean, or cannot be told from the candidate that has."""
+
+
+@dataclass(frozen=True)
+class Difference(Finding):
+    diff: float
+    se: float | None
+    low: float | None
+    high: float | None
+    p: float | None
+    p_adjusted: float | None
+    verdict: Verdict
+    resolvable: float | None
+    """The smallest difference that, with this much noise, would not have been called "cannot tell"."""
+    missing_range: list[float] | None
+
+
+@dataclass(frozen=True)
+class Comparison(Difference):
+    """Candidate `a` minus candidate `b`, on the items that both have."""
+
+    a: str
+    b: str
+
+
+@dataclass(frozen=True)
+class Effect(Difference):
+    """One level of a swept setting minus another, averaged over the other settings."""
+
+    setting: str
+    level: str
+    against: str
+    pairs: int
+    """How many pairs of candidates differ in just that."""
+
+
+@dataclass(frozen=True)
+class Analysis:
+    estimates: list[Estimate]
+    comparisons: list[Comparison]
+    effects: list[Effect]
+    warnings: list[str]
+    """What could change a conclusion."""
+    notes: list[str]
+    """What the intervals do not cover."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, ready for JSON."""
+        return {
+            "estimates": [estimate.to_dict() for estimate in self.estimates],
+            "comparisons": [comparison.to_dict() for comparison in self.comparisons],
+            "effects": [effect.to_dict() for effect in self.effects],
+            "warnings": self.warnings,
+            "notes": self.notes,
+        }

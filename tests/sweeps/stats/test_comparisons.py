@@ -1,0 +1,151 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+import sweeps
+from sweeps.stats.differences import holm
+
+
+def test_one_seed_each_gives_the_paired_t_test(table, rng):
+    items = rng.normal(0, 10, 30)
+    base, tuned = items + rng.normal(size=30), items + rng.normal(0.5, size=30)
+    [found] = sweeps.analyze(table(base=[base], A=[tuned])).comparisons
+    expected = stats.ttest_rel(tuned, base)
+    assert (found.p, found.low, found.high) == pytest.approx((expected.pvalue, *expected.confidence_interval()))
+
+
+def test_only_the_items_that_both_have_are_compared(table):
+    frame = table(base=[[1, 2, 3, 100]], A=[[2, 3, 5, np.nan]]).dropna()
+    assert sweeps.analyze(frame).comparisons[0].diff == pytest.approx(4 / 3)
+
+
+def test_seeds_are_not_paired_between_candidates(table, rng):
+    seeds = np.array([[0], [5], [10]]) + rng.normal(0, 0.1, (3, 50))
+    assert sweeps.analyze(table(A=seeds, B=seeds + 1)).comparisons[0].verdict == "cannot tell"
+
+
+def test_holm_s_method_on_a_worked_example():
+    assert holm([0.01, 0.04, None, 0.03, 0.005], 4) == pytest.approx([0.03, 0.06, None, 0.06, 0.02])
+
+
+@pytest.mark.parametrize(
+    ("metric", "better", "verdict"),
+    [("score", {}, "better"), ("asr", {}, "worse"), ("score", {"score": "lower"}, "worse")],
+)
+def test_the_verdict_follows_the_metric_s_direction(table, metric, better, verdict):
+    frame = table(metric, base=np.zeros((1, 20)), A=np.ones((3, 20)))
+    [found] = sweeps.analyze(frame, better=better).comparisons
+    assert (found.verdict, found.high) == (verdict, 1)
+    assert 0.7 < found.low < 0.9
+
+
+def test_resolvable_is_where_cannot_tell_ends(table, rng):
+    scores = {name: rng.normal(size=(4, 50)) for name in ("base", "A", "B")}
+    first = sweeps.analyze(table(**scores)).comparisons[0]
+    assert (first.a, first.verdict) == ("A", "cannot tell")
+    for factor, verdict in ((0.99, "cannot tell"), (1.01, "better")):
+        moved = scores | {"A": scores["A"] - first.diff + factor * first.resolvable}
+        assert sweeps.analyze(table(**moved)).comparisons[0].verdict == verdict
+
+
+@pytest.mark.parametrize(("compare", "pairs"), [("baseline", 3), ("best", 3), ("all", 6)])
+def test_every_candidate_that_cannot_be_told_from_the_best_is_marked(table, rng, compare, pairs):
+    levels = {"base": 0, "good": 5, "also": 4.99, "poor": 2}
+    analysis = sweeps.analyze(table(**{n: rng.normal(v, size=(5, 80)) for n, v in levels.items()}), compare=compare)
+    assert {one.candidate for one in analysis.estimates if one.near_best} == {"good", "also"}
+    assert len(analysis.comparisons) == pairs
+
+
+def test_comparisons_with_the_best_pay_for_having_chosen_it(table, rng):
+    comparisons = sweeps.analyze(
+        table(**{n: rng.normal(size=(1, 50)) + (n == "A") for n in "ABCDE"}), compare="best"
+    ).comparisons
+    least = min(comparisons, key=lambda one: one.p)
+    assert least.p_adjusted == pytest.approx(10 * least.p)
+
+
+def test_a_base_without_steps_is_compared_at_every_step(table):
+    steps = [table(A=[[step, step + 2]]).assign(step=step) for step in (1, 2)]
+    comparisons = sweeps.analyze(pd.concat([table(base=[[0, 2]]), *steps])).comparisons
+    assert [(one.of.step, one.diff) for one in comparisons] == [(1, 1), (2, 2)]
+
+
+def test_main_effects_use_only_candidates_that_are_alike_in_all_else(table, rng):
+    points = [(lr, rank) for lr in ("3e-5", "1e-4") for rank in (4, 8, 16)][:-1]
+    scores = {f"lr={lr},rank={rank}": rng.normal(2 * (lr == "1e-4") + rank, 0.1, (3, 40)) for lr, rank in points}
+    found = [
+        (e.setting, e.against, e.level, e.pairs, round(e.diff, 1), e.verdict)
+        for e in sweeps.analyze(table(**scores)).effects
+    ]
+    assert found == [
+        ("lr", "3e-5", "1e-4", 2, 2, "better"),
+        ("rank", "4", "8", 2, 4, "better"),
+        ("rank", "4", "16", 1, 12, "better"),
+    ]
+
+
+def test_a_column_that_is_constant_within_candidates_is_a_setting(table):
+    frame = table(A=[[2, 3, 4]], B=[[4, 6, 8]])
+    [effect] = sweeps.analyze(frame.assign(rank=frame["candidate"].map({"A": 4, "B": 8}))).effects
+    assert (effect.setting, effect.level, effect.diff) == ("rank", "8", 3)
+
+
+@pytest.mark.parametrize(("lost", "warned"), [(1, False), (60, True)])
+def test_missing_values_are_counted_and_warned_of_once_they_could_change_a_conclusion(table, lost, warned):
+    tuned = (np.arange(200) % 5 < 3).astype(float)
+    tuned[:lost] = np.nan
+    analysis = sweeps.analyze(table(base=[np.arange(200) % 5 < 2], A=[tuned]))
+    estimate = analysis.estimates[1]
+    assert (estimate.missing, analysis.comparisons[0].verdict) == (lost, "better")
+    assert estimate.missing_range == pytest.approx([np.nansum(tuned) / 200, (np.nansum(tuned) + lost) / 200])
+    assert any('from "better" to "cannot tell"' in warning for warning in analysis.warnings) is warned
+    assert bool(analysis.warnings) is warned
+
+
+def test_a_candidate_whose_values_are_all_missing_has_no_mean(table):
+    analysis = sweeps.analyze(table(base=[[0, 1]], A=[[np.nan, np.nan]]))
+    assert (analysis.estimates[1].mean, analysis.comparisons) == (None, [])
+    assert analysis.warnings == ["A lacks 2 values of score, and has no other."]
+
+
+@st.composite
+def score_arrays(draw):
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    items, missing, binary = draw(st.integers(2, 12)), draw(st.sampled_from([0, 0.3])), draw(st.booleans())
+    arrays = {}
+    for name in "AB":
+        shape = (draw(st.integers(1, 4)), items, draw(st.integers(1, 2)), draw(st.integers(1, 2)))
+        values = (rng.random(shape) < 0.3) * 1.0 if binary else rng.normal(3, size=shape)
+        values[:, 1:][rng.random(shape)[:, 1:] < missing] = np.nan
+        arrays[name] = values
+    return arrays
+
+
+@given(score_arrays(), st.booleans())
+def test_row_order_and_labels_change_nothing(table, arrays, fixed_items):
+    frame = table(**arrays)
+    frame["cluster"] = frame["item"] // 3
+    expected = sweeps.analyze(frame, fixed_items=fixed_items).to_dict()
+    assert sweeps.analyze(frame.sample(frac=1, random_state=0), fixed_items=fixed_items).to_dict() == expected
+
+    levels = ["seed", "item", "cluster", "generation", "judge_pass"]
+    renamed = frame.assign(**{name: frame[name].map(lambda n: f"x{(7 * n + 5) % 13}") for name in levels})
+    found = sweeps.analyze(renamed, fixed_items=fixed_items).to_dict()
+    for kind, names in (
+        ("estimates", ["mean", "se", "low", "high", "components"]),
+        ("comparisons", ["diff", "low", "p"]),
+    ):
+        for ours, theirs in zip(found[kind], expected[kind], strict=True):
+            assert [ours[name] for name in names] == [pytest.approx(theirs[name], abs=1e-6) for name in names]
+
+
+@given(score_arrays())
+def test_swapping_a_comparison_flips_its_sign(table, arrays):
+    one, other = (sweeps.analyze(table(**arrays), baseline=name).comparisons[0] for name in "AB")
+    assert (one.diff, one.p) == pytest.approx((-other.diff, other.p))
+    if one.low is not None:
+        assert (one.low, one.high) == pytest.approx((-other.high, -other.low))
+        assert (one.p < 0.05) == (not one.low <= 0 <= one.high)
