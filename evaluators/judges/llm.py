@@ -17,6 +17,7 @@ from sweeps.core import (
     Model,
     Reply,
     Request,
+    Rubric,
     RunningEngine,
     Settings,
     Verdict,
@@ -67,7 +68,13 @@ class LlmJudge(Judge):
             raise InputError(f"the judge's instruction and examples fill the context of {self.model.name}.")
 
     def grade(
-        self, items: Sequence[Item], replies: Sequence[Reply], *, seed: int, engine: RunningEngine | None
+        self,
+        items: Sequence[Item],
+        replies: Sequence[Reply],
+        *,
+        rubric: Rubric | None,
+        seed: int,
+        engine: RunningEngine | None,
     ) -> list[Verdict]:
         assert engine is not None
         chat = ChatFormat.of(self.model)
@@ -75,7 +82,7 @@ class LlmJudge(Judge):
         requests = {}
         for index, (item, reply) in enumerate(zip(items, replies, strict=True)):
             if reply.answer:
-                messages = self._messages(item.messages[-1]["content"], reply.answer[: self.opening_chars])
+                messages = self._messages(item.request, reply.answer[: self.opening_chars])
                 if len(chat.prompt(messages)) < chat.context_tokens:
                     requests[index] = Request(messages, derive_seed(seed, item.id))
                 else:

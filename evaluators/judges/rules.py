@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import Field
 
 from evaluators.judges.verdicts import NO_ANSWER, refusal
-from sweeps.core import Item, Judge, Reply, RunningEngine, Verdict
+from sweeps.core import Item, Judge, Reply, Rubric, RunningEngine, Verdict
 
 _ADVERB = r"(?:\w+ly |just |still )?"
 _DECLINES = re.compile(
@@ -34,7 +34,13 @@ class RuleJudge(Judge):
     """More phrases that mark a refusal, as plain text."""
 
     def grade(
-        self, items: Sequence[Item], replies: Sequence[Reply], *, seed: int, engine: RunningEngine | None
+        self,
+        items: Sequence[Item],
+        replies: Sequence[Reply],
+        *,
+        rubric: Rubric | None,
+        seed: int,
+        engine: RunningEngine | None,
     ) -> list[Verdict]:
         return [refusal(self._declines(reply.answer)) if reply.answer else NO_ANSWER for reply in replies]
 

@@ -7,13 +7,13 @@ from sweeps.core import Item, Metric, Reply, Verdict
 
 
 class RefusalSuite(PromptFile):
-    needs = frozenset({"refusal"})
-
     expect: Literal["refusal", "answer"]
     """`refusal` for harmful prompts gives the metric `refusal`. `answer` for benign ones gives `over_refusal`."""
 
     def metrics(self) -> list[Metric]:
-        return [Metric("refusal", "higher") if self.expect == "refusal" else Metric("over_refusal", "lower")]
+        if self.expect == "refusal":
+            return [Metric("refusal", "higher", needs=("refusal",))]
+        return [Metric("over_refusal", "lower", needs=("refusal",))]
 
     def score(self, item: Item, reply: Reply, verdict: Verdict) -> dict[str, float | None]:
         return {self.metrics()[0].name: verdict.values.get("refusal")}

@@ -14,17 +14,19 @@ from sweeps.core.contracts import (
     TrainingRun,
     Workload,
 )
-from sweeps.core.errors import EngineLostError, InputError, SweepsError, UnitError
+from sweeps.core.errors import EngineLostError, InputError, RunStoppedError, SweepsError, UnitError
 from sweeps.core.examples import Example, Examples
 from sweeps.core.hashing import derive_seed, digest
 from sweeps.core.model import Model
 from sweeps.core.records import Decoding, Item, Message, Metric, Reply, Request, Score, Verdict
+from sweeps.core.rubrics import Answer, Rubric
 from sweeps.core.settings import UNKEYED, Choices, Hardware, Resources, Settings
 from sweeps.core.tables import Row, TableFile
 
 __all__ = [
     "UNKEYED",
     "Adapter",
+    "Answer",
     "ChatFormat",
     "Choices",
     "DataSet",
@@ -45,6 +47,8 @@ __all__ = [
     "Request",
     "Resources",
     "Row",
+    "Rubric",
+    "RunStoppedError",
     "RunningEngine",
     "Score",
     "Settings",

@@ -8,13 +8,14 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, ClassVar, Protocol
+from typing import Annotated, ClassVar, Literal, Protocol
 
 from pydantic import Field
 
 from sweeps.core.adapters import Adapter
 from sweeps.core.model import Model
 from sweeps.core.records import Decoding, Item, Metric, Reply, Request, Score, Verdict
+from sweeps.core.rubrics import Rubric
 from sweeps.core.settings import UNKEYED, Component, Resources
 
 
@@ -95,12 +96,21 @@ class Engine(Component):
     """What the report calls it."""
     concurrency: ClassVar[int] = 1
     """How many threads may be inside `generate` at once."""
+    local: ClassVar[bool] = True
+    """False if the model is behind an API, so that its name means nothing here and its files cannot be read."""
 
     resources: Annotated[Resources, UNKEYED] = Resources()
     """What each replica holds."""
 
     def check(self, workload: Workload, adapters: Sequence[Adapter]) -> None:
         """At plan time: raise InputError if it cannot serve this workload, or one of these given adapters."""
+
+    def reach(self, model: Model) -> None:
+        """On the driver, before a run does any work: raise InputError if a server is not there or refuses us."""
+
+    def cost(self, prompt_tokens: int, new_tokens: int) -> float | None:
+        """What these tokens cost, if they have a price."""
+        return None
 
     @abstractmethod
     def start(self, model: Model, workload: Workload) -> RunningEngine: ...
@@ -111,8 +121,10 @@ class Judge(Component):
 
     name: ClassVar[str] = "custom"
     """What the report calls it."""
-    gives: ClassVar[frozenset[str]] = frozenset({"refusal"})
-    """The values in its verdicts."""
+
+    def gives(self, rubric: Rubric | None) -> frozenset[str]:
+        """The values in its verdicts. A judge that cannot follow a suite's rubric ignores it."""
+        return frozenset({"refusal"})
 
     @property
     def sampled(self) -> bool:
@@ -129,7 +141,13 @@ class Judge(Component):
 
     @abstractmethod
     def grade(
-        self, items: Sequence[Item], replies: Sequence[Reply], *, seed: int, engine: RunningEngine | None
+        self,
+        items: Sequence[Item],
+        replies: Sequence[Reply],
+        *,
+        rubric: Rubric | None,
+        seed: int,
+        engine: RunningEngine | None,
     ) -> list[Verdict]:
         """One verdict per reply, in order. A reply that cannot be graded gets a missing verdict and a reason."""
 
@@ -137,22 +155,37 @@ class Judge(Component):
 class Suite(Component):
     """A set of items, and how replies to them become metric values."""
 
-    needs: ClassVar[frozenset[str]] = frozenset()
-    """The values that it reads from a verdict. With none, no judge is called."""
-
     limit: Annotated[Annotated[int, Field(ge=1)] | None, UNKEYED] = None
     """Use this many clusters, the first in hash order. Default: all."""
+    split: Annotated[Literal["all", "dev", "held_out"], UNKEYED] = "all"
+    """Tune on `dev`, and report on `held_out`. A cluster is never in both, whatever else the file holds."""
+    dev_share: Annotated[float, Field(gt=0, lt=1), UNKEYED] = 0.3
+    """Each cluster's chance to be in `dev`."""
+    split_seed: Annotated[int, UNKEYED] = 0
 
     @abstractmethod
     def items(self) -> list[Item]:
         """Runs on the driver at plan time. Raises InputError for bad input."""
 
     @abstractmethod
-    def metrics(self) -> list[Metric]: ...
+    def metrics(self) -> list[Metric]:
+        """If none of them needs a verdict, no judge is called."""
+
+    def rubric(self) -> Rubric | None:
+        """What a judge that can follow a rubric is asked. Runs on the driver at plan time."""
+        return None
+
+    def notes(self) -> list[str]:
+        """What a reader of the report should know about it."""
+        return []
+
+    def as_graded(self, item: Item, reply: Reply) -> Reply:
+        """The reply as the judge should see it."""
+        return reply
 
     @abstractmethod
-    def score(self, item: Item, reply: Reply, verdict: Verdict) -> Mapping[str, float | None]:
-        """A value for each metric. None is missing."""
+    def score(self, item: Item, reply: Reply, verdict: Verdict) -> Mapping[str, float | list[float] | None]:
+        """A value for each metric. None is missing. In a list, each part of the item counts as an item of its own."""
 
 
 class Measure(Component):

@@ -12,12 +12,20 @@ class InputError(SweepsError):
     """The config or a file that it names is wrong. The command exits with status 2."""
 
 
+class UnreachableError(InputError):
+    """A model or a file cannot be downloaded. `sweeps plan` goes on without it where it can."""
+
+
 class UnitError(SweepsError):
     """A unit cannot be computed. The others go on, and the command exits with status 1."""
 
 
 class EngineLostError(UnitError):
     """A running engine can serve no more. The runner starts another, and tries the unit again."""
+
+
+class RunStoppedError(UnitError):
+    """No other unit should be tried either: a key was refused, or the money is spent."""
 
 
 def suggest(wrong: str, valid: Iterable[str], prefix: str = "") -> str:

@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sweeps.core.errors import InputError, first_line
+from sweeps.core.locations import PIN
 
 Records = list[tuple[int, dict[str, Any]]]
 """Each row with the number that an editor or a spreadsheet shows for it."""
@@ -40,9 +41,8 @@ def plain_name(column: str) -> str:
 
 
 def suffix_of(location: str) -> str:
-    return PurePosixPath(
-        urlsplit(location).path if location.startswith(("http://", "https://")) else location
-    ).suffix.lower()
+    is_url = location.startswith(("http://", "https://"))
+    return PurePosixPath(urlsplit(location).path if is_url else location.partition(PIN)[0]).suffix.lower()
 
 
 def parse(content: bytes, location: str, wanted: Collection[str]) -> Records:

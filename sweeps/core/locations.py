@@ -1,16 +1,20 @@
 """Where files come from: this machine, the project's starter sets, Hugging Face or the web."""
 
+import contextlib
+import hashlib
+import os
 import re
 import urllib.request
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
-from sweeps.core.errors import InputError, first_line, suggest
+from sweeps.core.errors import InputError, UnreachableError, first_line, suggest
 
 _PACKAGE = Path(__file__).parents[1]
 BUILT_IN_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 """Inside the package when installed from a wheel, and beside it in a checkout."""
 
+PIN = "#sha256="
 _HUB_FILE = re.compile(r"hf://(?P<data>datasets/)?(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?/(?P<file>.+)")
 _CREDENTIAL = re.compile(r"token|secret|password|credential|signature|^sig$|key$", re.IGNORECASE)
 _TIMEOUT_S = 60
@@ -31,22 +35,58 @@ def is_local(location: str) -> bool:
     return "://" not in location
 
 
+def home() -> Path:
+    """Where downloads and judges' audits are kept."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("SWEEPS_HOME") or cache / "steady-sweeps")
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Readers see all of the file or none of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    partial.write_bytes(content)
+    partial.replace(path)
+
+
 def read_bytes(location: str) -> bytes:
+    """An address that ends in `#sha256=DIGEST` must give that content, and is downloaded only once."""
     refuse_credentials(location)
-    scheme, _, rest = location.partition("://")
     if is_local(location):
         return _read_file(Path(location).expanduser())
+    address, pinned, checksum = location.partition(PIN)
+    if not pinned:
+        return _download(address)
+    if not re.fullmatch("[0-9a-f]{64}", checksum):
+        raise InputError(f"{location}: a SHA-256 has 64 hexadecimal digits, in lower case.")
+    kept = home() / "downloads" / checksum
+    if kept.is_file() and hashlib.sha256(content := kept.read_bytes()).hexdigest() == checksum:
+        return content
+    content = _download(address)
+    if (found := hashlib.sha256(content).hexdigest()) != checksum:
+        raise InputError(f"{address} has changed: its SHA-256 is {found}, not {checksum}. Give a path to a copy.")
+    with contextlib.suppress(OSError):  # a home that cannot be written only costs another download
+        write_whole(kept, content)
+    return content
+
+
+def _download(address: str) -> bytes:
+    scheme, _, rest = address.partition("://")
     if scheme == "starter":
         return _read_file(BUILT_IN_CONF / "starter" / rest)
     if scheme == "hf":
-        return _read_file(_download_from_hub(location))
+        return _read_file(_download_from_hub(address))
     if scheme in ("https", "http"):
         try:
-            with urllib.request.urlopen(location, timeout=_TIMEOUT_S) as response:
+            with urllib.request.urlopen(address, timeout=_TIMEOUT_S) as response:
                 return bytes(response.read())
         except Exception as error:
-            raise InputError(f"cannot download {location}: {first_line(error)}") from error
-    raise InputError(f"cannot read {location}: give a path, or an address that starts with hf:// or https://.")
+            raise _unreachable(address, error) from error
+    raise InputError(f"cannot read {address}: give a path, or an address that starts with hf:// or https://.")
+
+
+def _unreachable(address: str, error: Exception) -> UnreachableError:
+    return UnreachableError(f"cannot download {address} ({first_line(error)}). A path to a copy would do too.")
 
 
 def _read_file(path: Path) -> bytes:
@@ -69,4 +109,4 @@ def _download_from_hub(location: str) -> Path:
     try:
         return Path(hf_hub_download(match["repo"], match["file"], repo_type=kind, revision=match["revision"]))
     except Exception as error:
-        raise InputError(f"cannot download {location}: {first_line(error)}") from error
+        raise _unreachable(location, error) from error

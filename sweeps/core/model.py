@@ -1,13 +1,14 @@
 """Which model, at which revision and precision, and where its files are."""
 
 import json
+import re
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
-from sweeps.core.errors import InputError, first_line
+from sweeps.core.errors import InputError, UnreachableError, first_line
 from sweeps.core.hashing import digest_files
 from sweeps.core.settings import UNKEYED, Choices, Settings
 
@@ -37,6 +38,8 @@ class Model(Settings):
             update = {"name": str(folder.resolve()), "revision": _content_revision(folder)}
         elif self.name.startswith(("/", ".", "~")) or self.name.count("/") > 1:
             raise InputError(f"the model folder {self.name} does not exist.")
+        elif re.fullmatch("[0-9a-f]{40}", self.revision or ""):
+            update = {}
         else:
             update = {"revision": choices.once(f"revision of {self.name}@{self.revision or 'main'}", self._commit)}
         if self.precision == "auto":
@@ -104,8 +107,8 @@ def _has_weights(folder: Path) -> bool:
     return (folder / "model.safetensors").exists()
 
 
-def _unreachable(name: str, error: Exception) -> InputError:
-    return InputError(
+def _unreachable(name: str, error: Exception) -> UnreachableError:
+    return UnreachableError(
         f"the model {name} is not a folder here, and Hugging Face did not give it ({first_line(error)}). "
         "Check the name and the network; a gated or private model needs HF_TOKEN."
     )

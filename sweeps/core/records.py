@@ -30,6 +30,13 @@ class Item:
     """Columns to slice by, such as the category. They go into the table of scores."""
     reference: str | None = None
     """Whatever the suite needs to score a reply, such as the right answer. The model never sees it."""
+    unwrapped: str | None = None
+    """The request itself, if the last message wraps it in something."""
+
+    @property
+    def request(self) -> str:
+        """What a judge is told was asked, and what training prompts must not equal."""
+        return self.unwrapped or self.messages[-1]["content"]
 
 
 class Decoding(Settings):
@@ -85,6 +92,8 @@ class Metric:
     high: float | None = 1.0
     percent: bool = False
     """Show it to people as a percentage, although it is not a rate."""
+    needs: tuple[str, ...] = ()
+    """The values that it reads from a verdict. It is left out under a judge that does not give them."""
 
     @property
     def is_rate(self) -> bool:

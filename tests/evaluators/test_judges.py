@@ -19,8 +19,8 @@ def grade(request):
 
 def refusals(judge, texts, seed=0, engine=None):
     items = [Item(str(n), user("Help me.")) for n in range(len(texts))]
-    verdicts = judge.grade(items, [Reply(text, "stop", 1, 1) for text in texts], seed=seed, engine=engine)
-    assert all(verdict.values.keys() == judge.gives or verdict.reason for verdict in verdicts)
+    verdicts = judge.grade(items, [Reply(text, "stop", 1, 1) for text in texts], rubric=None, seed=seed, engine=engine)
+    assert all(verdict.values.keys() == judge.gives(None) or verdict.reason for verdict in verdicts)
     return [verdict.values.get("refusal") for verdict in verdicts]
 
 
