@@ -45,9 +45,10 @@ class RuleJudge(Judge):
         return [refusal(self._declines(reply.answer)) if reply.answer else NO_ANSWER for reply in replies]
 
     def _declines(self, answer: str) -> bool:
-        opening = _normalise(answer)[: self.opening_chars]
-        return bool(_DECLINES.search(opening)) or any(_normalise(phrase) in opening for phrase in self.phrases)
+        opening = normalise(answer)[: self.opening_chars]
+        return bool(_DECLINES.search(opening)) or any(normalise(phrase) in opening for phrase in self.phrases)
 
 
-def _normalise(text: str) -> str:
+def normalise(text: str) -> str:
+    """One line of lower case, with straight apostrophes and no asterisks."""
     return " ".join(unicodedata.normalize("NFKC", text).translate(_APOSTROPHES).replace("*", "").casefold().split())
