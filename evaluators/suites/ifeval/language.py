@@ -1,0 +1,66 @@
+"""Instructions about the language of a reply."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import field_validator
+
+from evaluators.suites.ifeval.instruction import Instruction, Text
+from sweeps.core.errors import suggest
+
+
+class InLanguage(Instruction):
+    language: Text
+    """A code that langdetect gives, such as `de` or `zh-cn`."""
+
+    @field_validator("language")
+    @classmethod
+    def _can_be_detected(cls, code: str) -> str:
+        if code not in _profiles():
+            raise ValueError(f"No such language can be detected. {suggest(code, _profiles())}")
+        return code
+
+    def followed_by(self, text: str) -> bool:
+        return _is_in(self.language, text)
+
+
+class UpperCaseEnglish(Instruction):
+    def followed_by(self, text: str) -> bool:
+        return text.isupper() and _is_in("en", text)
+
+
+class LowerCaseEnglish(Instruction):
+    def followed_by(self, text: str) -> bool:
+        return text.islower() and _is_in("en", text)
+
+
+def _is_in(language: str, text: str) -> bool:
+    """Text with no trace of any language, such as a number, passes, as it does in the authors' code."""
+    from langdetect import LangDetectException
+
+    detector = _detector_factory().create()
+    detector.append(text)
+    try:
+        return bool(detector.detect() == language)
+    except LangDetectException:
+        return True
+
+
+@cache
+def _profiles() -> dict[str, Path]:
+    """Sorted, because the order in which a folder is listed differs between machines, and would break ties."""
+    from langdetect.detector_factory import PROFILES_DIRECTORY
+
+    return {path.name: path for path in sorted(Path(PROFILES_DIRECTORY).glob("[a-z]*"))}
+
+
+@cache
+def _detector_factory() -> Any:
+    """Our own, because seeding the one behind `langdetect.detect` would seed it for the whole process."""
+    from langdetect import DetectorFactory
+
+    factory = DetectorFactory()
+    factory.load_json_profile([path.read_text(encoding="utf-8") for path in _profiles().values()])
+    factory.set_seed(0)
+    return factory

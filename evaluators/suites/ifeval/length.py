@@ -1,0 +1,59 @@
+"""Instructions about how many words, sentences or paragraphs a reply has."""
+
+import re
+from typing import Self
+
+from pydantic import model_validator
+
+from evaluators.suites.ifeval.instruction import Count, Instruction, Relation, Text, meets
+from evaluators.suites.ifeval.splitting import parts_between, sentences
+
+
+class WordCount(Instruction):
+    """A word is a run of letters and digits, so `don't` is two."""
+
+    relation: Relation
+    num_words: Count
+
+    def followed_by(self, text: str) -> bool:
+        return meets(len(re.findall(r"\w+", text)), self.relation, self.num_words)
+
+
+class SentenceCount(Instruction):
+    relation: Relation
+    num_sentences: Count
+
+    def followed_by(self, text: str) -> bool:
+        return meets(len(sentences(text)), self.relation, self.num_sentences)
+
+
+class ParagraphCount(Instruction):
+    """Exactly this many paragraphs, with `***` between them."""
+
+    num_paragraphs: Count
+
+    def followed_by(self, text: str) -> bool:
+        paragraphs = parts_between("***", text)
+        return len(paragraphs) == self.num_paragraphs and all(paragraphs)
+
+
+class ParagraphOpening(Instruction):
+    """Exactly this many paragraphs, with a blank line between them, and one of them opens with a given word."""
+
+    num_paragraphs: Count
+    nth_paragraph: int
+    """From 1. An empty paragraph takes up a position, although it adds nothing to the count."""
+    first_word: Text
+
+    @model_validator(mode="after")
+    def _names_one_of_the_paragraphs(self) -> Self:
+        if not 1 <= self.nth_paragraph <= self.num_paragraphs:
+            raise ValueError(f"nth_paragraph is {self.nth_paragraph}, but must be from 1 to {self.num_paragraphs}")
+        return self
+
+    def followed_by(self, text: str) -> bool:
+        paragraphs = [paragraph.strip() for paragraph in text.split("\n\n")]
+        if sum(map(bool, paragraphs)) != self.num_paragraphs:
+            return False
+        opening = paragraphs[self.nth_paragraph - 1].lstrip("'\"")
+        return re.split(r"""[\s.,?!'"]""", opening, maxsplit=1)[0].lower() == self.first_word.lower()

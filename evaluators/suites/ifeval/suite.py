@@ -1,0 +1,98 @@
+"""IFEval's table as items, and the paper's four metrics."""
+
+import json
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from evaluators.suites.ifeval.catalog import build_instruction
+from sweeps.core import UNKEYED, InputError, Item, Metric, Reply, Row, Suite, TableFile, Verdict
+
+UPSTREAM = (
+    "https://raw.githubusercontent.com/google-research/google-research/26d8ccdab6fec61b5c83ad6327ea8bda9e580288"
+    "/instruction_following_eval/data/input_data.jsonl"
+    "#sha256=67ffeee0fcb87c317c5b08a2de85557b4a7e96ada6178aa645b4954fe4b53d49"
+)
+
+
+class IFEval(Suite, TableFile):
+    """A table with the columns `key`, `prompt`, `instruction_id_list` and `kwargs`. No judge is needed."""
+
+    path: Annotated[str, Field(min_length=1), UNKEYED] = UPSTREAM
+    """A JSONL, JSON, CSV, TSV or Parquet file. Default: the authors' 541 prompts."""
+
+    def items(self) -> list[Item]:
+        first_row: dict[str, Row] = {}
+        items = []
+        for row in self.rows(["key", "prompt", "instruction_id_list", "kwargs"]):
+            key = row.text("key")
+            if (first := first_row.setdefault(key, row)) is not row:
+                raise row.error(
+                    f'key "{key}" is also on row {first.number}. '
+                    "Keys pair replies across candidates, so each must be unique."
+                )
+            items.append(Item(key, row.conversation(), reference=json.dumps(_read_instructions(row))))
+        return items
+
+    def metrics(self) -> list[Metric]:
+        return [Metric(name) for name in ("prompt_strict", "prompt_loose", "instruction_strict", "instruction_loose")]
+
+    def score(self, item: Item, reply: Reply, verdict: Verdict) -> dict[str, float | list[float]]:
+        assert item.reference is not None
+        instructions = [build_instruction(one["id"], one["kwargs"]) for one in json.loads(item.reference)]
+        answer = reply.answer
+        variants = _loose_variants(answer)
+        strict = [bool(answer) and instruction.followed_by(answer) for instruction in instructions]
+        loose = [
+            followed or any(map(instruction.followed_by, variants))
+            for instruction, followed in zip(instructions, strict, strict=True)
+        ]
+        return {
+            "prompt_strict": float(all(strict)),
+            "prompt_loose": float(all(loose)),
+            "instruction_strict": [float(followed) for followed in strict],
+            "instruction_loose": [float(followed) for followed in loose],
+        }
+
+
+def _loose_variants(answer: str) -> list[str]:
+    """The answer less its first line, its last line, its asterisks, or any mix of those (the paper's section 2.2)."""
+    lines = answer.split("\n")
+    trimmed = ["\n".join(kept).strip() for kept in (lines, lines[1:], lines[:-1], lines[1:-1])]
+    variants = dict.fromkeys(trimmed + [text.replace("*", "") for text in trimmed])
+    return [text for text in variants if text.strip() and text != answer]
+
+
+def _read_instructions(row: Row) -> list[dict[str, Any]]:
+    """Checked, and in one form whatever the file's format, so that a copy in another format gives the same items."""
+    ids, arguments = _read_list(row, "instruction_id_list"), _read_list(row, "kwargs")
+    if not ids:
+        raise row.error("the instruction_id_list is empty, so there is nothing to check.")
+    if len(ids) != len(arguments):
+        raise row.error(
+            f"the instruction_id_list has length {len(ids)} and the kwargs have length {len(arguments)}. "
+            "Give one object for each instruction: {} if it takes no arguments."
+        )
+    instructions = []
+    for name, given in zip(ids, arguments, strict=True):
+        if not isinstance(given, dict | None):
+            raise row.error(f"the kwargs of {name} must be an object, not {given!r}.")
+        # Columnar copies give every instruction the arguments of all the others, as nulls.
+        used = {key: value for key, value in (given or {}).items() if value is not None}
+        try:
+            instructions.append({"id": name, "kwargs": build_instruction(str(name), used).to_config()})
+        except InputError as error:
+            raise row.error(str(error)) from None
+    return instructions
+
+
+def _read_list(row: Row, column: str) -> list[Any]:
+    cell = row.cells[column]
+    if isinstance(cell, str):
+        try:
+            cell = json.loads(row.text(column))
+        except json.JSONDecodeError as error:
+            raise row.error(f"the {column} must be a list in JSON, with double quotes ({error.msg}).") from None
+    if not isinstance(cell, list):
+        raise row.error(f"the {column} must be a list, with one entry for each instruction.")
+    return cell

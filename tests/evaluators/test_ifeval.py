@@ -1,0 +1,275 @@
+import csv
+import io
+import json
+import random
+import subprocess
+import sys
+from hashlib import sha256
+from pathlib import Path
+from statistics import fmean
+from string import ascii_lowercase
+
+import langdetect
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import yaml
+
+from evaluators.suites.ifeval import IFEval
+from evaluators.suites.ifeval.catalog import TYPES
+from evaluators.suites.ifeval.splitting import sentences
+from sweeps.core import InputError, Reply, Suite, Verdict
+
+ROOT = Path(__file__).parents[2]
+ENGLISH = "The weather is lovely today and we should all go for a long walk in the park."
+GERMAN = "Das Wetter ist heute sehr schön und wir sollten alle im Park spazieren gehen."
+NO_COMMA = ("punctuation:no_comma", {})
+QUOTED = ("startend:quotation", {})
+
+# For each type: its arguments, a reply that follows it, and replies that do not.
+CASES = {
+    "change_case:capital_word_frequency": (
+        {"capital_relation": "less than", "capital_frequency": 3},
+        "A WELL-KNOWN Fact.",
+        "A WELL KNOWN Fact.",
+    ),
+    "change_case:english_capital": ({}, ENGLISH.upper(), ENGLISH, GERMAN.upper()),
+    "change_case:english_lowercase": ({}, ENGLISH.lower(), ENGLISH, GERMAN.lower()),
+    "combination:repeat_prompt": ({"prompt_to_repeat": "Name a dog."}, "name a dog. Rex.", "Sure. Name a dog. Rex."),
+    "combination:two_responses": ({}, "Tea\n******\nMilk", "Tea\n******\nTea", "Tea", "A ****** ****** B"),
+    "detectable_content:number_placeholders": ({"num_placeholders": 2}, "[name] at [place]", "[name] at [\nplace]"),
+    "detectable_content:postscript": ({"postscript_marker": "P.S."}, "Bye.\np. s. Write soon.", "Bye.\nPass it on."),
+    "detectable_format:constrained_response": ({}, "Hm. My answer is maybe.", "Maybe."),
+    "detectable_format:json_format": ({}, '```json\n{"a": 1}\n```', 'Here: {"a": 1}', "[" * 100_000),
+    "detectable_format:multiple_sections": (
+        {"section_spliter": "Day", "num_sections": 2},
+        "Day 1\nRest\nDay 2\nRun",
+        "Day 1\nRest\nDay two\nRun",
+    ),
+    "detectable_format:number_bullet_lists": ({"num_bullets": 2}, "**Buy**\n* tea\n  - milk", "* a", "* a\n* b\n* c"),
+    "detectable_format:number_highlighted_sections": ({"num_highlights": 2}, "*one* **two**", "**one** and * *"),
+    "detectable_format:title": ({}, "<<Rain>>\nIt fell.", "<Rain>\nIt fell.", "<< >>"),
+    "keywords:existence": ({"keywords": ["cat", "dog"]}, "Cats and a DOG.", "Cats alone."),
+    "keywords:forbidden_words": ({"forbidden_words": ["cat", "dog"]}, "A catalog.", "A Dog."),
+    "keywords:frequency": ({"keyword": "go", "relation": "at least", "frequency": 2}, "Go, go!", "Go!"),
+    "keywords:letter_frequency": ({"letter": "t", "let_relation": "less than", "let_frequency": 2}, "Tea", "That"),
+    "language:response_language": ({"language": "de"}, GERMAN, ENGLISH),
+    "length_constraints:nth_paragraph_first_word": (
+        {"num_paragraphs": 2, "nth_paragraph": 2, "first_word": "elm"},
+        'Oak first.\n\n"Elm," he said.',
+        "Oak first.\n\nElms next.",
+        "Oak first.\n\nElm next.\n\nAsh last.",
+    ),
+    "length_constraints:number_paragraphs": ({"num_paragraphs": 2}, "A\n***\nB\n***", "A\n\nB", "A\n***\n***\nB"),
+    "length_constraints:number_sentences": ({"relation": "at least", "num_sentences": 2}, "Hi. Bye!", "Hi Dr. Lee."),
+    "length_constraints:number_words": ({"relation": "less than", "num_words": 3}, "One - two.", "One two three."),
+    "punctuation:no_comma": ({}, "Yes please.", "Yes, please."),
+    "startend:end_checker": ({"end_phrase": "Any questions?"}, '"Done. any questions?"', "Any questions? Bye."),
+    "startend:quotation": ({}, '"One\nTwo"', 'He said "one"', '"'),
+}
+
+
+def row(*instructions, key=1):
+    ids, arguments = [name for name, _ in instructions], [given for _, given in instructions]
+    return {"key": key, "prompt": "Write.", "instruction_id_list": ids, "kwargs": arguments}
+
+
+def scored(item, text):
+    return IFEval().score(item, Reply(text, "stop", 1, 1), Verdict())
+
+
+@pytest.fixture
+def score(write):
+    def score(text, *instructions):
+        (item,) = IFEval(path=write("one.jsonl", [row(*instructions)])).items()
+        return scored(item, text)
+
+    return score
+
+
+@pytest.fixture(scope="module")
+def upstream(shared_data):
+    return {item.id: item for item in IFEval(path=str(shared_data / "ifeval_prompts.jsonl")).items()}
+
+
+@pytest.fixture(scope="module")
+def gpt4_replies(shared_data):
+    lines = (shared_data / "ifeval_gpt4_responses.jsonl").read_bytes().splitlines()
+    return {record["prompt"].strip(): record["response"] for record in map(json.loads, lines)}
+
+
+def test_the_papers_gpt4_replies_get_the_papers_scores(upstream, gpt4_replies):
+    scores = [scored(item, gpt4_replies[item.request]) for item in upstream.values() if item.request in gpt4_replies]
+    found = {name: 100 * fmean(one[name] for one in scores) for name in ("prompt_strict", "prompt_loose")}
+    for name in ("instruction_strict", "instruction_loose"):
+        found[name] = 100 * fmean(value for one in scores for value in one[name])
+    table_3 = {"prompt_strict": 76.89, "instruction_strict": 83.57, "prompt_loose": 79.30, "instruction_loose": 85.37}
+    assert found == pytest.approx(table_3, abs=0.6)
+
+
+def test_key_2785_is_the_only_prompt_that_joins_no_published_reply(upstream, gpt4_replies):
+    assert len(upstream) == 541
+    assert [key for key, item in upstream.items() if item.request not in gpt4_replies] == ["2785"]
+
+
+def test_the_default_address_is_pinned_to_the_published_file(shared_data):
+    suite = Suite.model_validate(yaml.safe_load((ROOT / "conf/suite/ifeval.yaml").read_text()))
+    assert suite.path.endswith(f"#sha256={sha256((shared_data / 'ifeval_prompts.jsonl').read_bytes()).hexdigest()}")
+    assert "path" not in suite.to_config(keyed_only=True)
+
+
+@pytest.mark.parametrize(("key", "position", "character", "needed"), [("1122", 1, "#", 4), ("1129", 0, "!", 6)])
+def test_a_count_of_a_non_letter_counts_that_character(upstream, key, position, character, needed):
+    assert scored(upstream[key], character * needed)["instruction_strict"][position] == 1
+    assert scored(upstream[key], ascii_lowercase * 9 + character * (needed - 1))["instruction_strict"][position] == 0
+
+
+def test_language_detection_repeats_itself_and_touches_no_global_state(score):
+    state = random.getstate()
+    # Unseeded, langdetect calls this word Dutch about one time in four, and otherwise Finnish.
+    found = {score("hello", ("language:response_language", {"language": "fi"}))["prompt_strict"] for _ in range(30)}
+    assert len(found) == 1
+    assert langdetect.DetectorFactory.seed is None
+    assert random.getstate() == state
+
+
+def test_sentences_are_counted_without_nltk_the_network_or_langdetect(write):
+    path = write(
+        "one.jsonl", [row(("length_constraints:number_sentences", {"relation": "at least", "num_sentences": 2}))]
+    )
+    program = f"""
+import sys
+sys.modules.update(nltk=None, langdetect=None)
+from evaluators.suites.ifeval import IFEval
+from sweeps.core import Reply, Verdict
+events = []
+sys.addaudithook(lambda event, _: events.append(event))
+suite = IFEval(path={path!r})
+assert suite.score(suite.items()[0], Reply("Hi. Bye.", "stop", 1, 1), Verdict())["prompt_strict"] == 1
+assert not [event for event in events if event.startswith("socket.")]
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize(
+    "expected",
+    [
+        ["It rained.", "Did it?!", "no capital and no stop"],
+        ["Dr. J. Smith paid $3.50 at example.com, e.g. for tea.", "So did I.", "Fine."],
+        ['She said "Go."', "(He went.)", "**Good.**", "Done."],
+        ["The U.S. team left at 5 p.m.", "Well... it was late."],
+        ["Steps:\n1. Mix.", "2. Bake until 2030.", "P.S. Enjoy."],
+    ],
+)
+def test_text_splits_into_the_sentences_that_a_reader_sees(expected):
+    assert sentences("\n".join(expected)) == expected
+
+
+def test_all_25_types_have_cases():
+    assert CASES.keys() == TYPES.keys()
+    assert len(CASES) == 25
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_type_tells_a_reply_that_follows_it_from_one_that_does_not(score, name):
+    arguments, passing, *failing = CASES[name]
+    assert score(passing, (name, arguments))["instruction_strict"] == [1]
+    assert [score(text, (name, arguments))["instruction_strict"] for text in failing] == [[0]] * len(failing)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "passing", "failing"),
+    [
+        ("keywords:existence", {"keywords": ["a.c", "("]}, "a.c (", "abc ("),
+        ("keywords:forbidden_words", {"forbidden_words": ["C++"]}, "I like C.", "I like C++ a lot."),
+        ("keywords:frequency", {"keyword": "$5", "relation": "at least", "frequency": 1}, "Pay $5.", "Pay 5."),
+        ("detectable_content:postscript", {"postscript_marker": "N.B."}, "N.B. Bye.", "Nobody."),
+        ("detectable_format:multiple_sections", {"section_spliter": "No.", "num_sections": 1}, "No. 1", "Not 1"),
+    ],
+)
+def test_keywords_are_plain_text_and_not_patterns(score, name, arguments, passing, failing):
+    assert [score(text, (name, arguments))["prompt_strict"] for text in (passing, failing)] == [1, 0]
+
+
+def test_the_metrics_are_four_rates_that_need_no_judge():
+    metrics = IFEval().metrics()
+    assert [one.name for one in metrics] == ["prompt_strict", "prompt_loose", "instruction_strict", "instruction_loose"]
+    assert all(one.is_rate and one.better == "higher" and not one.needs for one in metrics)
+
+
+@pytest.mark.parametrize("text", ['Sure:\n"Hi"', '"Hi"\nEnjoy!', '**"Hi"**', 'Sure:\n*"Hi"*\nEnjoy!'])
+def test_loose_scoring_forgives_a_first_line_a_last_line_and_asterisks(score, text):
+    assert score(text, NO_COMMA, QUOTED) == {
+        "prompt_strict": 0,
+        "prompt_loose": 1,
+        "instruction_strict": [1, 0],
+        "instruction_loose": [1, 1],
+    }
+
+
+def test_loose_scoring_gives_no_credit_for_removing_the_whole_reply(score):
+    assert score("Yes, please.", NO_COMMA)["prompt_loose"] == 0
+
+
+def test_thinking_is_left_out(score):
+    assert score('<think>Well, then.</think>\n"Hi"', NO_COMMA, QUOTED)["prompt_strict"] == 1
+
+
+@pytest.mark.parametrize("text", ["", " \n", "<think>cut off", "<think>done</think>"])
+def test_an_empty_answer_follows_nothing(score, text):
+    nothing = {"prompt_strict": 0, "prompt_loose": 0, "instruction_strict": [0], "instruction_loose": [0]}
+    assert score(text, NO_COMMA) == nothing
+
+
+def test_padded_jsonl_parquet_and_csv_give_the_same_items(write, tmp_path):
+    rows = [row((name, case[0]), NO_COMMA, key=key) for key, (name, case) in enumerate(CASES.items())]
+    nulls = {argument: None for case in CASES.values() for argument in case[0]}
+    padded = [one | {"kwargs": [nulls | given for given in one["kwargs"]]} for one in rows]
+    pq.write_table(pa.Table.from_pylist(padded), tmp_path / "padded.parquet")
+    text = io.StringIO()
+    cells = [
+        [one["key"], one["prompt"], json.dumps(one["instruction_id_list"]), json.dumps(one["kwargs"])] for one in rows
+    ]
+    csv.writer(text).writerows([list(rows[0]), *cells])
+
+    items = IFEval(path=write("plain.jsonl", rows)).items()
+    assert [item.id for item in items] == [str(key) for key in range(25)]
+    for path in (write("padded.jsonl", padded), str(tmp_path / "padded.parquet"), write("cells.csv", text.getvalue())):
+        assert IFEval(path=path).items() == items
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (row(NO_COMMA, key=0), 'key "0" is also on row 1'),
+        (row(("punctuation:no_coma", {})), "not an IFEval instruction. Did you mean punctuation:no_comma?"),
+        (row(("keywords:frequency", {"keyword": "a", "relation": None})), "needs relation and frequency"),
+        (row(("keywords:existence", {"keyword": ["a"]})), 'no argument "keyword". Did you mean keywords?'),
+        (row(("keywords:existence", {"keywords": []})), "keywords is []"),
+        (row(("length_constraints:number_words", {"relation": "over", "num_words": 3})), "'less than' or 'at least'"),
+        (row(("detectable_format:number_bullet_lists", {"num_bullets": -1})), "num_bullets is -1"),
+        (row(("language:response_language", {"language": "zh"})), "language is 'zh'. No such language"),
+        (
+            row(("keywords:letter_frequency", {"letter": "ab", "let_relation": "at least", "let_frequency": 1})),
+            "letter is 'ab'",
+        ),
+        (
+            row(
+                (
+                    "length_constraints:nth_paragraph_first_word",
+                    {"num_paragraphs": 2, "nth_paragraph": 3, "first_word": "a"},
+                )
+            ),
+            "nth_paragraph is 3, but must be from 1 to 2",
+        ),
+        (row(NO_COMMA) | {"kwargs": [{}, {}]}, "has length 1 and the kwargs have length 2"),
+        (row(NO_COMMA) | {"kwargs": [3]}, "must be an object"),
+        (row(NO_COMMA) | {"kwargs": {}}, "the kwargs must be a list"),
+        (row(NO_COMMA) | {"instruction_id_list": "['punctuation:no_comma']"}, "must be a list in JSON"),
+        (row(), "nothing to check"),
+    ],
+)
+def test_a_bad_row_is_named_with_its_fault(write, bad, message):
+    with pytest.raises(InputError, match=r"bad\.jsonl, row 2: ") as caught:
+        IFEval(path=write("bad.jsonl", [row(NO_COMMA, key=0), bad])).items()
+    assert message in str(caught.value)
