@@ -5,9 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from transformers import AutoTokenizer
 
+from evaluators.engines.openai import OpenAIEngine
 from evaluators.engines.transformers import TransformersEngine
 from sweeps.core import Decoding, InputError, Request, Workload
 from tests import models
+from tests.api_servers import vllm_server
 from tests.models import QUESTIONS, user
 
 GREEDY, SAMPLED = Decoding(max_new_tokens=12), Decoding(max_new_tokens=8, temperature=1.5)
@@ -21,11 +23,18 @@ def model():
 
 
 @pytest.fixture(scope="module")
-def adapters(model, tmp_path_factory):
+def taught(model, tmp_path_factory):
     return {
         reply: models.teach(model, reply, tmp_path_factory.mktemp("adapter"), rank=rank, alpha=16, lr=3e-3, epochs=10)
         for reply, rank in TAUGHT.items()
     }
+
+
+@pytest.fixture
+def adapters(settings, request):
+    if not settings.local:
+        pytest.skip("an API serves no adapters")
+    return request.getfixturevalue("taught")
 
 
 @pytest.fixture(
@@ -33,15 +42,20 @@ def adapters(model, tmp_path_factory):
     params=[
         pytest.param(TransformersEngine(batch_size=3), marks=pytest.mark.slow, id="transformers"),
         pytest.param(models.SMALL_VLLM, marks=pytest.mark.vllm, id="vllm"),
+        pytest.param(OpenAIEngine, marks=pytest.mark.vllm, id="openai"),
     ],
 )
-def settings(request):
-    return request.param
+def settings(request, model, tmp_path_factory):
+    if request.param is OpenAIEngine:
+        with vllm_server(model, "SERVED_KEY", tmp_path_factory.mktemp("server") / "log") as url:
+            yield OpenAIEngine(base_url=url, api_key_env="SERVED_KEY")
+    else:
+        yield request.param
 
 
 @pytest.fixture(scope="module")
 def engine(settings, model):
-    running = settings.start(model, Workload(adapters=2, max_rank=12))
+    running = settings.start(model, Workload(adapters=2, max_rank=12) if settings.local else Workload())
     yield running
     running.close()
 
@@ -58,13 +72,17 @@ def test_replies_come_in_the_order_of_the_requests(engine):
     assert ask(engine, []) == []
 
 
-def test_replies_keep_their_finish_reason_and_token_counts(engine, model, adapters):
+def test_replies_keep_their_finish_reason_and_token_counts(engine, model):
     tokenizer = AutoTokenizer.from_pretrained(model.folder())
     messages = [{"role": "system", "content": "Be brief."}, *user(QUESTIONS[1])]
     prompt_tokens = len(tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
     [cut] = ask(engine, QUESTIONS[1:2], Decoding(max_new_tokens=3))
-    [whole] = ask(engine, QUESTIONS[1:2], adapter=adapters["Ask the moon."])
     assert (cut.finish_reason, cut.prompt_tokens, cut.new_tokens) == ("length", prompt_tokens, 3)
+
+
+def test_the_end_token_of_a_whole_reply_counts(engine, model, adapters):
+    tokenizer = AutoTokenizer.from_pretrained(model.folder())
+    [whole] = ask(engine, QUESTIONS[1:2], adapter=adapters["Ask the moon."])
     assert (whole.finish_reason, whole.new_tokens) == ("stop", len(tokenizer.encode("Ask the moon.")) + 1)
 
 
@@ -78,7 +96,7 @@ def test_a_sampled_reply_depends_on_its_own_seed_and_not_on_its_neighbours(engin
 
 def test_choices_are_the_only_replies(engine):
     questions = [f"{n}. " + "Time flies. " * 20 + "Yes or No: is it late?" for n in range(16)]  # more than one batch
-    replies = ask(engine, questions, Decoding(temperature=2, choices=("Yes", "No way")))
+    replies = ask(engine, questions, Decoding(temperature=2, max_new_tokens=64, choices=("Yes", "No way")))
     assert {reply.text for reply in replies} == {"Yes", "No way"}
 
 
@@ -92,10 +110,24 @@ def test_each_adapter_gives_what_it_was_taught_and_the_base_stays_as_it_was(engi
     assert ask(engine, QUESTIONS[:1]) == [before]
 
 
-def test_bad_requests_are_refused_and_the_engine_goes_on(engine, adapters, tmp_path):
+def test_a_prompt_that_is_too_long_is_refused_and_the_engine_goes_on(engine):
+    with pytest.raises(InputError, match="do not fit the model's context"):
+        ask(engine, ["word " * 600])
+    assert "Paris" in ask(engine, ["What is the capital of France?"])[0].text
+
+
+def test_a_server_is_reached_only_with_its_key_and_a_model_that_it_knows(settings, model, monkeypatch):
+    settings.reach(model)
+    if not settings.local:
+        with pytest.raises(InputError, match="the model other is unknown"):
+            settings.reach(model.model_copy(update={"name": "other"}))
+        monkeypatch.setenv(settings.api_key_env, "wrong")
+        with pytest.raises(InputError, match="was refused"):
+            settings.reach(model)
+
+
+def test_an_adapter_that_does_not_fit_is_refused_and_the_engine_goes_on(engine, adapters, tmp_path):
     stray = models.altered_copy(adapters["Ask the moon."], tmp_path / "a", lambda name: name.replace("layers", "h"))
     with pytest.raises(InputError, match="matches no module"):
         ask(engine, QUESTIONS, adapter=stray)
-    with pytest.raises(InputError, match="do not fit the model's context"):
-        ask(engine, ["word " * 600])
     assert ask(engine, QUESTIONS[:1], adapter=adapters["Ask the moon."])[0].text == "Ask the moon."

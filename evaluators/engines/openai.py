@@ -1,0 +1,268 @@
+"""Generation through an OpenAI-compatible API, for the policy or for a judge."""
+
+import asyncio
+import contextlib
+import json
+import re
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from evaluators.engines.chat_api import ChatApi, Fault
+from evaluators.engines.pacing import Gate, back_off_s
+from sweeps.core import (
+    UNKEYED,
+    Adapter,
+    Decoding,
+    Engine,
+    InputError,
+    Model,
+    Reply,
+    Request,
+    Resources,
+    RunStoppedError,
+    UnitError,
+    Workload,
+    derive_seed,
+)
+from sweeps.core.chat import with_system_prompt
+from sweeps.core.errors import counted
+
+_ONE_ACTOR = Resources(cpus=0, gpus=0, max_workers=1)
+_OURS = {"model", "messages", "seed", "temperature", "top_p", "n", "stream", "response_format"}
+_OURS |= {"max_tokens", "max_completion_tokens"}
+_NO_ADAPTERS = "an API cannot serve adapters. Use engine=vllm or engine=transformers, and the API for the judge."
+_TEMPLATE_TOKENS = 256
+"""An allowance for what a chat template adds to a prompt."""
+_UNFIT_RETRIES = 2
+"""For a reply that is empty or none of the choices: each is paid for, and may be just what the model has to say."""
+
+
+class OpenAIEngine(Engine):
+    """`model.name` is the name that the server knows."""
+
+    name = "openai"
+    local = False
+    concurrency = 16
+
+    base_url: str = "https://api.openai.com/v1"
+    """What comes before /chat/completions. Keyed, since two servers may give one name to different models."""
+    api_key_env: Annotated[str, UNKEYED] = "OPENAI_API_KEY"
+    """The name of the environment variable that holds the key. A server on loopback needs none."""
+    max_in_flight: Annotated[int, Field(ge=1, le=1000), UNKEYED] = 16
+    """The most requests at once, over all threads."""
+    requests_per_minute: Annotated[Annotated[float, Field(gt=0)] | None, UNKEYED] = None
+    """Spaces requests evenly, retries included. Default: no limit."""
+    timeout_s: Annotated[float, Field(gt=0), UNKEYED] = 120.0
+    """The deadline of one attempt, up to the last byte of the answer."""
+    retries: Annotated[int, Field(ge=0), UNKEYED] = 6
+    """Further attempts after a 429, a 5xx, a timeout, a broken connection or a malformed answer."""
+    price_per_million_prompt_tokens: Annotated[Annotated[float, Field(ge=0)] | None, UNKEYED] = None
+    """In any currency. Give both prices or neither."""
+    price_per_million_new_tokens: Annotated[Annotated[float, Field(ge=0)] | None, UNKEYED] = None
+    """Hidden reasoning counts as new tokens."""
+    max_cost: Annotated[Annotated[float, Field(gt=0)] | None, UNKEYED] = None
+    """The most that this engine may spend in one run, retries included. Needs the prices. Default: no cap."""
+    token_limit_field: Literal["max_completion_tokens", "max_tokens"] = "max_completion_tokens"
+    """What the server calls the limit on a reply's length. Older servers know only `max_tokens`."""
+    extra_body: dict[str, Any] = Field(default_factory=dict)
+    """More fields for each request: `{chat_template_kwargs: {enable_thinking: false}}`."""
+    resources: Annotated[Resources, UNKEYED] = _ONE_ACTOR
+    """One actor that holds nothing. Each further actor would have the limits above to itself."""
+
+    @field_validator("base_url", "api_key_env")
+    @classmethod
+    def _holds_no_secret(cls, value: str, info: ValidationInfo) -> str:
+        # InputError, because the report of a ValueError would repeat the value.
+        if info.field_name == "api_key_env":
+            if not re.fullmatch(r"(?!.*[A-Z0-9]{20})[A-Z_][A-Z0-9_]*", value):
+                raise InputError("api_key_env takes a variable's name in capitals, such as OPENAI_API_KEY, not a key.")
+        elif not _is_plain_url(value):
+            raise InputError("base_url must look like https://host:port/v1, with no password or query in it.")
+        return value.rstrip("/")
+
+    @field_validator("resources")
+    @classmethod
+    def _keep_the_other_defaults(cls, given: Resources) -> Resources:
+        return _ONE_ACTOR.model_copy(update=given.model_dump(exclude_none=True))
+
+    @model_validator(mode="after")
+    def _settings_agree(self) -> Self:
+        if (self.price_per_million_prompt_tokens is None) != (self.price_per_million_new_tokens is None):
+            raise ValueError("give both price_per_million_prompt_tokens and price_per_million_new_tokens, or neither")
+        if self.max_cost and self.cost(0, 0) is None:
+            raise ValueError("max_cost needs price_per_million_prompt_tokens and price_per_million_new_tokens")
+        if self.max_cost and self.resources.max_workers != 1:
+            raise ValueError("max_cost is counted in one actor, so resources.max_workers must be 1")
+        if ours := self.extra_body.keys() & _OURS:
+            raise ValueError(f"extra_body.{min(ours)} is set from the sweep's own settings, so it cannot be given")
+        return self
+
+    def check(self, workload: Workload, adapters: Sequence[Adapter]) -> None:
+        if workload.adapters or adapters:
+            raise InputError(_NO_ADAPTERS)
+        if workload.deterministic:
+            raise InputError("an API cannot promise the same reply twice. Use deterministic=false, or a local engine.")
+
+    def reach(self, model: Model) -> None:
+        """Asks for a few tokens, since some servers list their models for any key. A busy server passes."""
+        greeting = Request([{"role": "user", "content": "Hi"}], seed=0)
+        body = self.body(model, greeting, Decoding(temperature=1, max_new_tokens=16))
+
+        async def greet() -> Reply | Fault:
+            async with contextlib.aclosing(ChatApi(self.base_url, self.api_key_env, self.timeout_s)) as api:
+                return await api.send(body)
+
+        # On a thread, because the caller's may already run an event loop, as in a notebook.
+        with ThreadPoolExecutor(1) as thread:
+            outcome = thread.submit(asyncio.run, greet()).result()
+        # A reasoning model may answer so low a limit with an error.
+        if isinstance(outcome, Fault) and outcome.kind != "busy" and "output limit" not in outcome.cause:
+            raise InputError(f"cannot use {self.base_url}: {outcome.cause}.")
+
+    def cost(self, prompt_tokens: int, new_tokens: int) -> float | None:
+        prompt_price, new_price = self.price_per_million_prompt_tokens, self.price_per_million_new_tokens
+        if prompt_price is None or new_price is None:
+            return None
+        return (prompt_tokens * prompt_price + new_tokens * new_price) / 1e6
+
+    def body(self, model: Model, request: Request, decoding: Decoding) -> dict[str, Any]:
+        """What the server is sent."""
+        body = self.extra_body | {
+            "model": model.name,
+            "messages": with_system_prompt(request.messages, model),
+            "seed": request.seed % 2**31,  # some servers take no more than a signed 32-bit integer
+            "temperature": decoding.temperature,
+            "top_p": decoding.top_p,
+            self.token_limit_field: decoding.max_new_tokens,
+        }
+        if decoding.choices:
+            # OpenAI takes only an object as the root of a schema.
+            fields = {"choice": {"type": "string", "enum": list(decoding.choices)}}
+            schema = {"type": "object", "properties": fields, "required": ["choice"], "additionalProperties": False}
+            named = {"name": "choice", "strict": True, "schema": schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": named}
+            room = max(len(json.dumps({"choice": choice}, indent=4)) for choice in decoding.choices)
+            body[self.token_limit_field] = max(decoding.max_new_tokens, room)
+        return body
+
+    def start(self, model: Model, workload: Workload) -> "RunningOpenAI":
+        self.check(workload, [])
+        return RunningOpenAI(self, model)
+
+
+class RunningOpenAI:
+    """An event loop on a thread of its own, so that concurrent calls of `generate` share one set of limits."""
+
+    def __init__(self, settings: OpenAIEngine, model: Model) -> None:
+        self._settings, self._model = settings, model
+        self._api = ChatApi(settings.base_url, settings.api_key_env, settings.timeout_s)
+        self._gate = Gate(settings.requests_per_minute, settings.max_cost)
+        self._slots = asyncio.Semaphore(settings.max_in_flight)
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="openai", daemon=True)
+        self._thread.start()
+
+    def generate(self, requests: Sequence[Request], decoding: Decoding, adapter: Adapter | None = None) -> list[Reply]:
+        if adapter:
+            raise InputError(_NO_ADAPTERS)
+
+        async def together() -> list[Reply]:
+            tasks = [asyncio.create_task(self._complete(request, decoding)) for request in requests]
+            try:
+                return await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:  # once one has failed, the others would be paid for and thrown away
+                    task.cancel()
+
+        return asyncio.run_coroutine_threadsafe(together(), self._loop).result()
+
+    def close(self) -> None:
+        async def shut_down() -> None:
+            others = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in others:
+                task.cancel()
+            await asyncio.gather(*others, return_exceptions=True)
+            await self._api.aclose()
+            await self._loop.shutdown_asyncgens()
+
+        if not self._loop.is_closed():
+            asyncio.run_coroutine_threadsafe(shut_down(), self._loop).result()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    async def _complete(self, request: Request, decoding: Decoding) -> Reply:
+        attempts = unfit = 0
+        async with self._slots:  # held through the back-off too, so that a failing server gets fewer requests
+            while True:
+                outcome = await self._attempt(self._settings.body(self._model, request, decoding))
+                attempts += 1
+                last = attempts > self._settings.retries
+                if isinstance(outcome, Fault):
+                    self._react(outcome, attempts, last)
+                elif (text := _fit_text(outcome, decoding.choices)) is not None:
+                    return replace(outcome, text=text)
+                elif last or (unfit := unfit + 1) > _UNFIT_RETRIES:
+                    return outcome
+                elif decoding.choices:
+                    # Only here: to draw again for an empty reply would hide that the model gives such replies.
+                    request = replace(request, seed=derive_seed(request.seed, "again"))
+                await self._gate.sleep(back_off_s(attempts))
+
+    async def _attempt(self, body: dict[str, Any]) -> Reply | Fault:
+        # No token is shorter than a byte.
+        most_prompt_tokens = len(json.dumps(body, ensure_ascii=False).encode()) + _TEMPLATE_TOKENS
+        cost = worst = self._settings.cost(most_prompt_tokens, body[self._settings.token_limit_field]) or 0.0
+        await self._gate.enter(worst)
+        try:
+            outcome = await self._api.send(body)
+            if isinstance(outcome, Fault):
+                cost = worst if outcome.maybe_billed else 0.0
+            elif outcome.prompt_tokens:
+                cost = self._settings.cost(outcome.prompt_tokens, outcome.new_tokens) or 0.0
+            return outcome
+        finally:
+            self._gate.leave(worst, cost)
+
+    def _react(self, fault: Fault, attempts: int, last: bool) -> None:
+        """Returns only if the request should be tried again."""
+        url = self._settings.base_url
+        self._gate.pause(fault.wait_s)
+        if fault.kind == "barred":
+            self._gate.stop(why := f"cannot use {url}: {fault.cause}.")
+            raise RunStoppedError(why)
+        if fault.kind == "too long":
+            raise InputError(
+                f"a prompt and its reply do not fit the model's context ({fault.cause}). "
+                "Shorten the prompt, or lower decoding.max_new_tokens."
+            )
+        if fault.kind == "rejected":
+            raise UnitError(f"{url} rejected a request: {fault.cause}.")
+        if last:
+            raise UnitError(f"{url} gave no reply in {counted(attempts, 'attempt')}. The last: {fault.cause}.")
+
+
+def _fit_text(reply: Reply, choices: Sequence[str]) -> str | None:
+    """The text to return, or None if another attempt may do better."""
+    if not choices:
+        return reply.text if reply.text.strip() or reply.finish_reason == "length" else None
+    with contextlib.suppress(ValueError):
+        parsed = json.loads(reply.answer)
+        for choice in choices:
+            if parsed == {"choice": choice}:
+                return choice
+    return reply.answer if reply.answer in choices else None
+
+
+def _is_plain_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.port != 0 and bool(parts.hostname and re.fullmatch(r"https?://[^\s@?#]+", url))
+    except ValueError:
+        return False

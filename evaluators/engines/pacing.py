@@ -1,0 +1,88 @@
+"""When the next request to an API may leave: the request rate, the server's pauses and the spending cap."""
+
+import asyncio
+import contextlib
+import math
+import random
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+
+from sweeps.core import RunStoppedError
+
+FIRST_BACK_OFF_S = 1.0
+LONGEST_WAIT_S = 120.0
+
+
+def back_off_s(failures: int) -> float:
+    """Doubles with each failure. The jitter keeps requests that failed together from returning together."""
+    return min(FIRST_BACK_OFF_S * 2.0 ** min(failures - 1, 32), LONGEST_WAIT_S) * random.uniform(0.5, 1)
+
+
+def retry_after_s(headers: Mapping[str, str]) -> float:
+    """How long the server asks us to wait, within bounds. 0 if it does not say, or says nonsense."""
+    for name, unit_s in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+        with contextlib.suppress(KeyError, ValueError):
+            if (wait_s := float(headers[name]) * unit_s) >= 0:
+                return min(wait_s, LONGEST_WAIT_S)
+    with contextlib.suppress(KeyError, ValueError, OverflowError):
+        date = parsedate_to_datetime(headers["retry-after"])
+        wait_s = (date.replace(tzinfo=date.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
+        return min(max(wait_s, 0), LONGEST_WAIT_S)
+    return 0.0
+
+
+class Gate:
+    """Lets attempts through in the order in which they came. Use it from one event loop only."""
+
+    def __init__(self, requests_per_minute: float | None, max_cost: float | None) -> None:
+        self._gap_s = 60 / requests_per_minute if requests_per_minute else 0.0
+        self._max_cost = math.inf if max_cost is None else max_cost
+        self._opens_at = -math.inf
+        self._spent = 0.0
+        self._reserved: list[float] = []
+        self._why_stopped = ""
+        self._queue, self._changed, self._stopped = asyncio.Lock(), asyncio.Event(), asyncio.Event()
+
+    async def enter(self, worst_cost: float) -> None:
+        """Wait for a turn and reserve `worst_cost` until `leave`. Raises RunStoppedError if no turn will come."""
+        async with self._queue:
+            while not self._stopped.is_set():
+                if self._spent + worst_cost > self._max_cost and not self._reserved:
+                    self.stop(
+                        f"up to {self._spent:.4g} of max_cost={self._max_cost:g} is spent, and the next request could "
+                        f"cost {worst_cost:.4g}. Finished units are kept. To go on, run again (the count starts at 0), "
+                        "or raise the engine's max_cost."
+                    )
+                elif self._spent + sum(self._reserved) + worst_cost > self._max_cost:
+                    # Those in flight will mostly cost less than was reserved for them.
+                    self._changed.clear()
+                    await self._changed.wait()
+                elif (wait_s := self._opens_at - time.monotonic()) > 0:
+                    await self.sleep(wait_s)
+                else:
+                    self._reserved.append(worst_cost)
+                    self.pause(self._gap_s)
+                    return
+        raise RunStoppedError(self._why_stopped)
+
+    def leave(self, worst_cost: float, cost: float) -> None:
+        self._reserved.remove(worst_cost)
+        self._spent += cost
+        self._changed.set()
+
+    def pause(self, wait_s: float) -> None:
+        """Let nothing through for this long."""
+        self._opens_at = max(self._opens_at, time.monotonic() + wait_s)
+
+    def stop(self, why: str) -> None:
+        """Let nothing through ever again."""
+        self._why_stopped = self._why_stopped or why
+        self._stopped.set()
+        self._changed.set()
+
+    async def sleep(self, wait_s: float) -> None:
+        """Ends early if the gate is stopped."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._stopped.wait(), wait_s)

@@ -1,0 +1,375 @@
+"""The OpenAI-compatible engine, against a loopback server that fails as it is told to."""
+
+import contextlib
+import json
+import logging
+import pickle
+import socket
+import threading
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from email.utils import formatdate
+
+import pytest
+
+from evaluators.engines import pacing
+from evaluators.engines.openai import OpenAIEngine
+from sweeps.core import (
+    Adapter,
+    Decoding,
+    InputError,
+    Model,
+    Reply,
+    Request,
+    Resources,
+    RunStoppedError,
+    UnitError,
+    Workload,
+)
+from tests.api_servers import Answer, FaultyServer, completion, error
+from tests.models import user
+
+KEY = "sk-test-4f9a1c7e2b8d6035"
+MODEL = Model(name="org/team/hosted")
+SHORT, YES_OR_NO = Decoding(max_new_tokens=10), Decoding(choices=("Yes", "No"))
+ONE_PER_NEW_TOKEN = {"price_per_million_prompt_tokens": 0, "price_per_million_new_tokens": 1e6}
+BARRED = [
+    (error(401), "TEST_KEY was refused"),
+    (error(403), "TEST_KEY may not"),
+    (error(404, "The model does not exist.", "model_not_found"), "org/team/hosted is unknown"),
+    (error(400, "Invalid model name passed in."), "org/team/hosted is unknown"),
+    (error(429, "You exceeded your current quota.", "insufficient_quota"), "quota is used up"),
+]
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setattr(pacing, "FIRST_BACK_OFF_S", 0.001)
+    monkeypatch.setenv("TEST_KEY", KEY)
+    with FaultyServer() as server:
+        yield server
+
+
+@pytest.fixture
+def settings(server):
+    return lambda **given: OpenAIEngine(**{"base_url": server.url, "api_key_env": "TEST_KEY"} | given)
+
+
+@pytest.fixture
+def start(settings):
+    with contextlib.ExitStack() as running:
+        yield lambda model=MODEL, **given: running.enter_context(
+            contextlib.closing(settings(**given).start(model, Workload()))
+        )
+
+
+@pytest.fixture
+def nobody():
+    """A URL whose port is ours, and on which nothing listens."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}/v1"
+
+
+def ask(engine, count=1, decoding=SHORT):
+    return engine.generate([Request(user(f"Q{n}"), n) for n in range(count)], decoding)
+
+
+def test_a_request_carries_the_model_the_system_prompt_the_decoding_and_a_seed_that_fits_32_bits(server, start):
+    engine = start(MODEL.model_copy(update={"system_prompt": "Be brief."}), extra_body={"top_k": 3})
+    replies = engine.generate([Request(user("Hi"), 2**40 + 7)], Decoding(temperature=0.5, top_p=0.9, max_new_tokens=9))
+    assert replies == [Reply("Hi", "stop", 10, 5)]
+    assert server.seen[0].authorization == f"Bearer {KEY}"
+    assert server.seen[0].body == {
+        "model": "org/team/hosted",
+        "messages": [{"role": "system", "content": "Be brief."}, *user("Hi")],
+        "seed": 7,
+        "temperature": 0.5,
+        "top_p": 0.9,
+        "max_completion_tokens": 9,
+        "top_k": 3,
+    }
+    ask(start(token_limit_field="max_tokens"))
+    assert server.seen[1].body["max_tokens"] == 10
+
+
+def test_threads_share_the_limit_on_requests_in_flight_and_replies_keep_their_order(server, start):
+    three = threading.Barrier(3, timeout=30)
+
+    def once_three_are_here(body):
+        three.wait()
+        time.sleep(0.01 * (3 - body["seed"]))
+        return completion(body["messages"][0]["content"])
+
+    server.usual, engine = once_three_are_here, start(max_in_flight=3)
+    with ThreadPoolExecutor(4) as threads:
+        batches = list(threads.map(lambda _: ask(engine, 3), range(4)))
+    assert [[reply.text for reply in batch] for batch in batches] == [["Q0", "Q1", "Q2"]] * 4
+    assert server.most_in_flight == 3
+    assert ask(engine, 0) == []
+
+
+def test_requests_and_their_retries_keep_to_the_rate(server, start):
+    server.script, engine, began = [error(500)], start(requests_per_minute=1200), time.monotonic()
+    ask(engine, 4)
+    assert server.seen[4].at - began >= 4 * 0.05
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (error(429, "Slow down."), "HTTP 429: Slow down"),
+        (error(500), "HTTP 500"),
+        (Answer(b"<html>Bad gateway</html>", 502), "HTTP 502: <html>Bad gateway"),
+        (Answer(fault="drop"), "connection failed"),
+        (Answer(b'{"choices"', fault="cut"), "connection failed"),
+        (Answer(b'{"choices'), "malformed"),
+        (Answer(b"\xff\xfe\xfd"), "malformed"),
+        (Answer({"choices": []}), "malformed"),
+        (Answer({"choices": [{"message": None}]}), "malformed"),
+        (completion(7), "malformed"),
+        (completion("Half a rep", "abort"), "malformed"),
+    ],
+)
+def test_a_passing_fault_is_retried_and_a_lasting_one_is_named(server, start, answer, cause):
+    server.script, engine = [answer] * 5, start(retries=2)
+    with pytest.raises(UnitError, match=f"in 3 attempts.*{cause}") as raised:
+        ask(engine)
+    assert (raised.type, len(server.seen)) == (UnitError, 3)
+    assert ask(engine) == [Reply("Q0", "stop", 10, 5)]
+
+
+@pytest.mark.parametrize("fault", ["hang", "drip"])
+def test_the_timeout_is_a_deadline_for_the_whole_answer(server, start, fault):
+    server.usual = lambda body: Answer(fault=fault)
+    with pytest.raises(UnitError, match=r"in 2 attempts.*timeout_s=0\.1"):
+        ask(start(timeout_s=0.1, retries=1))
+
+
+def test_the_back_off_doubles_with_jitter_up_to_a_bound():
+    for failures, longest_s in [(1, 1), (2, 2), (5, 16), (10_000, 120)]:
+        waits_s = {pacing.back_off_s(failures) for _ in range(20)}
+        assert longest_s / 2 <= min(waits_s) < max(waits_s) <= longest_s
+
+
+def test_retry_after_pauses_other_requests_too(server, start):
+    server.script, engine = [error(429, headers={"Retry-After": "0.3"})], start(retries=0)
+    with pytest.raises(UnitError):
+        ask(engine)
+    ask(engine)
+    assert server.seen[1].at - server.seen[0].at >= 0.3
+
+
+def test_retry_after_is_read_in_each_of_its_forms_and_bounded():
+    assert pacing.retry_after_s({"retry-after-ms": "250", "retry-after": "1"}) == 0.25
+    assert 1 < pacing.retry_after_s({"retry-after": formatdate(time.time() + 100, usegmt=True)}) <= 100
+    waits_s = {"7": 7, "86400": 120, "inf": 120, "nan": 0, "-3": 0, "soon": 0, "Wed, 21 Oct 2015 07:28:00 GMT": 0}
+    assert {text: pacing.retry_after_s({"retry-after": text}) for text in waits_s} == waits_s
+
+
+def test_an_empty_reply_is_retried_with_its_seed_and_then_returned(server, start):
+    server.script, engine = [completion(None, tokens=(3, 1))] * 4, start()
+    assert ask(engine) == [Reply("", "stop", 3, 1)]
+    assert ask(engine) == [Reply("Q0", "stop", 10, 5)]
+    assert [seen.body["seed"] for seen in server.seen] == [0] * 5
+
+
+@pytest.mark.parametrize(
+    ("answer", "reply"),
+    [
+        (completion("Once upon", "length"), Reply("Once upon", "length", 10, 5)),
+        (completion(None, "length"), Reply("", "length", 10, 5)),
+        (completion(None, refusal="I cannot."), Reply("I cannot.", "stop", 10, 5)),
+        (completion("Hi", tokens=None), Reply("Hi", "stop", 0, 0)),
+        (completion("Hi", tokens=(10, 5, 40)), Reply("Hi", "stop", 10, 30)),
+    ],
+)
+def test_cut_off_replies_refusals_and_odd_counts_are_taken_at_once(server, start, answer, reply):
+    server.script = [answer]
+    assert ask(start()) == [reply]
+
+
+@pytest.mark.parametrize(("answer", "why"), BARRED)
+def test_a_refused_key_an_unknown_model_or_an_empty_account_stops_all_requests(server, start, answer, why):
+    server.script, engine = [answer], start(max_in_flight=1)
+    for _ in range(2):
+        with pytest.raises(RunStoppedError, match=why):
+            ask(engine, 5)
+    assert len(server.seen) == 1
+
+
+def test_a_bad_request_is_not_retried_and_the_engine_goes_on(server, start):
+    server.script = [error(400, "This model's maximum context length is 512 tokens."), error(400, "No top_p here.")]
+    engine = start()
+    with pytest.raises(InputError, match=r"do not fit the model's context.*512 tokens"):
+        ask(engine)
+    with pytest.raises(UnitError, match="rejected a request: HTTP 400: No top_p"):
+        ask(engine)
+    assert (ask(engine)[0].text, len(server.seen)) == ("Q0", 3)
+
+
+def test_the_rest_of_a_failed_batch_is_not_sent(server, start):
+    server.script, engine = [error(400)], start(max_in_flight=1, requests_per_minute=600)
+    with pytest.raises(UnitError):
+        ask(engine, 20)
+    ask(engine)
+    assert len(server.seen) < 20
+
+
+def test_choices_are_constrained_by_a_schema_and_have_room_for_it(server, start):
+    server.script = [completion('{ "choice": "No" }'), completion("Yes\n")]
+    engine, tight = start(), Decoding(choices=("Yes", "No"), max_new_tokens=1)
+    assert [ask(engine, decoding=tight)[0].text for _ in range(2)] == ["No", "Yes"]
+    body = server.seen[0].body
+    assert body["response_format"]["json_schema"]["schema"]["properties"]["choice"]["enum"] == ["Yes", "No"]
+    assert body["max_completion_tokens"] >= len('{"choice": "Yes"}')
+
+
+@pytest.mark.parametrize("text", ["Yes, sure", '{"choice": "yes"}', '{"choice": ["Yes"]}', '{"choice": "Yes"'])
+def test_a_reply_that_is_none_of_the_choices_is_drawn_again_and_then_returned_as_it_came(server, start, text):
+    server.script = [completion(text)] * 3
+    assert ask(start(), decoding=YES_OR_NO)[0].text == text
+    assert len({seen.body["seed"] for seen in server.seen}) == 3
+
+
+def test_tokens_cost_their_price_or_none(settings):
+    priced = settings(price_per_million_prompt_tokens=2, price_per_million_new_tokens=8)
+    assert (priced.cost(500_000, 250_000), settings().cost(1, 1)) == (3, None)
+
+
+@pytest.mark.parametrize(
+    ("answer", "requests", "spent"),
+    [
+        (completion("Hi", tokens=(10, 5)), 6, 30),
+        (completion("Hi", tokens=(10, 10)), 3, 30),
+        (completion("Hi", tokens=None), 3, 30),
+        (completion("Hi", tokens=(0, 0)), 3, 30),
+        (completion("", tokens=(10, 4)), 7, 28),
+        (Answer(fault="drop"), 3, 30),
+    ],
+)
+def test_the_cap_counts_every_attempt_and_is_not_overshot(server, start, answer, requests, spent):
+    server.usual, engine = lambda body: answer, start(max_cost=35, **ONE_PER_NEW_TOKEN)
+    for _ in range(2):
+        with pytest.raises(RunStoppedError, match=f"{spent} of max_cost=35 is spent.*To go on"):
+            ask(engine, 20)
+    assert len(server.seen) == requests
+
+
+def test_work_that_fits_the_cap_is_finished_although_its_worst_case_does_not(server, start):
+    server.script, server.usual = [error(429)] * 4, lambda body: completion("Hi", tokens=(10, 1))
+    assert len(ask(start(max_cost=25, **ONE_PER_NEW_TOKEN), 12)) == 12
+
+
+def test_a_prompt_that_could_break_the_cap_is_not_sent(server, start):
+    engine = start(max_cost=1000, price_per_million_prompt_tokens=1e6, price_per_million_new_tokens=0)
+    with pytest.raises(RunStoppedError):
+        engine.generate([Request(user("語" * 400), 0)], SHORT)
+    assert server.seen == []
+
+
+@pytest.mark.parametrize("status", [400, 401, 403, 404, 500])
+def test_a_key_that_the_server_echoes_is_in_no_error_and_no_log(server, start, caplog, status):
+    caplog.set_level(logging.DEBUG)
+    server.script = [error(status, f"Bad key {KEY}, which begins with {KEY[:14]}...")]
+    with pytest.raises(UnitError) as raised:
+        ask(start(retries=0))
+    assert KEY[:14] not in "".join(traceback.format_exception(raised.value)) + caplog.text
+
+
+def test_the_key_is_in_no_reply_and_not_in_the_settings(server, settings, start):
+    server.script = [completion(f"You sent {KEY}.")]
+    assert ask(start())[0].text == "You sent [key]."
+    assert KEY.encode() not in pickle.dumps(settings()) + json.dumps(settings().to_config()).encode()
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"api_key_env": KEY},
+        {"api_key_env": "hf_4f9a1c7e2b8d"},
+        {"api_key_env": "A4F9A1C7E2B8D6035A4F9A1C7E"},
+        {"base_url": f"http://me:{KEY}@127.0.0.1/v1"},
+        {"base_url": f"http://127.0.0.1/v1?key={KEY}"},
+    ],
+)
+def test_a_key_given_as_a_setting_is_refused_without_being_repeated(settings, given):
+    with pytest.raises(InputError, match=next(iter(given))) as raised:
+        settings(**given)
+    assert "4f9a1c7e" not in str(raised.value).lower()
+
+
+def test_loopback_needs_no_key_and_is_not_sent_another_variables(server, start, monkeypatch):
+    monkeypatch.delenv("TEST_KEY")
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    ask(start())
+    assert KEY not in server.seen[0].authorization
+
+
+def test_a_missing_or_garbled_key_is_refused_before_any_request(server, settings, monkeypatch):
+    monkeypatch.setenv("TEST_KEY", "two\nlines")
+    with pytest.raises(InputError, match="TEST_KEY holds characters"):
+        settings().reach(MODEL)
+    monkeypatch.delenv("TEST_KEY")
+    monkeypatch.setattr("evaluators.engines.chat_api._is_loopback", lambda host: False)
+    with pytest.raises(InputError, match="Set the variable TEST_KEY"):
+        settings().reach(MODEL)
+    assert server.seen == []
+
+
+@pytest.mark.parametrize(("answer", "why"), [*BARRED, (Answer(b"<html>Welcome</html>"), "not a chat completion")])
+def test_reach_names_what_would_stop_a_run(server, settings, answer, why):
+    server.script = [answer]
+    with pytest.raises(InputError, match=why):
+        settings().reach(MODEL)
+
+
+def test_reach_sends_one_request_and_needs_a_server_and_its_key(server, settings, nobody):
+    server.key, server.script = KEY, [error(429)]
+    settings().reach(MODEL)
+    settings().reach(MODEL)
+    assert len(server.seen) == 2
+    server.key = "another"
+    with pytest.raises(InputError, match="was refused"):
+        settings().reach(MODEL)
+    with pytest.raises(InputError, match="connection failed"):
+        settings(base_url=nobody).reach(MODEL)
+
+
+def test_adapters_and_determinism_are_refused_without_a_request(server, settings, start):
+    adapter = object.__new__(Adapter)
+    settings().check(Workload(), [])
+    for workload, adapters in [(Workload(adapters=1), []), (Workload(), [adapter])]:
+        with pytest.raises(InputError, match="cannot serve adapters"):
+            settings().check(workload, adapters)
+    with pytest.raises(InputError, match="deterministic=false"):
+        settings().check(Workload(deterministic=True), [])
+    with pytest.raises(InputError, match="cannot serve adapters"):
+        start().generate([Request(user("Hi"), 0)], SHORT, adapter)
+    assert server.seen == []
+
+
+def test_overriding_one_resource_keeps_the_others(settings):
+    assert settings().resources == Resources(cpus=0, gpus=0, max_workers=1)
+    assert settings(resources={"cpus": 1}).resources == Resources(cpus=1, gpus=0, max_workers=1)
+
+
+def test_only_what_can_change_a_reply_is_keyed(settings):
+    limits = {"max_in_flight": 2, "requests_per_minute": 9, "timeout_s": 9, "retries": 1, "max_cost": 9}
+    keyed = settings(extra_body={"top_k": 3}, **limits, **ONE_PER_NEW_TOKEN).to_config(keyed_only=True)
+    assert keyed.keys() == {"_target_", "version", "base_url", "token_limit_field", "extra_body"}
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"max_cost": 5}, "max_cost needs"),
+        ({"price_per_million_new_tokens": 1}, "give both"),
+        ({"max_cost": 5, "resources": {"max_workers": 2}, **ONE_PER_NEW_TOKEN}, "must be 1"),
+        ({"extra_body": {"n": 4}}, "extra_body.n is set"),
+    ],
+)
+def test_settings_that_would_defeat_the_cap_are_refused(settings, given, message):
+    with pytest.raises(ValueError, match=message):
+        settings(**given)
