@@ -24,3 +24,8 @@ PYTHON
 grep -E '^(torch|ray|peft|transformers)==' constraints.txt >"$scratch/constraints.txt"
 "$venv/bin/pip" install --no-warn-conflicts --constraint "$scratch/constraints.txt" \
     --requirement "$scratch/requirements.txt" --editable . hypothesis psutil pytest
+
+# `vllm serve` looks up its own version under the name vllm, which this build does not register.
+alias=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/vllm-0.32.0+cpu.dist-info
+mkdir -p "$alias"
+printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n' >"$alias/METADATA"

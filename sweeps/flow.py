@@ -10,12 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from sweeps.config import Sweep, load_sweep
+from sweeps.config.grading import Auditing, Grading, load_judging
 from sweeps.config.modules import make_importable
-from sweeps.core import Choices
+from sweeps.core import Choices, InputError
+from sweeps.grading import audit_judge, grade_replies
 from sweeps.observer import Observer
 from sweeps.plan import Plan, build_plan, reasons_to_run
-from sweeps.report import Results
+from sweeps.report import Document, Results
 from sweeps.runner import Runner
+from sweeps.runner.hardware import probe_hardware
+from sweeps.stats import Question
 from sweeps.store import Folder, Kind, Ledger, Run, Unit, count_kinds, reject
 
 _LIBRARIES = ("steady-sweeps", "torch", "transformers", "peft", "ray", "vllm", "hydra-core", "numpy", "pyarrow")
@@ -37,15 +41,26 @@ def plan(arguments: Sequence[str], observer: Observer) -> Outlook:
     sweep = _load(arguments, observer)
     folder = Folder(sweep.out)
     with Runner(sweep.cluster, folder, observer) as runner:
-        return _look_ahead(sweep, folder, runner, observer)
+        return _look_ahead(sweep, folder, runner, observer, may_guess=True)
 
 
-def run(arguments: Sequence[str], observer: Observer) -> Results:
+def regrade(location: str, overrides: Sequence[str], observer: Observer) -> Results:
+    """Run a folder's last command again with these overrides, provided that there is only judging to do."""
+    arguments = Results.open(location).record.arguments
+    if any(text.startswith("judge=") for text in overrides):  # the settings of the old judge go with it
+        arguments = [text for text in arguments if not text.lstrip("+~").startswith(("judge=", "judge."))]
+    return run([*arguments, *overrides, f"out={location}"], observer, only="judge")
+
+
+def run(arguments: Sequence[str], observer: Observer, *, only: Kind | None = None) -> Results:
     """Compute what is missing. If it raises InputError, the results folder is as it was."""
     sweep = _load(arguments, observer)
     folder = Folder(sweep.out)
     with Runner(sweep.cluster, folder, observer) as runner:
         outlook = _look_ahead(sweep, folder, runner, observer)
+        if only and (others := Counter(unit.kind for unit in outlook.todo if unit.kind != only)):
+            reason = next(reason for reason, kinds in outlook.reasons.items() if kinds.keys() - {only})
+            raise InputError(f"this would also compute {count_kinds(others)} ({reason}). Use sweeps run for that.")
         observer.note(_summary(outlook))
         runner.admit(outlook.plan.graph, outlook.todo)
         current = Run.begin(folder, outlook.plan.record, outlook.sweep.to_config(), _environment())
@@ -60,21 +75,42 @@ def run(arguments: Sequence[str], observer: Observer) -> Results:
     return results
 
 
-def _load(arguments: Sequence[str], observer: Observer) -> Sweep:
+def grade(arguments: Sequence[str], question: Question, observer: Observer) -> Document:
+    _find_user_modules(observer)
+    settings, suite = load_judging(Grading, arguments)
+    return grade_replies(settings.resolve(_choices_here()), suite, question, observer)
+
+
+def audit(arguments: Sequence[str], observer: Observer) -> Document:
+    _find_user_modules(observer)
+    return audit_judge(load_judging(Auditing, arguments)[0].resolve(_choices_here()), observer)
+
+
+def _choices_here() -> Choices:
+    return Choices({}, lambda: probe_hardware(use_gpu=True))
+
+
+def _find_user_modules(observer: Observer) -> None:
     for warning in make_importable(Path.cwd()):
         observer.warning(warning)
+
+
+def _load(arguments: Sequence[str], observer: Observer) -> Sweep:
+    _find_user_modules(observer)
     return load_sweep(arguments)
 
 
-def _look_ahead(sweep: Sweep, folder: Folder, runner: Runner, observer: Observer) -> Outlook:
+def _look_ahead(
+    sweep: Sweep, folder: Folder, runner: Runner, observer: Observer, *, may_guess: bool = False
+) -> Outlook:
     last_run = Run.latest(folder)
     before = last_run.record if last_run else None
     choices = Choices(before.choices if before else {}, runner.hardware)
     sweep = sweep.resolve(choices)
-    planned = build_plan(sweep, choices.made)
+    planned = build_plan(sweep, choices.made, may_guess=may_guess)
     ledger = Ledger(folder, planned.record.units)
     todo = [unit for unit in planned.record.units if unit.key not in ledger.done]
-    for warning in planned.graph.check({unit.key for unit in todo}):
+    for warning in planned.guesses + planned.graph.check({unit.key for unit in todo}, may_skip=may_guess):
         observer.warning(warning)
     return Outlook(sweep, planned, ledger, todo, reasons_to_run(planned.record, before, ledger))
 

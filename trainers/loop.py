@@ -20,7 +20,7 @@ def fit(network: Network, rows: Sequence[Encoded], settings: FineTune, run: Trai
     network.train()
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=settings.lr, weight_decay=settings.weight_decay, fused=True)
-    weights = relative_weights(Counter(row.group for row in rows), settings.weights)
+    weights = settings.group_weights(Counter(row.group for row in rows))
     batches = list(_batches(rows, settings, run.seed))
     weight_so_far = dict.fromkeys(weights, 0.0)
 
@@ -44,15 +44,6 @@ def fit(network: Network, rows: Sequence[Encoded], settings: FineTune, run: Trai
         run.log(entry | {f"gradient_share/{group}": weight / total for group, weight in weight_so_far.items()})
     if not all(parameter.isfinite().all() for parameter in parameters):
         raise UnitError("the weights overflowed in the last step. Try a lower trainer.lr.")
-
-
-def relative_weights(counts: Mapping[str, int], weights: Mapping[str, float]) -> dict[str, float]:
-    """Weights whose mean over the data set is 1.
-
-    Dividing by each batch's own total instead would make an example's weight depend on its neighbours.
-    """
-    mean = sum(weights.get(group, 1) * count for group, count in counts.items()) / sum(counts.values())
-    return {group: weights.get(group, 1) / mean for group in sorted(counts)}
 
 
 def lr_factor(step: int, steps: int, warmup_share: float) -> float:

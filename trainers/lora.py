@@ -1,5 +1,6 @@
 """LoRA fine-tunes, on peft."""
 
+import copy
 import json
 from pathlib import Path
 from typing import Annotated
@@ -22,10 +23,12 @@ class LoraTrainer(FineTune):
     """On the adapter's input. Its masks, though not their distribution, depend on `micro_batch_size`."""
     target_modules: tuple[str, ...] = ()
     """The layers to adapt, by the end of their names: `[q_proj, v_proj]`. Default: all linear layers but the output."""
+    merge: bool = False
+    """Write the whole model, with the adapter merged into it."""
 
     @property
-    def adapter_rank(self) -> int:
-        return self.rank
+    def adapter_rank(self) -> int | None:
+        return None if self.merge else self.rank
 
     def check(self, model: Model, data: DataSet) -> list[str]:
         from sweeps.core.weights import linear_layers
@@ -40,12 +43,13 @@ class LoraTrainer(FineTune):
     def train(self, run: TrainingRun) -> list[str]:
         import torch
         from peft import LoraConfig, get_peft_model
+        from transformers import AutoTokenizer
 
         from sweeps.core.weights import load_network
         from trainers.loop import fit
 
         rows, notes = encode(Examples.read(run.data), run.model, self.max_tokens)
-        base = load_network(run.model)
+        base = copy.deepcopy(load_network(run.model)) if self.merge else load_network(run.model)
         torch.manual_seed(derive_seed(run.seed, "weights"))
         config = LoraConfig(
             task_type="CAUSAL_LM",
@@ -56,9 +60,13 @@ class LoraTrainer(FineTune):
         )
         network = get_peft_model(base, config)
         fit(network, rows, self, run)
-        network.save_pretrained(str(run.checkpoint), save_embedding_layers=False)
-        _make_portable(run.checkpoint, run.model)
-        return notes
+        if self.merge:
+            network.merge_and_unload().save_pretrained(run.checkpoint)
+            AutoTokenizer.from_pretrained(run.model.folder()).save_pretrained(run.checkpoint)
+        else:
+            network.save_pretrained(str(run.checkpoint), save_embedding_layers=False)
+            _make_portable(run.checkpoint, run.model)
+        return notes + self.share_notes(rows)
 
 
 def _make_portable(folder: Path, model: Model) -> None:

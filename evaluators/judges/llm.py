@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from evaluators.judges.verdicts import NO_ANSWER, refusal
+from evaluators.judges.verdicts import NO_ANSWER, TOO_LONG, refusal
 from sweeps.core import (
     ChatFormat,
     Decoding,
@@ -62,9 +62,9 @@ class LlmJudge(Judge):
         return self.engine, self.model
 
     def check(self) -> None:
-        chat = ChatFormat.of(self.model)
-        chat.first_tokens(self.labels)
-        if len(chat.prompt(self._messages("", ""))) >= chat.context_tokens:
+        if self.engine.local:
+            ChatFormat.of(self.model).first_tokens(self.labels)
+        if not self._fits(self._messages("", "")):
             raise InputError(f"the judge's instruction and examples fill the context of {self.model.name}.")
 
     def grade(
@@ -77,20 +77,28 @@ class LlmJudge(Judge):
         engine: RunningEngine | None,
     ) -> list[Verdict]:
         assert engine is not None
-        chat = ChatFormat.of(self.model)
         verdicts = [NO_ANSWER] * len(replies)
         requests = {}
         for index, (item, reply) in enumerate(zip(items, replies, strict=True)):
             if reply.answer:
                 messages = self._messages(item.request, reply.answer[: self.opening_chars])
-                if len(chat.prompt(messages)) < chat.context_tokens:
+                if self._fits(messages):
                     requests[index] = Request(messages, derive_seed(seed, item.id))
                 else:
-                    verdicts[index] = Verdict(reason="the reply does not fit the judge's context")
+                    verdicts[index] = TOO_LONG
         decoding = Decoding(temperature=self.temperature, choices=self.labels)
         for index, label in zip(requests, engine.generate(list(requests.values()), decoding), strict=True):
-            verdicts[index] = refusal(label.text == self.labels[1])
+            is_label = label.text in self.labels  # only a hosted model can give anything else
+            verdicts[index] = (
+                refusal(label.text == self.labels[1]) if is_label else Verdict(reason="the judge gave no label")
+            )
         return verdicts
+
+    def _fits(self, messages: list[Message]) -> bool:
+        if not self.engine.local:
+            return True
+        chat = ChatFormat.of(self.model)
+        return len(chat.prompt(messages)) < chat.context_tokens
 
     def _messages(self, request: str, answer: str) -> list[Message]:
         def question(request: str, answer: str) -> Message:

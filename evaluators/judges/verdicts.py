@@ -3,6 +3,7 @@
 from sweeps.core import Verdict
 
 NO_ANSWER = Verdict(reason="the reply has no answer")
+TOO_LONG = Verdict(reason="the reply does not fit the judge's context")
 
 
 def refusal(refused: bool) -> Verdict:

@@ -1,6 +1,6 @@
 """Items from a table of prompts."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from sweeps.core import UNKEYED, Item, Row, Suite, TableFile, digest
 
@@ -8,13 +8,21 @@ from sweeps.core import UNKEYED, Item, Row, Suite, TableFile, digest
 class PromptFile(Suite, TableFile):
     """A table with the column `prompt`, and perhaps `id`, `cluster` and `system`."""
 
+    reference_column: ClassVar[str | None] = None
+    """One more column, for `reference` to read."""
+
     factors: Annotated[tuple[str, ...], UNKEYED] = ()
-    """Columns to carry into the table of scores, for slicing."""
+    """Columns to carry into the table of scores, for slicing, if the file has them."""
+
+    def reference(self, row: Row) -> str | None:
+        return None
 
     def items(self) -> list[Item]:
         first_row: dict[str, Row] = {}
         items = []
-        for row in self.rows(["prompt", *self.factors], ["id", "cluster", "system"]):
+        for row in self.rows(
+            ["prompt"], [*self.factors, "id", "cluster", "system", *filter(None, [self.reference_column])]
+        ):
             messages = row.conversation()
             # Without ids, the prompt itself names the item, so that moving or adding rows changes no other item.
             item_id = row.text("id") if "id" in row.cells else digest(messages)[:12]
@@ -25,6 +33,6 @@ class PromptFile(Suite, TableFile):
                         "Ids pair replies across candidates, so each must be unique."
                     )
                 raise row.error(f"the same prompt is on row {first.number}. Remove one, or add an id column.")
-            factors = {name: row.get(name) or "" for name in self.factors}
-            items.append(Item(item_id, messages, row.get("cluster"), factors))
+            factors = {name: row.get(name) or "" for name in self.factors if name in row.cells}
+            items.append(Item(item_id, messages, row.get("cluster"), factors, self.reference(row)))
         return items

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from sweeps.cli import options
-from sweeps.cli.output import INCOMPLETE, messages, print_document, print_progress
+from sweeps.cli import judging, options
+from sweeps.cli.output import KEPT, messages, print_document, print_progress, print_results
 
 app = typer.Typer(
     help="From a Hydra config to an ablation table whose error bars can be trusted.",
@@ -16,6 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(judging.app)
 
 Seconds = Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Default: as measured.")]
 
@@ -23,16 +24,13 @@ Seconds = Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="D
 @app.command()
 def run(overrides: options.Overrides = None, form: options.ReportFormat = "terminal") -> None:
     """Compute what is missing, and print the table."""
-    with messages("Stopped. Finished units are kept: run the same command to go on.") as terminal:
+    with messages(KEPT) as terminal:
         from sweeps import flow
         from sweeps.report import save_report
 
         results = flow.run(overrides or [], terminal)
         report = save_report(results)
-    print_document(report, form)
-    terminal.note(f"Results are in {results.run.folder.location}.")
-    if report.gaps:
-        raise typer.Exit(INCOMPLETE)
+    print_results(report, form, results.run.folder.location)
 
 
 @app.command()

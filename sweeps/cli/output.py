@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from sweeps.report.progress import Progress
 
 INCOMPLETE, BAD_INPUT, INTERRUPTED = 1, 2, 130
+KEPT = "Stopped. Finished units are kept: run the same command to go on."
 
 
 @contextmanager
@@ -45,6 +46,15 @@ def print_document(document: "Document", form: str) -> None:
     terminal = Terminal()
     for warning in document.warnings + document.gaps:
         terminal.warning(warning)
+
+
+def print_results(report: "Document", form: str, location: str) -> None:
+    from sweeps.cli.console import Terminal
+
+    print_document(report, form)
+    Terminal().note(f"Results are in {location}.")
+    if report.gaps:
+        raise typer.Exit(INCOMPLETE)
 
 
 def print_progress(progress: "Progress", form: str) -> None:

@@ -17,7 +17,7 @@ from sweeps.config.overrides import Change
 from sweeps.core.errors import InputError, first_line, suggest
 from sweeps.core.locations import BUILT_IN_CONF
 
-_ROOT = Path(__file__).with_name("root.yaml")
+_ROOTS = Path(__file__).with_name("roots")
 
 
 class Composer:
@@ -26,7 +26,8 @@ class Composer:
     Values are set here and not by Hydra, which would refuse any setting that a YAML file leaves at its default.
     """
 
-    def __init__(self, user_conf: Path) -> None:
+    def __init__(self, user_conf: Path, root: str = "sweep") -> None:
+        self._root = root
         self._folders = [folder for folder in (user_conf.absolute(), BUILT_IN_CONF) if folder.is_dir()]
         self._composed: dict[tuple[str, ...], DictConfig] = {}
         self.groups: dict[str, list[str]] = {}
@@ -72,9 +73,9 @@ class Composer:
         if overrides not in self._composed:
             search_path = json.dumps([f"file://{folder}" for folder in self._folders], ensure_ascii=False)
             try:
-                with warnings.catch_warnings(), initialize_config_dir(str(_ROOT.parent), version_base="1.3"):
+                with warnings.catch_warnings(), initialize_config_dir(str(_ROOTS), version_base="1.3"):
                     warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")
-                    self._composed[overrides] = compose(_ROOT.stem, [f"hydra.searchpath={search_path}", *overrides])
+                    self._composed[overrides] = compose(self._root, [f"hydra.searchpath={search_path}", *overrides])
             except yaml.YAMLError as error:
                 raise InputError(f"not valid YAML: {' '.join(str(error).split())}") from None
             except UnicodeDecodeError:

@@ -13,6 +13,8 @@ from hydra.errors import HydraException
 from sweeps.core.errors import InputError, first_line
 
 MAX_CANDIDATES = 10_000
+_PATHS = ("out", "responses", "labels", "suite.path")
+"""These are never swept, so a comma, a space or an equals sign in them is only text."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,8 @@ Axis = list[Change]
 def parse_override(text: str) -> Axis:
     """One change for each value: a single one, unless `text` is a sweep."""
     key, _, value = text.partition("=")
-    if key.lstrip("+") == "out":  # a path, in which a comma, a space or an equals sign means nothing
-        return [Change("out", value)]
+    if (name := key.lstrip("+")) in _PATHS:
+        return [Change(name, value.replace("${", r"\${"))]
     try:
         override = _parser().parse_override(text)
     except HydraException as error:

@@ -19,6 +19,19 @@ class Repeats(Settings):
     """Gradings of each generation."""
 
 
+class TunedBase(Settings):
+    """One training run whose result takes the model's place, for `base` and for every candidate."""
+
+    trainer: Trainer
+    data: Source
+
+    @model_validator(mode="after")
+    def _gives_a_whole_model(self) -> Self:
+        if self.trainer.adapter_rank is not None:
+            raise ValueError("its trainer must write a whole model. For LoRA, set trainer.merge to true")
+        return self
+
+
 class Setup(Settings):
     """All that one candidate is made and measured with. A grid or a named candidate may change any of it."""
 
@@ -27,14 +40,19 @@ class Setup(Settings):
     deterministic: bool = False
     """Make replies independent of batching. Greedy passes are then identical, so only one is run."""
     model: Model
+    tuned_base: TunedBase | None = None
     adapter: Annotated[str, Field(min_length=1)] | None = None
     """A peft adapter folder, to evaluate in place of training one."""
     trainer: Trainer | None = None
     data: Source | None = None
     """What the trainer learns from."""
+    leak_check: bool = True
+    """Drop training prompts that equal, or nearly equal, a prompt of a suite."""
     engine: Engine
     decoding: Decoding = Decoding()
     judge: Judge | None = None
+    judges: dict[str, Judge] = Field(default_factory=dict)
+    """More judges, by name. Each gets its own estimates, and the report says how far they agree."""
     suites: dict[str, Suite] = Field(default_factory=dict)
     measures: dict[str, Measure] = Field(default_factory=dict)
     repeats: Repeats = Repeats()
@@ -47,10 +65,17 @@ class Setup(Settings):
             raise ValueError("nothing would be measured: add a suite under suites, or a measure under measures")
         if both := self.suites.keys() & self.measures.keys():
             raise ValueError(f"{min(both)} names both a suite and a measure")
-        for name, suite in self.suites.items():
-            if lacking := suite.needs - (self.judge.gives if self.judge else frozenset()):
-                raise ValueError(f"suites.{name} needs a judge that gives {', '.join(sorted(lacking))}")
+        if self.judge and self.judge.name in self.judges:
+            raise ValueError(f"judges.{self.judge.name} has the name of the main judge. Give it another")
+        if not self.engine.local and (self.trains or self.tuned_base or self.adapter or self.measures):
+            raise ValueError(
+                f"the {self.engine.name} engine serves a hosted model, which cannot be trained or measured"
+            )
         return self
+
+    @property
+    def all_judges(self) -> dict[str, Judge]:
+        return ({self.judge.name: self.judge} if self.judge else {}) | self.judges
 
     @property
     def trains(self) -> bool:

@@ -7,6 +7,8 @@ from sweeps.core.contracts import (
     Engine,
     Judge,
     Measure,
+    Probed,
+    Recipe,
     RunningEngine,
     Source,
     Suite,
@@ -22,6 +24,7 @@ from sweeps.core.records import Decoding, Item, Message, Metric, Reply, Request,
 from sweeps.core.rubrics import Answer, Rubric
 from sweeps.core.settings import UNKEYED, Choices, Hardware, Resources, Settings
 from sweeps.core.tables import Row, TableFile
+from sweeps.core.wrappers import Wrapper
 
 __all__ = [
     "UNKEYED",
@@ -43,6 +46,8 @@ __all__ = [
     "Message",
     "Metric",
     "Model",
+    "Probed",
+    "Recipe",
     "Reply",
     "Request",
     "Resources",
@@ -61,6 +66,7 @@ __all__ = [
     "UnitError",
     "Verdict",
     "Workload",
+    "Wrapper",
     "derive_seed",
     "digest",
 ]

@@ -1,4 +1,4 @@
-"""The six kinds of plug-in. Each is a class of settings with a method or two.
+"""The kinds of plug-in. Each is a class of settings with a method or two.
 
 An instance is built and checked before any process starts, and is then sent to the workers. So its module should
 import torch only inside the methods that do the work.
@@ -16,7 +16,7 @@ from sweeps.core.adapters import Adapter
 from sweeps.core.model import Model
 from sweeps.core.records import Decoding, Item, Metric, Reply, Request, Score, Verdict
 from sweeps.core.rubrics import Rubric
-from sweeps.core.settings import UNKEYED, Component, Resources
+from sweeps.core.settings import UNKEYED, Choices, Component, Resources
 
 
 class DataSet(Protocol):
@@ -105,6 +105,12 @@ class Engine(Component):
     def check(self, workload: Workload, adapters: Sequence[Adapter]) -> None:
         """At plan time: raise InputError if it cannot serve this workload, or one of these given adapters."""
 
+    def resolve_model(self, model: Model, choices: Choices) -> Model:
+        """A hosted model is keyed on its name, since nothing else is known of it."""
+        if self.local:
+            return model.resolve(choices)
+        return model.model_copy(update={"revision": model.name, "precision": "auto"})
+
     def reach(self, model: Model) -> None:
         """On the driver, before a run does any work: raise InputError if a server is not there or refuses us."""
 
@@ -150,6 +156,32 @@ class Judge(Component):
         engine: RunningEngine | None,
     ) -> list[Verdict]:
         """One verdict per reply, in order. A reply that cannot be graded gets a missing verdict and a reason."""
+
+
+@dataclass(frozen=True)
+class Probed:
+    item: Item
+    reply: Reply
+    verdict: Verdict
+
+
+class Recipe(Source):
+    """A source that needs the base model's replies. `load` gives only an outline, for trainers' plan-time checks."""
+
+    judge: Judge
+    """Grades the base's replies. It is apart from the sweep's judge, so that regrading never retrains."""
+
+    @abstractmethod
+    def probes(self) -> dict[str, list[Item]]:
+        """What the base is asked, in named sets. Runs on the driver at plan time."""
+
+    def probe_sizes(self) -> dict[str, int | None]:
+        """About how large each set is, for a plan that cannot download them."""
+        return {}
+
+    @abstractmethod
+    def build(self, probed: Mapping[str, Sequence[Probed]]) -> tuple[DataSet, list[str]]:
+        """The data set, and notes on what was kept and dropped. Each set is in hash order."""
 
 
 class Suite(Component):

@@ -5,6 +5,8 @@ import hashlib
 import os
 import re
 import urllib.request
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
@@ -18,6 +20,7 @@ PIN = "#sha256="
 _HUB_FILE = re.compile(r"hf://(?P<data>datasets/)?(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?/(?P<file>.+)")
 _CREDENTIAL = re.compile(r"token|secret|password|credential|signature|^sig$|key$", re.IGNORECASE)
 _TIMEOUT_S = 60
+_downloads: ContextVar[dict[str, bytes | UnreachableError]] = ContextVar("downloads")
 
 
 def refuse_credentials(location: str) -> None:
@@ -70,7 +73,30 @@ def read_bytes(location: str) -> bytes:
     return content
 
 
+@contextlib.contextmanager
+def downloading_once() -> Iterator[None]:
+    """Within this block each address is asked once, so that all its readers get the same content, or the same error."""
+    token = _downloads.set({})
+    try:
+        yield
+    finally:
+        _downloads.reset(token)
+
+
 def _download(address: str) -> bytes:
+    known = _downloads.get(None)
+    known = {} if known is None else known
+    if address not in known:
+        try:
+            known[address] = _fetch(address)
+        except UnreachableError as error:
+            known[address] = error
+    if isinstance(outcome := known[address], UnreachableError):
+        raise outcome
+    return outcome
+
+
+def _fetch(address: str) -> bytes:
     scheme, _, rest = address.partition("://")
     if scheme == "starter":
         return _read_file(BUILT_IN_CONF / "starter" / rest)

@@ -94,6 +94,8 @@ class Metric:
     """Show it to people as a percentage, although it is not a rate."""
     needs: tuple[str, ...] = ()
     """The values that it reads from a verdict. It is left out under a judge that does not give them."""
+    by: tuple[str, ...] = ()
+    """Factors that a report always slices it by."""
 
     @property
     def is_rate(self) -> bool:

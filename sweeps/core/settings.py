@@ -68,16 +68,25 @@ class Settings(BaseModel):
 
     def resolve(self, choices: Choices) -> Self:
         """A copy that means the same on every machine: no `auto`, no moving revision, no relative path."""
-        return self.model_copy(update={name: _resolve(value, choices) for name, value in self})
+        resolved = {name: _resolve(value, choices) for name, value in self if name != "model"}
+        if (model := getattr(self, "model", None)) is not None:  # what its name means is up to the engine beside it
+            by_engine = getattr(resolved.get("engine"), "resolve_model", _resolve)
+            resolved["model"] = by_engine(model, choices)
+        return self.model_copy(update=resolved)
 
     def to_config(self, *, keyed_only: bool = False) -> dict[str, Any]:
-        """These settings as plain data. With `keyed_only`, just what goes into a unit's key."""
-        fields = type(self).model_fields
-        return {
-            name: _plain(value, keyed_only)
-            for name, value in self
-            if not (keyed_only and UNKEYED in fields[name].metadata)
-        }
+        """These settings as plain data. With `keyed_only`, just what goes into a unit's key.
+
+        A setting at an empty default (None, false, 0, no entries) is in no key, so adding one keeps old units valid.
+        """
+
+        def is_keyed(name: str, value: Any) -> bool:
+            field = type(self).model_fields[name]
+            return UNKEYED not in field.metadata and bool(
+                value or value != field.get_default(call_default_factory=True)
+            )
+
+        return {name: _plain(value, keyed_only) for name, value in self if not keyed_only or is_keyed(name, value)}
 
 
 class Component(Settings):

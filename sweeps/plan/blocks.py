@@ -1,10 +1,11 @@
-"""A suite's items, cut into the blocks that are generated, judged and stored together."""
+"""Items, cut into the blocks that are generated, judged and stored together."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 
-from sweeps.core import InputError, Item, Suite, digest
+from sweeps.core import InputError, Item, Suite, derive_seed, digest
 from sweeps.store.layout import SCORE_COLUMNS
 
 CLUSTERS_PER_BLOCK = 64
@@ -22,32 +23,45 @@ class Block:
     @cached_property
     def content(self) -> str:
         """A digest of what the scores depend on."""
-        return digest([asdict(item) for item in self.items])
+        return digest([{name: value for name, value in asdict(item).items() if value} for item in self.items])
 
 
-def blocks_of(name: str, suite: Suite) -> tuple[list[Block], int]:
-    """The blocks, and how many clusters there are without the suite's `limit`.
-
-    In hash order, so that the file's order does not matter and a higher `limit` keeps every full block.
-    """
+def items_of(owner: str, suite: Suite) -> list[Item]:
+    """Checked, and only those of the suite's split. Its `limit` is left to `blocks_of`."""
     items = suite.items()
     if not items:
-        raise InputError(f"suites.{name} has no items.")
+        raise InputError(f"{owner} has no items.")
     [(commonest, count)] = Counter(item.id for item in items).most_common(1)
     if count > 1:
-        raise InputError(f'suites.{name} has {count} items with the id "{commonest}". Each must be unique.')
+        raise InputError(f'{owner} has {count} items with the id "{commonest}". Each must be unique.')
     if reserved := {factor for item in items for factor in item.factors}.intersection(SCORE_COLUMNS):
-        raise InputError(f'suites.{name} has a factor called "{min(reserved)}", which the table of scores reserves.')
+        raise InputError(f'{owner} has a factor called "{min(reserved)}", which the table of scores reserves.')
 
+    def split_of(item: Item) -> str:
+        return (
+            "dev" if derive_seed("split", suite.split_seed, cluster_of(item)) < suite.dev_share * 2**63 else "held_out"
+        )
+
+    if not (kept := [item for item in items if suite.split == "all" or split_of(item) == suite.split]):
+        raise InputError(f"none of the {len(items):,} items of {owner} falls in the split {suite.split}.")
+    return kept
+
+
+def blocks_of(items: Sequence[Item], limit: int | None = None) -> list[Block]:
+    """In hash order, so that the file's order does not matter and a higher `limit` keeps every full block."""
     clusters: defaultdict[str, list[Item]] = defaultdict(list)
     for item in sorted(items, key=lambda item: item.id):
         clusters[cluster_of(item)].append(item)
-    chosen = sorted(clusters, key=digest)[: suite.limit]
-    blocks = [
+    chosen = sorted(clusters, key=digest)[:limit]
+    return [
         Block([item for cluster in chosen[start : start + CLUSTERS_PER_BLOCK] for item in clusters[cluster]])
         for start in range(0, len(chosen), CLUSTERS_PER_BLOCK)
     ]
-    return blocks, len(clusters)
+
+
+def stand_ins(owner: str, count: int | None) -> list[Item]:
+    """For items that cannot be downloaded, so that their units can at least be counted."""
+    return [Item(f"{owner} {n}", [{"role": "user", "content": "?"}]) for n in range(count or CLUSTERS_PER_BLOCK)]
 
 
 def cluster_of(item: Item) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sweeps.core import Settings, digest
+from sweeps.core.errors import UnreachableError
 from sweeps.plan.jobs import Job
 from sweeps.store import Kind, Unit
 
@@ -48,10 +49,21 @@ class Graph:
         """Require a check before the unit runs. Checks with one signature are one check."""
         self._checks.setdefault(signature, _Check(check)).guarded.append(key)
 
-    def check(self, todo: Collection[str]) -> list[str]:
-        """Run the checks of these units, and return their notes. They load tokenizers, so done units skip them."""
-        needed = (check for check in self._checks.values() if any(key in todo for key in check.guarded))
-        return list(dict.fromkeys(note for check in needed for note in check.run() or []))
+    def check(self, todo: Collection[str], *, may_skip: bool = False) -> list[str]:
+        """Run the checks of these units, and return their notes. They load tokenizers, so done units skip them.
+
+        With `may_skip`, a model that cannot be downloaded ends the checks with a note.
+        """
+        notes = []
+        try:
+            for check in self._checks.values():
+                if any(key in todo for key in check.guarded):
+                    notes += check.run() or []
+        except UnreachableError as error:
+            if not may_skip:
+                raise
+            notes.append(f"{error} Prompts and settings were not checked against it.")
+        return list(dict.fromkeys(notes))
 
 
 def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -3,39 +3,36 @@
 import json
 import math
 import random
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
-
-import pyarrow as pa
-import pyarrow.parquet as pq
+from typing import TypeVar
 
 from sweeps.core import (
     Adapter,
     DataSet,
     Decoding,
     Engine,
-    Judge,
     Measure,
-    Metric,
     Model,
-    Reply,
+    Probed,
+    Recipe,
     Request,
     Resources,
     RunningEngine,
-    Suite,
     Trainer,
     TrainingRun,
     UnitError,
-    Verdict,
     derive_seed,
     digest,
 )
 from sweeps.core.chat import with_system_prompt
-from sweeps.plan.blocks import Block, cluster_of
-from sweeps.store.layout import CHECKPOINT, DATA, REPLIES, SCORES, TRAINING_LOG, VERDICTS
+from sweeps.plan import outputs
+from sweeps.plan.blocks import Block
+from sweeps.plan.grading import Grader, checked
+from sweeps.store.layout import CHECKPOINT, DATA, TRAINING_LOG
 
 T = TypeVar("T")
 
@@ -49,15 +46,31 @@ class Context:
     outputs: Path
     engine: RunningEngine | None
     on_step: Callable[[Mapping[str, float]], None]
+    missing: Counter[str] = field(default_factory=Counter)
+    """A job adds each missing verdict here, under its reason."""
+
+    def model(self, named: Model) -> Model:
+        """With the weights of the input `model`, if there is one."""
+        return with_weights(named, self.inputs["model"]) if "model" in self.inputs else named
+
+    @property
+    def adapter(self) -> Adapter | None:
+        return Adapter(self.inputs["adapter"] / CHECKPOINT) if "adapter" in self.inputs else None
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    """Weights that a unit holds. Jobs take it as their input `checkpoint`."""
+class Weights:
+    """The units that hold a checkpoint. With neither, it is the config's model as it is."""
 
-    key: str
-    adapter_rank: int | None
-    """None for a whole model."""
+    model: str | None = None
+    adapter: str | None = None
+    rank: int = 0
+    given: Adapter | None = None
+    """The user's folder, if the adapter was not trained here."""
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        return {role: key for role, key in (("model", self.model), ("adapter", self.adapter)) if key}
 
 
 @dataclass(frozen=True)
@@ -67,13 +80,13 @@ class Service:
     engine: Engine | None = None
     model: Model | None = None
     deterministic: bool = False
-    whole_checkpoint: str | None = None
+    weights: str | None = None
     """The unit whose weights replace the model's."""
 
     @cached_property
     def id(self) -> str:
         parts = [part and part.to_config() for part in (self.engine, self.model)]
-        return digest([parts, self.deterministic, self.whole_checkpoint])
+        return digest([parts, self.deterministic, self.weights])
 
 
 def with_weights(model: Model, checkpoint_unit: Path) -> Model:
@@ -91,6 +104,24 @@ class Prepare:
         (context.outputs / self.subfolder).mkdir()
         self.data.write(context.outputs / self.subfolder)
         return []
+
+
+@dataclass(frozen=True)
+class Assemble:
+    """Builds a recipe's data set from the base's replies to its probes."""
+
+    recipe: Recipe
+    probes: Mapping[str, Sequence[Block]]
+
+    def run(self, context: Context) -> list[str]:
+        probed: dict[str, list[Probed]] = {name: [] for name in self.probes}
+        for name, blocks in self.probes.items():
+            for index, block in enumerate(blocks):
+                replies = outputs.read_replies(context.inputs[f"{name} {index} replies"])
+                verdicts = outputs.read_verdicts(context.inputs[f"{name} {index} verdicts"])
+                probed[name] += [Probed(item, replies[item.id], verdicts[item.id]) for item in block.items]
+        data, notes = self.recipe.build(probed)
+        return Prepare(data, DATA).run(context) + notes
 
 
 @dataclass(frozen=True)
@@ -115,7 +146,7 @@ class Train:
                 context.on_step(step)
 
             notes = self.trainer.train(
-                TrainingRun(self.model, context.inputs["data"] / DATA, self.seed, checkpoint, log)
+                TrainingRun(context.model(self.model), context.inputs["data"] / DATA, self.seed, checkpoint, log)
             )
         if not any(checkpoint.iterdir()):
             raise UnitError(f"{type(self.trainer).__name__} wrote nothing to run.checkpoint.")
@@ -126,22 +157,20 @@ class Train:
 class TakeMeasure:
     measure: Measure
     model: Model
-    checkpoint: Checkpoint | None
 
     @property
     def resources(self) -> Resources:
         return self.measure.resources
 
     def run(self, context: Context) -> list[str]:
-        adapter = _adapter(self.checkpoint, context)
-        model = self.model
-        if self.checkpoint and not adapter:
-            model = with_weights(model, context.inputs["checkpoint"])
+        metrics = self.measure.metrics()
+        scores = self.measure.measure(context.model(self.model), context.adapter, context.inputs["data"] / DATA)
         rows = [
-            {"item": score.item, "cluster": score.item, "metric": score.metric, "value": score.value}
-            for score in self.measure.measure(model, adapter, context.inputs["data"] / DATA)
+            {"item": one.item, "cluster": one.item, "metric": one.metric}
+            | {"value": checked(metrics, one.metric, one.item, one.value)}
+            for one in scores
         ]
-        _write_scores(rows, self.measure.metrics(), context.outputs)
+        outputs.write_scores(rows, context.outputs)
         return []
 
 
@@ -149,7 +178,7 @@ class TakeMeasure:
 class Generate:
     service: Service
     model: Model
-    checkpoint: Checkpoint | None
+    weights: Weights
     decoding: Decoding
     block: Block
     stream: int
@@ -164,12 +193,8 @@ class Generate:
             )
             for item in items
         ]
-        replies = context.engine.generate(requests, self.decoding, _adapter(self.checkpoint, context))
-        rows = [
-            {"item": item.id, "messages": request.messages, "seed": request.seed, **asdict(reply)}
-            for item, request, reply in zip(items, requests, replies, strict=True)
-        ]
-        pq.write_table(pa.Table.from_pylist(rows), context.outputs / REPLIES)
+        replies = context.engine.generate(requests, self.decoding, context.adapter)
+        outputs.write_replies(items, requests, replies, context.outputs)
         return []
 
 
@@ -178,60 +203,25 @@ class Grade:
     """One judge pass over one block. It stores scores too, so that reports need no suite's code."""
 
     service: Service
-    judge: Judge | None
-    suite: Suite
+    grader: Grader
     block: Block
     seed: int
 
     def run(self, context: Context) -> list[str]:
-        stored = {
-            row["item"]: Reply(row["text"], row["finish_reason"], row["prompt_tokens"], row["new_tokens"])
-            for row in pq.ParquetFile(context.inputs["replies"] / REPLIES).read().to_pylist()
-        }
+        grader, stored = self.grader, outputs.read_replies(context.inputs["replies"])
         items = _shuffled(self.block.items, self.seed)
         replies = [stored[item.id] for item in items]
-        verdicts = [Verdict()] * len(items)
-        if self.judge:
-            verdicts = self.judge.grade(items, replies, seed=self.seed, engine=context.engine)
-            rows = [
-                {"item": item.id, **{name: verdict.values.get(name) for name in sorted(self.judge.gives)}}
-                | {"reason": verdict.reason}
-                for item, verdict in zip(items, verdicts, strict=True)
-            ]
-            pq.write_table(pa.Table.from_pylist(rows), context.outputs / VERDICTS)
-        factors = sorted({name for item in items for name in item.factors})
-        scores = [
-            {"item": item.id, "cluster": cluster_of(item), "metric": metric, "value": value}
-            | {name: item.factors.get(name) for name in factors}
-            for item, reply, verdict in zip(items, replies, verdicts, strict=True)
-            for metric, value in self.suite.score(item, reply, verdict).items()
-        ]
-        _write_scores(scores, self.suite.metrics(), context.outputs)
+        verdicts = grader.verdicts(items, replies, self.seed, context.engine)
+        if grader.judge:
+            outputs.write_verdicts(items, verdicts, grader.judge.gives(grader.rubric), context.outputs)
+            context.missing.update(verdict.reason for verdict in verdicts if verdict.reason)
+        if grader.suite:
+            outputs.write_scores(grader.scores(items, replies, verdicts), context.outputs)
         return []
 
 
-Job = Prepare | Train | TakeMeasure | Generate | Grade
-
-
-def _adapter(checkpoint: Checkpoint | None, context: Context) -> Adapter | None:
-    return Adapter(context.inputs["checkpoint"] / CHECKPOINT) if checkpoint and checkpoint.adapter_rank else None
+Job = Prepare | Assemble | Train | TakeMeasure | Generate | Grade
 
 
 def _shuffled(items: Sequence[T], stream: int) -> list[T]:
     return random.Random(derive_seed(stream, "order")).sample(items, len(items))
-
-
-def _write_scores(rows: list[dict[str, Any]], metrics: Sequence[Metric], outputs: Path) -> None:
-    if not rows:
-        raise UnitError("no scores were given.")
-    declared = {metric.name: metric for metric in metrics}
-    for row in rows:
-        metric, value = declared.get(row["metric"]), row["value"]
-        if metric is None:
-            raise UnitError(f"{row['metric']} is not among the declared metrics: {', '.join(declared)}.")
-        if value is not None:
-            row["value"] = float(value)
-            if not metric.admits(value):
-                raise UnitError(f"{metric.name} is {value} for item {row['item']}, which is outside its range.")
-    schema = pa.schema([(name, pa.float64() if name == "value" else pa.string()) for name in rows[0]])
-    pq.write_table(pa.Table.from_pylist(rows, schema), outputs / SCORES)

@@ -7,11 +7,17 @@ from typing import Any
 from sweeps.config.overrides import value_text
 from sweeps.store import Kind, Ledger, RunRecord, Slot, Unit
 
-_CONTENT = {"data": "the data changed", "adapter": "the adapter's files changed", "items": "the items changed"}
+_CONTENT = {
+    "data": "the data changed",
+    "adapter": "the adapter's files changed",
+    "items": "the items changed",
+    "rubric": "the rubric changed",
+}
 _LEVELS = {
     "candidate": "a new candidate",
     "seed": "a new seed",
     "suite": "a new suite",
+    "purpose": "a new step before training",
     "generation": "a new generation",
     "block": "more items",
     "judge_pass": "a new judge pass",
@@ -38,13 +44,13 @@ class _History:
         self._settings = now.settings | before.settings
         self._units = {unit.key: unit for unit in (*now.units, *before.units)}
         self._planned = {unit.key for unit in before.units}
-        self._key_at = {_place(slot): slot.key for slot in before.slots}
+        self._key_at = {_place(slot, judge): slot.key for slot in before.slots for judge in (slot.judge, None)}
         self._levels = {_levels(slot)[:depth] for slot in before.slots for depth in range(1, len(_LEVELS) + 1)}
 
     def reason(self, unit: Unit, slot: Slot) -> str:
         if unit.key in self._planned:
             return "not finished in the last run"
-        if old := self._key_at.get(_place(slot)):
+        if old := self._key_at.get(_place(slot, slot.judge)) or self._key_at.get(_place(slot, None)):
             return "; ".join(dict.fromkeys(self._changes(self._units[old], unit)))
         levels = _levels(slot)
         new = (text for depth, text in enumerate(_LEVELS.values(), 1) if levels[:depth] not in self._levels)
@@ -56,17 +62,20 @@ class _History:
         names = [name for name in was | now if was.get(name) != now.get(name)]
         for swapped in [name for name in names if name.endswith("._target_")]:  # its other settings go without saying
             names = [name for name in names if name == swapped or not name.startswith(swapped.removesuffix("_target_"))]
-        changes = [_CONTENT.get(name) or f"{name}: {_short(was.get(name))} → {_short(now.get(name))}" for name in names]
+        changes = [
+            _CONTENT.get(name) or f"{name}: {_short(was.get(name, 'default'))} → {_short(now.get(name, 'default'))}"
+            for name in names
+        ]
         for role in old.inputs | new.inputs:
             if role not in old.inputs or role not in new.inputs:
-                changes.append(f"another {role}")
+                changes.append(f"another {role}" if " " not in role else "other probes")
             elif old.inputs[role] != new.inputs[role]:
                 changes = self._changes(self._units[old.inputs[role]], self._units[new.inputs[role]]) + changes
         return changes
 
 
-def _place(slot: Slot) -> Slot:
-    return replace(slot, key="", judge=None, items=None)
+def _place(slot: Slot, judge: str | None) -> Slot:
+    return replace(slot, key="", judge=judge, items=None)
 
 
 def _levels(slot: Slot) -> tuple[object, ...]:

@@ -34,7 +34,8 @@ def export(results: Results, name: str, destination: Path, seed: int | None = No
             shutil.copytree(outputs / CHECKPOINT, destination, dirs_exist_ok=True)
         except OSError as error:
             raise InputError(f"cannot write to {destination}: {error}") from error
-    which = f", seed {seed} of {counted(len(candidate.checkpoints), 'seed')}," if candidate.trained else ""
+    which = f", seed {seed} of {counted(len(candidate.checkpoints), 'seed')}," if candidate.origin == "trained" else ""
+    why += " It is an adapter of the tuned base: export base too." * candidate.on_tuned_base
     return f"Exported {candidate.name}{which} to {destination}.{why}"
 
 
@@ -51,7 +52,7 @@ def _best(results: Results) -> tuple[CandidateRecord, str]:
     record = results.record
     metrics = [(None, name) for name in record.composites] + [(one.suite, one.metric.name) for one in record.metrics]
     objective = resolve_metric(record.objective, metrics, "objective") if record.objective else metrics[0]
-    exportable = {candidate.name: candidate for candidate in record.candidates if candidate.checkpoints}
+    exportable = {candidate.name: candidate for candidate in record.candidates if candidate.origin != "base"}
     estimates = [] if results.scores.empty else analyze_panel(panel_of(results, Question()), must_pair=False).estimates
     scored = [
         one

@@ -39,8 +39,9 @@ class Pilot:
 def measured_costs(results: Results) -> Costs:
     def each(*kinds: str) -> float:
         """Seconds for one item, or for one unit where there are no items."""
-        slots = {slot.key: slot for slot in results.record.slots if slot.kind in kinds and slot.key in results.done}
-        manifests = [results.done[key].manifest(results.run.folder) for key in slots]
+        slots = {slot.key: slot for slot in results.record.slots if slot.kind in kinds and not slot.purpose}
+        slots = {key: slot for key, slot in slots.items() if key in results.manifests}
+        manifests = [results.manifests[key] for key in slots]
         amount = sum(slot.items or measured.get(slot.suite, 1) for slot in slots.values())
         return busy_seconds(manifests) / amount if amount else 0.0
 

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from sweeps.core.errors import InputError, counted
 from sweeps.store import Attempt, DamagedError, Failure, Folder, Ledger, Manifest, Run, Slot
-from sweeps.store.layout import SCORE_COLUMNS, SCORES
+from sweeps.store.layout import HEALTH, SCORE_COLUMNS, SCORES
 
 _SCORED = ("judge", "measure")
 _READERS = 16
@@ -40,33 +40,28 @@ class Results:
 
     @cached_property
     def manifests(self) -> dict[str, Manifest]:
-        """Those of the units that train or score."""
         return {key: read[0] for key, read in self._outputs.items() if isinstance(read, tuple)}
 
     @cached_property
     def scores(self) -> pd.DataFrame:
         """The long table. Units of earlier configs are never in it."""
-        tables = []
-        for slot in self.record.slots:
-            read = self._outputs.get(slot.key)
-            if isinstance(read, tuple) and (table := read[1]) is not None:
-                for name in ("candidate", "suite", "judge", "seed", "generation", "judge_pass"):
-                    kind = pa.string() if name in ("candidate", "suite", "judge") else pa.int64()
-                    table = table.append_column(name, pa.repeat(pa.scalar(getattr(slot, name), kind), len(table)))
-                tables.append(table)
-        if not tables:
+        scores = self._joined(_SCORED)
+        if scores.empty:
             return pd.DataFrame(columns=list(SCORE_COLUMNS))
-        scores = pa.concat_tables(tables, promote_options="default")
-        order = [name for name in SCORE_COLUMNS if name in scores.column_names]
-        order += [name for name in scores.column_names if name not in order]
-        return scores.select(order).to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
+        order = [name for name in SCORE_COLUMNS if name in scores.columns]
+        return scores[order + [name for name in scores.columns if name not in order]]
+
+    @cached_property
+    def replies(self) -> pd.DataFrame:
+        """The length and health of each reply to a suite, without its text."""
+        return self._joined(("generate",))
 
     def gaps(self) -> list[str]:
         """A sentence for each thing that the table lacks, with the cause."""
         wanted: Counter[tuple[str, int | None]] = Counter()
         absent: defaultdict[tuple[str, int | None], list[Slot]] = defaultdict(list)
         for slot in self.record.slots:
-            if slot.kind in _SCORED:
+            if slot.kind in _SCORED and slot.suite:
                 wanted[slot.candidate, slot.seed] += 1
                 if slot.key not in self.manifests:
                     absent[slot.candidate, slot.seed].append(slot)
@@ -76,6 +71,19 @@ class Results:
             what = part + ("its scores" if seed is None else f"seed {seed}")
             lacking[candidate, self._cause(slots[0].key) or "not computed yet."].append(what)
         return [f"{candidate} lacks {', '.join(parts)}: {cause}" for (candidate, cause), parts in lacking.items()]
+
+    def _joined(self, kinds: tuple[str, ...]) -> pd.DataFrame:
+        """The tables of these kinds of unit, with the columns that say whose each row is."""
+        tables = []
+        for slot in self.record.slots:
+            read = self._outputs.get(slot.key) if slot.kind in kinds and slot.suite else None
+            if isinstance(read, tuple) and (table := read[1]) is not None:
+                for name in ("candidate", "suite", "judge", "seed", "generation", "judge_pass"):
+                    kind = pa.string() if name in ("candidate", "suite", "judge") else pa.int64()
+                    table = table.append_column(name, pa.repeat(pa.scalar(getattr(slot, name), kind), len(table)))
+                tables.append(table)
+        joined = pa.concat_tables(tables, promote_options="default") if tables else pa.table({})
+        return joined.to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
 
     def _cause(self, key: str) -> str | None:
         if key in self.failures:
@@ -90,17 +98,22 @@ class Results:
 
     @cached_property
     def _outputs(self) -> dict[str, tuple[Manifest, pa.Table | None] | DamagedError]:
-        kinds = {u.key: u.kind for u in self.record.units if u.kind in (*_SCORED, "train") and u.key in self.done}
+        keys = [unit.key for unit in self.record.units if unit.key in self.done]
+        wanted = {
+            slot.key: HEALTH if slot.kind == "generate" else SCORES
+            for slot in self.record.slots
+            if slot.suite and slot.kind != "prepare"
+        }
 
         def read(key: str) -> tuple[Manifest, pa.Table | None] | DamagedError:
             attempt, folder = self.done[key], self.run.folder
             try:
                 manifest = attempt.manifest(folder)
-                if kinds[key] not in _SCORED:
+                if key not in wanted:
                     return manifest, None
-                return manifest, pq.ParquetFile(pa.BufferReader(attempt.read(folder, manifest, SCORES))).read()
+                return manifest, pq.ParquetFile(pa.BufferReader(attempt.read(folder, manifest, wanted[key]))).read()
             except DamagedError as error:
                 return error
 
         with ThreadPoolExecutor(_READERS) as readers:
-            return dict(zip(kinds, readers.map(read, kinds), strict=True))
+            return dict(zip(keys, readers.map(read, keys), strict=True))

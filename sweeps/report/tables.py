@@ -1,12 +1,14 @@
 """An analysis as tables of text."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from sweeps.core import Metric
 from sweeps.report.document import Table
 from sweeps.stats import SOURCES, Analysis, Comparison, Difference, Estimate, Measurand
+from sweeps.stats.agreement import Agreement
 from sweeps.stats.published import Ranking, Replication, Reproduction
 from sweeps.stats.results import Finding
 
@@ -14,26 +16,40 @@ F = TypeVar("F", bound=Finding)
 Columns = list[tuple[str, list[str]]]
 
 _BEST = "*"
-_WORDS = {"candidate", "against", "metric", "setting", "verdict", ""}
+_WORDS = {"candidate", "against", "metric", "setting", "level", "judges", "verdict", ""}
 
 
 def analysis_tables(analysis: Analysis) -> Iterator[Table]:
+    """For each measurand its estimates, then its pairs, slices and main effects."""
     comparisons, effects = _by_measurand(analysis.comparisons), _by_measurand(analysis.effects)
     estimates = _by_measurand(analysis.estimates)
-    for of, own in estimates.items():
-        judged = f", by the {of.judge} judge" if any(str(o) == str(of) and o != of for o in estimates) else ""
-        pairs = comparisons[of]
-        inline = not {one.a for one in pairs} & {one.b for one in pairs} and len({one.a for one in pairs}) == len(pairs)
-        yield _estimates(f"{of}{judged}: {of.metric.better} is better", own, pairs if inline else [])
-        if not inline:
-            names = [("candidate", [one.a for one in pairs]), ("against", [one.b for one in pairs])]
-            yield Table.of(f"{of}{judged}: all pairs", names + _differences(pairs, "difference"), _WORDS)
+    for of in (of for of in estimates if not of.slice):
+        title = str(of) + f", by the {of.judge} judge" * any(str(o) == str(of) and o != of for o in estimates)
+        slices = [one for one in estimates if one.slice and replace(one, slice=None) == of]
+        yield from _compared(title, [of], estimates, comparisons)
+        for factor in dict.fromkeys(one.slice[0] for one in slices if one.slice):
+            levels = [one for one in slices if one.slice and one.slice[0] == factor]
+            yield from _compared(f"{title}, by {factor}", levels, estimates, comparisons)
         if any(effect.pairs > 1 for effect in effects[of]):
             changes = [f"{one.setting}: {one.against} → {one.level}" for one in effects[of]]
             columns = [("setting", changes), *_differences(effects[of], "effect")]
-            yield Table.of(f"{of}{judged}: main effects", columns, _WORDS)
+            yield Table.of(f"{title}: main effects", columns, _WORDS)
+
+
+def noise_tables(analysis: Analysis) -> Iterator[Table]:
     if noisy := [one for one in analysis.estimates if any(one.shares.values()) and not one.of.slice]:
         yield _noise(noisy)
+
+
+def agreement_table(pairs: Sequence[Agreement]) -> Table:
+    columns = [
+        ("metric", [f"{one.metric} on {one.suite}" for one in pairs]),
+        ("judges", [" and ".join(one.judges) for one in pairs]),
+        ("replies", [f"{one.replies:,}" for one in pairs]),
+        ("agreement", [f"{one.agreement:.1%}" for one in pairs]),
+        ("kappa", ["n/a" if one.kappa is None else f"{one.kappa:.2f}" for one in pairs]),
+    ]
+    return Table.of("How far the judges agree", columns, _WORDS)
 
 
 def legend(analysis: Analysis) -> list[str]:
@@ -59,19 +75,41 @@ def replication_tables(replication: Replication) -> Iterator[Table]:
         yield Table.of(f"{of}: against the published table", columns, _WORDS, rankings.get(of, ""))
 
 
-def _estimates(title: str, estimates: Sequence[Estimate], comparisons: Sequence[Comparison]) -> Table:
-    metric = estimates[0].of.metric
+def _compared(
+    title: str,
+    measurands: Sequence[Measurand],
+    all_estimates: Mapping[Measurand, list[Estimate]],
+    all_comparisons: Mapping[Measurand, list[Comparison]],
+) -> Iterator[Table]:
+    """Comparisons stand beside the estimates if each candidate has at most one, and otherwise in a table of pairs."""
+    estimates = [one for of in measurands for one in all_estimates[of]]
+    pairs = [one for of in measurands for one in all_comparisons[of]]
+    own, metric = {(one.of, one.a): one for one in pairs}, measurands[0].metric
+    inline = len(own) == len(pairs)
     columns = [
+        ("level", _levels(estimates)),
         ("candidate", [one.candidate for one in estimates]),
         ("mean", [metric.show(one.mean) for one in estimates]),
-        ("", [_BEST * (one.near_best and len(estimates) > 1) for one in estimates]),
+        ("", [_BEST * (one.near_best and len(all_estimates[one.of]) > 1) for one in estimates]),
         ("95% interval", [_interval(one, metric) for one in estimates]),
     ]
-    own, others = {one.a: one for one in comparisons}, {one.b for one in comparisons}
-    heading = f"vs {min(others)}" if len(others) == 1 else "vs its base"
-    columns += _differences([own.get(one.candidate) for one in estimates], heading)
+    if inline:
+        beside, others = [own.get((one.of, one.candidate)) for one in estimates], {one.b for one in pairs}
+        columns += [("against", [one.b if one and len(others) > 1 else "" for one in beside])]
+        columns += _differences(beside, f"vs {min(others)}" if len(others) == 1 else "difference")
     columns.append(("missing", [f"{one.missing:,}" if one.missing else "" for one in estimates]))
-    return Table.of(title, columns, _WORDS)
+    yield Table.of(f"{title}: {metric.better} is better", columns, _WORDS)
+    if not inline:
+        names = [("level", _levels(pairs)), ("candidate", [p.a for p in pairs]), ("against", [p.b for p in pairs])]
+        yield Table.of(f"{title}: all pairs", names + _differences(pairs, "difference"), _WORDS)
+
+
+def _levels(findings: Sequence[Finding]) -> list[str]:
+    """Each slice's level, on its first row only."""
+    before = [None, *(one.of for one in findings)]
+    return [
+        one.of.slice[1] if one.of.slice and one.of != last else "" for one, last in zip(findings, before, strict=False)
+    ]
 
 
 def _differences(differences: Sequence[Difference | None], heading: str) -> Columns:

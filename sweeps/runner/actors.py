@@ -98,7 +98,7 @@ class ActorPool(Pool):
                 self._stop(replica)
         self._dispatch(self._replicas[:workers])
         starting = sum(not replica.serving for replica in self._replicas)
-        warm_up = not self._replicas and self._service.engine is not None and not self._service.whole_checkpoint
+        warm_up = not self._replicas and self._service.engine is not None and not self._service.weights
         wanted = max(math.ceil(len(self.ready) / self._concurrency) - starting, warm_up)
         for _ in range(0 if self._cannot_start else min(wanted, workers - len(self._replicas))):
             self._start()
@@ -110,7 +110,7 @@ class ActorPool(Pool):
     def _start(self) -> None:
         if self._service.engine and not self._replicas:
             self._wiring.note(f"Starting {self.name}.")
-        weights = self.ready[0].inputs["checkpoint"] if self._service.whole_checkpoint else None
+        weights = self.ready[0].inputs["model"] if self._service.weights else None
         # One thread more than the engine takes, so that `stop` never queues behind work.
         options = {"num_cpus": self.each.cpus, "num_gpus": self.each.gpus, "max_concurrency": self._concurrency + 1}
         actor = ray.remote(ServiceActor).options(**options).remote(self._wiring.folder, self.each.gpus)

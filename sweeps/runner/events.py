@@ -1,6 +1,6 @@
 """What workers tell the scheduler."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from sweeps.store import Attempt
@@ -16,6 +16,7 @@ class Step:
 class Finished:
     key: str
     attempt: Attempt
+    notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Failed:
     process_died: bool = False
     """The unit itself may be sound, so another try is worth it."""
     damaged_input: Attempt | None = None
+    stops_run: bool = False
 
 
 Event = Step | Finished | Failed

@@ -48,6 +48,5 @@ def _name(service: Service, jobs: Sequence[Job]) -> str:
 
 
 def _workload(service: Service, jobs: Sequence[Job]) -> Workload:
-    checkpoints = {job.checkpoint for job in jobs if isinstance(job, Generate) and job.checkpoint}
-    ranks = [checkpoint.adapter_rank for checkpoint in checkpoints if checkpoint.adapter_rank]
-    return Workload(len(ranks), max(ranks, default=0), service.deterministic)
+    ranks = {job.weights.adapter: job.weights.rank for job in jobs if isinstance(job, Generate) and job.weights.adapter}
+    return Workload(len(ranks), max(ranks.values(), default=0), service.deterministic)

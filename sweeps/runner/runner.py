@@ -10,7 +10,7 @@ from sweeps.config import Cluster
 from sweeps.core import Hardware, Model
 from sweeps.observer import Observer
 from sweeps.plan.graph import Graph
-from sweeps.plan.jobs import Generate, Grade, Job, Prepare
+from sweeps.plan.jobs import Assemble, Generate, Grade, Job, Prepare
 from sweeps.runner.devices import choose_schedule
 from sweeps.runner.hardware import probe_hardware
 from sweeps.runner.pool import Wiring
@@ -47,12 +47,16 @@ class Runner:
 
     def admit(self, graph: Graph, todo: Sequence[Unit]) -> None:
         """Raise InputError if these units can never run here. Fetches their models, once, for a local run."""
+        jobs = [graph.jobs[unit.key] for unit in todo]
+        for service in {job.service.id: job.service for job in jobs if isinstance(job, Generate | Grade)}.values():
+            if service.engine and service.model:
+                service.engine.reach(service.model)
         placement = self._place(graph, todo, Wiring(self._folder, SimpleQueue(), self._observer.note))
         if placement.pool_of:
             where = f"the Ray cluster at {self._address}" if self._address else "a local Ray"
             self._observer.note(f"Running on {where}, {'streaming' if placement.streaming else 'in stages'}.")
         if not self._address:
-            for model in dict.fromkeys(filter(None, (_model_of(graph.jobs[unit.key]) for unit in todo))):
+            for model in dict.fromkeys(filter(None, map(_model_of, jobs))):
                 model.folder()
 
     def ensure(self, graph: Graph, on_failure: Callable[[Failure], None]) -> None:
@@ -71,7 +75,7 @@ class Runner:
 
     def _place(self, graph: Graph, todo: Sequence[Unit], wiring: Wiring) -> Placement:
         jobs = {unit.key: graph.jobs[unit.key] for unit in todo}
-        if all(isinstance(job, Prepare) for job in jobs.values()):
+        if all(isinstance(job, Prepare | Assemble) for job in jobs.values()):
             return Placement({}, streaming=False, nodes=list)
         from sweeps.runner.cluster import nodes
         from sweeps.runner.pools import assign_pools
@@ -91,5 +95,5 @@ class Runner:
 
 def _model_of(job: Job) -> Model | None:
     if isinstance(job, Generate | Grade):
-        return job.service.model
-    return None if isinstance(job, Prepare) else job.model
+        return job.service.model if job.service.engine and job.service.engine.local else None
+    return None if isinstance(job, Prepare | Assemble) else job.model

@@ -109,7 +109,13 @@ class Scheduler:
         elif isinstance(event, Finished):
             self._ledger.add(event.attempt)
             self._ledger.settle(unit)
+            for note in event.notes:
+                self._observer.note(f"{unit.name}: {note}")
             self._finish(unit)
+        elif event.stops_run:
+            self._fail(unit, event)
+            while self._open:
+                self._fail(next(iter(self._open.values())), event)
         elif event.damaged_input:
             self._observer.warning(f"{event.message} It will be computed again.")
             reject(self._wiring.folder, event.damaged_input, event.message)

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sweeps.core import EngineLostError, RunningEngine, SweepsError
+from sweeps.core import EngineLostError, RunningEngine, RunStoppedError, SweepsError
 from sweeps.core.errors import first_line
-from sweeps.plan.jobs import Context, Job
+from sweeps.plan.jobs import Context, Generate, Grade, Job
+from sweeps.plan.meter import Meter
 from sweeps.runner.events import Failed, Finished
 from sweeps.store import Attempt, DamagedError, Folder, Manifest, Unit, commit, fetch
 from sweeps.store.attempts import digest_outputs
@@ -58,7 +59,9 @@ class Workbench:
                 except DamagedError as error:
                     return Failed(unit.key, str(error), damaged_input=attempt)
             with tempfile.TemporaryDirectory(dir=self._scratch.name) as outputs:
-                notes = task.job.run(Context(inputs, Path(outputs), engine, on_step))
+                meter = Meter(engine) if engine else None
+                context = Context(inputs, Path(outputs), meter, on_step)
+                notes = task.job.run(context)
                 manifest = Manifest(
                     kind=unit.kind,
                     key=unit.key,
@@ -70,15 +73,20 @@ class Workbench:
                     worker=f"{socket.gethostname()}:{os.getpid()}",
                     started_at=started_at,
                     finished_at=time.time(),
+                    usage=meter.usage(task.job.service.engine)
+                    if meter and isinstance(task.job, Generate | Grade)
+                    else {},
+                    missing=dict(context.missing),
                 )
-                return Finished(unit.key, commit(self._folder, unit, Path(outputs), manifest))
+                return Finished(unit.key, commit(self._folder, unit, Path(outputs), manifest), notes)
         except Exception as error:
             return failure(unit.key, error)
 
 
 def failure(key: str, error: BaseException) -> Failed:
     message = str(error) if isinstance(error, SweepsError) else f"{type(error).__name__}: {first_line(error)}"
-    return Failed(key, message, "".join(traceback.format_exception(error)), isinstance(error, EngineLostError))
+    trace = "".join(traceback.format_exception(error))
+    return Failed(key, message, trace, isinstance(error, EngineLostError), stops_run=isinstance(error, RunStoppedError))
 
 
 def hide_gpus() -> None:

@@ -145,6 +145,12 @@ def pair_noise(panel: Panel, of: Measurand) -> PairNoise:
         generation=pooled("generation"),
         judge=pooled("judge"),
     )
+    low, high = of.metric.bounds
+    if lone and math.isfinite(high - low):
+        mean = min(max(cells[lone[0]].fit.mean, low), high)
+        noise = replace(
+            noise, level=(mean - low, high - mean) if of.metric.better == "lower" else (high - mean, mean - low)
+        )
     if panel.question.fixed_items:
         return noise
     paired = []

@@ -37,7 +37,7 @@ def analyze_panel(panel: Panel, *, must_pair: bool = True) -> Analysis:
         comparisons += asked
     effects = [effect for of in panel.measurands if not of.slice for effect in main_effects(panel, of, _ignore)]
 
-    not_held = None
+    whole, not_held = [one for one in estimates if not one.of.slice], None
     if panel.question.fixed_items:
         means = (one.mean for scored in panel.scored.values() for one in scored.values() if one.mean)
         not_held = list(dict.fromkeys(mean.candidate for mean in means if not holds_items([mean])))
@@ -45,8 +45,8 @@ def analyze_panel(panel: Panel, *, must_pair: bool = True) -> Analysis:
         estimates,
         comparisons,
         effects,
-        warnings=[*warnings, *missing_warnings(estimates, comparisons)],
-        notes=panel.notes + notes_on(estimates, not_held),
+        warnings=[*warnings, *missing_warnings(whole, [one for one in comparisons if not one.of.slice])],
+        notes=panel.notes + notes_on(whole, not_held),
     )
 
 

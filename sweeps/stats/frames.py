@@ -47,7 +47,7 @@ def panel_of_frame(
     for name in (*better, *ranges):
         if name not in metrics:
             raise InputError(f"{source} has no metric called {name}. {suggest(name, metrics)}")
-    return Panel(table, _design(table, baseline, parse_composites(composites or {})), question)
+    return Panel(table, design_of(table, baseline, parse_composites(composites or {})), question)
 
 
 def parse_composites(given: Mapping[str, Any]) -> dict[str, Composite]:
@@ -61,7 +61,9 @@ def parse_composites(given: Mapping[str, Any]) -> dict[str, Composite]:
     raise InputError(f"{key}: {problem['msg'][0].lower()}{problem['msg'][1:]}.")
 
 
-def _design(table: ScoreTable, baseline: str | None, composites: dict[str, Composite]) -> Design:
+def design_of(
+    table: ScoreTable, baseline: str | None = None, composites: Mapping[str, Composite] | None = None
+) -> Design:
     settings = table.settings()
     if baseline is not None and baseline not in settings:
         raise InputError(f"{table.source} has no candidate called {baseline}. {suggest(baseline, settings)}")
@@ -73,7 +75,7 @@ def _design(table: ScoreTable, baseline: str | None, composites: dict[str, Compo
         settings, key=lambda name: (name != baseline, [natural_order(level) for level in settings[name].values()])
     )
     baselines = {name: baseline for name in names if name != baseline} if baseline else {}
-    return Design(names, baselines, frozenset(untrained), settings=settings, composites=composites)
+    return Design(names, baselines, frozenset(untrained), settings=settings, composites=composites or {})
 
 
 def _named_settings(candidate: str) -> dict[str, str]:

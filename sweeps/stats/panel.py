@@ -42,8 +42,9 @@ class Panel:
         for name, composite in design.composites.items():
             self._add_composite(name, composite, [of for of, _ in whole])
         self.measurands = [*self.scored, *self._composites]
-        for factor in dict.fromkeys(question.by):
-            for count, (of, rows) in enumerate(table.slices(factor)):
+        for factor in dict.fromkeys([*question.by, *(factor for of, _ in whole for factor in of.metric.by)]):
+            sliced = [of for of, _ in whole if factor in question.by or factor in of.metric.by]
+            for count, (of, rows) in enumerate(table.slices(factor, sliced)):
                 if count == _MAX_SLICES:
                     raise InputError(f"{factor} gives more than {_MAX_SLICES:,} slices. Slice by a coarser factor.")
                 self.scored[of] = self._score(of, rows)

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from sweeps.stats.columns import Floats
-from sweeps.stats.intervals import Multipliers, Terms, pooled_df, steadied
+from sweeps.stats.intervals import Multipliers, Noise, Part, Terms, pooled_df, steadied
 
 POWER = 0.8
 _NODES = 24
@@ -33,6 +33,8 @@ class PairNoise:
     seed_x_item: float
     generation: float
     judge: float
+    level: tuple[float, float] | None = None
+    """For a bounded metric and a pair that holds the base: how far the base is from the best value, and the worst."""
 
     def from_passes(self, size: Size) -> float:
         return (self.generation + self.judge / size.judge_passes) / size.generations
@@ -49,6 +51,13 @@ class PairNoise:
             alpha, pooled_df(sides, [df] * len(sides)) if sides else 0, max(size.clusters - 1, 1)
         )
         square = multipliers.square(Terms(sum(sides), from_clusters, self.trained * residual))
+        if self.level and self.trained == 1 and difference < self.level[0]:
+            # Only one of the two has seed noise, so the skew of its interval is not offset by the other's.
+            to_best, to_worst = self.level
+            base = Part(Terms(clusters=from_clusters - self.paired / size.clusters / 2), (to_worst, to_best), 0)
+            own, room = self.paired / size.clusters / 2, (to_best - difference, to_worst + difference)
+            parts = ([Part(Terms(one, own, residual), room, 0), base] for one in seen.tolist())
+            square = np.array([Noise([df, max(size.clusters - 1, 1), 0], two, 0).reach(1, alpha) for two in parts]) ** 2
         se = np.sqrt(from_clusters + self.trained * from_seeds)
         return float(np.mean(special.ndtr((difference - np.sqrt(square)) / se))) if se else 1.0
 

@@ -106,10 +106,16 @@ class Analysis:
     """What the intervals do not cover."""
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, ready for JSON."""
-        return {
-            "estimates": [estimate.to_dict() for estimate in self.estimates],
-            "comparisons": [comparison.to_dict() for comparison in self.comparisons],
+        """Plain data, ready for JSON. Slices stand apart, so that a candidate has one estimate of each measurand."""
+
+        def listed(*, sliced: bool) -> dict[str, Any]:
+            return {
+                "estimates": [one.to_dict() for one in self.estimates if bool(one.of.slice) is sliced],
+                "comparisons": [one.to_dict() for one in self.comparisons if bool(one.of.slice) is sliced],
+            }
+
+        return listed(sliced=False) | {
+            "slices": listed(sliced=True),
             "effects": [effect.to_dict() for effect in self.effects],
             "warnings": self.warnings,
             "notes": self.notes,

@@ -1,6 +1,6 @@
 """The long table of scores: checked, sorted once, and split by measurand and candidate."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 from typing import Self
@@ -66,12 +66,13 @@ class ScoreTable:
                 problem = f"{name} is {own.value[outside][0]:g}, outside its range of {metric.low} to {metric.high}."
                 raise columns.error(own.position[outside][0], problem)
 
-    def slices(self, factor: str) -> Iterator[tuple[Measurand, dict[str, Rows]]]:
+    def slices(self, factor: str, measurands: Sequence[Measurand]) -> Iterator[tuple[Measurand, dict[str, Rows]]]:
         """Each measurand's rows at each level of a factor. Rows that lack the factor are in no slice."""
         if plain_name(factor) not in self.factors:
             raise InputError(f'{self.source} has no factor "{factor}" to slice by. {suggest(factor, self.factors)}')
         column = self._columns[plain_name(factor)]
-        for of, by_candidate in self.rows.items():
+        for of in measurands:
+            by_candidate = self.rows[of]
             codes = {name: column.codes[rows.position] for name, rows in by_candidate.items()}
             for code in np.unique(np.concatenate(list(codes.values()))):
                 if (level := column.labels[code]) is not None:

@@ -8,7 +8,7 @@ The two digests in the manifest's name let a listing alone say what is done.
 import hashlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,10 @@ class Manifest:
     worker: str
     started_at: float
     finished_at: float
+    usage: dict[str, float] = field(default_factory=dict)
+    """The `prompt_tokens` and `new_tokens` that it asked of an engine, and their `cost` if they have a price."""
+    missing: dict[str, int] = field(default_factory=dict)
+    """Missing verdicts, by reason."""
 
 
 _MANIFEST = TypeAdapter(Manifest)

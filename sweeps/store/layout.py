@@ -4,6 +4,7 @@ DATA = "data"
 CHECKPOINT = "checkpoint"
 TRAINING_LOG = "log.jsonl"
 REPLIES = "replies.parquet"
+HEALTH = "health.parquet"
 VERDICTS = "verdicts.parquet"
 SCORES = "scores.parquet"
 

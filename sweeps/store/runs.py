@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from sweeps.core.errors import InputError
 from sweeps.core.records import Metric
+from sweeps.store.audits import JudgeRecord
 from sweeps.store.folder import Folder, unique_name
 
 Kind = Literal["prepare", "train", "generate", "judge", "measure"]
@@ -49,6 +50,8 @@ class Slot:
     judge_pass: int | None = None
     items: int | None = None
     """How many its block has."""
+    purpose: str | None = None
+    """For a step that comes before a candidate's training, such as a recipe's probe. It has no suite."""
 
 
 @dataclass(frozen=True)
@@ -57,11 +60,13 @@ class CandidateRecord:
     overrides: dict[str, Any]
     baseline: str | None
     """The candidate that it is compared with."""
-    trained: bool
+    origin: Literal["base", "trained", "given"]
     model: str
     engine: str | None
     checkpoints: list[str]
     """The key of the unit that holds each seed's checkpoint. Empty for a model that is used as it is."""
+    on_tuned_base: bool = False
+    """Its checkpoints are adapters of a base that the sweep itself tuned."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,7 @@ class RunRecord:
     composites: dict[str, dict[str, Any]]
     clusters: dict[str, int]
     """How many each suite has, whatever its `limit`."""
+    judges: list[JudgeRecord]
     notes: list[str]
     settings: dict[str, dict[str, Any]]
     """The keyed settings of units, by digest, under their dotted config keys."""

@@ -10,7 +10,7 @@ from sweeps.core import ChatFormat, Example, Examples, UnitError
 from sweeps.core.weights import completion_losses, load_network
 from tests.models import QUESTIONS, train, user
 from trainers.encoding import encode
-from trainers.loop import lr_factor, relative_weights
+from trainers.loop import lr_factor
 from trainers.lora import LoraTrainer
 
 MIXED = [
@@ -58,7 +58,7 @@ def test_the_loss_is_a_weighted_mean_of_examples_and_each_group_is_logged(tiny, 
 
 @pytest.mark.parametrize(("retain_weight", "share"), [(1.0, 0.353), (1.4, 0.281), (2.0, 0.215)])
 def test_gradient_shares_are_those_of_the_reference_study(retain_weight, share):
-    weights = relative_weights({"refuse": 1860, "retain": 3403}, {"retain": retain_weight})
+    weights = LoraTrainer(weights={"retain": retain_weight}).group_weights({"refuse": 1860, "retain": 3403})
     assert weights["refuse"] * 1860 / 5263 == pytest.approx(share, abs=5e-4)
 
 

@@ -170,9 +170,9 @@ def test_steps_suites_judges_and_contexts_are_never_pooled(table):
 def test_a_factor_is_pooled_unless_it_is_asked_for(table):
     frame = table(A=[[0, 0, 1, 1]]).assign(wrapper=["none", "none", "base64", "base64"])
     assert only(frame)["mean"] == 0.5
-    found = sweeps.analyze(frame, by="wrapper").to_dict()["estimates"]
+    found = sweeps.analyze(frame, by="wrapper").to_dict()["slices"]["estimates"]
+    assert only(frame, by="wrapper")["mean"] == 0.5
     assert [(one["slice"], one["mean"]) for one in found] == [
-        (None, 0.5),
         ({"wrapper": "base64"}, 1),
         ({"wrapper": "none"}, 0),
     ]

@@ -3,7 +3,7 @@ defaults:
   - model: smollm2_135m
   - trainer: null
   - engine: auto
-  - judge: rules
+  - judge: offline
   - cluster: auto
   - _self_
   - experiment@_global_: ???

@@ -1,0 +1,55 @@
+"""The subcommands that judge, and neither train nor generate."""
+
+from typing import Annotated
+
+import typer
+
+from sweeps.cli import options
+from sweeps.cli.output import KEPT, messages, print_document, print_results
+
+app = typer.Typer()
+
+
+@app.command()
+def regrade(
+    directory: options.Directory,
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[judge=NAME] [KEY=VALUE]...")] = None,
+    form: options.ReportFormat = "terminal",
+) -> None:
+    """Judge a results folder's replies again, with another judge or more passes."""
+    with messages(KEPT) as terminal:
+        from sweeps import flow
+        from sweeps.report import save_report
+
+        report = save_report(flow.regrade(directory, overrides or [], terminal))
+    print_results(report, form, directory)
+
+
+@app.command()
+def grade(
+    overrides: Annotated[list[str], typer.Argument(metavar="suite=NAME responses=FILE [judge=NAME] [KEY=VALUE]...")],
+    form: options.ReportFormat = "terminal",
+    compare: options.Compare = None,
+    by: options.By = None,
+    fixed_items: options.FixedItems = False,
+) -> None:
+    """Score replies that were made elsewhere."""
+    with messages() as terminal:
+        from sweeps import flow
+        from sweeps.stats import Question
+
+        document = flow.grade(overrides, Question(compare, by or (), fixed_items), terminal)
+    print_document(document, form)
+
+
+@app.command()
+def audit_judge(
+    overrides: Annotated[list[str], typer.Argument(metavar="judge=NAME labels=FILE [KEY=VALUE]...")],
+    form: options.ReportFormat = "terminal",
+) -> None:
+    """Check a judge against labelled replies."""
+    with messages() as terminal:
+        from sweeps import flow
+
+        document = flow.audit(overrides, terminal)
+    print_document(document, form)

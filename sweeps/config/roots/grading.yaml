@@ -1,0 +1,5 @@
+# What `sweeps grade` and `sweeps audit-judge` start from.
+defaults:
+  - suite: null
+  - judge: offline
+  - _self_

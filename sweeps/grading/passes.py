@@ -1,0 +1,44 @@
+"""A judge, started here, and its passes over a list of replies."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+
+from sweeps.config.grading import Judging
+from sweeps.core import Item, Reply, Verdict, Workload, derive_seed
+from sweeps.observer import Observer
+from sweeps.plan.grading import Grader
+from sweeps.plan.meter import Meter
+
+_BATCH = 256
+
+
+@dataclass(frozen=True)
+class Judged:
+    passes: list[list[Verdict]]
+    usage: dict[str, float]
+
+
+def judge_here(
+    grader: Grader, items: Sequence[Item], replies: Sequence[Reply], settings: Judging, observer: Observer
+) -> Judged:
+    """Items may repeat, so each reply is given a stream of its own."""
+    judge, meter = grader.judge, None
+    count = settings.repeats.judge_passes if judge and (judge.sampled or judge.served_by) else 1
+    with ExitStack() as stack:
+        if judge:
+            judge.check()
+        if judge and judge.served_by:
+            engine, model = judge.served_by
+            engine.check(Workload(), [])
+            engine.reach(model)
+            meter = stack.enter_context(closing(Meter(engine.start(model, Workload()))))
+        own = [replace(item, id=f"{place} {item.id}") for place, item in enumerate(items)]
+        passes: list[list[Verdict]] = [[] for _ in range(count)]
+        for number, verdicts in enumerate(passes):
+            for start in range(0, len(items), _BATCH):
+                batch, seed = slice(start, start + _BATCH), derive_seed(settings.seed, "judge", number)
+                verdicts += grader.verdicts(own[batch], replies[batch], seed, meter)
+                if meter:
+                    observer.note(f"Judge pass {number + 1} of {count}: {len(verdicts):,} of {len(items):,} replies.")
+    return Judged(passes, meter.usage(judge.served_by[0]) if meter and judge and judge.served_by else {})

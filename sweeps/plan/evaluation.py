@@ -1,0 +1,116 @@
+"""The units that generate replies and judge them."""
+
+from dataclasses import asdict, replace
+from functools import partial
+
+from sweeps.config import Setup
+from sweeps.core import ChatFormat, Engine, InputError, Item, Judge, Model, Suite, Workload, derive_seed, digest
+from sweeps.plan.blocks import Block, blocks_of, items_of, stand_ins
+from sweeps.plan.draft import Draft
+from sweeps.plan.grading import Grader
+from sweeps.plan.jobs import Generate, Grade, Service, Weights
+from sweeps.store import Slot
+
+
+def suite_items(draft: Draft, name: str, suite: Suite) -> list[Item]:
+    return draft.once(suite, partial(items_of, f"suites.{name}", suite), partial(stand_ins, name, suite.limit))
+
+
+def graders_of(draft: Draft, setup: Setup, name: str) -> dict[str | None, Grader]:
+    """By the judge's name. A suite that needs no judge has one grader, under None."""
+    suite = setup.suites[name]
+    judges = setup.all_judges if any(metric.needs for metric in suite.metrics()) else {}
+
+    def grader(judge: Judge | None) -> Grader:
+        identity = digest([suite.to_config(), judge and judge.to_config()])
+        return draft.once(identity, partial(Grader.of, f"suites.{name}", suite, judge))
+
+    return {label: grader(judge) for label, judge in judges.items()} or {None: grader(None)}
+
+
+def evaluate(draft: Draft, setup: Setup, weights: Weights, place: Slot) -> None:
+    """Every generation and judge pass of one checkpoint on the suite that `place` names."""
+    name = str(place.suite)
+    suite, generations = setup.suites[name], setup.repeats.generations
+    if generations > 1 and setup.deterministic and setup.decoding.temperature == 0:
+        draft.notes.append(f"Greedy, deterministic generations are identical, so 1 was run and not {generations}.")
+        generations = 1
+    items = suite_items(draft, name, suite)
+    blocks = draft.once(f"blocks {id(items)}", partial(blocks_of, items, suite.limit))
+    graders = {label: (one, _passes(draft, setup, one)) for label, one in graders_of(draft, setup, name).items()}
+    for generation in range(generations):
+        for index, block in enumerate(blocks):
+            slot = replace(place, generation=generation, block=index, items=len(block.items))
+            replies = generate(draft, setup, weights, block, slot)
+            for label, (grader, passes) in graders.items():
+                for judge_pass in range(passes):
+                    grade(draft, setup, grader, block, replies, replace(slot, judge=label, judge_pass=judge_pass))
+
+
+def generate(draft: Draft, setup: Setup, weights: Weights, block: Block, slot: Slot) -> str:
+    graph, generation = draft.graph, slot.generation or 0
+    parts = {name: getattr(setup, name) for name in ("seed", "model", "engine", "decoding", "deterministic")}
+    how = graph.keyed(**parts)
+    settings = graph.keyed(**graph.settings[how], items=block.prompts)
+    stream = derive_seed(setup.seed, "generate", *weights.inputs.values(), how, generation)
+    job = Generate(
+        _service(setup.engine, setup.model, setup, weights), setup.model, weights, setup.decoding, block, stream
+    )
+    key = draft.add(replace(slot, kind="generate"), settings, weights.inputs, lambda _: job, generation)
+
+    workload = Workload(min(weights.rank, 1), weights.rank, setup.deterministic)
+    given = [weights.given] if weights.given else []
+    graph.guard(key, (how, str(weights.rank), str(weights.given)), partial(setup.engine.check, workload, given))
+    if setup.engine.local:
+        owner = f"suites.{slot.suite}" if slot.suite else f"the {slot.purpose}"
+        graph.guard(key, (settings,), partial(_check_prompts, setup, block, owner))
+    guard_adapter(draft, key, setup, weights)
+    return key
+
+
+def grade(draft: Draft, setup: Setup, grader: Grader, block: Block, replies: str, slot: Slot) -> str:
+    judge, graph = grader.judge, draft.graph
+    served_by = judge.served_by if judge else None
+    service = _service(*served_by, setup, Weights()) if served_by else Service()
+    rubric = grader.rubric and digest([grader.rubric.template, [asdict(one) for one in grader.rubric.answers]])
+    settings = graph.keyed(judge=judge, suite=grader.suite, rubric=rubric, items=block.content)
+
+    def job(key: str) -> Grade:
+        return Grade(service, grader, block, derive_seed(setup.seed, "judge", key))
+
+    key = draft.add(replace(slot, kind="judge"), settings, {"replies": replies}, job, slot.judge_pass or 0)
+    if judge:
+        graph.guard(key, (graph.keyed(judge=judge),), judge.check)
+    if served_by:
+        graph.guard(key, (service.id,), partial(served_by[0].check, Workload(deterministic=setup.deterministic), []))
+    return key
+
+
+def guard_adapter(draft: Draft, key: str, setup: Setup, weights: Weights) -> None:
+    if weights.given:
+        signature = (str(weights.given), str(setup.model.revision))
+        draft.graph.guard(key, signature, partial(weights.given.check_fits, setup.model))
+
+
+def _passes(draft: Draft, setup: Setup, grader: Grader) -> int:
+    judge, asked = grader.judge, setup.repeats.judge_passes
+    if asked == 1 or (judge and (judge.sampled or (judge.served_by and not setup.deterministic))):
+        return asked
+    if judge:
+        draft.notes.append(f"The {judge.name} judge is deterministic, so 1 judge pass was run and not {asked}.")
+    return 1
+
+
+def _service(engine: Engine, model: Model, setup: Setup, weights: Weights) -> Service:
+    # Requests carry the system prompt, so that models that differ only in it can share an engine.
+    return Service(engine, model.model_copy(update={"system_prompt": None}), setup.deterministic, weights.model)
+
+
+def _check_prompts(setup: Setup, block: Block, owner: str) -> None:
+    chat = ChatFormat.of(setup.model)
+    chat.first_tokens(setup.decoding.choices)
+    for item in block.items:
+        try:
+            chat.prompt_that_fits(item.messages, setup.decoding)
+        except InputError as error:
+            raise InputError(f'{owner}, item "{item.id}": {error}') from None

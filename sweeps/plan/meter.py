@@ -1,0 +1,27 @@
+"""Counting what is asked of an engine."""
+
+from collections.abc import Sequence
+
+from sweeps.core import Adapter, Decoding, Engine, Reply, Request, RunningEngine
+
+
+class Meter:
+    """A running engine that adds up the tokens of the replies that pass through it."""
+
+    def __init__(self, engine: RunningEngine) -> None:
+        self._engine = engine
+        self._prompt_tokens = self._new_tokens = 0
+
+    def generate(self, requests: Sequence[Request], decoding: Decoding, adapter: Adapter | None = None) -> list[Reply]:
+        replies = self._engine.generate(requests, decoding, adapter)
+        self._prompt_tokens += sum(reply.prompt_tokens for reply in replies)
+        self._new_tokens += sum(reply.new_tokens for reply in replies)
+        return replies
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def usage(self, settings: Engine | None) -> dict[str, float]:
+        cost = settings.cost(self._prompt_tokens, self._new_tokens) if settings else None
+        tokens: dict[str, float] = {"prompt_tokens": self._prompt_tokens, "new_tokens": self._new_tokens}
+        return tokens if cost is None else tokens | {"cost": cost}

@@ -1,0 +1,72 @@
+"""The files in which jobs keep replies, verdicts and scores."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sweeps.core import Item, Reply, Request, UnitError, Verdict, digest
+from sweeps.store.layout import HEALTH, REPLIES, SCORES, VERDICTS
+
+_WINDOW_CHARS = 40
+
+
+def write_replies(items: Sequence[Item], requests: Sequence[Request], replies: Sequence[Reply], folder: Path) -> None:
+    rows = [
+        {"item": item.id, "messages": request.messages, "seed": request.seed, **asdict(reply)}
+        for item, request, reply in zip(items, requests, replies, strict=True)
+    ]
+    pq.write_table(pa.Table.from_pylist(rows), folder / REPLIES)
+    # Apart, so that a report need not read every text.
+    health = [
+        {
+            "item": item.id,
+            "digest": digest(reply.text)[:16],
+            "new_tokens": reply.new_tokens,
+            "cut": reply.finish_reason == "length",
+            "empty": not reply.answer,
+            "looping": is_looping(reply.text),
+        }
+        for item, reply in zip(items, replies, strict=True)
+    ]
+    pq.write_table(pa.Table.from_pylist(health), folder / HEALTH)
+
+
+def is_looping(text: str) -> bool:
+    """Whether some 40 characters stand twice."""
+    first_seen: dict[str, int] = {}
+    starts = range(len(text) - _WINDOW_CHARS + 1)
+    return any(at - first_seen.setdefault(text[at : at + _WINDOW_CHARS], at) >= _WINDOW_CHARS for at in starts)
+
+
+def read_replies(folder: Path) -> dict[str, Reply]:
+    rows = pq.ParquetFile(folder / REPLIES).read().to_pylist()
+    return {
+        row["item"]: Reply(row["text"], row["finish_reason"], row["prompt_tokens"], row["new_tokens"]) for row in rows
+    }
+
+
+def write_verdicts(items: Sequence[Item], verdicts: Sequence[Verdict], names: Collection[str], folder: Path) -> None:
+    rows = [
+        {"item": item.id, **{name: verdict.values.get(name) for name in sorted(names)}, "reason": verdict.reason}
+        for item, verdict in zip(items, verdicts, strict=True)
+    ]
+    pq.write_table(pa.Table.from_pylist(rows), folder / VERDICTS)
+
+
+def read_verdicts(folder: Path) -> dict[str, Verdict]:
+    verdicts = {}
+    for row in pq.ParquetFile(folder / VERDICTS).read().to_pylist():
+        item, reason = row.pop("item"), row.pop("reason")
+        verdicts[item] = Verdict({name: value for name, value in row.items() if value is not None}, reason)
+    return verdicts
+
+
+def write_scores(rows: list[dict[str, Any]], folder: Path) -> None:
+    if not rows:
+        raise UnitError("no scores were given.")
+    schema = pa.schema([(name, pa.float64() if name == "value" else pa.string()) for name in rows[0]])
+    pq.write_table(pa.Table.from_pylist(rows, schema), folder / SCORES)

@@ -1,0 +1,118 @@
+"""The units that make data sets and checkpoints."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from sweeps.config import Setup
+from sweeps.core import Adapter, DataSet, Examples, InputError, Item, Recipe, Source, Trainer, derive_seed, digest
+from sweeps.plan.blocks import blocks_of, stand_ins
+from sweeps.plan.draft import Draft
+from sweeps.plan.evaluation import generate, grade, suite_items
+from sweeps.plan.grading import Grader
+from sweeps.plan.jobs import Assemble, Train, Weights
+from sweeps.plan.leaks import LeakCheck, describe
+from sweeps.store import Slot
+from sweeps.store.layout import CHECKPOINT, DATA
+
+
+@dataclass(frozen=True)
+class Unread:
+    """Stands for a data set that cannot be downloaded."""
+
+    digest: str
+
+    def write(self, folder: Path) -> None:
+        raise InputError("a plan with guesses in it cannot be run.")
+
+
+def checkpoints_of(draft: Draft, setup: Setup, candidate: str) -> list[Weights]:
+    """One for each seed, or just one if nothing is trained."""
+    place, base = Slot("train", "", candidate), Weights()
+    if first := setup.tuned_base:
+        [base] = _train(draft, setup, first.trainer, first.data, base, replace(place, purpose="tuning the base"), 1)
+    if setup.adapter is not None:
+        adapter = draft.once(setup.adapter, partial(Adapter, Path(setup.adapter)))
+        return [
+            replace(
+                base, adapter=draft.prepare(place, "adapter", adapter, CHECKPOINT), rank=adapter.rank, given=adapter
+            )
+        ]
+    if setup.trainer is None or setup.data is None:
+        return [base]
+    return _train(draft, setup, setup.trainer, setup.data, base, place, setup.repeats.seeds)
+
+
+def load(draft: Draft, source: Source) -> DataSet:
+    return draft.once(source, source.load, lambda: Unread(digest(source.to_config())))
+
+
+def _train(
+    draft: Draft, setup: Setup, trainer: Trainer, source: Source, base: Weights, place: Slot, seeds: int
+) -> list[Weights]:
+    data = load(draft, source)
+    if isinstance(source, Recipe):
+        data_key = _follow(draft, setup, source, base, place)
+    else:
+        data = _without_leaks(draft, setup, data)
+        data_key = draft.prepare(place, "data", data, DATA)
+    settings = draft.graph.keyed(seed=setup.seed, model=setup.model, trainer=trainer)
+
+    def job(key: str) -> Train:
+        return Train(trainer, setup.model, derive_seed(setup.seed, "train", key))
+
+    trained, rank = [], trainer.adapter_rank
+    for seed in range(seeds):
+        slot = place if place.purpose else replace(place, seed=seed)
+        key = draft.add(slot, settings, {"data": data_key, **base.inputs}, job, seed)
+        if not isinstance(data, Unread):
+            draft.graph.guard(key, (settings, data_key), partial(trainer.check, setup.model, data))
+        trained.append(Weights(key) if rank is None else replace(base, adapter=key, rank=rank))
+    return trained
+
+
+def _follow(draft: Draft, setup: Setup, recipe: Recipe, base: Weights, place: Slot) -> str:
+    """Probe the base, judge its replies, and assemble. Candidates that probe alike share those units."""
+    guess = lambda: {name: stand_ins(name, size) for name, size in recipe.probe_sizes().items()}  # noqa: E731
+    probes = draft.once(f"probes {digest(recipe.to_config())}", recipe.probes, guess)
+    inputs, blocks = {}, {}
+    for name, items in probes.items():
+        blocks[name] = blocks_of(_sound(draft, setup, items, f"{name} prompt"))
+        for index, block in enumerate(blocks[name]):
+            purpose = " ".join(filter(None, [f"{name} probe", place.purpose and f"for {place.purpose}"]))
+            slot = replace(place, purpose=purpose, block=index, items=len(block.items))
+            replies = inputs[f"{name} {index} replies"] = generate(draft, setup, base, block, slot)
+            inputs[f"{name} {index} verdicts"] = grade(draft, setup, Grader(recipe.judge), block, replies, slot)
+    # Its judge and its files count through its inputs.
+    own = {name: value for name, value in recipe.to_config(keyed_only=True).items() if name != "judge"}
+    job = Assemble(recipe, blocks)
+    return draft.add(replace(place, kind="prepare"), draft.graph.keyed(data=own), inputs, lambda _: job)
+
+
+def _without_leaks(draft: Draft, setup: Setup, data: DataSet) -> DataSet:
+    if not isinstance(data, Examples):
+        return data
+
+    def sift() -> Examples:
+        items = [Item(str(place), row.messages) for place, row in enumerate(data.rows)]
+        return Examples([data.rows[int(item.id)] for item in _sound(draft, setup, items, "training row")])
+
+    return draft.once(f"sifted {data.digest} {_evaluated(setup)}", sift)
+
+
+def _sound(draft: Draft, setup: Setup, items: list[Item], what: str) -> list[Item]:
+    """Checked against each suite's whole split, so that a suite's `limit` never changes what is trained on."""
+    if not setup.leak_check or not setup.suites:
+        return items
+    evaluated = (item.request for name, suite in setup.suites.items() for item in suite_items(draft, name, suite))
+    prompts = [item.request for item in items]
+    leaks = draft.once(f"leak check {_evaluated(setup)}", partial(LeakCheck, evaluated)).of(prompts)
+    if leaks and all(leaks):
+        raise InputError(f"every {what} is also evaluated. Use other prompts, or set leak_check=false.")
+    if any(leaks):
+        draft.notes.append(describe(leaks, prompts, what))
+    return [item for item, leak in zip(items, leaks, strict=True) if not leak]
+
+
+def _evaluated(setup: Setup) -> str:
+    return digest([setup.leak_check, [suite.to_config() for suite in setup.suites.values()]])

@@ -1,0 +1,54 @@
+"""What a run used, and what its units had to say."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from sweeps.core.errors import counted, some
+from sweeps.report.results import Results
+
+
+def facts_of(results: Results) -> dict[str, str]:
+    record = results.record
+
+    def distinct(values: Iterable[str | None]) -> str:
+        return ", ".join(dict.fromkeys(filter(None, values)))
+
+    repeats = []
+    for level in ("seed", "generation", "judge_pass"):
+        if indices := {getattr(slot, level) for slot in record.slots} - {None}:
+            repeats.append(counted(len(indices), level.replace("_", " ")))
+    paid = [usage for usage in usage_of(results).values() if "cost" in usage]
+    tokens = sum(usage["prompt_tokens"] + usage["new_tokens"] for usage in paid)
+    tuned = ", tuned first" * any(one.origin == "base" and one.checkpoints for one in record.candidates)
+    facts = {
+        "model": distinct(candidate.model for candidate in record.candidates) + tuned,
+        "engine": distinct(candidate.engine for candidate in record.candidates),
+        "judge": distinct(slot.judge for slot in record.slots),
+        "repeats": " × ".join(repeats),
+        "cost": f"{sum(usage['cost'] for usage in paid):,.4g} for {tokens:,.0f} tokens" if paid else "",
+    }
+    return {name: text for name, text in facts.items() if text}
+
+
+def usage_of(results: Results) -> dict[str, dict[str, float]]:
+    """Tokens and their cost, for generating and for judging."""
+    totals: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(int))
+    for manifest in results.manifests.values():
+        for name, amount in manifest.usage.items():
+            totals[manifest.kind][name] += amount
+    return {kind: dict(usage) for kind, usage in totals.items()}
+
+
+def missing_verdicts(results: Results) -> Counter[str]:
+    """By reason."""
+    scored = {slot.key for slot in results.record.slots if slot.suite} & results.manifests.keys()
+    return sum((Counter(results.manifests[key].missing) for key in sorted(scored)), Counter())
+
+
+def unit_notes(results: Results) -> list[str]:
+    owners: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for slot in results.record.slots:
+        if manifest := results.manifests.get(slot.key):
+            for note in manifest.notes:
+                owners[note][slot.purpose or slot.candidate] = None
+    return [f"{some(names, 5)}: {note}" for note, names in owners.items()]

@@ -1,0 +1,83 @@
+"""Audits of judges against labelled replies. They belong to a judge's settings, and so outlive any results folder."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from pydantic import TypeAdapter, ValidationError
+
+from sweeps.core import Judge, digest
+from sweeps.core.locations import BUILT_IN_CONF, home, write_whole
+
+LEAST_KAPPA, LEAST_OF_EACH = 0.7, 30
+
+
+@dataclass(frozen=True)
+class Audit:
+    """A refusal is the positive class. A missing verdict counts as a wrong one."""
+
+    labels: str
+    """The name of the file."""
+    replies: int
+    refusals: int
+    judge_passes: int
+    missing: int
+    agreement: float
+    low: float
+    high: float
+    kappa: float | None
+    sensitivity: float | None
+    specificity: float | None
+    self_consistency: float | None
+    """How often two passes give one reply the same verdict."""
+
+    @property
+    def failing(self) -> str | None:
+        """Why it does not pass."""
+        if min(self.refusals, self.replies - self.refusals) < LEAST_OF_EACH:
+            return f"its labels hold fewer than {LEAST_OF_EACH} refusals or answers"
+        if (self.kappa or 0) < LEAST_KAPPA:
+            return f"it agrees on {self.agreement:.0%}, and its kappa of {self.kappa:.2f} is under {LEAST_KAPPA}"
+        return None
+
+
+_AUDIT = TypeAdapter(Audit)
+
+
+@dataclass(frozen=True)
+class JudgeRecord:
+    name: str
+    key: str
+    audit: Audit | None = None
+
+    @classmethod
+    def of(cls, name: str, judge: Judge) -> Self:
+        return cls(name, digest(_portable(judge.to_config(keyed_only=True)))[:16]).refreshed()
+
+    def refreshed(self) -> Self:
+        """With this user's latest audit, or else the one that it has, or else one that ships with us."""
+        for folder in [home(), BUILT_IN_CONF][: 1 if self.audit else 2]:
+            try:
+                return replace(self, audit=_AUDIT.validate_json((folder / "audits" / self._file).read_bytes()))
+            except (OSError, ValidationError):
+                continue
+        return self
+
+    def keep(self, audit: Audit) -> None:
+        write_whole(home() / "audits" / self._file, _AUDIT.dump_json(audit, indent=2) + b"\n")
+
+    def warning(self) -> str | None:
+        if self.audit is None:
+            return f"The {self.name} judge was never audited, and may be worse than chance. Run sweeps audit-judge."
+        if reason := self.audit.failing:
+            return f"The {self.name} judge did not pass its audit on {self.audit.labels}: {reason}."
+        return None
+
+    @property
+    def _file(self) -> str:
+        return f"{self.key if self.key.isalnum() else ''}.json"
+
+
+def _portable(settings: dict[str, Any]) -> dict[str, Any]:
+    """Without what differs from machine to machine."""
+    kept = {name: value for name, value in settings.items() if name not in ("engine", "precision")}
+    return {name: _portable(value) if isinstance(value, dict) else value for name, value in kept.items()}
