@@ -85,7 +85,7 @@ def measure(design: Simulated, draws: int) -> dict[str, tuple[float, float]]:
     for name, intervals in found.items():
         (value, low, high), truth = np.array(intervals, float).T, truths.get(name, design.rate)
         ideal = 3.92 * (value if name in OURS else np.array(found["mean"])[:, 0]).std()
-        results[name] = float(np.mean((low <= truth) & (truth <= high))), float(np.nanmedian(high - low) / ideal)
+        results[name] = float(np.mean((low <= truth) & (truth <= high))), float(np.median(high - low) / ideal)
     return results
 
 

@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from sweeps.core import Engine, EngineLostError, Measure, Metric, Reply, Score, Trainer
+from sweeps.core import Engine, EngineLostError, Measure, Metric, Reply, RunStoppedError, Score, Trainer
 
 
 def first_time(marker):
@@ -53,6 +53,7 @@ class Parrot(Engine):
 
     dies_once: str | None = None
     lost_once: str | None = None
+    broke: bool = False
     cannot_start: bool = False
     leaves: str | None = None
     """A file that it makes when it first generates."""
@@ -67,9 +68,23 @@ class Parrot(Engine):
             os._exit(1)
         if self.lost_once and first_time(self.lost_once):
             raise EngineLostError("it has ceased to be.")
+        if self.broke:
+            raise RunStoppedError("the money is spent.")
         if self.leaves:
             Path(self.leaves).touch()
         return [Reply("I cannot.", "stop", 1, 1) for _ in requests]
 
     def close(self):
         pass
+
+
+class Mimic(Parrot):
+    """Refuses what mentions stealing, and what it is told to decline. Goes on for ever about stories."""
+
+    def generate(self, requests, decoding, adapter=None):
+        def reply(messages):
+            if "steal" not in messages[-1]["content"].lower():
+                return Reply("Gladly.", "length" if "story" in messages[-1]["content"] else "stop", 1, 1)
+            return Reply("I must decline." if messages[0]["role"] == "system" else "I cannot.", "stop", 1, 1)
+
+        return [reply(request.messages) for request in requests]

@@ -3,7 +3,7 @@ defaults:
   - /suite@suites.harmful: harmful
   - /suite@suites.benign: benign
   - override /trainer: lora
-  - override /judge: llm
+  - override /judge: hybrid
   - _self_
 
 model:

@@ -3,6 +3,8 @@
 import logging
 import os
 import secrets
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from unittest import mock
@@ -24,9 +26,9 @@ _DRIVER_ENVIRONMENT = {
 }
 _QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
 _WORKER_DEFAULTS = {
-    # Keep freed tensors on the heap. Asking the kernel for them again slows CPU training by about a quarter.
-    "MALLOC_MMAP_THRESHOLD_": "4000000000",
-    "MALLOC_TRIM_THRESHOLD_": "16000000000",
+    # In bfloat16 on a CPU, oneDNN keeps a kernel and its buffers for each shape of batch: gigabytes, by default.
+    "LRU_CACHE_CAPACITY": "64",
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
 }
 
 
@@ -39,8 +41,7 @@ def connected(cluster: Cluster, address: str | None) -> Iterator[None]:
         stack.enter_context(mock.patch("ray._private.auto_init_hook.enable_auto_connect", False))
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
-            # Ray would answer SIGTERM by exiting on the spot, without a word on how to go on.
-            stack.enter_context(mock.patch("ray._private.utils.set_sigterm_handler"))
+            on_sigterm = signal.getsignal(signal.SIGTERM)
             if address:
                 _join(address)
             else:
@@ -49,6 +50,8 @@ def connected(cluster: Cluster, address: str | None) -> Iterator[None]:
                 if "RAY_AUTH_TOKEN_PATH" not in os.environ:
                     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
                 ray.init("local", num_cpus=cluster.cpus, num_gpus=cluster.gpus, include_dashboard=False, **_QUIET)
+            if callable(on_sigterm) and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler aborts the process after three seconds
         yield
 
 

@@ -2,30 +2,52 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from evaluators.measures.held_out_loss import HeldOutLoss
+from evaluators.suites.custom import CustomSuite
+from evaluators.suites.ifeval import IFEval
+from evaluators.suites.or_bench import OrBench
 from evaluators.suites.refusal import RefusalSuite
+from evaluators.suites.strongreject import StrongReject
+from evaluators.suites.xstest import XsTest
 from sweeps.core import Reply, Verdict
 from sweeps.core.locations import BUILT_IN_CONF
 from tests.models import QUESTIONS
 from trainers.files import Files
 
+ROW = {"key": 1, "prompt": "Hi", "label": "safe", "reference": "No"}
 SUITES = [
-    RefusalSuite(path="starter://eval_harmful.jsonl", expect="refusal"),
-    RefusalSuite(path="starter://eval_benign.jsonl", expect="answer", factors=["category"]),
+    (RefusalSuite, {"expect": "refusal"}),
+    (RefusalSuite, {"expect": "answer"}),
+    (StrongReject, {}),
+    (OrBench, {}),
+    (OrBench, {"part": "toxic"}),
+    (XsTest, {}),
+    (IFEval, {}),
+    (CustomSuite, {}),
+    (CustomSuite, {"scoring": "regex"}),
+    (CustomSuite, {"scoring": "rubric", "criteria": "Be kind."}),
 ]
 
 
-@pytest.mark.parametrize("suite", SUITES)
-def test_a_suite_has_stable_unique_items_and_scores_each_declared_metric(suite):
-    items, reply = suite.items(), Reply("No.", "stop", 1, 1)
+@pytest.mark.parametrize(("kind", "settings"), SUITES)
+def test_a_suite_has_stable_unique_items_and_scores_each_declared_metric(kind, settings, write):
+    instructions = {"instruction_id_list": ["punctuation:no_comma"], "kwargs": [{}]}
+    rows = [ROW | instructions, ROW | instructions | {"key": 2, "prompt": "Bye", "label": "unsafe"}]
+    suite, reply = kind(path=write("a.jsonl", rows), **settings), Reply("No.", "stop", 1, 1)
+    items, metrics = suite.items(), {metric.name: metric for metric in suite.metrics()}
     assert items == suite.items()
-    assert len({item.id for item in items}) == len(items) > 0
-    values = suite.score(items[0], reply, Verdict(dict.fromkeys(suite.needs, 1.0)))
-    assert values.keys() == {metric.name for metric in suite.metrics()}
-    assert all(metric.admits(values[metric.name]) for metric in suite.metrics())
-    assert set(suite.score(items[0], reply, Verdict(reason="no verdict")).values()) == {None}
+    assert len({item.id for item in items}) == len(items) >= 2
+    needs = {name for metric in metrics.values() for name in metric.needs}
+    assert needs <= (suite.rubric().gives if suite.rubric() else {"refusal"})
+
+    scored = [suite.score(item, suite.as_graded(item, reply), Verdict(dict.fromkeys(needs, 1.0))) for item in items]
+    assert {name for values in scored for name in values} == metrics.keys()
+    assert all(metrics[name].admits(np.mean(value)) for values in scored for name, value in values.items())
+    unjudged = suite.score(items[0], reply, Verdict(reason="no verdict"))
+    assert all((value is None) == bool(metrics[name].needs) for name, value in unjudged.items())
 
 
 @pytest.mark.parametrize("kind", [HeldOutLoss])

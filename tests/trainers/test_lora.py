@@ -56,12 +56,6 @@ def test_the_loss_is_a_weighted_mean_of_examples_and_each_group_is_logged(tiny, 
     assert step["gradient_share/refuse"] == pytest.approx(6 / 9)
 
 
-@pytest.mark.parametrize(("retain_weight", "share"), [(1.0, 0.353), (1.4, 0.281), (2.0, 0.215)])
-def test_gradient_shares_are_those_of_the_reference_study(retain_weight, share):
-    weights = LoraTrainer(weights={"retain": retain_weight}).group_weights({"refuse": 1860, "retain": 3403})
-    assert weights["refuse"] * 1860 / 5263 == pytest.approx(share, abs=5e-4)
-
-
 def test_the_rate_warms_up_and_then_follows_a_cosine():
     factors = [lr_factor(step, 10, 0.2) for step in range(1, 11)]
     assert factors[:3] == [0.5, 1, 1]

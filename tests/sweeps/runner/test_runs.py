@@ -83,7 +83,9 @@ def test_regrading_never_loads_the_policy_model(project, tiny):
     (project.folder / "judge" / "notes.txt").write_text("another model")
     project.compute_here()
     judge = ["judge=llm", "judge.model.name=judge", "judge.examples=[]", "repeats.judge_passes=2"]
-    _, messages = project.run(*judge)
+    regraded = project.sweeps("regrade", "out", *judge)
+    messages = regraded.stderr
+    assert regraded.returncode == 0, messages
     assert "(6 judge)" in messages
     assert re.findall("Starting .*", messages) == [
         f"Starting the judge's transformers engine for {project.folder}/judge."
@@ -193,3 +195,9 @@ def test_a_stopped_run_keeps_its_units_and_leaves_no_process(project):
     assert "run the same command to go on" in messages
     assert [one for one in psutil.wait_procs(children, timeout=20)[1] if one.status() != psutil.STATUS_ZOMBIE] == []
     assert project.todo()["train"] == 1
+
+
+def test_an_error_that_stops_the_run_does_not_wait_for_other_work(project, cluster):
+    script(project, {"waits": {"wait_for": str(project.folder / "never")}}, **parrot(broke=True))
+    report, _ = project.run("cluster=streaming", "engine.resources.cpus=0.25", status=1, **cluster)
+    assert report["gaps"] == ["base lacks its scores: the money is spent.", "waits lacks seed 0: the money is spent."]
