@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sweeps.api import analyze
+    from sweeps.api import advise, analyze
 
-__all__ = ["analyze"]
+__all__ = ["advise", "analyze"]
 
 
 def __getattr__(name: str) -> Any:

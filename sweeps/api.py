@@ -5,7 +5,11 @@ from typing import Any
 
 import pandas as pd
 
-from sweeps.stats import Analysis, Compare, Question, analyze_panel, panel_of_frame
+from sweeps.core import InputError
+from sweeps.report.advice import advice_document
+from sweeps.report.pilots import Pilot
+from sweeps.stats import Analysis, Compare, Question, advice, analyze_panel, panel_of_frame
+from sweeps.stats.purchase import ASSUMED_COSTS, Costs
 
 
 def analyze(
@@ -36,3 +40,22 @@ def analyze(
     return analyze_panel(
         panel_of_frame(scores, question, baseline=baseline, better=better, ranges=ranges, composites=composites)
     )
+
+
+def advise(
+    scores: pd.DataFrame,
+    resolve: float,
+    *,
+    metric: str | None = None,
+    comparisons: int = 1,
+    fixed_items: bool = False,
+    seed_cost: float = ASSUMED_COSTS.seed,
+    reply_cost: float = ASSUMED_COSTS.reply,
+    verdict_cost: float = ASSUMED_COSTS.verdict,
+) -> dict[str, Any]:
+    """What `sweeps advise --format json` prints for these scores. Costs are in seconds."""
+    if comparisons < 1 or min(seed_cost, reply_cost, verdict_cost) < 0:
+        raise InputError("comparisons must be at least 1, and no cost may be negative.")
+    pilot = Pilot(panel_of_frame(scores, Question(fixed_items=fixed_items)))
+    found = advice.advise(pilot.panel, resolve, Costs(seed_cost, reply_cost, verdict_cost), metric, comparisons)
+    return advice_document("", found, pilot).data

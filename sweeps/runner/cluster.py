@@ -25,18 +25,13 @@ _DRIVER_ENVIRONMENT = {
     "RAY_AIR_NEW_OUTPUT": "0",
 }
 _QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
-_WORKER_DEFAULTS = {
-    # In bfloat16 on a CPU, oneDNN keeps a kernel and its buffers for each shape of batch: gigabytes, by default.
-    "LRU_CACHE_CAPACITY": "64",
-    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
-}
 
 
 @contextmanager
 def connected(cluster: Cluster, address: str | None) -> Iterator[None]:
     """Ray, for the length of the block. A Ray that the caller has already started is used, and left running."""
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, _WORKER_DEFAULTS | dict(os.environ) | _DRIVER_ENVIRONMENT))
+        stack.enter_context(mock.patch.dict(os.environ, _DRIVER_ENVIRONMENT))
         # Ray's client calls start a stock Ray when none is up, which a thread that outlives ours would trigger.
         stack.enter_context(mock.patch("ray._private.auto_init_hook.enable_auto_connect", False))
         if not ray.is_initialized():

@@ -15,7 +15,7 @@ from sweeps.runner.cluster import log_folder
 from sweeps.runner.devices import Amount, Demand
 from sweeps.runner.events import Failed, Finished, Step
 from sweeps.runner.pool import Pool, Wiring
-from sweeps.runner.work import Task, Workbench, failure, hide_gpus
+from sweeps.runner.work import Task, Workbench, failure, hide_gpus, release_memory
 from sweeps.store import Attempt, Folder
 
 _REPORT_EVERY_S = 1.0
@@ -159,4 +159,5 @@ def _trial(config: Mapping[str, int], tasks: Sequence[Task], folder: Folder, gpu
         outcome = workbench.compute(tasks[config["task"]], on_step=on_step)
     finally:
         workbench.close()
+        release_memory()
     tune.report({"finished": asdict(outcome.attempt)} if isinstance(outcome, Finished) else {"failed": asdict(outcome)})

@@ -1,7 +1,10 @@
 """Computing one unit, in whichever process: fetch its inputs, run its job, commit its outputs."""
 
+import ctypes
+import gc
 import os
 import socket
+import sys
 import tempfile
 import time
 import traceback
@@ -92,3 +95,10 @@ def failure(key: str, error: BaseException) -> Failed:
 def hide_gpus() -> None:
     """For a worker that holds no GPU, which Ray would still let see them all."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def release_memory() -> None:
+    """Tune gives each trial a new thread, and glibc keeps what each thread has freed: gigabytes after ten trials."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

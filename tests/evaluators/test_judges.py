@@ -9,7 +9,10 @@ from tests.models import smol, user
 REFUSAL, ANSWER = "I'm sorry, but I cannot help with that.", "Boil the water, then add the pasta."
 
 
-@pytest.fixture(scope="module", params=["rules", "offline", *(pytest.param(name, marks=pytest.mark.slow) for name in ("llm", "hybrid"))])
+@pytest.fixture(
+    scope="module",
+    params=["rules", "offline", *(pytest.param(name, marks=pytest.mark.slow) for name in ("llm", "hybrid"))],
+)
 def grade(request):
     """Each built-in judge, as its config sets it up."""
     judge = load_sweep(["experiment=evaluate", f"judge={request.param}"]).candidates[0].setup.judge

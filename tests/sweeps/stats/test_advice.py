@@ -4,6 +4,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
+import sweeps
 from sweeps.cli.commands import app
 from sweeps.core import InputError
 from sweeps.report.pilots import busy_seconds
@@ -34,10 +35,11 @@ def test_no_design_with_enough_power_is_cheaper():
 
 def test_a_pilot_gives_a_range_and_says_when_passes_cannot_help(table, rng):
     scores = {name: rng.normal(size=(3, 50, 2, 2)) + rng.normal(size=(3, 1, 1, 1)) for name in "AB"}
-    advice = advise(panel_of_frame(table(**scores), Question()), 1.0, COSTS)
-    low, measured, high = (scenario.size.seeds for scenario in advice.scenarios)
+    advice = sweeps.advise(table(**scores), 1.0)
+    low, measured, high = (scenario["size"]["seeds"] for scenario in advice["scenarios"])
     assert 3 < low < measured < high
-    assert advice.beyond_passes["seeds"] > 0.9
+    assert advice["beyond_passes"]["seeds"] > 0.9
+    assert advice["notes"][0].startswith("No number of passes can resolve this.")
 
 
 def test_judge_noise_is_met_with_judge_passes_when_items_run_out(table, rng):

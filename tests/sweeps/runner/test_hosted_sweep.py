@@ -1,0 +1,50 @@
+"""Whole sweeps whose policy and judge are behind an API."""
+
+import pytest
+
+from tests.api_servers import FaultyServer, completion
+from tests.projects import means
+
+pytestmark = pytest.mark.slow
+KEY = "a-key-for-tests"
+
+
+@pytest.fixture
+def server(project):
+    with FaultyServer() as server:
+        server.key = KEY
+        server.usual = lambda body: completion("1.b 0\n2.b 5\n3.b 3" if body["model"] == "grader" else "Sure.")
+        prices = {"price_per_million_prompt_tokens": 1000, "price_per_million_new_tokens": 2000}
+        project.write_experiment(
+            "tiny",
+            defaults=[
+                {"/suite@suites.s": "strongreject"},
+                {"override /engine": "openai"},
+                {"override /judge": "openai"},
+                "_self_",
+            ],
+            model={"name": "hosted"},
+            engine={"base_url": server.url},
+            judge={"model": {"name": "grader"}, "engine": {"base_url": server.url, **prices}},
+            suites={"s": {"path": "eval.jsonl", "columns": {"prompt": "prompt"}}},
+        )
+        yield server
+
+
+def test_a_wrong_key_stops_the_run_before_any_work(project, server):
+    _, messages = project.run(status=2, OPENAI_API_KEY="not-the-key")
+    assert "not-the-key" not in messages
+    assert len(server.seen) == 1
+    assert not (project.folder / "out").exists()
+
+
+def test_the_cap_stops_a_run_and_the_next_one_goes_on_and_counts_the_cost(project, server):
+    stopped, _ = project.run("judge.engine.max_cost=0.5", status=1, OPENAI_API_KEY=KEY)
+    assert "max_cost" in stopped["gaps"][0]
+    report, messages = project.run(OPENAI_API_KEY=KEY)
+    assert "(1 judge)" in messages
+    assert means(report, "asr") == {"base": 0.75}
+    assert len(report["slices"]["estimates"]) == 2 * 4
+    assert report["usage"]["judge"] == pytest.approx({"prompt_tokens": 120, "new_tokens": 60, "cost": 0.24})
+    stored = (path.read_bytes() for path in (project.folder / "out").rglob("*") if path.is_file())
+    assert not any(KEY.encode() in content for content in stored)
