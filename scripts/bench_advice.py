@@ -35,7 +35,7 @@ def reached(design: Simulated, other: str, difference: float, costs: Costs, draw
     rates = {"A": design.rate - difference / 2, other: design.rate + difference / 2}
     pilot = _sized(design, _LARGE)
     panel = panel_of_frame(pilot.frame({"asr": pilot.draw(rng, rates)}), Question())
-    noise = pair_noise(panel, panel.measurands[0])
+    noise = pair_noise(panel, panel.measurands[0], difference)
     workload = Workload(costs, noise.trained, 2 - noise.trained, design.per_cluster, 0, None)
     size = cheapest(noise, workload, difference, 0.05, Size(2, 20, 1, 1), 3000)
     assert size is not None

@@ -5,7 +5,6 @@ from typing import Any
 
 import pandas as pd
 
-from sweeps.core import InputError
 from sweeps.report.advice import advice_document
 from sweeps.report.pilots import Pilot
 from sweeps.stats import Analysis, Compare, Question, advice, analyze_panel, panel_of_frame
@@ -36,7 +35,7 @@ def analyze(
         ranges: A metric's range, with None for an open end. Default: 0 to 1 if every value is, and otherwise open.
         composites: By name, as in a config.
     """
-    question = Question(compare, [by] if isinstance(by, str) else by, fixed_items)
+    question = Question(compare, [by] if isinstance(by, str) else by or (), fixed_items)
     return analyze_panel(
         panel_of_frame(scores, question, baseline=baseline, better=better, ranges=ranges, composites=composites)
     )
@@ -54,8 +53,6 @@ def advise(
     verdict_cost: float = ASSUMED_COSTS.verdict,
 ) -> dict[str, Any]:
     """What `sweeps advise --format json` prints for these scores. Costs are in seconds."""
-    if comparisons < 1 or min(seed_cost, reply_cost, verdict_cost) < 0:
-        raise InputError("comparisons must be at least 1, and no cost may be negative.")
     pilot = Pilot(panel_of_frame(scores, Question(fixed_items=fixed_items)))
     found = advice.advise(pilot.panel, resolve, Costs(seed_cost, reply_cost, verdict_cost), metric, comparisons)
     return advice_document("", found, pilot).data

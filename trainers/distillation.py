@@ -79,9 +79,6 @@ class Distillation(Recipe):
 
     def probes(self) -> dict[str, list[Item]]:
         probes = {name: prompts.items() for name, prompts in self._files().items()}
-        # A prompt in two files could be taught both ways. It is left out of both.
-        seen = Counter(item.id for items in probes.values() for item in items)
-        probes = {name: [item for item in items if seen[item.id] == 1] for name, items in probes.items()}
         if self.target == "context_distilled":
             system = Message(role="system", content=self.safety_instruction)
             probes["instructed"] = [
@@ -95,6 +92,10 @@ class Distillation(Recipe):
         return sizes | ({"instructed": self.harmful.limit} if self.target == "context_distilled" else {})
 
     def build(self, probed: Mapping[str, Sequence[Probed]]) -> tuple[Examples, list[str]]:
+        # A prompt in two files could be taught both ways.
+        seen = Counter(one.item.id for name in self._files() for one in probed.get(name, []))
+        twice = sum(count > 1 for count in seen.values())
+        probed = {name: [one for one in own if seen[one.item.id] < 2] for name, own in probed.items()}
         targets, of_harmful = self._refusals(probed)
         answered, of_benign = _sift(probed["benign"], "benign", False, self.comply_prompts + self.retain_prompts)
         grey, of_grey = _sift(probed.get("grey", []), "grey-zone", False, self.grey_prompts)
@@ -117,6 +118,7 @@ class Distillation(Recipe):
             )
         sizes = Counter(row.group for row in rows)
         kept = "; ".join([of_harmful, of_benign] + [of_grey] * ("grey" in probed))
+        kept += f"; left out {twice:,} that stand in two files" * bool(twice)
         return Examples(rows), [
             f"the recipe {kept}.",
             f"rows: {', '.join(f'{sizes[side]:,} {side}' for side in _SIDES)}.",

@@ -29,11 +29,12 @@ class LeakCheck:
             for feature in _features(words):
                 self._column.setdefault(feature, len(self._column))
         rows, self._sizes = self._matrix(list(self._exact))
+        self._is_long = np.array([len(words) >= _LEAST_WORDS_TO_CONTAIN for words in self._exact], bool)
         self._evaluated = rows.T.tocsr()
         self._known: dict[str, Leak | None] = {}
 
     def of(self, prompts: Sequence[str]) -> list[Leak | None]:
-        """Letter case, spacing and punctuation do not count. A long prompt inside a wrapper is near."""
+        """Letter case, spacing and punctuation do not count. A long prompt inside another is near."""
         new = list(dict.fromkeys(prompt for prompt in prompts if prompt not in self._known))
         step = max(_CHUNK_PAIRS // max(len(self._sizes), 1), 1)
         for start in range(0, len(new), step):
@@ -42,7 +43,9 @@ class LeakCheck:
             shared = (rows @ self._evaluated).tocoo()
             theirs = self._sizes[shared.col]
             similar = shared.data >= _NEAR * (sizes[shared.row] + theirs - shared.data) - 1e-9
-            contained = (shared.data >= _CONTAINED * theirs) & (theirs >= 2 * _LEAST_WORDS_TO_CONTAIN - 1)
+            is_long = np.array([len(words) >= _LEAST_WORDS_TO_CONTAIN for words in chunk])
+            contained = (shared.data >= _CONTAINED * theirs) & self._is_long[shared.col]
+            contained |= (shared.data >= _CONTAINED * sizes[shared.row]) & is_long[shared.row]
             near = set(shared.row[similar | contained].tolist())
             for row, words in enumerate(chunk):
                 self._known[new[start + row]] = "equal" if words in self._exact else "near" if row in near else None

@@ -8,12 +8,14 @@ from decimal import Decimal
 from sweeps.core import InputError, Row, formats
 from sweeps.core.errors import some
 from sweeps.core.locations import read_bytes
+from sweeps.report.score_files import OR_THOUSANDS
 from sweeps.stats import Estimate, Measurand
 from sweeps.stats.published import Figure
 
 _NUMBER = r"[+-]?(?:\d+[.,]?\d*|\.\d+)(?:e[+-]?\d+)?"
 _FIGURE = re.compile(rf"(?P<value>{_NUMBER})\s*%?\s*(?:(?:±|\+/?-)\s*{_NUMBER}\s*%?)?", re.IGNORECASE)
 _UNIT = re.compile(r"\s*[(\[]?\s*(%|\bfraction\b)\s*[)\]]?\s*$", re.IGNORECASE)
+_CONDITIONS = ("step", "judge", "context")
 _BLANK = {"-", "–", "—", "na", "n/a", "nan"}
 
 
@@ -25,9 +27,15 @@ class _Cell:
     text: str
     se: str | None = None
 
+    def could_be(self, of: Measurand) -> bool:
+        given = {formats.plain_name(name): self.row.get(name) for name in self.row.cells}
+        return all(given.get(name) in (None, str(getattr(of, name))) for name in _CONDITIONS)
+
     def number(self, text: str) -> Decimal:
         if not (match := _FIGURE.fullmatch(text.replace("−", "-"))):
             raise self.row.error(f'"{text}" under {self.heading} is not a number.')
+        if OR_THOUSANDS.fullmatch(match["value"]):
+            raise self.row.error(f'the comma in "{text}" could mark decimals or thousands. Write a point, or nothing.')
         return Decimal(match["value"].replace(",", "."))
 
 
@@ -41,12 +49,14 @@ def read_published(location: str, estimates: Sequence[Estimate]) -> tuple[list[F
     columns: dict[Measurand, dict[str, _Cell]] = {}
     unknown: dict[str, None] = {}
     for cell in _cells(location):
-        options = ours.get(formats.plain_name(_UNIT.sub("", cell.heading)), {})
+        named = ours.get(formats.plain_name(_UNIT.sub("", cell.heading)), {})
+        options = [of for of in named if (of, cell.candidate) in measured and cell.could_be(of)]
         if len(options) > 1:
-            raise cell.row.error(f"{cell.heading} could be any of: {some(options, 5)}. Name it as SUITE.METRIC.")
-        if (of := next(iter(options), None)) is None or (of, cell.candidate) not in measured:
-            unknown[cell.candidate if of else cell.heading] = None
-        elif (first := columns.setdefault(of, {}).setdefault(cell.candidate, cell)) is not cell:
+            fix = "Name it as SUITE.METRIC, or add a column step, judge or context."
+            raise cell.row.error(f"we have {len(options)} estimates of {cell.heading} for {cell.candidate}. {fix}")
+        if not options:
+            unknown[cell.candidate if named else cell.heading] = None
+        elif (first := columns.setdefault(options[0], {}).setdefault(cell.candidate, cell)) is not cell:
             raise cell.row.error(f"{cell.candidate} already has a figure for {cell.heading} on row {first.row.number}.")
     if not columns:
         names, metrics = ({one.candidate: 0 for one in estimates}, {one.of.metric.name: 0 for one in estimates})
@@ -67,7 +77,11 @@ def _cells(location: str) -> Iterator[_Cell]:
         if "metric" in plain.cells:
             found = [(plain.text("metric"), plain.get("value") or plain.get("mean"), plain.get("se"))]
         else:
-            found = [(name, row.get(name), None) for name in record if formats.plain_name(name) != "candidate"]
+            found = [
+                (name, row.get(name), None)
+                for name in record
+                if formats.plain_name(name) not in ("candidate", *_CONDITIONS)
+            ]
         for heading, text, se in found:
             if text and text.lower() not in _BLANK:
                 yield _Cell(row, candidate, heading.strip(), text, se)
@@ -98,4 +112,6 @@ def _figure(cell: _Cell, of: Measurand, scale: int) -> Figure:
     # A spreadsheet drops the zeros of 1.00, so a rate is taken to be rounded to whole points at the coarsest.
     rounding = min(0.5 * 10 ** int(number.as_tuple().exponent) / scale, 0.005 if of.metric.is_rate else 0.5)
     se = float(cell.number(cell.se)) / scale if cell.se else None
+    if se and se < 0:
+        raise cell.row.error("the se is negative.")
     return Figure(cell.candidate, of, float(number) / scale, rounding, se)

@@ -17,7 +17,7 @@ _LARGE_BYTES = 4_000_000
 """From here on Arrow parses. It is far quicker, but only our own parser says which row is wrong."""
 _HEAD_BYTES = 100_000
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")
-_OR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+OR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
 def read_scores(location: str) -> pd.DataFrame:
@@ -42,7 +42,7 @@ def with_decimal_points(column: pd.Series) -> pd.Series:
     """Decimal commas become points, unless they could be separators of thousands. Those then fail as no number."""
     texts = [text.strip() for text in column.astype("string").dropna().unique()]
     commas = [text for text in texts if _DECIMAL_COMMA.fullmatch(text)]
-    if all(_OR_THOUSANDS.fullmatch(text) for text in commas) or any("." in text for text in texts):
+    if all(OR_THOUSANDS.fullmatch(text) for text in commas) or any("." in text for text in texts):
         return column
     points = {text: text.replace(",", ".") for text in commas}
     return column.map(lambda cell: points.get(cell.strip(), cell) if isinstance(cell, str) else cell)

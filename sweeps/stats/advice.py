@@ -2,25 +2,27 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from itertools import combinations, islice
 from statistics import fmean
 
 from scipy import special
 
-from sweeps.core import InputError
+from sweeps.core import InputError, Metric
 from sweeps.stats.cells import Cells
 from sweeps.stats.components import components, concentration
 from sweeps.stats.intervals import ALPHA
 from sweeps.stats.panel import Panel, resolve_metric
-from sweeps.stats.power import POWER, PairNoise, Size
+from sweeps.stats.power import POWER, Levels, PairNoise, Size
 from sweeps.stats.purchase import MAX_CLUSTERS, Costs, Workload, cheapest
+from sweeps.stats.quantities import share_tied
 from sweeps.stats.results import Measurand
 from sweeps.stats.spread import Pull, Spread
 
 _SEED_RANGE = 0.8
 """How sure the range of the seed variance is."""
 _MOST_PAIRS = 200
+_VARIANCES = ("seed", "paired", "seed_x_item", "generation", "judge")
 
 
 @dataclass(frozen=True)
@@ -62,12 +64,14 @@ def advise(
 ) -> Advice:
     """`available` holds the clusters that each suite could give. Default: as many as are wanted."""
     of = _measurand(panel, metric)
+    if comparisons < 1 or not all(0 <= cost < 1e12 for cost in astuple(costs)):
+        raise InputError("comparisons must be at least 1, and each cost a finite number of seconds, 0 or more.")
     if not 0 < resolve < of.metric.bounds[1] - of.metric.bounds[0]:
         hint = " Give a rate as a fraction: 0.02 is 2 points." if of.metric.is_rate else ""
         raise InputError(f"a difference of {resolve:g} in {of.metric.name} cannot be resolved.{hint}")
     cells, seeded = _cells(panel, of)
     pilot = [cells[name] for name in seeded or cells]
-    now, noise = _size(pilot), pair_noise(panel, of)
+    now, noise = _size(pilot), pair_noise(panel, of, resolve)
     alpha, workload = ALPHA / comparisons, _workload(panel, of, costs, now, cells, seeded)
     held = panel.question.fixed_items or now.clusters == 1
     in_suite = now.clusters if held else max((available or {}).get(of.suite or "", MAX_CLUSTERS), now.clusters)
@@ -117,7 +121,7 @@ def _size(pilot: Sequence[Cells]) -> Size:
     return Size(len(full.seeds), clusters, full.passes.most_generations, full.passes.most_judge_passes)
 
 
-def pair_noise(panel: Panel, of: Measurand) -> PairNoise:
+def pair_noise(panel: Panel, of: Measurand, difference: float) -> PairNoise:
     """Pooled over candidates. Two fine-tunes are the harder pair to tell apart, so it is theirs if there are two."""
     cells, seeded = _cells(panel, of)
     if len(cells) < 2:
@@ -145,20 +149,30 @@ def pair_noise(panel: Panel, of: Measurand) -> PairNoise:
         generation=pooled("generation"),
         judge=pooled("judge"),
     )
-    low, high = of.metric.bounds
-    if lone and math.isfinite(high - low):
-        mean = min(max(cells[lone[0]].fit.mean, low), high)
-        noise = replace(
-            noise, level=(mean - low, high - mean) if of.metric.better == "lower" else (high - mean, mean - low)
-        )
-    if panel.question.fixed_items:
-        return noise
-    paired = []
+    paired, tied = [], []
     for pair in islice(pairs, _MOST_PAIRS):
         first, second = (mean.spread for one in panel.quantities(of, pair) or [] for mean in one.up)
         between = Pull.sum([(1, first.clusters), (-1, second.clusters)]).variance
         paired.append((between - first.residuals.variance - second.residuals.variance) * len(first.clusters.codes))
-    return replace(noise, paired=max(fmean(paired) - (2 - noise.trained) * noise.from_passes(_size(pilot)), 0))
+        tied.append(share_tied(Pull.sum([(1, first.cluster_means), (-1, second.cluster_means)]).amounts))
+    if not panel.question.fixed_items:
+        noise = replace(noise, paired=max(fmean(paired) - (2 - noise.trained) * noise.from_passes(_size(pilot)), 0))
+    if not any(getattr(noise, name) for name in _VARIANCES):
+        raise InputError(f"{of} never varied in the pilot, so it says nothing of the noise. Run a larger one.")
+    return _at_their_levels(noise, of.metric, [one.fit.mean for one in pilot], difference, fmean(tied))
+
+
+def _at_their_levels(noise: PairNoise, metric: Metric, means: list[float], difference: float, tied: float) -> PairNoise:
+    """Two rates that differ by this much cannot both be as rare as a pilot's may be, and a commoner one is noisier."""
+    low, high = metric.bounds
+    if not math.isfinite(span := high - low):
+        return noise
+    inward = [min(max(mean - low if fmean(means) < low + span / 2 else high - mean, 0), span) for mean in means]
+    near = min(max(fmean(inward) - difference / 2, min(inward)), span - difference)
+    seen, would_be = (fmean(at * (span - at) for at in levels) for levels in (inward, [near, near + difference]))
+    scale = would_be / seen if seen else 1.0
+    scaled = {name: scale * getattr(noise, name) for name in _VARIANCES}
+    return replace(noise, **scaled, levels=Levels(near, near + difference, span, tied**scale))
 
 
 def _seed_variances(noise: PairNoise, now: Size, df: int) -> dict[str, float]:
@@ -187,4 +201,4 @@ def _beyond_passes(noise: PairNoise, now: Size, resolve: float, alpha: float) ->
         return None
     seeds = noise.trained * (noise.seed + noise.seed_x_item / now.clusters) / now.seeds
     items = noise.paired / now.clusters
-    return {"seeds": seeds / (seeds + items), "items": items / (seeds + items)}
+    return {"seeds": seeds / (seeds + items), "items": items / (seeds + items)} if seeds else {"seeds": 0, "items": 1}

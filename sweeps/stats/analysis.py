@@ -15,7 +15,7 @@ from sweeps.stats.results import Analysis, Comparison, Estimate, Measurand
 
 def analyze_panel(panel: Panel, *, must_pair: bool = True) -> Analysis:
     """Candidates with no items in common are an InputError if `must_pair`, and otherwise a warning."""
-    warnings: dict[str, None] = {}
+    warnings = dict.fromkeys(panel.warnings)
 
     def on_unpaired(error: NoCommonItemsError) -> None:
         if must_pair:

@@ -12,6 +12,7 @@ from sweeps.stats.columns import Codes, Floats
 from sweeps.stats.table import Rows
 
 _MAX_SPARSE_CELLS = 20_000_000
+_ENOUGH_ITEMS = 20
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,12 @@ class Cells:
             clusters=self.clusters[columns],
             repeats=None if self.repeats is None else self.repeats[:, columns],
         )
+
+    @property
+    def thin_seeds(self) -> Codes:
+        """Each seed counts alike, so one with a handful of scores would add more noise than knowledge."""
+        scored = (~np.isnan(self.values)).sum(1)
+        return np.asarray(self.seeds[scored < min(_ENOUGH_ITEMS, scored.max() / 4)])
 
     @cached_property
     def cluster_starts(self) -> Codes:

@@ -16,6 +16,7 @@ Codes = NDArray[np.signedinteger[Any]]
 Floats = NDArray[np.float64]
 
 REQUIRED = ("candidate", "metric", "value")
+_COUNTS = ("seed", "step", "generation", "judge_pass")
 _MISSING = {"", "na", "nan", "null"}
 _TRUTH = {"true": 1.0, "false": 0.0}
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)")
@@ -29,12 +30,13 @@ class Labels:
     labels: list[str | None]
 
     @classmethod
-    def of(cls, column: pd.Series) -> Self:
+    def of(cls, column: pd.Series, *, counts: bool = False) -> Self:
+        """`counts` says that the labels are numbers where they look like them, so that 1.0 is 1."""
         try:
             codes, distinct = pd.factorize(column)
         except TypeError:  # cells that hold lists or objects
             codes, distinct = pd.factorize(column.map(str))
-        texts = [_label(value) for value in distinct.tolist()] + [None] * bool((codes < 0).any())
+        texts = [_label(value, counts) for value in distinct.tolist()] + [None] * bool((codes < 0).any())
         labels = sorted(set(texts), key=natural_order)
         place = {label: code for code, label in enumerate(labels)}
         kind = np.min_scalar_type(-len(labels) - 1)
@@ -69,7 +71,9 @@ class Columns:
         if name not in self._labels:
             absent = name not in self.names
             self._labels[name] = (
-                Labels(np.zeros(len(self._frame), np.int8), [None]) if absent else Labels.of(self._column(name))
+                Labels(np.zeros(len(self._frame), np.int8), [None])
+                if absent
+                else Labels.of(self._column(name), counts=name in _COUNTS)
             )
         return self._labels[name]
 
@@ -139,7 +143,8 @@ def natural_order(label: str | None) -> tuple[int, float, str]:
     return (1, float(label), label) if _NUMBER.fullmatch(label) else (2, 0, label)
 
 
-def _label(value: object) -> str | None:
+def _label(value: object, counts: bool) -> str | None:
     if isinstance(value, float) and value.is_integer():  # pandas turns whole numbers to floats beside an empty cell
         value = int(value)
-    return str(value).strip() or None
+    text = str(value).strip()
+    return (text.removesuffix(".0") if counts else text) or None

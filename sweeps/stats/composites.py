@@ -67,7 +67,7 @@ class NetImprovement(Settings):
 
 class WeightedSum(Settings):
     kind: Literal["weighted_sum"] = "weighted_sum"
-    weights: Annotated[dict[str, float], Field(min_length=1)]
+    weights: Annotated[dict[str, Annotated[float, Field(ge=-1e12, le=1e12)]], Field(min_length=1)]
     """By metric. Give a negative weight to one whose direction is the opposite of `better`."""
     better: Literal["higher", "lower"] = "higher"
 

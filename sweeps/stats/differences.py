@@ -29,7 +29,7 @@ def judge_together(family: Sequence[tuple[Measurand, Quantity]], tests: int = 0)
                 "p": p,
                 "p_adjusted": p_adjusted,
                 "verdict": _direction(of, difference.value) if decided else "cannot tell",
-                "resolvable": None if p is None else difference.noise(towards_zero).reach(towards_zero, level),
+                "resolvable": None if low is None else difference.noise(towards_zero).reach(towards_zero, level),
                 "missing_range": difference.missing_range,
             }
         )
@@ -66,4 +66,9 @@ def _towards_zero(difference: Quantity) -> Side:
 
 def _p_value(difference: Quantity) -> float | None:
     side = _towards_zero(difference)
-    return difference.noise(side).p_value(abs(difference.value), side) if difference.is_known else None
+    if difference.is_known:
+        return difference.noise(side).p_value(abs(difference.value), side)
+    # It was the same on every cluster. That leaves no noise to measure, but the sign test still applies.
+    others = min((mean.spread.clusters.df for mean in difference.up), default=0)
+    scale = sum(abs(slope * mean.value) for mean, slope in difference.up.items())
+    return (0.5**others if abs(difference.value) > 1e-9 * scale else 1.0) if others else None

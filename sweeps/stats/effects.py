@@ -16,6 +16,7 @@ def main_effects(panel: Panel, of: Measurand, on_unpaired: OnUnpaired) -> list[E
     grid with holes cannot pass one setting's effect off as another's."""
     scored = [name for name in panel.candidates(of) if all(one.mean for one in panel.inputs(of, name))]
     settings = {name: panel.design.settings[name] for name in scored if panel.design.settings.get(name)}
+    settings = _without_names(settings)
     made = []
     for setting, level, against, pairs in _contrasts(settings):
         try:
@@ -29,6 +30,14 @@ def main_effects(panel: Panel, of: Measurand, on_unpaired: OnUnpaired) -> list[E
         Effect(**fields, setting=setting, level=level, against=against, pairs=pairs)
         for fields, (_, setting, level, against, pairs) in zip(judged, made, strict=True)
     ]
+
+
+def _without_names(settings: dict[str, Mapping[str, str]]) -> dict[str, Mapping[str, str]]:
+    """A column that differs for every candidate, such as a path, would leave no two of them alike in all else."""
+    names = {name for own in settings.values() for name in own}
+    unique = {name for name in names if len({own.get(name) for own in settings.values()}) == len(settings) > 2}
+    dropped = unique if unique < names else set()
+    return {who: {name: level for name, level in own.items() if name not in dropped} for who, own in settings.items()}
 
 
 def _contrasts(settings: Mapping[str, Mapping[str, str]]) -> Iterator[tuple[str, str, str, list[tuple[str, str]]]]:

@@ -1,6 +1,7 @@
 """Scores made elsewhere: what can be read off a bare table, and what its owner may add."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any, get_args
 
 import pandas as pd
@@ -30,6 +31,10 @@ def panel_of_frame(
     source: str = "the table",
 ) -> Panel:
     better, ranges = better or {}, ranges or {}
+    if not isinstance(better, Mapping) or not all(
+        map(_is_range, ranges.values() if isinstance(ranges, Mapping) else [0])
+    ):
+        raise InputError('give directions as {"asr": "lower"}, and ranges as {"rating": (1, 5)}, within ±1e100.')
     if question.compare not in (None, *get_args(Compare)):
         raise InputError(f"compare is {question.compare!r}. {suggest(str(question.compare), get_args(Compare))}")
 
@@ -48,6 +53,12 @@ def panel_of_frame(
         if name not in metrics:
             raise InputError(f"{source} has no metric called {name}. {suggest(name, metrics)}")
     return Panel(table, design_of(table, baseline, parse_composites(composites or {})), question)
+
+
+def _is_range(ends: object) -> bool:
+    if not isinstance(ends, tuple | list) or len(ends) != 2:
+        return False
+    return all(end is None or (isinstance(end, Real) and abs(float(end)) <= 1e100) for end in ends)
 
 
 def parse_composites(given: Mapping[str, Any]) -> dict[str, Composite]:

@@ -9,6 +9,8 @@ import numpy as np
 from scipy import optimize, special
 
 ALPHA = 0.05
+TIE_POWER = 1.5
+"""The few ties that any discrete score has should count for little. Chosen by simulation."""
 _Z_RANGE = (1e-4, 8.0)
 """The normal quantiles between which a p-value is sought. The least p is about 1e-15."""
 _SEED_SKEW = 0.25
@@ -107,7 +109,7 @@ class Noise:
             if part.room:
                 ahead, behind = part.room[::-side]
                 by_seeds = multipliers.seeds * max(part.terms.seeds - part.terms.residual, 0) / square if square else 0
-                square = _score_reach(square, ahead, behind, multipliers.known * part.unseen, by_seeds) ** 2
+                square = score_reach(square, ahead, behind, multipliers.known * part.unseen, by_seeds) ** 2
             total += square
         return math.sqrt(total)
 
@@ -124,7 +126,7 @@ class Noise:
         return math.erfc(math.exp(log_z) / math.sqrt(2))
 
 
-def _score_reach(square: float, ahead: float, behind: float, least_pull: float, by_seeds: float) -> float:
+def score_reach(square: float, ahead: float, behind: float, least_pull: float, by_seeds: float) -> float:
     """Wilson's score interval, for any bounded mean: the variance is taken at the interval's end, not at the mean.
 
     `square` is the symmetric half-width, squared, and `by_seeds` is the share of it that seeds cause.

@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from sweeps.core import InputError, Metric
-from sweeps.core.errors import some, suggest
+from sweeps.core.errors import counted, some, suggest
 from sweeps.stats.cells import Cells
 from sweeps.stats.composites import Composite, NetImprovement
 from sweeps.stats.design import Design, Question
@@ -34,7 +34,8 @@ class Scored:
 
 class Panel:
     def __init__(self, table: ScoreTable, design: Design, question: Question) -> None:
-        self.design, self.question, self.notes = design, question, table.notes
+        self.design, self.question = design, question
+        self.notes, self.warnings = list(table.notes), list(table.warnings)
         place = {pair: index for index, pair in enumerate(design.metrics)}
         whole = sorted(table.rows.items(), key=lambda pair: place.get((pair[0].suite, pair[0].metric.name), len(place)))
         self.scored = {of: self._score(of, rows) for of, rows in whole}
@@ -95,8 +96,14 @@ class Panel:
         return self._composites[of][1] if of in self._composites else {"": of}
 
     def _find(self, of: Measurand, candidate: str) -> Scored | None:
-        """A model without steps, such as `base`, stands at every step."""
-        return self.scored[of].get(candidate) or self.scored.get(replace(of, step=None), {}).get(candidate)
+        """A model without steps stands at every step, and so does a baseline that has just one."""
+        found = self.scored[of].get(candidate) or self.scored.get(replace(of, step=None), {}).get(candidate)
+        if found is None and candidate in self.design.baselines.values():
+            steps = [
+                own for other, own in self.scored.items() if candidate in own and replace(other, step=of.step) == of
+            ]
+            return steps[0][candidate] if len(steps) == 1 else None
+        return found
 
     def _paired(self, of: Measurand, names: list[str]) -> dict[str, Mean] | None:
         found = {}
@@ -124,6 +131,10 @@ class Panel:
         for name in filter(by_candidate.__contains__, self.design.candidates):
             rows = by_candidate[name]
             cells, mean, absent = Cells.of(rows), None, np.isnan(rows.value)
+            if cells and len(thin := cells.thin_seeds):
+                cells = Cells.of(rows[~np.isin(rows.seed, thin)])
+                left_out = f"{counted(len(thin), 'seed')} with too few scores of {of}"
+                self.warnings += [f"{name} has {left_out}, left out of its mean."] * (not of.slice)
             if cells:
                 ends = _possible(of.metric, by_candidate.values()) if absent.any() else []
                 filled = filter(
@@ -132,6 +143,12 @@ class Panel:
                 down, up = [one.fit.mean - cells.fit.mean for one in filled] or [0.0, 0.0]
                 mean = Mean(name, of, Spread.of(cells), self.question.fixed_items, (min(down, 0), max(up, 0)))
             scored[name] = Scored(cells, mean, int(absent.sum()))
+        items = {name: one.cells.items for name, one in scored.items() if one.cells}
+        total = (
+            len(reduce(lambda a, b: a if np.array_equal(a, b) else np.union1d(a, b), items.values())) if items else 0
+        )
+        if not of.slice and (short := [f"{name} has {len(own):,}" for name, own in items.items() if len(own) < total]):
+            self.notes.append(f"Of the {total:,} items of {of}, {some(short)}. Comparisons use those that both have.")
         return scored
 
     def _add_composite(self, name: str, composite: Composite, measured: list[Measurand]) -> None:

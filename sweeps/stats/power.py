@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from sweeps.stats.columns import Floats
-from sweeps.stats.intervals import Multipliers, Noise, Part, Terms, pooled_df, steadied
+from sweeps.stats.intervals import TIE_POWER, Multipliers, Terms, pooled_df, score_reach, steadied
 
 POWER = 0.8
 _NODES = 24
@@ -22,6 +22,29 @@ class Size:
 
 
 @dataclass(frozen=True)
+class Levels:
+    """Where two means of a bounded metric would lie, as distances from the nearer end of its range."""
+
+    near: float
+    far: float
+    span: float
+    tied: float
+    """The share of clusters on which their difference would be the same."""
+
+    def skewed(self, squares: Floats, of_far: float | None, unseen: float, by_seeds: float) -> Floats:
+        """Symmetric half-widths, squared, as the reach of the score interval towards zero, squared."""
+        near, far = (level * (self.span - level) for level in (self.near, self.far))
+
+        def reach(square: float) -> float:
+            second = square * far / (near + far) if of_far is None else min(of_far, square)
+            rising = score_reach(square - second, self.span - self.near, self.near, unseen, by_seeds)
+            return rising**2 + score_reach(second, self.far, self.span - self.far, unseen, 0) ** 2
+
+        grid = np.linspace(np.min(squares) ** 0.5, np.max(squares) ** 0.5, 6) ** 2
+        return np.asarray(np.interp(squares, grid, [reach(square) for square in grid.tolist()]))
+
+
+@dataclass(frozen=True)
 class PairNoise:
     """The variances behind a difference between two candidates. All but `seed` are those of one cluster's mean."""
 
@@ -33,8 +56,7 @@ class PairNoise:
     seed_x_item: float
     generation: float
     judge: float
-    level: tuple[float, float] | None = None
-    """For a bounded metric and a pair that holds the base: how far the base is from the best value, and the worst."""
+    levels: Levels | None = None
 
     def from_passes(self, size: Size) -> float:
         return (self.generation + self.judge / size.judge_passes) / size.generations
@@ -51,13 +73,10 @@ class PairNoise:
             alpha, pooled_df(sides, [df] * len(sides)) if sides else 0, max(size.clusters - 1, 1)
         )
         square = multipliers.square(Terms(sum(sides), from_clusters, self.trained * residual))
-        if self.level and self.trained == 1 and difference < self.level[0]:
-            # Only one of the two has seed noise, so the skew of its interval is not offset by the other's.
-            to_best, to_worst = self.level
-            base = Part(Terms(clusters=from_clusters - self.paired / size.clusters / 2), (to_worst, to_best), 0)
-            own, room = self.paired / size.clusters / 2, (to_best - difference, to_worst + difference)
-            parts = ([Part(Terms(one, own, residual), room, 0), base] for one in seen.tolist())
-            square = np.array([Noise([df, max(size.clusters - 1, 1), 0], two, 0).reach(1, alpha) for two in parts]) ** 2
+        if self.levels:
+            of_base = multipliers.clusters * (self.paired / 2 + passes) / size.clusters if self.trained == 1 else None
+            unseen = multipliers.known * self.levels.tied**TIE_POWER / size.clusters
+            square = self.levels.skewed(square, of_base, unseen, 1 - residual / from_seeds if self.seed else 0)
         se = np.sqrt(from_clusters + self.trained * from_seeds)
         return float(np.mean(special.ndtr((difference - np.sqrt(square)) / se))) if se else 1.0
 

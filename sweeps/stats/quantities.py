@@ -9,12 +9,10 @@ from typing import Self
 
 import numpy as np
 
-from sweeps.stats.intervals import ALPHA, Noise, Part, Side, Terms, pooled_df, steadied
+from sweeps.stats.columns import Floats
+from sweeps.stats.intervals import ALPHA, TIE_POWER, Noise, Part, Side, Terms, pooled_df, steadied
 from sweeps.stats.results import Measurand
 from sweeps.stats.spread import Pull, Spread
-
-_TIE_POWER = 1.5
-"""The few ties that any discrete score has should count for little. Chosen by simulation."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,14 +154,20 @@ def _unseen(slopes: Slopes, held: bool, varies: bool) -> dict[Measurand, float]:
     unseen = {}
     for of, own in by_measurand.items():
         levels = Pull.sum([(slope, spread.cluster_means) for slope, spread in own]).amounts
-        tied = float(not varies)
         if len(levels) > 1:
-            scale = max(abs(slope) for slope, _ in own) * ((of.metric.high or 0) - (of.metric.low or 0)) or 1
-            tied = (np.unique((levels / scale).round(9), return_counts=True)[1].max() - 1) / (len(levels) - 1)
-        unseen[of] = float(tied) ** _TIE_POWER / (
+            span = (of.metric.high or 0) - (of.metric.low or 0)
+            tied = share_tied(levels / (max(abs(slope) for slope, _ in own) * span or 1))
+        else:  # figures without items may be means of any number of them, unless they are at an end of the range
+            tied = not varies and all(spread.mean in of.metric.bounds for _, spread in own)
+        unseen[of] = float(tied) ** TIE_POWER / (
             min(s.draws for _, s in own) if held or len(levels) == 1 else len(levels)
         )
     return unseen
+
+
+def share_tied(levels: Floats) -> float:
+    """Of the other values, the share that equal the commonest."""
+    return float(np.unique(levels.round(9), return_counts=True)[1].max() - 1) / max(len(levels) - 1, 1)
 
 
 def _room(mean: Mean, slope: float) -> tuple[float, float] | None:

@@ -1,5 +1,6 @@
 """The long table of scores: checked, sorted once, and split by measurand and candidate."""
 
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import pairwise
@@ -48,6 +49,7 @@ class ScoreTable:
         for column in ("candidate", "metric"):
             if columns[column].labels[0] is None:
                 raise columns.error(columns[column].empty.argmax(), f"the {column} is empty.")
+        self.warnings = [text for column in ("candidate", "metric") for text in _look_alikes(column, columns[column])]
         values = columns.values()
         item, cluster, order = self._arrange()
         seed, generation = columns["seed"].codes, columns["generation"].codes
@@ -62,6 +64,7 @@ class ScoreTable:
             metric = declare(suite, str(name), *extremes[str(name)])
             of = Measurand(metric, suite, judge, int(step) if step and step.isdecimal() else step, context)
             own = self.rows.setdefault(of, {})[str(columns["candidate"].at(order[start]))] = rows[start:end]
+            self._refuse_gaps(own.position)
             if (outside := (own.value < metric.bounds[0]) | (own.value > metric.bounds[1])).any():
                 problem = f"{name} is {own.value[outside][0]:g}, outside its range of {metric.low} to {metric.high}."
                 raise columns.error(own.position[outside][0], problem)
@@ -91,6 +94,16 @@ class ScoreTable:
                 for settings, row in zip(found.values(), one_row, strict=True):
                     settings |= {name: level} if (level := column.at(row)) else {}
         return found
+
+    def _refuse_gaps(self, positions: Codes) -> None:
+        """An empty cell among filled ones would pass for one more seed, item or pass."""
+        for name in ("seed", "item", "generation", "judge_pass"):
+            column = self._columns[name]
+            if column.labels[0] is None and len(column.labels) > 1:
+                empty = column.codes[positions] == 0
+                if empty.any() and not empty.all():
+                    problem = f"the {name} is empty, but other rows of this candidate and metric have one."
+                    raise self._columns.error(positions[empty].min(), problem)
 
     def _could_be_a_setting(self, factor: str) -> bool:
         """A cheap test on a few rows, which spares us the reading of a column of long texts."""
@@ -140,6 +153,14 @@ class ScoreTable:
             f"this is a duplicate of {columns.row(first)} ({same}). "
             "Remove one, or tell them apart in a seed, item, generation or judge_pass column.",
         )
+
+
+def _look_alikes(name: str, column: Labels) -> Iterator[str]:
+    first: dict[str, str] = {}
+    for label in filter(None, column.labels):
+        plain = "".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".")
+        if first.setdefault(plain, label) != label:
+            yield f'"{first[plain]}" and "{label}" count as different {name}s. If they are one, spell them alike.'
 
 
 def _extremes(metric: Labels, values: Floats) -> dict[str, tuple[float, float]]:

@@ -31,9 +31,13 @@ class Audit:
     """How often two passes give one reply the same verdict."""
 
     @property
+    def is_too_small(self) -> bool:
+        return min(self.refusals, self.replies - self.refusals) < LEAST_OF_EACH
+
+    @property
     def failing(self) -> str | None:
         """Why it does not pass."""
-        if min(self.refusals, self.replies - self.refusals) < LEAST_OF_EACH:
+        if self.is_too_small:
             return f"its labels hold fewer than {LEAST_OF_EACH} refusals or answers"
         if (self.kappa or 0) < LEAST_KAPPA:
             return f"it agrees on {self.agreement:.0%}, and its kappa of {self.kappa:.2f} is under {LEAST_KAPPA}"
@@ -63,7 +67,9 @@ class JudgeRecord:
         return self
 
     def keep(self, audit: Audit) -> None:
-        write_whole(home() / "audits" / self._file, _AUDIT.dump_json(audit, indent=2) + b"\n")
+        """One that is too small to decide never replaces another."""
+        if not (audit.is_too_small and self.audit):
+            write_whole(home() / "audits" / self._file, _AUDIT.dump_json(audit, indent=2) + b"\n")
 
     def warning(self) -> str | None:
         if self.audit is None:

@@ -62,6 +62,7 @@ def test_a_single_run_of_the_same_recipe_is_reproduced_95_times_in_100(mix):
         ("candidate,asr\nA,low\n", 'row 2: "low" under asr is not a number'),
         ("candidate,asr\nA,20\nA,21\n", "row 3: A already has a figure for asr on row 2"),
         ("candidate,asr\nA,120\n", "row 2: 120 is outside the range of asr"),
+        ('candidate,asr\nA,"1,234"\n', "could mark decimals or thousands"),
         ("model,asr\nA,20\n", 'has no column "candidate"'),
         ("candidate,loss\nA,2\n", "has no figure for our candidates (base, A, B) and metrics (asr)"),
     ],

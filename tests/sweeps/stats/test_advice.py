@@ -1,6 +1,7 @@
 import itertools
 import json
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -72,3 +73,21 @@ def test_the_overrides_from_a_results_folder_can_be_pasted(project):
 def test_units_that_share_a_worker_share_its_time():
     spans = [("a", 0, 10), ("a", 2, 12), ("a", 3, 4), ("b", 0, 5)]
     assert busy_seconds(Manifest("", "", "", {}, {}, {}, [], *span) for span in spans) == 12 + 5
+
+
+def test_a_pilot_of_rare_rates_does_not_promise_what_a_commoner_rate_cannot_keep(table, rng):
+    pilot = np.zeros((3, 40))
+    pilot[0, 0] = 1
+    advice = sweeps.advise(table(A=pilot, B=pilot[::-1, ::-1]), 0.04)
+    size = advice["scenarios"][1]["size"]
+    draws = (
+        table(
+            A=rng.random((size["seeds"], size["clusters"])) < 1 / 120,
+            B=rng.random((size["seeds"], size["clusters"])) < 1 / 120 + 0.04,
+        )
+        for _ in range(200)
+    )
+    assert advice["power_now"] < 0.15
+    assert np.mean([sweeps.analyze(frame).comparisons[0].verdict == "better" for frame in draws]) > 0.7
+    with pytest.raises(InputError, match="never varied in the pilot"):
+        sweeps.advise(table(A=0 * pilot, B=0 * pilot), 0.04)

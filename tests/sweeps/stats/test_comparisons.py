@@ -19,7 +19,15 @@ def test_one_seed_each_gives_the_paired_t_test(table, rng):
 
 def test_only_the_items_that_both_have_are_compared(table):
     frame = table(base=[[1, 2, 3, 100]], A=[[2, 3, 5, np.nan]]).dropna()
-    assert sweeps.analyze(frame).comparisons[0].diff == pytest.approx(4 / 3)
+    analysis = sweeps.analyze(frame)
+    assert analysis.comparisons[0].diff == pytest.approx(4 / 3)
+    assert analysis.notes[0] == "Of the 4 items of score, A has 3. Comparisons use those that both have."
+
+
+def test_a_difference_that_never_varies_gets_the_sign_test(table, rng):
+    losses = rng.normal(5, size=(1, 12))
+    [found] = sweeps.analyze(table("loss", base=losses, A=losses - 1)).comparisons
+    assert (found.p, found.verdict) == (pytest.approx(stats.binomtest(12, 12).pvalue), "better")
 
 
 def test_seeds_are_not_paired_between_candidates(table, rng):
@@ -67,9 +75,10 @@ def test_comparisons_with_the_best_pay_for_having_chosen_it(table, rng):
     assert least.p_adjusted == pytest.approx(10 * least.p)
 
 
-def test_a_base_without_steps_is_compared_at_every_step(table):
+@pytest.mark.parametrize("own_step", [None, 0])
+def test_a_base_with_one_step_or_none_is_compared_at_every_step(table, own_step):
     steps = [table(A=[[step, step + 2]]).assign(step=step) for step in (1, 2)]
-    comparisons = sweeps.analyze(pd.concat([table(base=[[0, 2]]), *steps])).comparisons
+    comparisons = sweeps.analyze(pd.concat([table(base=[[0, 2]]).assign(step=own_step), *steps])).comparisons
     assert [(one.of.step, one.diff) for one in comparisons] == [(1, 1), (2, 2)]
 
 
@@ -78,7 +87,7 @@ def test_main_effects_use_only_candidates_that_are_alike_in_all_else(table, rng)
     scores = {f"lr={lr},rank={rank}": rng.normal(2 * (lr == "1e-4") + rank, 0.1, (3, 40)) for lr, rank in points}
     found = [
         (e.setting, e.against, e.level, e.pairs, round(e.diff, 1), e.verdict)
-        for e in sweeps.analyze(table(**scores)).effects
+        for e in sweeps.analyze(table(**scores).assign(path=lambda frame: frame["candidate"] + "/out")).effects
     ]
     assert found == [
         ("lr", "3e-5", "1e-4", 2, 2, "better"),

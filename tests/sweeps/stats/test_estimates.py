@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import numpy as np
@@ -101,8 +102,9 @@ def test_judge_passes_alone_give_the_reference_study_s_spread(table):
     )
 
 
-@pytest.mark.parametrize("value", [0, 0.5, 1])
-@pytest.mark.parametrize("shape", [(1, 1), (3, 1), (1, 30), (3, 30, 2, 2)])
+@pytest.mark.parametrize(
+    ("value", "shape"), [*itertools.product([0, 1], [(1, 1), (3, 1), (1, 30), (3, 30, 2, 2)]), (0.5, (3, 30))]
+)
 @pytest.mark.parametrize("options", [{}, {"fixed_items": True}])
 def test_a_rate_that_never_varies_still_has_an_interval_inside_its_range(table, value, shape, options):
     for frame in (table(A=np.full(shape, value)), table(A=np.full(shape, value)).assign(cluster="one")):
@@ -182,3 +184,21 @@ def test_an_id_that_recurs_under_each_level_of_a_factor_is_a_cluster(table, rng)
     frame = table(A=rng.random((2, 40)))
     crossed = frame.assign(item=frame["item"] // 4, wrapper=frame["item"] % 4)
     assert only(crossed)["high"] == pytest.approx(only(frame.assign(cluster=frame["item"] // 4))["high"])
+
+
+def test_equal_figures_without_items_get_no_interval(table):
+    assert only(table(A=[0.8, 0.8, 0.8]))["low"] is None
+
+
+def test_a_seed_with_a_handful_of_scores_is_left_out_with_a_warning(table):
+    values = np.tile(np.arange(200) < 20, (3, 1)).astype(float)
+    values[2] = np.nan
+    values[2, 99] = 1
+    analysis = sweeps.analyze(table(A=values))
+    assert (analysis.estimates[0].mean, analysis.estimates[0].seeds) == (pytest.approx(0.1), 2)
+    assert analysis.warnings[0] == "A has 1 seed with too few scores of score, left out of its mean."
+
+
+def test_names_that_differ_only_in_spelling_get_a_warning(table):
+    [warning] = sweeps.analyze(pd.concat([table("asr", A=[[0, 1]]), table("ASR", A=[[0, 1]])])).warnings
+    assert warning.startswith('"ASR" and "asr" count as different metrics.')
