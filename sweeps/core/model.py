@@ -57,6 +57,10 @@ class Model(Settings):
             raise InputError(f"the model {self.name} has no complete set of safetensors weights.")
         return folder
 
+    @property
+    def is_downloaded(self) -> bool:
+        return Path(self.name).is_dir() or _cached(self.name, self.revision, weights=True) is not None
+
     def _commit(self) -> str:
         from huggingface_hub import hf_hub_download
 
@@ -83,17 +87,23 @@ def _digest_unless_touched(files: tuple[tuple[Path, int, int], ...]) -> str:
 def _snapshot(name: str, revision: str | None, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
-    patterns = _SMALL_FILES + (_WEIGHTS if weights else [])
+    if folder := _cached(name, revision, weights):
+        return folder
     try:
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, local_files_only=True))
-        if _has_tokenizer(folder) and (not weights or _has_weights(folder)):
-            return folder
-    except OSError:
-        pass  # not in the cache, or only in part
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES + _WEIGHTS * weights))
     except Exception as error:
         raise _unreachable(name, error) from error
+
+
+def _cached(name: str, revision: str | None, weights: bool) -> Path | None:
+    from huggingface_hub import snapshot_download
+
+    patterns = _SMALL_FILES + _WEIGHTS * weights
+    try:
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, local_files_only=True))
+    except OSError:  # not in the cache, or only in part
+        return None
+    return folder if _has_tokenizer(folder) and (not weights or _has_weights(folder)) else None
 
 
 def _has_tokenizer(folder: Path) -> bool:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import TypeVar
 
 from sweeps.core import Metric
@@ -16,6 +17,7 @@ F = TypeVar("F", bound=Finding)
 Columns = list[tuple[str, list[str]]]
 
 _BEST = "*"
+_MOST_NOISE_ROWS = 16
 _WORDS = {"candidate", "against", "metric", "setting", "level", "judges", "verdict", ""}
 
 
@@ -125,14 +127,20 @@ def _differences(differences: Sequence[Difference | None], heading: str) -> Colu
 
 
 def _noise(estimates: Sequence[Estimate]) -> Table:
-    firsts = {one.of: one for one in reversed(estimates)}
+    """A long table is cut to one row for each metric and number of seeds."""
+    groups: defaultdict[tuple[Measurand, object], list[Estimate]] = defaultdict(list)
+    for one in estimates:
+        groups[one.of, one.seeds if len(estimates) > _MOST_NOISE_ROWS else one.candidate].append(one)
+    rows = list(groups.values())
+    firsts = {row[0].of: row for row in reversed(rows)}
     columns = [
-        ("metric", [str(one.of) if firsts[one.of] is one else "" for one in estimates]),
-        ("candidate", [one.candidate for one in estimates]),
+        ("metric", [str(row[0].of) if firsts[row[0].of] is row else "" for row in rows]),
+        ("candidate", [f"mean of {len(row)}" if row[1:] else row[0].candidate for row in rows]),
     ]
     for source in SOURCES:
-        shares = [one.shares[source] for one in estimates]
-        columns.append((source.replace("_x_", " × "), ["" if share is None else f"{share:.0%}" for share in shares]))
+        shares = [[one.shares[source] for one in row] for row in rows]
+        cells = ["" if set(own) == {None} else f"{fmean(share or 0 for share in own):.0%}" for own in shares]
+        columns.append((source.replace("_x_", " × "), cells))
     blank = "A blank source has one level here, or is counted in another."
     has_blank = any("" in cells and any(cells) for _, cells in columns[2:])
     return Table.of("Where each mean's noise comes from", columns, _WORDS, blank * has_blank)

@@ -57,6 +57,8 @@ class Runner:
             self._observer.note(f"Running on {where}, {'streaming' if placement.streaming else 'in stages'}.")
         if not self._address:
             for model in dict.fromkeys(filter(None, map(_model_of, jobs))):
+                if not model.is_downloaded:
+                    self._observer.note(f"Downloading {model.name}.")
                 model.folder()
 
     def ensure(self, graph: Graph, on_failure: Callable[[Failure], None]) -> None:
