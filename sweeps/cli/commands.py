@@ -114,7 +114,7 @@ def advise(
     reply_cost: Seconds = None,
     verdict_cost: Seconds = None,
 ) -> None:
-    """Find the cheapest seeds, items and passes that would resolve a difference."""
+    """Find the cheapest design that resolves a difference."""
     with messages():
         from sweeps.report.advice import advice_document
         from sweeps.report.pilots import Pilot

@@ -16,7 +16,7 @@ def regrade(
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[judge=NAME] [KEY=VALUE]...")] = None,
     form: options.ReportFormat = "terminal",
 ) -> None:
-    """Judge a results folder's replies again, with another judge or more passes."""
+    """Judge stored replies with another judge or more passes."""
     with messages(KEPT) as terminal:
         from sweeps import flow
         from sweeps.report import save_report

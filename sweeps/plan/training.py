@@ -73,7 +73,10 @@ def _train(
 
 def _follow(draft: Draft, setup: Setup, recipe: Recipe, base: Weights, place: Slot) -> str:
     """Probe the base, judge its replies, and assemble. Candidates that probe alike share those units."""
-    guess = lambda: {name: stand_ins(name, size) for name, size in recipe.probe_sizes().items()}  # noqa: E731
+
+    def guess() -> dict[str, list[Item]]:
+        return {name: stand_ins(name, size) for name, size in recipe.probe_sizes().items()}
+
     probes = draft.once(f"probes {digest(recipe.to_config())}", recipe.probes, guess)
     inputs, blocks = {}, {}
     for name, items in probes.items():
