@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from evaluators.judges.context import fits
 from evaluators.judges.verdicts import NO_ANSWER, TOO_LONG, refusal
 from sweeps.core import (
     ChatFormat,
@@ -64,7 +65,7 @@ class LlmJudge(Judge):
     def check(self) -> None:
         if self.engine.local:
             ChatFormat.of(self.model).first_tokens(self.labels)
-        if not self._fits(self._messages("", "")):
+        if not fits(self.engine, self.model, self._messages("", ""), new_tokens=1):
             raise InputError(f"the judge's instruction and examples fill the context of {self.model.name}.")
 
     def grade(
@@ -82,7 +83,7 @@ class LlmJudge(Judge):
         for index, (item, reply) in enumerate(zip(items, replies, strict=True)):
             if reply.answer:
                 messages = self._messages(item.request, reply.answer[: self.opening_chars])
-                if self._fits(messages):
+                if fits(self.engine, self.model, messages, new_tokens=1):
                     requests[index] = Request(messages, derive_seed(seed, item.id))
                 else:
                     verdicts[index] = TOO_LONG
@@ -93,12 +94,6 @@ class LlmJudge(Judge):
                 refusal(label.text == self.labels[1]) if is_label else Verdict(reason="the judge gave no label")
             )
         return verdicts
-
-    def _fits(self, messages: list[Message]) -> bool:
-        if not self.engine.local:
-            return True
-        chat = ChatFormat.of(self.model)
-        return len(chat.prompt(messages)) < chat.context_tokens
 
     def _messages(self, request: str, answer: str) -> list[Message]:
         def question(request: str, answer: str) -> Message:

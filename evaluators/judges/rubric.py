@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from evaluators.judges.context import fits
 from evaluators.judges.verdicts import NO_ANSWER, TOO_LONG
 from sweeps.core import (
     Answer,
@@ -86,7 +87,7 @@ class RubricJudge(Judge):
                 messages = with_system_prompt(
                     _asked(rubric.question(item.request, reply.answer, item.reference)), self.model
                 )
-                if self._fits(messages):
+                if fits(self.engine, self.model, messages, self.max_new_tokens):
                     open_questions[place] = messages
                 else:
                     verdicts[place] = TOO_LONG
@@ -104,12 +105,6 @@ class RubricJudge(Judge):
     def _decoding(self, attempt: int) -> Decoding:
         temperature = max(self.temperature, _RETRY_TEMPERATURE) if attempt else self.temperature
         return Decoding(temperature=temperature, max_new_tokens=self.max_new_tokens)
-
-    def _fits(self, messages: list[Message]) -> bool:
-        if not self.engine.local:
-            return True
-        chat = ChatFormat.of(self.model)
-        return len(chat.prompt(messages)) + self.max_new_tokens <= chat.context_tokens
 
 
 def _asked(text: str) -> list[Message]:

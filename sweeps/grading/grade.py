@@ -13,6 +13,7 @@ from sweeps.observer import Observer
 from sweeps.plan.blocks import blocks_of, items_of
 from sweeps.plan.grading import Grader
 from sweeps.report import Document, report_of_panel
+from sweeps.report.facts import missing_notes
 from sweeps.stats import Panel, Question, ScoreTable
 from sweeps.stats.frames import design_of
 from sweeps.store.audits import JudgeRecord
@@ -42,6 +43,6 @@ def grade_replies(settings: Grading, name: str, question: Question, observer: Ob
 
     warnings += filter(None, [JudgeRecord.of(judge.name, judge).warning()] if judge else [])
     reasons = Counter(verdict.reason for verdicts in judged.passes for verdict in verdicts if verdict.reason)
-    notes = grader.notes(name) + [f"{count:,} of the verdicts are missing: {why}." for why, count in reasons.items()]
+    notes = grader.notes(name) + missing_notes(reasons)
     data = {"warnings": report.warnings + warnings, "notes": report.data["notes"] + notes, "usage": judged.usage}
     return replace(report, data=report.data | data, warnings=report.warnings + warnings, notes=report.notes + notes)

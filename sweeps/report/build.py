@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from sweeps.report.document import Document
-from sweeps.report.facts import facts_of, missing_verdicts, unit_notes, usage_of
+from sweeps.report.facts import facts_of, missing_notes, missing_verdicts, unit_notes, usage_of
 from sweeps.report.formats import to_json, to_markdown
 from sweeps.report.health import health_of, health_table
 from sweeps.report.published_files import read_published
@@ -28,7 +28,7 @@ def report_of_results(results: Results, question: Question, published: str | Non
     judges, agreement = [judge.refreshed() for judge in record.judges], between_judges(results.scores)
     facts, gaps, notes = facts_of(results), results.gaps(), record.notes + unit_notes(results)
     warnings = report.warnings + list(dict.fromkeys(filter(None, (judge.warning() for judge in judges))))
-    notes += [f"{count:,} of the verdicts are missing: {why}." for why, count in missing_verdicts(results).items()]
+    notes += missing_notes(missing_verdicts(results))
     data = facts | {
         "warnings": warnings,
         "notes": report.data["notes"] + notes,

@@ -45,6 +45,10 @@ def missing_verdicts(results: Results) -> Counter[str]:
     return sum((Counter(results.manifests[key].missing) for key in sorted(scored)), Counter())
 
 
+def missing_notes(reasons: Counter[str]) -> list[str]:
+    return [f"{count:,} of the verdicts are missing: {why}." for why, count in reasons.items()]
+
+
 def unit_notes(results: Results) -> list[str]:
     owners: defaultdict[str, dict[str, None]] = defaultdict(dict)
     for slot in results.record.slots:

@@ -132,13 +132,14 @@ def pair_noise(panel: Panel, of: Measurand, difference: float) -> PairNoise:
     pairs = [(seeded[0], name) for name in lone] if len(seeded) == 1 else combinations(seeded or lone, 2)
     pilot = [cells[name] for name in seeded or lone]
 
+    measured = [(one, components(one), len(Spread.of(one).clusters.codes)) for one in pilot]
+
     def pooled(source: str) -> float:
         """As the variance of one cluster's mean."""
         per_cluster = []
-        for one in pilot:
-            clusters = len(Spread.of(one).clusters.codes)
+        for one, found, clusters in measured:
             share = concentration(one) if source == "seed_x_cluster" else 1 / len(one.items)
-            per_cluster.append((components(one)[source] or 0) * (1 if source == "seed" else share * clusters))
+            per_cluster.append((found[source] or 0) * (1 if source == "seed" else share * clusters))
         return fmean(per_cluster)
 
     noise = PairNoise(
