@@ -110,6 +110,8 @@ def noise_of(slopes: Slopes) -> Noise:
     terms, dfs, variance = _terms(slopes, held)
     # Each mean gets its part of each term. Its skew then acts on that part, and not on noise that pairing cancelled.
     claims = np.array([_terms({mean: slopes[mean]}, held)[0] for mean in slopes] if len(slopes) > 1 else [terms])
+    # Seeds that all sit at an end of the range show no noise of their own, but are no surer than the others.
+    claims[[_is_pinned(mean) for mean in slopes]] = claims.max(0)
     claims[:, claims.sum(0) == 0] = 1
     unseen = _unseen(slopes, held, any(terms))
     parts = [
@@ -117,6 +119,10 @@ def noise_of(slopes: Slopes) -> Noise:
         for own, (mean, slope) in zip((claims / claims.sum(0) * terms).tolist(), slopes.items(), strict=True)
     ]
     return Noise(dfs, parts, math.sqrt(variance))
+
+
+def _is_pinned(mean: Mean) -> bool:
+    return bool(mean.spread.seeds.df) and not mean.spread.clusters.df and mean.value in mean.of.metric.bounds
 
 
 def _terms(slopes: Slopes, held: bool) -> tuple[Terms, list[float], float]:

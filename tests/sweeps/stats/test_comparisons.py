@@ -158,3 +158,11 @@ def test_swapping_a_comparison_flips_its_sign(table, arrays):
     if one.low is not None:
         assert (one.low, one.high) == pytest.approx((-other.high, -other.low))
         assert (one.p < 0.05) == (not one.low <= 0 <= one.high)
+
+
+def test_seeds_that_all_score_zero_are_not_beaten_by_one_lucky_seed():
+    values = {"a": [0, 0, 0], "b": [0, 0, 0.03]}
+    rows = [(name, "rate", seed, value) for name, own in values.items() for seed, value in enumerate(own)]
+    [pair] = sweeps.analyze(pd.DataFrame(rows, columns=["candidate", "metric", "seed", "value"])).comparisons
+    assert pair.verdict == "cannot tell"
+    assert pair.p > 0.2
