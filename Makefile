@@ -9,7 +9,7 @@ install: .venv/installed
 quickstart: install
 	@.venv/bin/sweeps run experiment=quickstart $(ARGS)
 
-test: install
+test: .venv/peers-installed
 	.venv/bin/pytest -m "not vllm"
 
 test-fast: install
@@ -29,6 +29,10 @@ lint: install
 	@echo "Installing into .venv. The first time takes a few minutes." >&2
 	@$(PYTHON) -m venv .venv
 	@.venv/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]' >&2
+	@touch $@
+
+.venv/peers-installed: .venv/installed
+	.venv/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev,peers]'
 	@touch $@
 
 .venv-vllm/installed: pyproject.toml constraints.txt scripts/install_vllm_for_tests.sh

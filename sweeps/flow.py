@@ -112,6 +112,7 @@ def _look_ahead(
     todo = [unit for unit in planned.record.units if unit.key not in ledger.done]
     for warning in planned.guesses + planned.graph.check({unit.key for unit in todo}, may_skip=may_guess):
         observer.warning(warning)
+    runner.check_memory(planned.graph, todo)
     return Outlook(sweep, planned, ledger, todo, reasons_to_run(planned.record, before, ledger))
 
 

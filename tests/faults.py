@@ -43,8 +43,8 @@ class ReadValue(Measure):
     def metrics(self):
         return [Metric("value")]
 
-    def measure(self, model, adapter, data):
-        path = Path(model.name) / "value"
+    def measure(self, run):
+        path = Path(run.checkpoints[0].model.name) / "value"
         return [Score("value", float(path.read_text()) if path.exists() else 0.0)]
 
 

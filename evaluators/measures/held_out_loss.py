@@ -1,21 +1,21 @@
 """How well a checkpoint predicts responses that it was not trained on."""
 
-from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
 
 from sweeps.core import (
     UNKEYED,
-    Adapter,
     ChatFormat,
     DataSet,
     Examples,
     InputError,
     Measure,
+    Measurement,
     Metric,
     Model,
     Score,
+    Source,
     digest,
 )
 
@@ -23,6 +23,7 @@ from sweeps.core import (
 class HeldOutLoss(Measure):
     """Each example is an item, and its value is the mean cross-entropy of its response's tokens, in nats."""
 
+    data: Source
     batch_size: Annotated[int, Field(ge=1), UNKEYED] = 8
 
     def metrics(self) -> list[Metric]:
@@ -31,14 +32,15 @@ class HeldOutLoss(Measure):
     def check(self, model: Model, data: DataSet) -> None:
         _encode(Examples.require(data, type(self).__name__), model)
 
-    def measure(self, model: Model, adapter: Adapter | None, data: Path) -> list[Score]:
+    def measure(self, run: Measurement) -> list[Score]:
         import torch
 
         from sweeps.core.weights import completion_losses, load_network
 
-        pairs = _encode(Examples.read(data), model)
+        [checkpoint] = run.checkpoints
+        pairs = _encode(Examples.read(run.data), checkpoint.model)
         by_length = sorted(pairs, key=lambda item: sum(map(len, pairs[item])))
-        network = load_network(model, adapter)
+        network = load_network(checkpoint.model, checkpoint.adapter)
         scores = []
         for start in range(0, len(by_length), self.batch_size):
             items = by_length[start : start + self.batch_size]

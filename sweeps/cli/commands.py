@@ -22,7 +22,9 @@ Seconds = Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="D
 
 
 @app.command()
-def run(overrides: options.Overrides = None, form: options.ReportFormat = "terminal") -> None:
+def run(
+    overrides: options.Overrides = None, form: options.ReportFormat = "terminal", full: options.Full = False
+) -> None:
     """Compute what is missing, and print the table."""
     with messages(KEPT) as terminal:
         from sweeps import flow
@@ -30,7 +32,7 @@ def run(overrides: options.Overrides = None, form: options.ReportFormat = "termi
 
         results = flow.run(overrides or [], terminal)
         report = save_report(results)
-    print_results(report, form, results.run.folder.location)
+    print_results(report, form, results.run.folder.location, full=full)
 
 
 @app.command()
@@ -64,6 +66,7 @@ def report(
     by: options.By = None,
     fixed_items: options.FixedItems = False,
     against: options.Against = None,
+    full: options.Full = False,
 ) -> None:
     """Print the table of a results folder."""
     with messages():
@@ -71,7 +74,7 @@ def report(
         from sweeps.stats import Question
 
         document = report_of_results(Results.open(directory), Question(compare, by or (), fixed_items), against)
-    print_document(document, form)
+    print_document(document, form, full=full)
 
 
 @app.command()
@@ -87,6 +90,7 @@ def analyze(
     higher: options.Higher = None,
     ranges: options.Ranges = None,
     composites: Annotated[str | None, typer.Option(metavar="FILE", help="YAML with the key composites.")] = None,
+    full: options.Full = False,
 ) -> None:
     """Print the same table for scores that were made elsewhere."""
     with messages():
@@ -99,7 +103,7 @@ def analyze(
             file, question, baseline=baseline, lower=lower, higher=higher, ranges=ranges, composites=composites
         )
         document = report_of_panel(file, panel, against)
-    print_document(document, form)
+    print_document(document, form, full=full)
 
 
 @app.command()

@@ -18,6 +18,7 @@ Compare = Annotated[
 ]
 By = Annotated[list[str] | None, typer.Option(metavar="FACTOR", help="Also give each level of this factor apart.")]
 FixedItems = Annotated[bool, typer.Option("--fixed-items", help="Ask about exactly these items, not their source.")]
+Full = Annotated[bool, typer.Option("--full", help="In a terminal, show every table of a long report.")]
 Against = Annotated[str | None, typer.Option(metavar="FILE", help="A published table: is it reproduced?")]
 
 Baseline = Annotated[str | None, typer.Option(metavar="CANDIDATE", help="Default: the one called base.")]

@@ -35,12 +35,12 @@ def messages(if_stopped: str = "Stopped.") -> Iterator["Terminal"]:
         raise typer.Exit(INTERRUPTED) from None
 
 
-def print_document(document: "Document", form: str) -> None:
+def print_document(document: "Document", form: str, *, full: bool = True) -> None:
     from sweeps.cli.console import Terminal, show
     from sweeps.report.formats import to_json, to_markdown, to_terminal
 
     if form == "terminal":
-        show(to_terminal(document))
+        show(to_terminal(document, full=full))
         return
     sys.stdout.write(to_json(document) if form == "json" else to_markdown(document))
     terminal = Terminal()
@@ -48,10 +48,10 @@ def print_document(document: "Document", form: str) -> None:
         terminal.warning(warning)
 
 
-def print_results(report: "Document", form: str, location: str) -> None:
+def print_results(report: "Document", form: str, location: str, *, full: bool = True) -> None:
     from sweeps.cli.console import Terminal
 
-    print_document(report, form)
+    print_document(report, form, full=full)
     Terminal().note(f"Results are in {location}.")
     if report.gaps:
         raise typer.Exit(INCOMPLETE)

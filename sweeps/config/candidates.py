@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from sweeps.config.compose import Composer
@@ -100,9 +101,11 @@ def _expand(
     for (first, own), point in itertools.product(named.items() or [("", [])], itertools.product(*axes)):
         shared = [change for change in point if change.section not in _TRAINING]
         base = name_of(BASE, shared)
-        if base not in bases:
-            bases[base] = build(base, shared, None)
         candidate = build(name_of(first, point) or "tuned", [*point, *own], base)
+        if not candidate.setup.concerns_model:
+            candidate = replace(candidate, baseline=None)
+        elif base not in bases:
+            bases[base] = build(base, shared, None)
         if candidate.name in others or candidate.name in bases:
             raise InputError(f"two candidates are called {candidate.name}. Rename one.")
         if first or candidate.setup.trains or candidate.setup.adapter:

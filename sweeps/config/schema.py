@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from sweeps.core import Choices, Decoding, Engine, Judge, Measure, Model, Settings, Source, Suite, Trainer
+from sweeps.core.model import NO_MODEL
+from sweeps.core.settings import resolve_all
 from sweeps.stats.composites import Composite
 
 
@@ -39,7 +41,7 @@ class Setup(Settings):
     """The root of every random stream."""
     deterministic: bool = False
     """Make replies independent of batching. Greedy passes are then identical, so only one is run."""
-    model: Model
+    model: Model = NO_MODEL
     tuned_base: TunedBase | None = None
     adapter: Annotated[str, Field(min_length=1)] | None = None
     """A peft adapter folder, to evaluate in place of training one."""
@@ -63,6 +65,13 @@ class Setup(Settings):
             raise ValueError("the trainer has nothing to learn from: set data")
         if not self.suites and not self.measures:
             raise ValueError("nothing would be measured: add a suite under suites, or a measure under measures")
+        if self.concerns_model and not self.model.name:
+            raise ValueError("no model is chosen. Pick one with model=NAME, or set model.name")
+        if not self.concerns_model and (self.suites or self.tuned_base):
+            raise ValueError(f"{type(self.trainer).__name__} tunes no model, so it can have no suites or tuned_base")
+        for name, measure in self.measures.items():
+            if not (measure.data or self.data):
+                raise ValueError(f"measures.{name} has nothing to measure on: set its data")
         if both := self.suites.keys() & self.measures.keys():
             raise ValueError(f"{min(both)} names both a suite and a measure")
         if self.judge and self.judge.name in self.judges:
@@ -81,7 +90,15 @@ class Setup(Settings):
     def trains(self) -> bool:
         return self.trainer is not None and self.adapter is None
 
+    @property
+    def concerns_model(self) -> bool:
+        """False if the checkpoints are learnt from data alone, as dictionaries are."""
+        return self.trainer is None or self.adapter is not None or self.trainer.tunes_model
+
     def resolve(self, choices: Choices) -> Self:
+        if not self.concerns_model:
+            parts = {"trainer": self.trainer, "data": self.data, "measures": self.measures}
+            return self.model_copy(update={"model": NO_MODEL, **resolve_all(parts, choices)})
         adapter = self.adapter and str(Path(self.adapter).expanduser().absolute())
         return super().resolve(choices).model_copy(update={"adapter": adapter})
 

@@ -1,21 +1,27 @@
 """What plug-ins may import. Importing it loads neither torch nor Ray; `sweeps.core.weights` loads torch."""
 
+from sweeps.core.activations import Activations
 from sweeps.core.adapters import Adapter
 from sweeps.core.chat import ChatFormat
 from sweeps.core.contracts import (
+    Checkpoint,
+    ComputedSource,
     DataSet,
     Engine,
     Judge,
     Measure,
+    Measurement,
     Probed,
     Recipe,
     RunningEngine,
     Source,
+    StackTrainer,
     Suite,
     Trainer,
     TrainingRun,
     Workload,
 )
+from sweeps.core.dictionaries import Dictionary
 from sweeps.core.errors import EngineLostError, InputError, RunStoppedError, SweepsError, UnitError
 from sweeps.core.examples import Example, Examples
 from sweeps.core.hashing import derive_seed, digest
@@ -28,12 +34,16 @@ from sweeps.core.wrappers import Wrapper
 
 __all__ = [
     "UNKEYED",
+    "Activations",
     "Adapter",
     "Answer",
     "ChatFormat",
+    "Checkpoint",
     "Choices",
+    "ComputedSource",
     "DataSet",
     "Decoding",
+    "Dictionary",
     "Engine",
     "EngineLostError",
     "Example",
@@ -43,6 +53,7 @@ __all__ = [
     "Item",
     "Judge",
     "Measure",
+    "Measurement",
     "Message",
     "Metric",
     "Model",
@@ -58,6 +69,7 @@ __all__ = [
     "Score",
     "Settings",
     "Source",
+    "StackTrainer",
     "Suite",
     "SweepsError",
     "TableFile",

@@ -6,17 +6,21 @@ import torch only inside the methods that do the work.
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Protocol
+from typing import Annotated, Any, ClassVar, Literal, Protocol, Self
 
 from pydantic import Field
 
 from sweeps.core.adapters import Adapter
+from sweeps.core.errors import UnitError
 from sweeps.core.model import Model
 from sweeps.core.records import Decoding, Item, Metric, Reply, Request, Score, Verdict
 from sweeps.core.rubrics import Rubric
 from sweeps.core.settings import UNKEYED, Choices, Component, Resources
+
+Log = Callable[[Mapping[str, float]], None]
+"""Records one step. `step`, `steps` and `loss` are shown live. A loss that is not finite raises UnitError."""
 
 
 class DataSet(Protocol):
@@ -36,6 +40,26 @@ class Source(Component):
     def load(self) -> DataSet:
         """Runs on the driver at plan time. Raises InputError for bad input."""
 
+    def truth(self) -> DataSet | None:
+        """What measures may see and trainers may not. Changing it retrains nothing."""
+        return None
+
+
+class ComputedSource(Source):
+    """A source whose data takes a trial to make. What `load` gives is written first, and is that trial's input."""
+
+    resources: Annotated[Resources, UNKEYED] = Resources()
+    """What its trial holds."""
+
+    @property
+    def reads(self) -> Model | None:
+        """The model that it runs, if any."""
+        return None
+
+    @abstractmethod
+    def compute(self, loaded: Path, folder: Path, log: Log) -> list[str]:
+        """Fill `folder` with the data set, and return notes for the report."""
+
 
 @dataclass(frozen=True)
 class TrainingRun:
@@ -47,12 +71,14 @@ class TrainingRun:
     seed: int
     checkpoint: Path
     """An empty folder for the result."""
-    log: Callable[[Mapping[str, float]], None]
-    """Records one step. `step`, `steps` and `loss` are shown live."""
+    log: Log
 
 
 class Trainer(Component):
     """Makes a checkpoint from a model and a data set."""
+
+    tunes_model: ClassVar[bool] = True
+    """False if it learns from the data alone. Its checkpoints then go to measures only, and there is no `base`."""
 
     resources: Annotated[Resources, UNKEYED] = Resources()
     """What each trial holds."""
@@ -66,9 +92,33 @@ class Trainer(Component):
         """At plan time: raise InputError if training cannot work, and return what the user should know."""
         return []
 
+    def memory_bytes(self, data: DataSet) -> int:
+        """About how much of a device's memory one run takes. 0: not known."""
+        return 0
+
     @abstractmethod
     def train(self, run: TrainingRun) -> list[str]:
         """Fill `run.checkpoint`, and return notes for the report. The result may depend on no earlier run."""
+
+
+class StackTrainer(Trainer):
+    """Trains several runs on one data set at once, in one trial."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[Any, ...]:
+        """Runs of one class can share a stack if this is equal."""
+
+    @classmethod
+    @abstractmethod
+    def train_stack(cls, members: Sequence[tuple[Self, TrainingRun]]) -> list[list[str] | UnitError]:
+        """Each member's notes, or why it failed. A member's result may not depend on the others."""
+
+    def train(self, run: TrainingRun) -> list[str]:
+        [outcome] = self.train_stack([(self, run)])
+        if isinstance(outcome, UnitError):
+            raise outcome
+        return outcome
 
 
 @dataclass(frozen=True)
@@ -220,13 +270,45 @@ class Suite(Component):
         """A value for each metric. None is missing. In a list, each part of the item counts as an item of its own."""
 
 
-class Measure(Component):
-    """Scores a checkpoint without generating replies."""
+@dataclass(frozen=True)
+class Checkpoint:
+    """What one seed of a candidate has left, or the model as it is."""
 
-    data: Source
-    """What to measure on."""
+    model: Model
+    adapter: Adapter | None = None
+    folder: Path | None = None
+    """What a trainer that tunes no model wrote."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What a measure is given."""
+
+    checkpoints: Sequence[Checkpoint]
+    """Every seed's if the measure is `across_seeds`, and otherwise just one."""
+    data: Path
+    """The folder that the data set wrote."""
+    truth: Path
+    """The folder that its source's truth wrote. Without one, the same as `data`."""
+    findings: dict[int, Mapping[str, Any]] = field(default_factory=dict)
+    """A measure may put plain data here, by checkpoint, with a sentence under `summary`. The report shows the best
+    candidate's, and `export` writes it to a JSON file that is named after the measure."""
+
+
+class Measure(Component):
+    """Scores checkpoints without generating replies."""
+
+    across_seeds: ClassVar[bool] = False
+    """It needs all seeds of a candidate at once."""
+
+    data: Source | None = None
+    """What to measure on. Default: the trainer's data."""
     resources: Annotated[Resources, UNKEYED] = Resources()
     """What each trial holds."""
+
+    def skips(self, data: DataSet, seeds: int) -> str | None:
+        """Why there is nothing to measure, if so. The measure is then left out, and the report says why."""
+        return None
 
     def check(self, model: Model, data: DataSet) -> None:
         """At plan time: raise InputError if measuring cannot work."""
@@ -235,5 +317,4 @@ class Measure(Component):
     def metrics(self) -> list[Metric]: ...
 
     @abstractmethod
-    def measure(self, model: Model, adapter: Adapter | None, data: Path) -> list[Score]:
-        """`data` is the folder that the data set wrote."""
+    def measure(self, run: Measurement) -> list[Score]: ...

@@ -17,7 +17,7 @@ _WEIGHTS = ["model*.safetensors"]
 
 
 class Model(Settings):
-    """A causal language model with a chat template and safetensors weights."""
+    """A causal language model with safetensors weights. To chat, it needs a chat template."""
 
     name: Annotated[str, Field(min_length=1), UNKEYED]
     """A Hugging Face repo, or a folder. Units are keyed on its revision, so it may move."""
@@ -33,6 +33,8 @@ class Model(Settings):
     """The longest prompt plus reply. Default: the model's own limit."""
 
     def resolve(self, choices: Choices) -> Self:
+        if not self.name:
+            return self
         folder = Path(self.name).expanduser()
         if folder.is_dir():
             update = {"name": str(folder.resolve()), "revision": _content_revision(folder)}
@@ -50,6 +52,8 @@ class Model(Settings):
 
     def folder(self, *, weights: bool = True) -> Path:
         """The model's files on this machine. The hub is contacted only for files that the cache lacks."""
+        if not self.name:
+            raise InputError("no model is chosen. Pick one with model=NAME, or set model.name.")
         folder = Path(self.name)
         if not folder.is_dir():
             folder = _snapshot(self.name, self.revision, weights)
@@ -68,6 +72,10 @@ class Model(Settings):
             return Path(hf_hub_download(self.name, "config.json", revision=self.revision)).parent.name
         except Exception as error:
             raise _unreachable(self.name, error) from error
+
+
+NO_MODEL = Model.model_construct(name="")
+"""The model of a sweep that needs none."""
 
 
 def _content_revision(folder: Path) -> str:

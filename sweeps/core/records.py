@@ -125,3 +125,5 @@ class Score:
     metric: str
     value: float | None
     item: str = ""
+    checkpoint: int = 0
+    """Its place among those that the measure was given."""

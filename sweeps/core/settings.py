@@ -23,6 +23,8 @@ class Hardware:
     gpu: bool
     bfloat16: bool
     vllm: bool
+    memory_bytes: int = 0
+    """Of one GPU, or else of the machine. 0: not known."""
 
 
 class Choices:
@@ -68,9 +70,9 @@ class Settings(BaseModel):
 
     def resolve(self, choices: Choices) -> Self:
         """A copy that means the same on every machine: no `auto`, no moving revision, no relative path."""
-        resolved = {name: _resolve(value, choices) for name, value in self if name != "model"}
+        resolved = {name: resolve_all(value, choices) for name, value in self if name != "model"}
         if (model := getattr(self, "model", None)) is not None:  # what its name means is up to the engine beside it
-            by_engine = getattr(resolved.get("engine"), "resolve_model", _resolve)
+            by_engine = getattr(resolved.get("engine"), "resolve_model", resolve_all)
             resolved["model"] = by_engine(model, choices)
         return self.model_copy(update=resolved)
 
@@ -140,13 +142,14 @@ def _find_target(target: object, contract: type[Any]) -> type[Any]:
     return found
 
 
-def _resolve(value: Any, choices: Choices) -> Any:
+def resolve_all(value: Any, choices: Choices) -> Any:
+    """With every Settings in it resolved."""
     if isinstance(value, Settings):
         return value.resolve(choices)
     if isinstance(value, dict):
-        return {key: _resolve(member, choices) for key, member in value.items()}
+        return {key: resolve_all(member, choices) for key, member in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(_resolve(member, choices) for member in value)
+        return type(value)(resolve_all(member, choices) for member in value)
     return value
 
 

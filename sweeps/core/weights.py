@@ -49,16 +49,20 @@ def _base(folder: Path, revision: str | None, precision: str) -> Network:
     return network.requires_grad_(False).eval()
 
 
+def skeleton(model: Model) -> Network:
+    """The model's modules, without weights."""
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model.folder(weights=False)))
+    except ValueError as error:
+        raise InputError(f"{model.name} is not a causal language model: {first_line(error)}") from error
+
+
 @cache
 def linear_layers(model: Model) -> dict[str, tuple[int, int]]:
     """The output and input width of each layer that LoRA can adapt. Needs no weights."""
-    try:
-        with torch.device("meta"):
-            skeleton = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model.folder(weights=False)))
-    except ValueError as error:
-        raise InputError(f"{model.name} is not a causal language model: {first_line(error)}") from error
     layers = {}
-    for name, module in skeleton.named_modules():
+    for name, module in skeleton(model).named_modules():
         if isinstance(module, torch.nn.Linear):
             layers[name] = (module.out_features, module.in_features)
         elif isinstance(module, Conv1D):

@@ -4,19 +4,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from sweeps.config import Candidate, Setup, Sweep
+from sweeps.config import Candidate, Sweep
 from sweeps.core import InputError, Metric, digest
 from sweeps.core.locations import downloading_once
 from sweeps.plan.blocks import cluster_of
 from sweeps.plan.draft import Draft
-from sweeps.plan.evaluation import evaluate, graders_of, guard_adapter, suite_items
+from sweeps.plan.evaluation import evaluate, graders_of, suite_items
 from sweeps.plan.graph import Graph
-from sweeps.plan.jobs import TakeMeasure, Weights
-from sweeps.plan.training import Unread, checkpoints_of, load
+from sweeps.plan.measuring import measure, measures_of
+from sweeps.plan.training import checkpoints_of
 from sweeps.stats.panel import resolve_inputs, resolve_metric
 from sweeps.store import CandidateRecord, MetricRecord, RunRecord, Slot
 from sweeps.store.audits import JudgeRecord
-from sweeps.store.layout import DATA
 
 
 @dataclass(frozen=True)
@@ -63,31 +62,18 @@ def _add_units(draft: Draft, candidate: Candidate) -> CandidateRecord:
         place = Slot("generate", "", candidate.name, seed if setup.trains else None)
         for name in setup.suites:
             evaluate(draft, setup, weights, replace(place, suite=name))
-        for name in setup.measures:
-            _measure(draft, setup, weights, replace(place, kind="measure", suite=name))
+    for name in measures_of(draft, setup):
+        measure(draft, setup, checkpoints, Slot("measure", "", candidate.name, suite=name))
     return CandidateRecord(
         name=candidate.name,
         overrides=candidate.overrides,
         baseline=candidate.baseline,
         origin="trained" if setup.trains else "given" if setup.adapter else "base",
-        model=setup.model.name + f" ({setup.model.precision})" * setup.engine.local,
+        model=setup.model.name and setup.model.name + f" ({setup.model.precision})" * setup.engine.local,
         engine=setup.engine.name if setup.suites else None,
-        checkpoints=[key for weights in checkpoints if (key := weights.adapter or weights.model)],
+        checkpoints=[key for weights in checkpoints if (key := weights.other or weights.adapter or weights.model)],
         on_tuned_base=bool(checkpoints[0].adapter and checkpoints[0].model),
     )
-
-
-def _measure(draft: Draft, setup: Setup, weights: Weights, slot: Slot) -> None:
-    measure = setup.measures[str(slot.suite)]
-    data = load(draft, measure.data)
-    inputs = {"data": draft.prepare(slot, "data", data, DATA), **weights.inputs}
-    # The data counts by its content, as an input, and not by the settings that read it.
-    own = {key: value for key, value in measure.to_config(keyed_only=True).items() if key != "data"}
-    settings = draft.graph.keyed(model=setup.model, measure=own)
-    key = draft.add(slot, settings, inputs, lambda _: TakeMeasure(measure, setup.model))
-    if not isinstance(data, Unread):
-        draft.graph.guard(key, (settings, inputs["data"]), partial(measure.check, setup.model, data))
-    guard_adapter(draft, key, setup, weights)
 
 
 class _Declared:
@@ -109,8 +95,10 @@ class _Declared:
                 if label and grader.judge:
                     identity = digest([label, grader.judge.to_config()])
                     self.judges[identity] = draft.once(identity, partial(JudgeRecord.of, label, grader.judge))
-        for name, measure in setup.measures.items():
-            self._add_metrics(name, measure.metrics())
+        for name, settings in (measures := measures_of(draft, setup)).items():
+            self._add_metrics(name, settings.metrics())
+        if not setup.suites and not measures:
+            raise InputError(f"nothing would be measured of {candidate.name}: {draft.notes[-1]}")
 
     def check_names(self, sweep: Sweep) -> None:
         pairs: list[tuple[str | None, str]] = list(self.metrics)

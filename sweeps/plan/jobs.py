@@ -8,20 +8,24 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from sweeps.core import (
     Adapter,
+    Checkpoint,
+    ComputedSource,
     DataSet,
     Decoding,
     Engine,
     Measure,
+    Measurement,
     Model,
     Probed,
     Recipe,
     Request,
     Resources,
     RunningEngine,
+    StackTrainer,
     Trainer,
     TrainingRun,
     UnitError,
@@ -29,12 +33,15 @@ from sweeps.core import (
     digest,
 )
 from sweeps.core.chat import with_system_prompt
+from sweeps.core.model import NO_MODEL
 from sweeps.plan import outputs
 from sweeps.plan.blocks import Block
 from sweeps.plan.grading import Grader, checked
-from sweeps.store.layout import CHECKPOINT, DATA, TRAINING_LOG
+from sweeps.store.layout import CHECKPOINT, DATA, FINDINGS, TRAINING_LOG
 
 T = TypeVar("T")
+
+_WEIGHTS_ROLES = ("model", "adapter", "other")
 
 
 @dataclass(frozen=True)
@@ -49,28 +56,38 @@ class Context:
     missing: Counter[str] = field(default_factory=Counter)
     """A job adds each missing verdict here, under its reason."""
 
-    def model(self, named: Model) -> Model:
-        """With the weights of the input `model`, if there is one."""
-        return with_weights(named, self.inputs["model"]) if "model" in self.inputs else named
+    def log(self, step: Mapping[str, float]) -> None:
+        if not math.isfinite(step.get("loss", 0)):
+            raise UnitError(f"the loss became {step['loss']} at step {step.get('step', '?')}.")
+        with (self.outputs / TRAINING_LOG).open("a") as file:
+            file.write(json.dumps(step) + "\n")
+        self.on_step(step)
 
-    @property
-    def adapter(self) -> Adapter | None:
-        return Adapter(self.inputs["adapter"] / CHECKPOINT) if "adapter" in self.inputs else None
+    def checkpoint(self, named: Model, suffix: str = "") -> Checkpoint:
+        """The inputs whose roles have this suffix, laid over the config's model."""
+        model, adapter, other = (self.inputs.get(role + suffix) for role in _WEIGHTS_ROLES)
+        return Checkpoint(
+            with_weights(named, model) if model else named,
+            Adapter(adapter / CHECKPOINT) if adapter else None,
+            other / CHECKPOINT if other else None,
+        )
 
 
 @dataclass(frozen=True)
 class Weights:
-    """The units that hold a checkpoint. With neither, it is the config's model as it is."""
+    """The units that hold a checkpoint. With none, it is the config's model as it is."""
 
     model: str | None = None
     adapter: str | None = None
+    other: str | None = None
+    """A checkpoint that is no language model."""
     rank: int = 0
     given: Adapter | None = None
     """The user's folder, if the adapter was not trained here."""
 
     @property
     def inputs(self) -> dict[str, str]:
-        return {role: key for role, key in (("model", self.model), ("adapter", self.adapter)) if key}
+        return {role: key for role in _WEIGHTS_ROLES if (key := getattr(self, role))}
 
 
 @dataclass(frozen=True)
@@ -125,30 +142,54 @@ class Assemble:
 
 
 @dataclass(frozen=True)
+class Compute:
+    source: ComputedSource
+
+    @property
+    def resources(self) -> Resources:
+        return self.source.resources
+
+    @property
+    def model(self) -> Model:
+        return self.source.reads or NO_MODEL
+
+    def run(self, context: Context) -> list[str]:
+        (context.outputs / DATA).mkdir()
+        return self.source.compute(context.inputs["loaded"] / DATA, context.outputs / DATA, context.log)
+
+
+@dataclass(frozen=True)
 class Train:
     trainer: Trainer
     model: Model
     seed: int
+    memory_bytes: int
 
     @property
     def resources(self) -> Resources:
         return self.trainer.resources
 
     def run(self, context: Context) -> list[str]:
-        checkpoint = context.outputs / CHECKPOINT
-        checkpoint.mkdir()
-        with (context.outputs / TRAINING_LOG).open("w") as file:
+        run = self._begin(context)
+        return self._end(run, self.trainer.train(run))
 
-            def log(step: Mapping[str, float]) -> None:
-                if not math.isfinite(step.get("loss", 0)):
-                    raise UnitError(f"the loss became {step['loss']} at step {step.get('step', '?')}.")
-                file.write(json.dumps(step) + "\n")
-                context.on_step(step)
+    @staticmethod
+    def run_stack(members: Sequence[tuple["Train", Context]]) -> list[list[str] | UnitError]:
+        runs = [job._begin(context) for job, context in members]
+        trainers = cast(list[StackTrainer], [job.trainer for job, _ in members])
+        outcomes = trainers[0].train_stack(list(zip(trainers, runs, strict=True)))
+        return [
+            outcome if isinstance(outcome, UnitError) else job._end(run, outcome)
+            for (job, _), run, outcome in zip(members, runs, outcomes, strict=True)
+        ]
 
-            notes = self.trainer.train(
-                TrainingRun(context.model(self.model), context.inputs["data"] / DATA, self.seed, checkpoint, log)
-            )
-        if not any(checkpoint.iterdir()):
+    def _begin(self, context: Context) -> TrainingRun:
+        (checkpoint := context.outputs / CHECKPOINT).mkdir()
+        model = context.checkpoint(self.model).model
+        return TrainingRun(model, context.inputs["data"] / DATA, self.seed, checkpoint, context.log)
+
+    def _end(self, run: TrainingRun, notes: list[str] | None) -> list[str]:
+        if not any(run.checkpoint.iterdir()):
             raise UnitError(f"{type(self.trainer).__name__} wrote nothing to run.checkpoint.")
         return notes or []
 
@@ -157,21 +198,35 @@ class Train:
 class TakeMeasure:
     measure: Measure
     model: Model
+    checkpoints: Sequence[Weights]
 
     @property
     def resources(self) -> Resources:
         return self.measure.resources
 
+    @property
+    def inputs(self) -> dict[str, str]:
+        pairs = zip(self._suffixes, self.checkpoints, strict=True)
+        return {role + suffix: key for suffix, weights in pairs for role, key in weights.inputs.items()}
+
     def run(self, context: Context) -> list[str]:
-        metrics = self.measure.metrics()
-        scores = self.measure.measure(context.model(self.model), context.adapter, context.inputs["data"] / DATA)
+        metrics, data = self.measure.metrics(), context.inputs["data"]
+        checkpoints = [context.checkpoint(self.model, suffix) for suffix in self._suffixes]
+        run = Measurement(checkpoints, data / DATA, context.inputs.get("truth", data) / DATA)
         rows = [
             {"item": one.item, "cluster": one.item, "metric": one.metric}
             | {"value": checked(metrics, one.metric, one.item, one.value)}
-            for one in scores
+            | ({"seed": one.checkpoint} if self.measure.across_seeds else {})
+            for one in self.measure.measure(run)
         ]
         outputs.write_scores(rows, context.outputs)
+        if run.findings:
+            (context.outputs / FINDINGS).write_text(json.dumps(run.findings, indent=2, allow_nan=False) + "\n")
         return []
+
+    @property
+    def _suffixes(self) -> list[str]:
+        return [f"#{place}" if place else "" for place in range(len(self.checkpoints))]
 
 
 @dataclass(frozen=True)
@@ -193,7 +248,7 @@ class Generate:
             )
             for item in items
         ]
-        replies = context.engine.generate(requests, self.decoding, context.adapter)
+        replies = context.engine.generate(requests, self.decoding, context.checkpoint(self.model).adapter)
         outputs.write_replies(items, requests, replies, context.outputs)
         return []
 
@@ -220,7 +275,8 @@ class Grade:
         return []
 
 
-Job = Prepare | Assemble | Train | TakeMeasure | Generate | Grade
+Trial = Compute | Train | TakeMeasure
+Job = Prepare | Assemble | Trial | Generate | Grade
 
 
 def _shuffled(items: Sequence[T], stream: int) -> list[T]:

@@ -68,5 +68,5 @@ def read_verdicts(folder: Path) -> dict[str, Verdict]:
 def write_scores(rows: list[dict[str, Any]], folder: Path) -> None:
     if not rows:
         raise UnitError("no scores were given.")
-    schema = pa.schema([(name, pa.float64() if name == "value" else pa.string()) for name in rows[0]])
+    schema = pa.schema([(name, {"value": pa.float64(), "seed": pa.int64()}.get(name, pa.string())) for name in rows[0]])
     pq.write_table(pa.Table.from_pylist(rows, schema), folder / SCORES)

@@ -10,6 +10,7 @@ from sweeps.store import Kind, Ledger, RunRecord, Slot, Unit
 _CONTENT = {
     "data": "the data changed",
     "adapter": "the adapter's files changed",
+    "truth": "the truth changed",
     "items": "the items changed",
     "rubric": "the rubric changed",
 }
@@ -68,7 +69,7 @@ class _History:
         ]
         for role in old.inputs | new.inputs:
             if role not in old.inputs or role not in new.inputs:
-                changes.append(f"another {role}" if " " not in role else "other probes")
+                changes.append("other seeds" if "#" in role else "other probes" if " " in role else f"another {role}")
             elif old.inputs[role] != new.inputs[role]:
                 changes = self._changes(self._units[old.inputs[role]], self._units[new.inputs[role]]) + changes
         return changes

@@ -1,29 +1,20 @@
 """The units that make data sets and checkpoints."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from sweeps.config import Setup
 from sweeps.core import Adapter, DataSet, Examples, InputError, Item, Recipe, Source, Trainer, derive_seed, digest
 from sweeps.plan.blocks import blocks_of, stand_ins
+from sweeps.plan.data import Unread, load, store
 from sweeps.plan.draft import Draft
 from sweeps.plan.evaluation import generate, grade, suite_items
 from sweeps.plan.grading import Grader
 from sweeps.plan.jobs import Assemble, Train, Weights
 from sweeps.plan.leaks import LeakCheck, describe
 from sweeps.store import Slot
-from sweeps.store.layout import CHECKPOINT, DATA
-
-
-@dataclass(frozen=True)
-class Unread:
-    """Stands for a data set that cannot be downloaded."""
-
-    digest: str
-
-    def write(self, folder: Path) -> None:
-        raise InputError("a plan with guesses in it cannot be run.")
+from sweeps.store.layout import CHECKPOINT
 
 
 def checkpoints_of(draft: Draft, setup: Setup, candidate: str) -> list[Weights]:
@@ -43,10 +34,6 @@ def checkpoints_of(draft: Draft, setup: Setup, candidate: str) -> list[Weights]:
     return _train(draft, setup, setup.trainer, setup.data, base, place, setup.repeats.seeds)
 
 
-def load(draft: Draft, source: Source) -> DataSet:
-    return draft.once(source, source.load, lambda: Unread(digest(source.to_config())))
-
-
 def _train(
     draft: Draft, setup: Setup, trainer: Trainer, source: Source, base: Weights, place: Slot, seeds: int
 ) -> list[Weights]:
@@ -55,11 +42,12 @@ def _train(
         data_key = _follow(draft, setup, source, base, place)
     else:
         data = _without_leaks(draft, setup, data)
-        data_key = draft.prepare(place, "data", data, DATA)
+        data_key = store(draft, source, data, place)
     settings = draft.graph.keyed(seed=setup.seed, model=setup.model, trainer=trainer)
+    memory_bytes = 0 if isinstance(data, Unread) else trainer.memory_bytes(data)
 
     def job(key: str) -> Train:
-        return Train(trainer, setup.model, derive_seed(setup.seed, "train", key))
+        return Train(trainer, setup.model, derive_seed(setup.seed, "train", key), memory_bytes)
 
     trained, rank = [], trainer.adapter_rank
     for seed in range(seeds):
@@ -67,7 +55,10 @@ def _train(
         key = draft.add(slot, settings, {"data": data_key, **base.inputs}, job, seed)
         if not isinstance(data, Unread):
             draft.graph.guard(key, (settings, data_key), partial(trainer.check, setup.model, data))
-        trained.append(Weights(key) if rank is None else replace(base, adapter=key, rank=rank))
+        if not trainer.tunes_model:
+            trained.append(Weights(other=key))
+        else:
+            trained.append(Weights(key) if rank is None else replace(base, adapter=key, rank=rank))
     return trained
 
 

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
+from sweeps.report.best import best_candidate, findings_of, objective_of
 from sweeps.report.document import Document
 from sweeps.report.facts import facts_of, missing_notes, missing_verdicts, unit_notes, usage_of
 from sweeps.report.formats import to_json, to_markdown
 from sweeps.report.health import health_of, health_table
+from sweeps.report.overview import overview_tables
 from sweeps.report.published_files import read_published
 from sweeps.report.results import Results
 from sweeps.report.tables import agreement_table, analysis_tables, legend, noise_tables, replication_tables
@@ -18,18 +20,28 @@ from sweeps.stats.agreement import between_judges
 from sweeps.stats.frames import parse_composites
 from sweeps.stats.published import check_published
 
+_MOST_ROWS = 60
+"""A longer report opens with an overview, and a terminal then shows little else."""
+
 
 def report_of_results(results: Results, question: Question, published: str | None = None) -> Document:
     record = results.record
     if results.scores.empty:
-        report = Document(record.experiment, Analysis([], [], [], [], []).to_dict(), [])
+        analysis = Analysis([], [], [], [], [])
+        report = Document(record.experiment, analysis.to_dict(), [])
     else:
-        report = report_of_panel(record.experiment, panel_of(results, question), published, must_pair=False)
+        panel = panel_of(results, question)
+        analysis = analyze_panel(panel, must_pair=False)
+        report = _report(record.experiment, panel, analysis, published, objective_of(record))
     judges, agreement = [judge.refreshed() for judge in record.judges], between_judges(results.scores)
     facts, gaps, notes = facts_of(results), results.gaps(), record.notes + unit_notes(results)
     warnings = report.warnings + list(dict.fromkeys(filter(None, (judge.warning() for judge in judges))))
     notes += missing_notes(missing_verdicts(results))
+    best = best_candidate(record, analysis.estimates)
+    findings = findings_of(results, best.candidate.name, 0) if best else {}
     data = facts | {
+        "best": best and best.candidate.name,
+        "findings": findings,
         "warnings": warnings,
         "notes": report.data["notes"] + notes,
         "incomplete": bool(gaps),
@@ -42,22 +54,37 @@ def report_of_results(results: Results, question: Question, published: str | Non
     tables = [*report.tables]
     tables += [] if results.replies.empty else [health_table(results.replies)]
     tables += [agreement_table(agreement)] if agreement else []
-    return Document(report.title, report.data | data, tables, facts, gaps, warnings, report.notes + notes)
+    conclusions = [f"{name}: {found['summary']}" for name, found in findings.items() if "summary" in found]
+    conclusions = [str(best), *conclusions] if conclusions else []
+    return Document(report.title, report.data | data, tables, facts, gaps, warnings, report.notes + notes, conclusions)
 
 
 def report_of_panel(title: str, panel: Panel, published: str | None = None, *, must_pair: bool = True) -> Document:
     """`published` is the location of a published table to check."""
-    analysis = analyze_panel(panel, must_pair=must_pair)
-    tables, extra = list(analysis_tables(analysis)), {}
+    return _report(title, panel, analyze_panel(panel, must_pair=must_pair), published, None)
+
+
+def _report(
+    title: str, panel: Panel, analysis: Analysis, published: str | None, objective: tuple[str | None, str] | None
+) -> Document:
+    owned, noise, extra = list(analysis_tables(analysis)), list(noise_tables(analysis)), {}
+    tables = [table for _, table in owned]
+    if sum(len(table.rows) for table in tables) > _MOST_ROWS and len({of for of, _ in owned}) > 2:
+        question = panel.question
+        leading = [of for of, _ in owned if objective in (None, (of.suite, of.metric.name))]
+        main = leading[0] if leading and (objective is None or len(set(leading)) == 1) else None
+        asked = bool(question.by or question.compare)
+        tables = [replace(one, is_detail=not asked and (of != main or "all pairs" in one.title)) for of, one in owned]
+        tables = [*overview_tables(analysis.estimates, panel.design.candidates), *tables]
+        noise = [replace(one, is_detail=len(one.rows) > _MOST_ROWS / 4) for one in noise]
     if published:
         figures, unknown = read_published(published, analysis.estimates)
         replication = check_published(panel, analysis.estimates, figures)
         tables += replication_tables(replication)
         analysis = replace(analysis, warnings=analysis.warnings + unknown)
         extra["against"] = {name: [one.to_dict() for one in found] for name, found in vars(replication).items()}
-    tables += noise_tables(analysis)
     notes = legend(analysis) + analysis.notes
-    return Document(title, analysis.to_dict() | extra, tables, warnings=analysis.warnings, notes=notes)
+    return Document(title, analysis.to_dict() | extra, tables + noise, warnings=analysis.warnings, notes=notes)
 
 
 def save_report(results: Results) -> Document:

@@ -12,6 +12,8 @@ class Table:
     words: frozenset[int] = frozenset({0})
     """The columns that hold text. The others hold numbers of our own making."""
     caption: str = ""
+    is_detail: bool = False
+    """A terminal shows it only when asked for everything."""
 
     @classmethod
     def of(cls, title: str, columns: list[tuple[str, list[str]]], words: set[str], caption: str = "") -> "Table":
@@ -33,3 +35,4 @@ class Document:
     """What the tables lack."""
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    conclusions: list[str] = field(default_factory=list)

@@ -1,15 +1,19 @@
 """Copying one checkpoint out of a results folder."""
 
+import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
+from sweeps.core import Dictionary
 from sweeps.core.errors import InputError, counted, some, suggest
+from sweeps.report.best import best_candidate, findings_of, objective_of
 from sweeps.report.build import panel_of
 from sweeps.report.results import Results
 from sweeps.stats import Question, analyze_panel
-from sweeps.stats.comparisons import best_of
-from sweeps.stats.panel import resolve_metric
 from sweeps.store import CandidateRecord, fetch
 from sweeps.store.layout import CHECKPOINT
 
@@ -32,6 +36,12 @@ def export(results: Results, name: str, destination: Path, seed: int | None = No
         outputs = fetch(results.run.folder, finished[seed], Path(scratch))
         try:
             shutil.copytree(outputs / CHECKPOINT, destination, dirs_exist_ok=True)
+            why += _write_dictionary(destination) if Dictionary.is_in(destination) else ""
+            for measure, found in findings_of(results, candidate.name, seed).items():
+                (destination / f"{re.sub(r'[^A-Za-z0-9_-]', '_', measure)}.json").write_text(
+                    json.dumps(found, indent=2)
+                )
+                why += f" {measure}: {found.get('summary', 'see its file.')}"
         except OSError as error:
             raise InputError(f"cannot write to {destination}: {error}") from error
     which = f", seed {seed} of {counted(len(candidate.checkpoints), 'seed')}," if candidate.origin == "trained" else ""
@@ -49,19 +59,15 @@ def _named(results: Results, name: str) -> CandidateRecord:
 
 
 def _best(results: Results) -> tuple[CandidateRecord, str]:
-    record = results.record
-    metrics = [(None, name) for name in record.composites] + [(one.suite, one.metric.name) for one in record.metrics]
-    objective = resolve_metric(record.objective, metrics, "objective") if record.objective else metrics[0]
-    exportable = {candidate.name: candidate for candidate in record.candidates if candidate.origin != "base"}
     estimates = [] if results.scores.empty else analyze_panel(panel_of(results, Question()), must_pair=False).estimates
-    scored = [
-        one
-        for one in estimates
-        if (one.of.suite, one.of.metric.name) == objective and one.candidate in exportable and one.mean is not None
-    ]
-    if not scored:
-        raise InputError(f"no candidate with a checkpoint has a score for {objective[1]}.")
-    best = best_of(scored)
-    rivals = [one.candidate for one in scored if one.near_best and one is not best]
-    doubt = f", but cannot be told from {some(rivals)}" if rivals else ""
-    return exportable[best.candidate], f" It has the best mean {best.of}{doubt}."
+    if (best := best_candidate(results.record, estimates)) is None:
+        raise InputError(f"no candidate with a checkpoint has a score for {objective_of(results.record)[1]}.")
+    return best.candidate, f" {best}"
+
+
+def _write_dictionary(folder: Path) -> str:
+    """For programs that want the atoms alone. Returns a sentence if that is not all of them."""
+    dictionary = Dictionary.read(folder)
+    np.save(folder / "dictionary.npy", dictionary.leading_atoms)
+    kept, atoms = len(dictionary.leading_atoms), len(dictionary.atoms)
+    return f" dictionary.npy has the first {kept:,} of its {atoms:,} atoms." * (kept < atoms)

@@ -8,6 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from sweeps.core.errors import counted
 from sweeps.report.document import Document, Table
 from sweeps.report.text import printable
 
@@ -32,6 +33,7 @@ def to_markdown(document: Document) -> str:
         return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
     blocks = [f"# {escape(document.title)}", listed([f"{name}: {text}" for name, text in document.facts.items()])]
+    blocks += map(escape, document.conclusions)
     blocks += ["**This table is incomplete.**", listed(document.gaps)] * bool(document.gaps)
     blocks += ["**Warnings**", listed(document.warnings)] * bool(document.warnings)
     for table in document.tables:
@@ -39,14 +41,19 @@ def to_markdown(document: Document) -> str:
     return "\n\n".join(filter(None, [*blocks, listed(document.notes)])) + "\n"
 
 
-def to_terminal(document: Document) -> RenderableType:
+def to_terminal(document: Document, *, full: bool = False) -> RenderableType:
     parts: list[RenderableType] = [Text(printable(document.title), "bold")]
-    parts += [Text(f"{name:8} {printable(text)}", "dim") for name, text in document.facts.items()]
-    for table in document.tables:
+    parts += [Text(printable(f"{name:8} {text}"), "dim") for name, text in document.facts.items()]
+    shown = [table for table in document.tables if full or not table.is_detail]
+    for table in shown:
         parts += ["", Text(printable(table.title), "bold"), _grid(table)]
         parts += [Text(printable(table.caption))] * bool(table.caption)
+    if hidden := len(document.tables) - len(shown):
+        parts += ["", Text(f"--full shows {counted(hidden, 'more table')}, with every interval and comparison.", "dim")]
     if document.notes:
         parts += ["", *(Text(printable(note)) for note in document.notes)]
+    if document.conclusions:
+        parts += ["", *(Text(printable(sentence), "bold") for sentence in document.conclusions)]
     if document.warnings:
         parts += ["", *(Text(f"warning: {printable(warning)}", "yellow") for warning in document.warnings)]
     if document.gaps:

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sweeps.core.errors import InputError, counted
+from sweeps.core.errors import InputError, counted, some
 from sweeps.store import Attempt, DamagedError, Failure, Folder, Ledger, Manifest, Run, Slot
 from sweeps.store.layout import HEALTH, SCORE_COLUMNS, SCORES
 
@@ -68,7 +68,12 @@ class Results:
         lacking: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
         for (candidate, seed), slots in absent.items():
             part = "" if len(slots) == wanted[candidate, seed] else f"{counted(len(slots), 'block')} of "
-            what = part + ("its scores" if seed is None else f"seed {seed}")
+            across = seed is None and (candidate, 0) in wanted
+            what = (
+                some(one.suite for one in slots)
+                if across
+                else part + ("its scores" if seed is None else f"seed {seed}")
+            )
             lacking[candidate, self._cause(slots[0].key) or "not computed yet."].append(what)
         return [f"{candidate} lacks {', '.join(parts)}: {cause}" for (candidate, cause), parts in lacking.items()]
 
@@ -80,7 +85,8 @@ class Results:
             if isinstance(read, tuple) and (table := read[1]) is not None:
                 for name in ("candidate", "suite", "judge", "seed", "generation", "judge_pass"):
                     kind = pa.string() if name in ("candidate", "suite", "judge") else pa.int64()
-                    table = table.append_column(name, pa.repeat(pa.scalar(getattr(slot, name), kind), len(table)))
+                    if name not in table.column_names:  # a measure across seeds says whose each row is
+                        table = table.append_column(name, pa.repeat(pa.scalar(getattr(slot, name), kind), len(table)))
                 tables.append(table)
         joined = pa.concat_tables(tables, promote_options="default") if tables else pa.table({})
         return joined.to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)

@@ -21,21 +21,22 @@ _MOST_NOISE_ROWS = 16
 _WORDS = {"candidate", "against", "metric", "setting", "level", "judges", "verdict", ""}
 
 
-def analysis_tables(analysis: Analysis) -> Iterator[Table]:
+def analysis_tables(analysis: Analysis) -> Iterator[tuple[Measurand, Table]]:
     """For each measurand its estimates, then its pairs, slices and main effects."""
     comparisons, effects = _by_measurand(analysis.comparisons), _by_measurand(analysis.effects)
     estimates = _by_measurand(analysis.estimates)
     for of in (of for of in estimates if not of.slice):
         title = str(of) + f", by the {of.judge} judge" * any(str(o) == str(of) and o != of for o in estimates)
         slices = [one for one in estimates if one.slice and replace(one, slice=None) == of]
-        yield from _compared(title, [of], estimates, comparisons)
+        tables = list(_compared(title, [of], estimates, comparisons))
         for factor in dict.fromkeys(one.slice[0] for one in slices if one.slice):
             levels = [one for one in slices if one.slice and one.slice[0] == factor]
-            yield from _compared(f"{title}, by {factor}", levels, estimates, comparisons)
+            tables += _compared(f"{title}, by {factor}", levels, estimates, comparisons)
         if any(effect.pairs > 1 for effect in effects[of]):
             changes = [f"{one.setting}: {one.against} → {one.level}" for one in effects[of]]
             columns = [("setting", changes), *_differences(effects[of], "effect")]
-            yield Table.of(f"{title}: main effects", columns, _WORDS)
+            tables.append(Table.of(f"{title}: main effects", columns, _WORDS))
+        yield from ((of, table) for table in tables)
 
 
 def noise_tables(analysis: Analysis) -> Iterator[Table]:

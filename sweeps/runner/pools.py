@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from sweeps.core import InputError, Resources, Workload
-from sweeps.plan.jobs import Generate, Grade, Job, Service, TakeMeasure, Train
+from sweeps.plan.jobs import Compute, Generate, Grade, Job, Service, TakeMeasure, Train, Trial
 from sweeps.runner.actors import ActorPool
 from sweeps.runner.devices import Amount, amount_for
 from sweeps.runner.pool import Pool, Wiring
@@ -13,24 +13,30 @@ _LIGHT = Resources(cpus=0, gpus=0, max_workers=1)
 """For judging without a model, which is too quick to be worth a device."""
 
 
-def assign_pools(jobs: Mapping[str, Job], nodes: Sequence[Amount], wiring: Wiring) -> dict[str, Pool]:
-    """The pool of each unit's key, in the order of the flow. Units that the driver computes have none."""
+def assign_pools(
+    jobs: Mapping[str, Job], nodes: Sequence[Amount], memory_bytes: int, wiring: Wiring
+) -> dict[str, Pool]:
+    """The pool of each unit's key, in the order of the flow. Units that the driver computes have none.
+
+    `memory_bytes` is that of one GPU, or of a node where there is none.
+    """
     trials: dict[Resources, list[str]] = {}
     services: dict[str, tuple[Service, list[str]]] = {}
-    for kind in (Train, TakeMeasure, Generate, Grade):
+    for kind in (Compute, Train, TakeMeasure, Generate, Grade):
         for key, job in jobs.items():
-            if isinstance(job, Train | TakeMeasure) and isinstance(job, kind):
+            if isinstance(job, Trial) and isinstance(job, kind):
                 trials.setdefault(job.resources, []).append(key)
             elif isinstance(job, Generate | Grade) and isinstance(job, kind):
                 services.setdefault(job.service.id, (job.service, []))[1].append(key)
 
     assigned: dict[str, Pool] = {}
     for resources, keys in trials.items():
-        name = "the trainer" if isinstance(jobs[keys[0]], Train) else "a measure"
+        name = {Compute: "the data source", Train: "the trainer"}.get(type(jobs[keys[0]]), "a measure")
         each = amount_for(resources, nodes)
         if not each.cpus and not each.gpus:
             raise InputError(f"{name} asks for no CPU and no GPU. Give its resources.cpus a value above 0.")
-        assigned |= dict.fromkeys(keys, TrialPool(name, resources, each, wiring))
+        share = min(each.gpus, 1) or each.cpus / max(max(node.cpus for node in nodes), each.cpus)
+        assigned |= dict.fromkeys(keys, TrialPool(name, resources, each, wiring, share * memory_bytes))
     for service, keys in services.values():
         served = [jobs[key] for key in keys]
         resources = service.engine.resources if service.engine else _LIGHT

@@ -7,10 +7,10 @@ from queue import SimpleQueue
 from typing import Self
 
 from sweeps.config import Cluster
-from sweeps.core import Hardware, Model
+from sweeps.core import Hardware, InputError, Model
 from sweeps.observer import Observer
 from sweeps.plan.graph import Graph
-from sweeps.plan.jobs import Assemble, Generate, Grade, Job, Prepare
+from sweeps.plan.jobs import Assemble, Generate, Grade, Job, Prepare, Train
 from sweeps.runner.devices import choose_schedule
 from sweeps.runner.hardware import probe_hardware
 from sweeps.runner.pool import Wiring
@@ -29,6 +29,7 @@ class Runner:
         self._address = None if os.environ.get("RAY_ADDRESS") == "local" else os.environ.get("RAY_ADDRESS")
         self._exit = ExitStack()
         self._connected = False
+        self._hardware: Hardware | None = None
         self._given_up: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -38,12 +39,25 @@ class Runner:
         self._exit.close()
 
     def hardware(self) -> Hardware:
-        if not self._address:
-            return probe_hardware(use_gpu=self._cluster.gpus != 0)
-        from sweeps.runner.cluster import worker_hardware
+        if self._hardware is None and self._address:
+            from sweeps.runner.cluster import worker_hardware
 
-        self._connect()
-        return worker_hardware(self._cluster.wait_s)
+            self._connect()
+            self._hardware = worker_hardware(self._cluster.wait_s)
+        self._hardware = self._hardware or probe_hardware(use_gpu=self._cluster.gpus != 0)
+        return self._hardware
+
+    def check_memory(self, graph: Graph, todo: Sequence[Unit]) -> None:
+        """Raise InputError for a training run that no device could hold."""
+        for unit in todo:
+            job = graph.jobs[unit.key]
+            if isinstance(job, Train) and job.memory_bytes and 0 < self.hardware().memory_bytes < job.memory_bytes:
+                needed, there = (size / 2**30 for size in (job.memory_bytes, self.hardware().memory_bytes))
+                raise InputError(
+                    f"training {unit.name} needs about {needed:,.1f} GiB of memory, and "
+                    f"{'a GPU' if self.hardware().gpu else 'the machine'} has {there:,.1f} GiB. "
+                    "Use fewer atoms or parameters, or a smaller batch."
+                )
 
     def admit(self, graph: Graph, todo: Sequence[Unit]) -> None:
         """Raise InputError if these units can never run here. Fetches their models, once, for a local run."""
@@ -83,7 +97,8 @@ class Runner:
         from sweeps.runner.pools import assign_pools
 
         self._connect()
-        pool_of = assign_pools(jobs, nodes(), wiring)
+        sized = any(isinstance(job, Train) and job.memory_bytes for job in jobs.values())
+        pool_of = assign_pools(jobs, nodes(), self.hardware().memory_bytes if sized else 0, wiring)
         needs = [(pool.name, pool.each) for pool in dict.fromkeys(pool_of.values())]
         return Placement(pool_of, choose_schedule(self._cluster.schedule, nodes(), needs) == "streaming", nodes)
 
@@ -98,4 +113,4 @@ class Runner:
 def _model_of(job: Job) -> Model | None:
     if isinstance(job, Generate | Grade):
         return job.service.model if job.service.engine and job.service.engine.local else None
-    return None if isinstance(job, Prepare | Assemble) else job.model
+    return None if isinstance(job, Prepare | Assemble) or not job.model.name else job.model

@@ -1,11 +1,10 @@
-"""Training runs and measurements, as Ray Tune trials."""
+"""Training runs, measurements and computed data sets, as Ray Tune trials."""
 
 import logging
 import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from ray import tune
@@ -15,11 +14,15 @@ from sweeps.runner.cluster import log_folder
 from sweeps.runner.devices import Amount, Demand
 from sweeps.runner.events import Failed, Finished, Step
 from sweeps.runner.pool import Pool, Wiring
+from sweeps.runner.stacks import into_stacks
 from sweeps.runner.work import Task, Workbench, failure, hide_gpus, release_memory
-from sweeps.store import Attempt, Folder
+from sweeps.store import Folder
 
 _REPORT_EVERY_S = 1.0
 _STOP_WITHIN_S = 15
+_USABLE_MEMORY_SHARE = 0.6
+_MOST_STACKED = {"cpu": 16, "gpu": 256}
+"""On a CPU, larger stacks of small runs fall out of the cache and get slower."""
 
 
 class TrialPool(Pool):
@@ -27,8 +30,10 @@ class TrialPool(Pool):
 
     exclusive = True  # Tune keeps global state, so a process runs one experiment at a time
 
-    def __init__(self, name: str, resources: Resources, each: Amount, wiring: Wiring) -> None:
+    def __init__(self, name: str, resources: Resources, each: Amount, wiring: Wiring, memory_bytes: float) -> None:
+        """`memory_bytes` is one worker's share."""
         super().__init__(name, resources, each, wiring)
+        self._memory_bytes = memory_bytes
         self._experiment: _Experiment | None = None
 
     @property
@@ -47,7 +52,9 @@ class TrialPool(Pool):
 
     def advance(self, workers: int) -> None:
         if workers and self.ready and not self.busy:
-            self._experiment = _Experiment(list(self.ready), workers, self.each, self._wiring)
+            most = _MOST_STACKED["gpu" if self.each.gpus else "cpu"]
+            stacks = into_stacks(list(self.ready), workers, _USABLE_MEMORY_SHARE * self._memory_bytes, most)
+            self._experiment = _Experiment(stacks, workers, self.each, self._wiring)
             self.ready.clear()
             threading.Thread(target=self._experiment.run, name="tune", daemon=True).start()
 
@@ -58,17 +65,17 @@ class TrialPool(Pool):
 
 
 class _Experiment:
-    def __init__(self, tasks: list[Task], workers: int, each: Amount, wiring: Wiring) -> None:
+    def __init__(self, stacks: list[list[Task]], workers: int, each: Amount, wiring: Wiring) -> None:
         self.workers = workers
-        self.open = {index: task.unit.key for index, task in enumerate(tasks)}
+        self.open = {index: [task.unit.key for task in stack] for index, stack in enumerate(stacks)}
         self.running: set[int] = set()
         self.stopping, self.over = threading.Event(), threading.Event()
-        self._tasks, self._each, self._wiring = tasks, each, wiring
+        self._stacks, self._each, self._wiring = stacks, each, wiring
 
     def run(self) -> None:
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # we report failures ourselves, once
         logging.getLogger("ray.train").setLevel(logging.CRITICAL)
-        trial = tune.with_parameters(_trial, tasks=self._tasks, folder=self._wiring.folder, gpus=self._each.gpus)
+        trial = tune.with_parameters(_trial, stacks=self._stacks, folder=self._wiring.folder, gpus=self._each.gpus)
         try:
             # Tune's own state is pickled and never read back, so it stays out of the results folder.
             with tempfile.TemporaryDirectory(prefix="sweeps-tune-", ignore_cleanup_errors=True) as state:
@@ -82,27 +89,23 @@ class _Experiment:
                 ).fit()
             raise RuntimeError("Tune ended without running this trial")
         except Exception as error:
-            for index, key in list(self.open.items()):
-                self.end(index, failure(key, error))
+            for index, keys in list(self.open.items()):
+                self.end(index, [failure(key, error) for key in keys])
         finally:
             self.over.set()
             self._wiring.events.put(None)
 
     def on_result(self, index: int, result: Mapping[str, Any]) -> None:
-        if (key := self.open.get(index)) is None:
-            return
-        if "finished" in result:
-            self.end(index, Finished(key, Attempt(**result["finished"])))
-        elif "failed" in result:
-            damaged = result["failed"].get("damaged_input")
-            self.end(index, Failed(**result["failed"] | {"damaged_input": damaged and Attempt(**damaged)}))
-        elif "step" in result:
-            self._wiring.events.put(Step(key, result["step"]))
+        for step in result.get("steps", []):
+            self._wiring.events.put(step)
+        if "outcomes" in result:
+            self.end(index, result["outcomes"])
 
-    def end(self, index: int, event: Finished | Failed) -> None:
+    def end(self, index: int, outcomes: Sequence[Finished | Failed]) -> None:
         self.running.discard(index)
         if self.open.pop(index, None) is not None:
-            self._wiring.events.put(event)
+            for outcome in outcomes:
+                self._wiring.events.put(outcome)
 
 
 class _DriverSide:
@@ -132,7 +135,8 @@ class _Relay(_DriverSide, tune.Callback):  # type: ignore[misc]
         if "ModuleNotFoundError" in error:
             missing = error[error.rindex("ModuleNotFoundError") :].splitlines()[0]
             message = f"{missing}. Every node needs steady-sweeps and your own modules."
-        self._experiment.end(index, Failed(self._experiment.open.get(index, ""), message, error, process_died=True))
+        keys = self._experiment.open.get(index, [])
+        self._experiment.end(index, [Failed(key, message, error, process_died=True) for key in keys])
 
 
 class _Stop(_DriverSide, tune.Stopper):  # type: ignore[misc]
@@ -143,21 +147,23 @@ class _Stop(_DriverSide, tune.Stopper):  # type: ignore[misc]
         return self._experiment.stopping.is_set()
 
 
-def _trial(config: Mapping[str, int], tasks: Sequence[Task], folder: Folder, gpus: float) -> None:
+def _trial(config: Mapping[str, int], stacks: Sequence[Sequence[Task]], folder: Folder, gpus: float) -> None:
     if not gpus:
         hide_gpus()
     reported_at = -_REPORT_EVERY_S
+    latest: dict[str, Step] = {}
 
-    def on_step(values: Mapping[str, float]) -> None:
+    def on_step(key: str, values: Mapping[str, float]) -> None:
         nonlocal reported_at
+        latest[key] = Step(key, dict(values))
         if time.monotonic() - reported_at >= _REPORT_EVERY_S:  # a report waits for the driver
-            tune.report({"step": dict(values)})
+            tune.report({"steps": list(latest.values())})
             reported_at = time.monotonic()
 
     workbench = Workbench(folder)
     try:
-        outcome = workbench.compute(tasks[config["task"]], on_step=on_step)
+        outcomes = workbench.compute_together(stacks[config["task"]], on_step=on_step)
     finally:
         workbench.close()
         release_memory()
-    tune.report({"finished": asdict(outcome.attempt)} if isinstance(outcome, Finished) else {"failed": asdict(outcome)})
+    tune.report({"outcomes": outcomes})

@@ -8,18 +8,22 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from sweeps.core import EngineLostError, RunningEngine, RunStoppedError, SweepsError
+from sweeps.core import EngineLostError, RunningEngine, RunStoppedError, SweepsError, UnitError
 from sweeps.core.errors import first_line
-from sweeps.plan.jobs import Context, Generate, Grade, Job
+from sweeps.plan.jobs import Context, Generate, Grade, Job, Train
 from sweeps.plan.meter import Meter
 from sweeps.runner.events import Failed, Finished
 from sweeps.store import Attempt, DamagedError, Folder, Manifest, Unit, commit, fetch
 from sweeps.store.attempts import digest_outputs
+
+OnStep = Callable[[str, Mapping[str, float]], None]
+"""Is given a unit's key, and what it has logged."""
 
 
 @dataclass(frozen=True)
@@ -46,44 +50,60 @@ class Workbench:
             self._fetched[attempt] = fetch(self._folder, attempt, Path(tempfile.mkdtemp(dir=self._scratch.name)))
         return self._fetched[attempt]
 
-    def compute(
-        self,
-        task: Task,
-        engine: RunningEngine | None = None,
-        on_step: Callable[[Mapping[str, float]], None] = lambda _: None,
-    ) -> Finished | Failed:
-        """Never raises for the unit's own errors, so that the process can go on to the next."""
-        unit, started_at = task.unit, time.time()
-        inputs = {}
+    def compute(self, task: Task, engine: RunningEngine | None = None) -> Finished | Failed:
+        return self.compute_together([task], engine)[0]
+
+    def compute_together(
+        self, tasks: Sequence[Task], engine: RunningEngine | None = None, on_step: OnStep = lambda *_: None
+    ) -> list[Finished | Failed]:
+        """One task, or a stack of training runs. Never raises for a unit's own errors, so the process can go on."""
+        started_at, meter = time.time(), Meter(engine) if engine else None
         try:
-            for role, attempt in task.inputs.items():
+            inputs = {}
+            for role, attempt in tasks[0].inputs.items():  # the members of a stack have the same
                 try:
                     inputs[role] = self.fetch(attempt)
                 except DamagedError as error:
-                    return Failed(unit.key, str(error), damaged_input=attempt)
+                    return [Failed(task.unit.key, str(error), damaged_input=attempt) for task in tasks]
             with tempfile.TemporaryDirectory(dir=self._scratch.name) as outputs:
-                meter = Meter(engine) if engine else None
-                context = Context(inputs, Path(outputs), meter, on_step)
-                notes = task.job.run(context)
-                manifest = Manifest(
-                    kind=unit.kind,
-                    key=unit.key,
-                    name=unit.name,
-                    settings=task.settings,
-                    inputs={role: attempt.outputs for role, attempt in task.inputs.items()},
-                    files=digest_outputs(Path(outputs)),
-                    notes=notes,
-                    worker=f"{socket.gethostname()}:{os.getpid()}",
-                    started_at=started_at,
-                    finished_at=time.time(),
-                    usage=meter.usage(task.job.service.engine)
-                    if meter and isinstance(task.job, Generate | Grade)
-                    else {},
-                    missing=dict(context.missing),
-                )
-                return Finished(unit.key, commit(self._folder, unit, Path(outputs), manifest), notes)
+                contexts = [
+                    Context(inputs, Path(tempfile.mkdtemp(dir=outputs)), meter, partial(on_step, task.unit.key))
+                    for task in tasks
+                ]
+                outcomes: Sequence[list[str] | UnitError]
+                if len(tasks) == 1:
+                    outcomes = [tasks[0].job.run(contexts[0])]
+                else:
+                    outcomes = Train.run_stack([(cast(Train, a.job), b) for a, b in zip(tasks, contexts, strict=True)])
+                # Each member gets an equal part of the stack's time, so that times add up to what was spent.
+                each_s = (time.time() - started_at) / len(tasks)
+                spans = [(started_at + n * each_s, started_at + (n + 1) * each_s) for n in range(len(tasks))]
+                return [self._commit(*member) for member in zip(tasks, contexts, outcomes, spans, strict=True)]
         except Exception as error:
-            return failure(unit.key, error)
+            return [failure(task.unit.key, error) for task in tasks]
+
+    def _commit(
+        self, task: Task, context: Context, outcome: list[str] | UnitError, span: tuple[float, float]
+    ) -> Finished | Failed:
+        unit, job, meter = task.unit, task.job, context.engine
+        if isinstance(outcome, UnitError):
+            return failure(unit.key, outcome)
+        metered = isinstance(meter, Meter) and isinstance(job, Generate | Grade) and meter.usage(job.service.engine)
+        manifest = Manifest(
+            kind=unit.kind,
+            key=unit.key,
+            name=unit.name,
+            settings=task.settings,
+            inputs={role: attempt.outputs for role, attempt in task.inputs.items()},
+            files=digest_outputs(context.outputs),
+            notes=outcome,
+            worker=f"{socket.gethostname()}:{os.getpid()}",
+            started_at=span[0],
+            finished_at=span[1],
+            usage=metered or {},
+            missing=dict(context.missing),
+        )
+        return Finished(unit.key, commit(self._folder, unit, context.outputs, manifest), outcome)
 
 
 def failure(key: str, error: BaseException) -> Failed:

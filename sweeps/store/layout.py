@@ -6,6 +6,7 @@ TRAINING_LOG = "log.jsonl"
 REPLIES = "replies.parquet"
 HEALTH = "health.parquet"
 VERDICTS = "verdicts.parquet"
+FINDINGS = "findings.json"
 SCORES = "scores.parquet"
 
 SCORE_COLUMNS = (

@@ -2,6 +2,7 @@
 defaults:
   - model: smollm2_135m
   - trainer: null
+  - data: null
   - engine: auto
   - judge: offline
   - cluster: auto

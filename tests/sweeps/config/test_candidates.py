@@ -14,7 +14,9 @@ def setups(*overrides, experiment="tiny"):
 
 @pytest.mark.parametrize("experiment", [path.stem for path in (BUILT_IN_CONF / "experiment").glob("*.yaml")])
 def test_every_built_in_experiment_is_valid(experiment):
-    assert "base" in setups(experiment=experiment)
+    needed = {"sae_audit": ["data.path=a"], "sae_layer": ["data.texts.path=a"]}.get(experiment, [])
+    found = setups(*needed, experiment=experiment)
+    assert found and ("base" in found) != experiment.startswith("sae_")
 
 
 def test_a_grid_is_crossed_and_named_for_people(project):

@@ -1,0 +1,2 @@
+_target_: trainers.activations.files.ActivationFiles
+path: ???

@@ -1,0 +1,5 @@
+_target_: trainers.activations.layer.LayerActivations
+model: ${model}
+layer: ???
+texts:
+  path: ???

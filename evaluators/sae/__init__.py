@@ -1,0 +1,1 @@
+"""Measures of sparse autoencoders."""

@@ -1,0 +1,71 @@
+"""Whether a dictionary can be trusted, where nobody knows the true features."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from evaluators.sae.calibration import READY_AT, Calibration, stored, stored_digest
+from evaluators.sae.evidence import evidence_of
+from evaluators.sae.usage import DictionaryMeasure, dictionaries_of
+from sweeps.core import Dictionary, Measurement, Metric, Score
+from sweeps.core.activations import read_training
+
+_MOST_ROWS = 20_000
+_LEAST_SEEDS = 3
+
+
+class Audit(DictionaryMeasure):
+    """Estimates recovery from label-free evidence, and calls each dictionary ready, not ready or unknown."""
+
+    across_seeds = True
+
+    def to_config(self, *, keyed_only: bool = False) -> dict[str, Any]:
+        return super().to_config(keyed_only=keyed_only) | ({"calibration": stored_digest()} if keyed_only else {})
+
+    def metrics(self) -> list[Metric]:
+        return [Metric("estimated_recovery")]
+
+    def measure(self, run: Measurement) -> list[Score]:
+        dictionaries = dictionaries_of(run)
+        for seed, evidence in enumerate(gather(dictionaries, run.data)):
+            doubt = _untried(dictionaries[seed], len(dictionaries), stored())
+            run.findings[seed] = finding(evidence, stored(), doubt)
+        return [Score("estimated_recovery", one["estimated_recovery"], checkpoint=n) for n, one in run.findings.items()]
+
+
+def gather(dictionaries: Sequence[Dictionary], data: Path) -> list[dict[str, float]]:
+    """On the training rows: the evidence is about directions, which so few parameters cannot overfit."""
+    rows = read_training(data)
+    return evidence_of(
+        dictionaries, np.array(rows[np.linspace(0, len(rows) - 1, min(len(rows), _MOST_ROWS), dtype=int)])
+    )
+
+
+def finding(evidence: Mapping[str, float], calibration: Calibration, doubt: str | None = None) -> dict[str, Any]:
+    """`doubt` is a reason why the calibration does not apply."""
+    recovery, chance = calibration.estimate(evidence)
+    doubt = doubt or calibration.unfamiliar(evidence)
+    ready = None if doubt else calibration.call(chance)
+    if doubt:
+        summary = f"unknown: {doubt}. The estimated recovery of {recovery:.2f} is only a guess."
+    else:
+        call = {True: "ready", False: "not ready", None: "unknown, too near the bar"}[ready]
+        summary = f"{call}: the estimated recovery is {recovery:.3f}, and the bar is {READY_AT:.2f}."
+    return {
+        "audit_ready": ready,
+        "estimated_recovery": recovery,
+        "chance_ready": None if doubt else chance,
+        "calibrated": not doubt,
+        "summary": summary,
+        "evidence": dict(evidence),
+    }
+
+
+def _untried(dictionary: Dictionary, seeds: int, calibration: Calibration) -> str | None:
+    if seeds < _LEAST_SEEDS:
+        return f"the calibration needs {_LEAST_SEEDS} seeds or more"
+    if dictionary.metadata.get("trainer") not in calibration.trainers:
+        return "the calibration has seen no dictionary with these trainer settings"
+    return None

@@ -1,0 +1,103 @@
+"""Calibrate the SAE audit on simulated models, and write evaluators/sae/calibration.json.
+
+    python scripts/calibrate_sae_audit.py WORK_FOLDER
+
+It takes about 6 s of one core for each model. Run it again after any change to the SAE trainers, to the evidence or to
+the candidates of `experiment=sae_audit`; then run bench_sae_audit.py.
+"""
+
+import argparse
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from simulated_audits import Audited, audit_models, audit_trainers, chosen
+from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
+
+from evaluators.sae.calibration import READY_AT, STORED, Calibration, Network
+
+_NETWORKS, _HIDDEN, _STEPS, _BATCH_SIZE, _LR, _WEIGHT_DECAY = 6, 24, 2000, 256, 2e-2, 5e-4
+_RECOVERY_WEIGHT = 30
+_FOLDS = 8
+_READY_CALLED = 0.875
+"""The bar for "ready" is as high as it can be while this share of ready dictionaries pass it, in cross-validation."""
+_MARGINS = {"width": 1, "rows": 1.2, "noise_floor": 1.05, "spectrum_evenness": 1.2, "norm_variation": 1.3}
+"""The calibrated range of the rows' own evidence is the simulated one, widened by these factors."""
+
+
+def fit(models: list[Audited]) -> Calibration:
+    evidence = [one for model in models for seeds in model.evidence for one in seeds]
+    columns = {name: np.array([one[name] for one in evidence], float) for name in evidence[0]}
+    ranges = {name: (columns[name].min() / by, columns[name].max() * by) for name, by in _MARGINS.items()}
+    ranges |= {"noise_floor": (0, ranges["noise_floor"][1]), "rows": (ranges["rows"][0], columns["rows"].max())}
+    calibration = Calibration(
+        trainers=[one.to_config(keyed_only=True) for one in audit_trainers().values()],
+        quantiles={name: np.quantile(values, np.linspace(0, 1, 21)).tolist() for name, values in columns.items()},
+        ranges=ranges,
+        precision=[],
+        farthest=0,
+        networks=[],
+        ready_above=0.5,
+        not_ready_below=0.5,
+    )
+    ranked = np.array([calibration.ranked(one) for one in evidence])
+    precision = np.linalg.inv(ranked.T @ ranked / len(ranked) + 0.01 * np.eye(ranked.shape[1]))
+    farthest = np.sqrt(np.sum(ranked @ precision * ranked, axis=1)).max()
+    networks = _train(ranked, np.ravel([model.recovery for model in models]))
+    return replace(calibration, precision=precision.tolist(), farthest=farthest, networks=networks)
+
+
+def _train(ranked: np.ndarray, recovery: np.ndarray) -> list[Network]:
+    torch.manual_seed(0)
+    inputs, targets = torch.tensor(ranked).float(), torch.tensor(recovery).float()
+    hidden, output = (0.2 * torch.randn(_NETWORKS, *shape) for shape in ((inputs.shape[1], _HIDDEN), (_HIDDEN, 2)))
+    hidden_bias, output_bias = (torch.zeros(_NETWORKS, 1, size) for size in (_HIDDEN, 2))
+    optimizer = torch.optim.Adam(
+        [one.requires_grad_() for one in (hidden, hidden_bias, output, output_bias)], fused=True
+    )
+    for step in range(_STEPS):
+        optimizer.param_groups[0]["lr"] = _LR * (1 - step / _STEPS)
+        rows = torch.randint(len(inputs), (_NETWORKS, _BATCH_SIZE))
+        logits, wanted = torch.tanh(inputs[rows] @ hidden + hidden_bias) @ output + output_bias, targets[rows]
+        loss = _RECOVERY_WEIGHT * cross_entropy(logits[..., 0], wanted)
+        loss += cross_entropy(logits[..., 1], (wanted >= READY_AT).float())
+        loss += _WEIGHT_DECAY * (hidden.square().sum() + output.square().sum()) / _NETWORKS
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    parts = (hidden, hidden_bias[:, 0], output, output_bias[:, 0])
+    return [Network(*(part[n].tolist() for part in parts)) for n in range(_NETWORKS)]
+
+
+def ready_bar(models: list[Audited]) -> float:
+    """From the dictionaries that the audit would choose, on models that each fold's calibration has not seen."""
+    pairs = []
+    for fold in range(_FOLDS):
+        calibration = fit([model for n, model in enumerate(models) if n % _FOLDS != fold])
+        for model in models[fold::_FOLDS]:
+            best = chosen(model, calibration)
+            chances = [calibration.estimate(one)[1] for one in model.evidence[best]]
+            pairs += zip(chances, model.recovery[best], strict=True)
+    chance, recovery = np.array(pairs).T
+    bar = float(np.quantile(chance[recovery >= READY_AT], 1 - _READY_CALLED))
+    print(f"Ready above {bar:.3f}. In cross-validation, false: {np.mean(recovery[chance > bar] < READY_AT):.1%}.")
+    return bar
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--models", type=int, default=640)
+    options = parser.parse_args()
+    models = audit_models(options.work, "calibration", options.models)
+    bar = ready_bar(models)
+    stored = asdict(replace(fit(models), ready_above=bar, not_ready_below=0.5))
+    rounded = json.loads(json.dumps(stored), parse_float=lambda text: float(f"{float(text):.5g}"))
+    lines = [f"{json.dumps(name)}: {json.dumps(value, separators=(',', ':'))}" for name, value in rounded.items()]
+    STORED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""What `experiment=sae_audit` does, on simulated activations and without Ray."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from simulated_features import simulate
+
+from evaluators.sae.audit import gather
+from evaluators.sae.calibration import Calibration
+from evaluators.sae.matching import matched_cosines
+from sweeps.config import load_sweep
+from sweeps.core import Dictionary, Trainer, TrainingRun, derive_seed, digest
+from sweeps.core.activations import Features, write_split
+from sweeps.core.model import NO_MODEL
+
+SEEDS = 3
+
+
+@dataclass(frozen=True)
+class Audited:
+    """One simulated model. Each list is by candidate, then by seed."""
+
+    evidence: list[list[dict[str, float]]]
+    recovery: list[list[float]]
+
+
+def audit_trainers() -> dict[str, Trainer]:
+    return {one.name: one.setup.trainer for one in load_sweep(["experiment=sae_audit", "data.path=."]).candidates}
+
+
+def chosen(model: Audited, calibration: Calibration) -> int:
+    """The candidate with the best mean estimate."""
+    return int(np.argmax([sum(calibration.estimate(one)[0] for one in seeds) for seeds in model.evidence]))
+
+
+def audit_models(work: Path, purpose: str, count: int) -> list[Audited]:
+    """Dictionaries are kept under `work`, and are not trained again."""
+    with ProcessPoolExecutor(initializer=torch.set_num_threads, initargs=(1,)) as pool:
+        return list(pool.map(partial(_audit, work, audit_trainers(), purpose), range(count)))
+
+
+def _audit(work: Path, trainers: Mapping[str, Trainer], purpose: str, index: int) -> Audited:
+    settings = digest([{name: one.to_config(keyed_only=True) for name, one in trainers.items()}, SEEDS])
+    folder = work / settings[:12] / f"{purpose}-{index}"
+    if not (folder / "about.json").exists():
+        _train(folder, trainers, purpose, index)
+    candidates = [[Dictionary.read(folder / name / str(seed)) for seed in range(SEEDS)] for name in trainers]
+    features = Features.read(folder).rows
+    return Audited(
+        [gather(seeds, folder) for seeds in candidates],
+        [[float(matched_cosines(features, one.leading_atoms).mean()) for one in seeds] for seeds in candidates],
+    )
+
+
+def _train(folder: Path, trainers: Mapping[str, Trainer], purpose: str, index: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    model = simulate(purpose, index)
+    write_split(folder, [model.activations], len(model.activations))
+    Features(model.features).write(folder)
+    stacks = defaultdict(list)
+    for name, trainer in trainers.items():
+        for seed in range(SEEDS):
+            (checkpoint := folder / name / str(seed)).mkdir(parents=True, exist_ok=True)
+            run = TrainingRun(NO_MODEL, folder, derive_seed(purpose, index, name, seed), checkpoint, lambda _: None)
+            stacks[type(trainer), trainer.shape].append((trainer, run))
+    for (kind, _), members in stacks.items():
+        kind.train_stack(members)
+    (folder / "about.json").write_text(json.dumps(model.about))

@@ -1,0 +1,136 @@
+"""The data set of a sparse autoencoder: rows of activations, some of them held out.
+
+training.safetensors     activations, of any size: it is written in pieces and mapped into memory
+held_out.safetensors     activations, and the item of each row
+features.safetensors     the true features, where they are known
+"""
+
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import load_file, save_file
+
+from sweeps.core.errors import InputError
+from sweeps.core.hashing import digest
+
+Matrix = NDArray[np.float32]
+
+LEAST_ROWS = 200
+HELD_OUT_ITEMS = 20
+_HELD_OUT_SHARE, _MOST_HELD_OUT_ROWS = 0.1, 20_000
+_PIECE_VALUES = 1 << 22
+_TRAINING, _HELD_OUT, _FEATURES = "training.safetensors", "held_out.safetensors", "features.safetensors"
+_HEADER_BYTES = 128
+
+
+@dataclass(frozen=True)
+class Activations(ABC):
+    """What is known of a set of activations at plan time."""
+
+    digest: str
+    width: int
+    has_features: bool
+    from_language_model: bool
+    """A dictionary can then be spliced into it."""
+
+    @abstractmethod
+    def write(self, folder: Path) -> None: ...
+
+    @staticmethod
+    def require(data: object, user: str) -> "Activations":
+        """`data`, if it is a set of activations."""
+        if not isinstance(data, Activations):
+            raise InputError(f"{user} needs activations, but its data source gives {type(data).__name__}.")
+        return data
+
+
+@dataclass(frozen=True)
+class Features:
+    """The directions that the activations were made from, as unit rows."""
+
+    rows: Matrix
+
+    @property
+    def digest(self) -> str:
+        return digest(self.rows.tolist())
+
+    def write(self, folder: Path) -> None:
+        save_file({"features": np.ascontiguousarray(self.rows)}, folder / _FEATURES)
+
+    @staticmethod
+    def read(folder: Path) -> "Features":
+        return Features(load_file(folder / _FEATURES)["features"])
+
+
+def held_out_count(rows: int) -> int:
+    return min(math.ceil(_HELD_OUT_SHARE * rows), _MOST_HELD_OUT_ROWS)
+
+
+def write_split(folder: Path, pieces: Iterable[Matrix], rows: int) -> None:
+    """Hold out evenly spaced runs of rows, each an item. Neighbours may be alike, and the file may be sorted."""
+    period, run = rows // HELD_OUT_ITEMS, held_out_count(rows) // HELD_OUT_ITEMS
+    held_out: list[Matrix] = []
+
+    def training() -> Iterator[Matrix]:
+        start = 0
+        for piece in pieces:
+            item, place = np.divmod(start + np.arange(len(piece)), period)
+            held = (place < run) & (item < HELD_OUT_ITEMS)
+            held_out.append(piece[held])
+            start += len(piece)
+            yield piece[~held]
+
+    write_training(folder, training())
+    write_held_out(folder, np.split(np.concatenate(held_out), HELD_OUT_ITEMS))
+
+
+def write_training(folder: Path, pieces: Iterable[Matrix]) -> None:
+    """One piece is in memory at a time. The safetensors library can only write what is there at once."""
+    rows = width = 0
+    with (folder / _TRAINING).open("wb") as file:
+        file.seek(_HEADER_BYTES)
+        for piece in pieces:
+            file.write(piece.astype("<f4", copy=False).tobytes())
+            rows, width = rows + len(piece), piece.shape[1]
+        header = {"activations": {"dtype": "F32", "shape": [rows, width], "data_offsets": [0, 4 * rows * width]}}
+        file.seek(0)
+        file.write((_HEADER_BYTES - 8).to_bytes(8, "little") + json.dumps(header).encode().ljust(_HEADER_BYTES - 8))
+
+
+def write_held_out(folder: Path, items: list[Matrix]) -> None:
+    sizes = np.array([len(item) for item in items])
+    save_file({"activations": np.concatenate(items), "sizes": sizes}, folder / _HELD_OUT)
+
+
+def read_training(folder: Path) -> Matrix:
+    """Mapped, not read."""
+    with (folder / _TRAINING).open("rb") as file:
+        shape = json.loads(file.read(_HEADER_BYTES)[8:])["activations"]["shape"]
+    return np.memmap(folder / _TRAINING, np.float32, "r", _HEADER_BYTES, tuple(shape))
+
+
+def read_held_out(folder: Path) -> list[Matrix]:
+    """The rows of each item."""
+    stored = load_file(folder / _HELD_OUT)
+    return np.split(stored["activations"], stored["sizes"].cumsum()[:-1])
+
+
+def piece_slices(rows: int, width: int) -> Iterator[slice]:
+    """Runs of rows that take little memory."""
+    size = max(_PIECE_VALUES // width, 1)
+    return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
+
+
+def noise_floor(rows: NDArray[np.floating]) -> float:
+    """The 5th percentile of the centred rows' norms, over their root mean square.
+
+    Where features are sparse, many rows have none of them, and what is left of those rows is noise.
+    """
+    norms = np.linalg.norm(rows - rows.mean(0, np.float64), axis=1)
+    return float(np.quantile(norms, 0.05) / np.sqrt(np.mean(norms**2)))

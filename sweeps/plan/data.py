@@ -1,0 +1,38 @@
+"""The units that put data sets in the store."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sweeps.core import ComputedSource, DataSet, InputError, Source, digest
+from sweeps.plan.draft import Draft
+from sweeps.plan.jobs import Compute
+from sweeps.store import Slot
+from sweeps.store.layout import DATA
+
+
+@dataclass(frozen=True)
+class Unread:
+    """Stands for a data set that cannot be downloaded."""
+
+    digest: str
+
+    def write(self, folder: Path) -> None:
+        raise InputError("a plan with guesses in it cannot be run.")
+
+
+def load(draft: Draft, source: Source) -> DataSet:
+    return draft.once(source, source.load, lambda: Unread(digest(source.to_config())))
+
+
+def store(draft: Draft, source: Source, data: DataSet, place: Slot) -> str:
+    """The key of the unit that holds what a source gives. `data` is what it loaded."""
+    if not isinstance(source, ComputedSource):
+        return draft.prepare(place, "data", data, DATA)
+    loaded = draft.prepare(replace(place, purpose=place.purpose or "loading the data"), "data", data, DATA)
+    settings = draft.graph.keyed(data=source)
+    return draft.add(replace(place, kind="prepare"), settings, {"loaded": loaded}, lambda _: Compute(source))
+
+
+def store_truth(draft: Draft, source: Source, place: Slot) -> str | None:
+    truth = draft.once(f"truth {digest(source.to_config())}", source.truth)
+    return draft.prepare(replace(place, purpose="the truth"), "truth", truth, DATA) if truth else None

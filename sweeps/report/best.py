@@ -1,0 +1,61 @@
+"""The best candidate by the sweep's objective, and what measures found about its checkpoints."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sweeps.core.errors import some
+from sweeps.report.results import Results
+from sweeps.stats import Estimate
+from sweeps.stats.comparisons import best_of
+from sweeps.stats.panel import resolve_metric
+from sweeps.store import CandidateRecord, RunRecord
+from sweeps.store.layout import FINDINGS
+
+
+@dataclass(frozen=True)
+class Best:
+    candidate: CandidateRecord
+    estimate: Estimate
+    rivals: list[str]
+    """Those that cannot be told from it."""
+
+    def __str__(self) -> str:
+        doubt = f", but cannot be told from {some(self.rivals)}" if self.rivals else ""
+        return f"{self.candidate.name} has the best mean {self.estimate.of}{doubt}."
+
+
+def objective_of(record: RunRecord) -> tuple[str | None, str]:
+    """Its suite and name."""
+    metrics = [(None, name) for name in record.composites] + [(one.suite, one.metric.name) for one in record.metrics]
+    return resolve_metric(record.objective, metrics, "objective") if record.objective else metrics[0]
+
+
+def best_candidate(record: RunRecord, estimates: Sequence[Estimate]) -> Best | None:
+    """Of those that have a checkpoint of their own."""
+    exportable = {candidate.name: candidate for candidate in record.candidates if candidate.origin != "base"}
+    objective = objective_of(record)
+    scored = [
+        one
+        for one in estimates
+        if (one.of.suite, one.of.metric.name) == objective and not one.of.slice
+        if one.candidate in exportable and one.mean is not None
+    ]
+    if not scored:
+        return None
+    best = best_of(scored)
+    rivals = [one.candidate for one in scored if one.of == best.of and one.near_best and one is not best]
+    return Best(exportable[best.candidate], best, rivals)
+
+
+def findings_of(results: Results, candidate: str, seed: int) -> dict[str, dict[str, Any]]:
+    """By the name of the measure."""
+    found = {}
+    for slot in results.record.slots:
+        manifest = results.manifests.get(slot.key) if slot.candidate == candidate else None
+        if manifest and FINDINGS in manifest.files and slot.seed in (seed, None):
+            by_checkpoint = json.loads(results.done[slot.key].read(results.run.folder, manifest, FINDINGS))
+            if own := by_checkpoint.get(str(seed if slot.seed is None else 0)):
+                found[str(slot.suite)] = own
+    return found

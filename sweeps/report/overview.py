@@ -1,0 +1,57 @@
+"""Every mean of a large sweep side by side: the ablation table at a glance."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from sweeps.report.document import Table
+from sweeps.stats import Estimate, Measurand
+
+_WIDTH = 110
+_CAPTION = "± is the longer side of the 95% interval."
+
+
+def overview_tables(estimates: Sequence[Estimate], candidates: Sequence[str]) -> Iterator[Table]:
+    """A row for each candidate and step. Metrics go on in another table where one would get too wide."""
+    cells = {((one.candidate, one.of.step), replace(one.of, step=None)): one for one in estimates if not one.of.slice}
+    rows = sorted(dict.fromkeys(row for row, _ in cells), key=lambda row: candidates.index(row[0]))
+    measurands = list(dict.fromkeys(of for _, of in cells))
+    names = [
+        ("candidate", [name for name, _ in rows]),
+        ("step", ["" if step is None else str(step) for _, step in rows]),
+    ]
+    tables = [list(names)]
+    for of in measurands:
+        column = _heading(of, measurands), [_cell(cells.get((row, of))) for row in rows]
+        if len(tables[-1]) > len(names) and sum(map(_width, [*tables[-1], column])) > _WIDTH:
+            tables.append(list(names))
+        tables[-1].append(column)
+    for place, columns in enumerate(tables):
+        title = "All metrics" + ", continued" * bool(place)
+        yield Table.of(title, columns, {"candidate"}, _CAPTION * (columns is tables[-1]))
+
+
+def _heading(of: Measurand, all_of: Sequence[Measurand]) -> str:
+    """The metric's name, and whatever tells it from others of that name."""
+    namesakes = [one for one in all_of if one.metric.name == of.metric.name]
+    parts = [
+        f"{word} {value}"
+        for word, name in (("on", "suite"), ("in", "context"), ("by", "judge"))
+        if (value := getattr(of, name)) and len({getattr(one, name) for one in namesakes}) > 1
+    ]
+    return " ".join([of.metric.name, *parts])
+
+
+def _cell(one: Estimate | None) -> str:
+    if one is None:
+        return ""
+    mean = one.of.metric.show(one.mean)
+    if one.mean is None or one.low is None or one.high is None:
+        return mean
+    reach = max(one.mean - one.low, one.high - one.mean)
+    decimals = len(mean.partition(".")[2])
+    plain = mean.lstrip("-").replace(".", "").isdecimal()
+    return f"{mean} ±{f'{reach:.{decimals}f}' if plain else one.of.metric.show(reach).rstrip('%')}"
+
+
+def _width(column: tuple[str, list[str]]) -> int:
+    return max(map(len, [column[0], *column[1]])) + 2

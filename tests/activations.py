@@ -1,0 +1,69 @@
+"""Activations with known features, and dictionaries trained on them."""
+
+import numpy as np
+import torch
+
+from sweeps.core import Checkpoint, Dictionary, Measurement, TrainingRun, UnitError
+from sweeps.core.activations import Features, write_split
+from sweeps.core.model import NO_MODEL
+from sweeps.plan.jobs import Context
+from trainers.sae import BatchTopKSae, JumpReluSae, MatryoshkaSae, ReluSae, TopKSae
+
+QUICK = {"steps": 300, "batch_size": 128, "lr": 2e-2, "revive_every": 50}
+ARCHITECTURES = {
+    ReluSae: ({"l1": 0.3}, {"l1": 0.05}),
+    JumpReluSae: ({"l0": 0.05}, {"l0": 0.01, "bandwidth": 0.5}),
+    TopKSae: ({"k": 2}, {"k": 3}),
+    BatchTopKSae: ({"k": 1}, {"k": 3}),
+    MatryoshkaSae: ({"k": 1}, {"k": 3}),
+}
+"""For each, settings that suit `sparse_rows`, and others."""
+
+
+def sparse_rows(width=6, rows=4000, noise=0.0, seed=0, frequency=0.08):
+    """Returns the rows and their features, which are antipodal pairs."""
+    random = np.random.default_rng(seed)
+    axes = np.linalg.qr(random.standard_normal((width, width)))[0]
+    features = np.concatenate([axes, -axes]).astype(np.float32)
+    strengths = (random.random((rows, 2 * width)) < frequency) * random.random((rows, 2 * width))
+    return (strengths @ features + noise * random.standard_normal((rows, width))).astype(np.float32), features
+
+
+def store(folder, rows, features=None):
+    folder.mkdir(parents=True)
+    write_split(folder, [rows], len(rows))
+    if features is not None:
+        Features(features).write(folder)
+    return folder
+
+
+def train_stack(trainers, data, folder, seeds=None):
+    """Each member's dictionary, or its error."""
+    members = []
+    for place, trainer in enumerate(trainers):
+        (checkpoint := folder / str(place) / "checkpoint").mkdir(parents=True)
+        log = Context({}, checkpoint.parent, None, lambda _: None).log
+        members.append((trainer, TrainingRun(NO_MODEL, data, seeds[place] if seeds else 0, checkpoint, log)))
+    outcomes = type(trainers[0]).train_stack(members)
+    return [
+        outcome if isinstance(outcome, UnitError) else Dictionary.read(run.checkpoint)
+        for outcome, (_, run) in zip(outcomes, members, strict=True)
+    ]
+
+
+def measurement(dictionaries, data, folder, model=NO_MODEL):
+    for place, dictionary in enumerate(dictionaries):
+        (folder / str(place)).mkdir(parents=True)
+        dictionary.write(folder / str(place))
+    return Measurement([Checkpoint(model, folder=folder / str(n)) for n in range(len(dictionaries))], data, data)
+
+
+def of_atoms(atoms, bias=0.0):
+    """A ReLU dictionary whose encoder is its atoms."""
+    atoms = np.asarray(atoms, np.float32)
+    biases = {"b_enc": np.full(len(atoms), bias, np.float32), "b_dec": np.zeros(atoms.shape[1], np.float32)}
+    return Dictionary({"W_enc": atoms.T, "W_dec": atoms, **biases})
+
+
+def codes_of(dictionary, rows):
+    return dictionary.encode(torch.from_numpy(rows)).numpy()

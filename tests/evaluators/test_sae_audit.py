@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+
+from evaluators.sae.audit import Audit
+from evaluators.sae.calibration import stored
+from evaluators.sae.cumulants import Cumulants
+from evaluators.sae.evidence import evidence_of
+from evaluators.sae.matching import matched_cosines
+from sweeps.config import load_sweep
+from sweeps.core import Dictionary
+from tests.activations import measurement, of_atoms, sparse_rows, store, train_stack
+
+TRAINERS = {one.name: one.setup.trainer for one in load_sweep(["experiment=sae_audit", "data.path=."]).candidates}
+
+
+def audited(rows, trainer, folder, seeds=3):
+    data = store(folder / "data", rows)
+    dictionaries = train_stack([trainer] * seeds, data, folder / "trained", range(seeds))
+    Audit().measure(run := measurement(dictionaries, data, folder / "measured"))
+    return dictionaries[0], run.findings[0]
+
+
+def test_the_calibration_is_for_the_candidates_of_the_experiment():
+    assert stored().trainers == [one.to_config(keyed_only=True) for one in TRAINERS.values()]
+
+
+@pytest.mark.parametrize(("frequency", "noise", "ready"), [(0.06, 0.0, True), (0.4, 0.5, False)])
+def test_the_call_agrees_with_the_truth_that_it_never_saw(frequency, noise, ready, tmp_path):
+    rows, features = sparse_rows(width=11, rows=8000, noise=noise, frequency=frequency)
+    dictionary, found = audited(rows, TRAINERS["relu_mid"], tmp_path)
+    recovery = matched_cosines(features, dictionary.atoms).mean()
+    assert found["audit_ready"] is ready is bool(recovery >= 0.9)
+    assert found["estimated_recovery"] == pytest.approx(recovery, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "changes", "seeds", "reason"),
+    [
+        ({"width": 4}, {}, 3, "width is 4"),
+        ({"width": 8, "rows": 600}, {}, 3, "rows is 540"),
+        ({"width": 8}, {"steps": 50}, 3, "these trainer settings"),
+        ({"width": 40}, {"steps": 5}, 1, "3 seeds"),
+    ],
+)
+def test_outside_the_calibrated_range_the_call_is_unknown(shape, changes, seeds, reason, tmp_path):
+    _, found = audited(sparse_rows(**shape)[0], TRAINERS["relu_mid"].model_copy(update=changes), tmp_path, seeds)
+    assert (found["audit_ready"], found["calibrated"]) == (None, False)
+    assert reason in found["summary"]
+
+
+def test_evidence_does_not_depend_on_the_units_of_the_rows():
+    rows, features = sparse_rows(noise=0.05)
+    plain = of_atoms(features, bias=-0.1)
+    moved = Dictionary(plain.weights | {"b_enc": 1024 * plain.weights["b_enc"], "b_dec": np.full(6, 8, np.float32)})
+    assert evidence_of([moved], 1024 * rows + 8)[0] == pytest.approx(evidence_of([plain], rows)[0], rel=1e-3, abs=1e-4)
+
+
+def test_cumulants_show_the_share_of_features_that_a_dictionary_lacks_through_noise():
+    rows, features = sparse_rows(width=8, rows=40_000, noise=0.1)
+    cumulants, features = Cumulants(rows.astype(np.float64)), features.astype(np.float64)
+    whole, lacking = (cumulants.evidence(atoms)["cumulant_4_unfitted_share"] for atoms in (features, features[:6]))
+    assert (whole, lacking) == pytest.approx((0, 0.25), abs=0.04)

@@ -1,0 +1,95 @@
+import json
+
+import numpy as np
+import pytest
+
+from evaluators.sae.matching import matched_cosines
+from sweeps import flow
+from sweeps.core import InputError
+from sweeps.observer import Observer
+from sweeps.runner.stacks import into_stacks
+from sweeps.runner.work import Task
+from tests.activations import sparse_rows
+
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HOME": "no such folder"}
+
+
+def plan(*overrides):
+    return flow.plan(["experiment=sae_grid", "out=out", *overrides], Observer())
+
+
+def training_tasks(outlook):
+    return [Task(unit, {}, outlook.plan.graph.jobs[unit.key], {}) for unit in outlook.todo if unit.kind == "train"]
+
+
+def test_only_runs_of_one_shape_on_the_same_data_share_a_stack(project):
+    tasks = training_tasks(plan("data.regime=A,B", "trainer.lr=1e-3,1e-2", "trainer.l1=0.1,0.3"))
+    stacks = into_stacks(tasks, 2, 1e12, 100)
+    assert [len(stack) for stack in stacks] == [12] * 4
+    assert sorted(task.unit.key for stack in stacks for task in stack) == sorted(task.unit.key for task in tasks)
+    assert all(len({(t.job.trainer.expansion, t.unit.inputs["data"]) for t in stack}) == 1 for stack in stacks)
+
+
+@pytest.mark.parametrize(
+    ("workers", "room", "most", "sizes"),
+    [(1, 99, 99, [12]), (3, 99, 99, [4, 4, 4]), (1, 5.5, 99, [4, 4, 4]), (1, 99, 8, [6, 6]), (1, 0.5, 99, [1] * 12)],
+)
+def test_stacks_are_spread_over_workers_and_sized_to_memory(workers, room, most, sizes, project):
+    tasks = training_tasks(plan("data.regime=A", "trainer.expansion=2"))
+    assert [len(stack) for stack in into_stacks(tasks, workers, room * tasks[0].job.memory_bytes, most)] == sizes
+
+
+def test_a_sweep_of_dictionaries_has_no_base_and_chooses_no_model_or_engine(project):
+    record = plan().plan.record
+    assert (len(record.candidates), record.choices) == (32, {})
+    assert {(one.origin, one.baseline) for one in record.candidates} == {("trained", None)}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["trainer.expansion=1e9"], r"needs about [\d,.]+ GiB of memory.*fewer atoms"),
+        (["trainer=sae_topk", "grid=null", "trainer.k=49"], "only 48 atoms"),
+        (["+suite@suites.harmful=harmful"], "tunes no model"),
+        (["data.regime=C", "data.features=10"], "8 triples need more"),
+        (["trainer=lora", "grid=null"], "measures.features has nothing to measure on"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_plan_time(overrides, message, project):
+    with pytest.raises(InputError, match=message):
+        plan(*overrides)
+
+
+@pytest.mark.slow
+def test_a_grid_trains_in_stacks_and_a_member_that_diverges_fails_alone(project):
+    arguments = ["experiment=sae_grid", "out=out", "data.regime=B", "trainer.expansion=2", "trainer.l1=0.03"]
+    done = project.sweeps("run", *arguments, "trainer.lr=3e-3,1e30", "--format", "json", **OFFLINE)
+    assert done.returncode == 1, done.stderr
+    report = json.loads(done.stdout)
+    found = {one["metric"]: one for one in report["estimates"]}
+    assert {one["candidate"] for one in report["estimates"]} == {"lr=3e-3"}
+    assert found["explained_variance"]["low"] > 0.99 and found["recovery"]["high"] < 0.8
+    assert all(one["seeds"] == 3 and one["low"] <= one["mean"] <= one["high"] for one in found.values())
+    assert all("the loss became" in gap for gap in report["gaps"])
+    trained = [one for one in project.results().manifests.values() if one.kind == "train"]
+    assert len(trained) == 3
+    assert [unit.kind for unit in plan(*arguments[2:], "repeats.seeds=4").todo] == ["train"] + ["measure"] * 3
+
+
+@pytest.mark.slow
+def test_an_audit_chooses_blind_and_exports_its_call(project):
+    rows, features = sparse_rows(width=12, rows=10_000, noise=0.05)
+    (folder := project.folder / "model").mkdir()
+    np.save(folder / "activations.npy", 300 * rows + 50)
+    arguments = ["experiment=sae_audit", "data.path=model", "out=out"]
+    done = project.sweeps("run", *arguments, **OFFLINE)
+    assert done.returncode == 0, done.stderr
+    assert "audit: ready" in done.stdout
+    assert project.sweeps("export", "out", "best", "chosen").returncode == 0
+    atoms, audit = np.load(project.folder / "chosen/dictionary.npy"), (project.folder / "chosen/audit.json").read_text()
+    np.testing.assert_allclose(np.linalg.norm(atoms, axis=1), np.ones(48), rtol=1e-5)
+    assert matched_cosines(features, atoms).mean() > 0.98
+    assert json.loads(audit)["audit_ready"] is True
+
+    np.save(folder / "features.npy", features)
+    assert {unit.kind for unit in flow.plan(arguments, Observer()).todo} == {"prepare", "measure"}

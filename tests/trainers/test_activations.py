@@ -1,0 +1,179 @@
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from sweeps.core import InputError
+from sweeps.core.activations import Features, noise_floor, read_held_out, read_training
+from sweeps.core.sites import Site, read_texts
+from sweeps.core.weights import load_network
+from tests.activations import sparse_rows
+from trainers.activations.files import ActivationFiles
+from trainers.activations.layer import LayerActivations
+from trainers.activations.superposition import Firing
+from trainers.activations.toy import ToyActivations
+
+ROWS, FEATURES = sparse_rows(rows=1000, noise=0.1)
+TEXTS = [f"Text {n} says <|end|> {'so ' * (n % 7)}much." for n in range(40)]
+
+
+def computed(source, folder):
+    (folder / "loaded").mkdir(parents=True)
+    source.load().write(folder / "loaded")
+    source.compute(folder / "loaded", folder, lambda _: None)
+    return folder
+
+
+def all_rows(folder):
+    return np.concatenate([*read_held_out(folder), read_training(folder)])
+
+
+def in_order(rows):
+    return rows[np.lexsort(rows.round(3).T)]
+
+
+def test_each_way_to_save_the_same_numbers_gives_the_same_data(tmp_path):
+    rows = torch.from_numpy(ROWS).bfloat16()
+    plain = rows.float().numpy()
+    for name, array in {"activations": plain, "wide": plain.astype(">f8"), "columns": np.asfortranarray(plain)}.items():
+        np.save(tmp_path / name, array)
+    save_file({"anything": rows}, tmp_path / "lone.safetensors")
+    save_file({"activations": rows, "tokens": torch.zeros(3)}, tmp_path / "two.safetensors")
+    loaded = [ActivationFiles(path=str(path)).load() for path in [tmp_path, *tmp_path.iterdir()]]
+    assert len({one.digest for one in loaded}) == 1
+    loaded[0].write(tmp_path)
+    assert [len(item) for item in read_held_out(tmp_path)] == [5] * 20
+    np.testing.assert_array_equal(in_order(all_rows(tmp_path)), in_order(plain))
+
+
+def test_features_are_kept_from_the_trainer_and_made_unit(tmp_path):
+    np.save(tmp_path / "activations", ROWS)
+    source = ActivationFiles(path=str(tmp_path))
+    blind = source.load()
+    assert (blind.has_features, source.truth()) == (False, None)
+    np.save(tmp_path / "features", 3 * FEATURES)
+    assert (source.load().has_features, source.load().digest) == (True, blind.digest)
+    np.testing.assert_allclose(source.truth().rows, FEATURES, atol=1e-6)
+
+
+def altered(value):
+    rows = ROWS.astype(np.float64)
+    rows[17, 2] = value
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("activations", "features", "message"),
+    [
+        (altered(np.nan), None, r"\[17, 2\] is NaN"),
+        (altered(-np.inf), None, "is infinite"),
+        (altered(1e300), None, "too large for float32"),
+        (np.ones((500, 4)) * [1, 2, 3, 4], None, "are constant"),
+        (ROWS[:, 0], None, r"shape \(1000,\)"),
+        (ROWS.reshape(10, 100, 6), None, "Flatten"),
+        (ROWS[:0], None, "not empty"),
+        (ROWS.T, None, "transposed"),
+        (ROWS[:50], None, "at least 200"),
+        (ROWS.astype(complex), None, "not real numbers"),
+        (np.array([{"a": 1}] * 300), None, "pickled"),
+        (pickle.dumps(ROWS), None, "is a pickle"),
+        (b"", None, "is empty"),
+        (b"1,2,3\n4,5,6\n", None, "neither"),
+        (b"\x93NUMPY\x01\x00\x10\x00{'descr': ", None, "damaged"),
+        (ROWS, FEATURES[:, :5], "have width 5, and the activations 6"),
+        (ROWS, FEATURES * (np.arange(12) != 3)[:, None], "index 3 is all zeros"),
+        (None, None, "has no activations.npy"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_files_are_refused_with_the_cause(activations, features, message, tmp_path):
+    for name, content in (("activations.npy", activations), ("features.npy", features)):
+        if isinstance(content, bytes):
+            (tmp_path / name).write_bytes(content)
+        elif content is not None:
+            np.save(tmp_path / name, content)
+    source = ActivationFiles(path=str(tmp_path))
+    with pytest.raises(InputError, match=message):
+        (source.load(), source.truth())
+
+
+def test_a_file_that_is_cut_short_or_changes_is_not_used(tmp_path):
+    np.save(path := tmp_path / "a.npy", ROWS)
+    loaded = ActivationFiles(path=str(path)).load()
+    np.save(path, -ROWS)
+    with pytest.raises(InputError, match="changed after"):
+        loaded.write(tmp_path)
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(InputError, match="truncated"):
+        ActivationFiles(path=str(path)).load()
+
+
+def test_triples_fire_together_as_often_as_asked_and_each_feature_keeps_its_frequency():
+    fires = Firing(7, 0.07, groups=2, together=0.82).draw(np.random.default_rng(0), 200_000) > 0
+    np.testing.assert_allclose(fires.mean(0), 0.07, atol=0.003)
+    np.testing.assert_allclose(fires[fires[:, 0]].mean(0)[[1, 2, 3, 6]], [0.833, 0.833, 0.07, 0.07], atol=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("regime", "features", "paired"), [("A", 24, 24), ("B", 32, 0), ("C", 24, 24), ("D", 22, 20)])
+def test_the_toy_networks_have_the_study_s_structure(regime, features, paired, tmp_path):
+    folder = computed(ToyActivations(regime=regime), tmp_path)
+    found, rows = Features.read(folder).rows, all_rows(folder)
+    assert (rows.shape, len(found)) == ((20_000, 12), features)
+    assert ((found @ found.T).min(1) < -0.98).sum() == paired
+    floor = np.quantile(np.linalg.norm(rows - rows.mean(0), axis=1), 0.05)
+    assert floor == pytest.approx(0.5 * (regime == "D"), abs=0.02)
+    assert (noise_floor(rows) > 0.2) == (regime == "D")
+
+
+@pytest.mark.parametrize("wears", [False, True])
+def test_a_harvest_holds_each_ordinary_token_s_hidden_state_and_no_other(wears, tiny, tiny_adapter, write, tmp_path):
+    adapter, texts = tiny_adapter if wears else None, {"path": write("a.jsonl", [{"text": one} for one in TEXTS * 2])}
+    source = LayerActivations(model=tiny, adapter=adapter and str(adapter.folder), layer=0, texts=texts)
+    folder, network = computed(source, tmp_path / "data"), load_network(tiny, adapter)
+    expected = [
+        network(torch.tensor([tokens]), output_hidden_states=True).hidden_states[1][0, 1:].detach().numpy()
+        for tokens in source.load().texts.tokens
+    ]
+    assert sum(map(len, expected)) == sum(map(len, TEXTS))  # one token for each byte, the spelled-out end token's too
+    held_out = len(read_texts(folder))
+    assert 0 < held_out < 6
+    np.testing.assert_allclose(np.concatenate(read_held_out(folder)), np.concatenate(expected[:held_out]), atol=1e-4)
+    np.testing.assert_allclose(read_training(folder), np.concatenate(sorted(expected[held_out:], key=len)), atol=1e-4)
+
+
+def test_a_chat_is_harvested_without_its_special_tokens_at_any_module(tiny, write, tmp_path):
+    texts = {"path": write("a.jsonl", [{"prompt": one, "response": "No."} for one in TEXTS]), "chat": True}
+    source = LayerActivations(model=tiny, layer="model.layers.1.mlp.up_proj", texts=texts)
+    assert source.load().width == 128
+    rows = all_rows(folder := computed(source, tmp_path / "data"))
+    assert rows.shape == (sum(len(f"user\n{one}\nassistant\n<think></think>No.") for one in TEXTS), 128)
+    assert Site.read(folder).for_sae_lens()["hook_name"] == "model.layers.1.mlp.up_proj"
+
+
+def test_a_harvest_s_memory_does_not_grow_with_its_size(tiny, write, tmp_path, monkeypatch):
+    monkeypatch.setattr("sweeps.core.activations._MOST_HELD_OUT_ROWS", 200)
+    path = write("a.jsonl", [{"text": f"{n} " + "word " * 20} for n in range(400)])
+    source = LayerActivations(model=tiny, layer="model.layers.0.mlp.up_proj", texts={"path": path})
+    (tmp_path / "loaded").mkdir()
+    source.load().write(tmp_path / "loaded")
+    load_network(tiny)
+    numpy, alive = torch.Tensor.numpy, []
+    # tracemalloc does not see torch's memory, so the rows are handed over as numpy's own.
+    monkeypatch.setattr(torch.Tensor, "numpy", lambda tensor: numpy(tensor).copy())
+    tracemalloc.start()
+    source.compute(tmp_path / "loaded", tmp_path, lambda _: alive.append(tracemalloc.get_traced_memory()[0]))
+    tracemalloc.stop()
+    assert max(alive) - alive[0] < read_training(tmp_path).nbytes / 10
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [(2, "has the layers 0 to 1"), ("model.layers.0.mpl", "model.layers.0.mlp"), ("model.layers", "one row")],
+)
+def test_a_layer_that_gives_no_activations_is_refused(layer, message, tiny, write):
+    with pytest.raises(InputError, match=message):
+        LayerActivations(model=tiny, layer=layer, texts={"path": write("a.csv", "text\n" + "\n".join(TEXTS))}).load()

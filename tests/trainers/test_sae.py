@@ -1,0 +1,174 @@
+import json
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+from evaluators.sae.matching import matched_cosines
+from sweeps.core import UnitError
+from tests.activations import ARCHITECTURES, QUICK, codes_of, sparse_rows, store, train_stack
+from trainers.sae import BatchTopKSae, JumpReluSae, MatryoshkaSae, ReluSae, TopKSae
+from trainers.sae.repairs import refit
+from trainers.sae.stack import Stack
+
+ROWS, FEATURES = sparse_rows()
+BRIEF = QUICK | {"steps": 80, "revive_every": 20}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return store(tmp_path_factory.mktemp("sae") / "data", ROWS)
+
+
+def recovery(dictionary, features=FEATURES):
+    return matched_cosines(features, dictionary.atoms).mean()
+
+
+class Step(torch.autograd.Function):
+    """H(inputs - thresholds), with the rectangle kernel's pseudo-derivative of Rajamanoharan et al., equation 12."""
+
+    @staticmethod
+    def forward(context, inputs, thresholds, window):
+        context.kernel = ((inputs - thresholds).abs() < window / 2) / window
+        return (inputs > thresholds).double()
+
+    @staticmethod
+    def backward(context, gradient):
+        return None, -(gradient * context.kernel).sum(0, True), None
+
+
+def plain_loss(trainer, rows, atoms, decoder_bias, encoder, encoder_bias, log_thresholds=None):
+    inputs, penalty = rows @ encoder + encoder_bias, 0
+    if isinstance(trainer, ReluSae):
+        codes = inputs.relu()
+        penalty = trainer.l1 * codes.sum(1).mean()
+    elif isinstance(trainer, JumpReluSae):
+        thresholds = log_thresholds.exp()
+        fires = Step.apply(inputs, thresholds, trainer.bandwidth / rows.shape[1] ** 0.5)
+        codes = inputs * fires.detach() + thresholds.detach() * (fires - fires.detach())
+        penalty = trainer.l0 * fires.sum(1).mean()
+    elif isinstance(trainer, BatchTopKSae):
+        codes = inputs.relu() * (inputs >= inputs.flatten().sort().values[-trainer.k * len(rows)])
+    else:
+        codes = inputs.relu() * (inputs >= inputs.sort().values[:, -trainer.k, None])
+    ends = [6, 12, 24] if isinstance(trainer, MatryoshkaSae) else [24]
+    errors = [(codes[:, :end] @ atoms[:, :end].T + decoder_bias - rows).square().sum(1).mean() for end in ends]
+    return sum(errors) / len(ends) + penalty
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_written_out_steps_equal_those_of_autograd_and_torch_s_adam(kind):
+    torch.manual_seed(0)
+    trainers = [kind(**own, lr=lr) for own, lr in zip(ARCHITECTURES[kind], (1e-2, 3e-3), strict=True)]
+    stack = Stack(torch.randn(2, 6, 24), kind.sparsity(trainers, 6, "cpu"), trainers[0].prefixes(24))
+    plain = [[one[n].double().requires_grad_() for one in stack.parameters] for n in range(2)]
+    optimizers = [torch.optim.Adam(own, trainer.lr) for own, trainer in zip(plain, trainers, strict=True)]
+    rates = torch.tensor([one.lr for one in trainers]).view(2, 1, 1)
+    for _ in range(4):
+        rows = torch.randn(2, 64, 6) / 2
+        last = stack.forward(rows)
+        losses = stack.losses(last)
+        stack.descend(stack.gradients(rows, last), 64, rates, rates)
+        for n, (own, optimizer) in enumerate(zip(plain, optimizers, strict=True)):
+            optimizer.zero_grad()
+            (loss := plain_loss(trainers[n], rows[n].double(), *own)).backward()
+            with torch.no_grad():
+                own[0].grad -= own[0] * (own[0].grad * own[0]).sum(0)
+                optimizer.step()
+                own[0] /= own[0].norm(dim=0)
+            assert losses[n].item() == pytest.approx(loss.item(), rel=1e-4)
+            for ours, theirs in zip(stack.parameters, own, strict=True):
+                torch.testing.assert_close(ours[n], theirs.detach().float(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_every_architecture_finds_the_features_with_unit_atoms(kind, data, tmp_path):
+    trainer = pickle.loads(pickle.dumps(kind(**ARCHITECTURES[kind][0], **QUICK)))
+    [dictionary] = train_stack([trainer], data, tmp_path)
+    assert recovery(dictionary) > 0.95
+    np.testing.assert_allclose(np.linalg.norm(dictionary.atoms, axis=1), 1, rtol=1e-5)
+    codes = codes_of(dictionary, ROWS)
+    assert np.mean((dictionary.decode(torch.from_numpy(codes)).numpy() - ROWS) ** 2) < 0.2 * ROWS.var()
+    if isinstance(trainer, BatchTopKSae):
+        assert (codes > 0).sum(1).mean() == pytest.approx(trainer.k, rel=0.15)
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_a_member_is_the_same_alone_and_beside_others_even_one_that_diverges(kind, data, tmp_path):
+    own, other = ARCHITECTURES[kind]
+    member = kind(**own, **BRIEF, refit="always")
+    neighbours = [kind(**other, **BRIEF | {"lr": 1e-3}, scale_inputs=False), kind(**own, **BRIEF | {"lr": 1e30})]
+    [alone] = train_stack([member], data, tmp_path / "alone", [7])
+    slow, broken, beside, reseeded = train_stack([*neighbours, member, member], data, tmp_path / "all", [1, 7, 7, 8])
+    for name, values in alone.weights.items():
+        np.testing.assert_allclose(beside.weights[name], values, atol=1e-4)
+    assert isinstance(broken, UnitError)
+    assert "the loss became" in str(broken)
+    assert not np.allclose(reseeded.atoms, alone.atoms, atol=0.1)
+    assert recovery(slow) < recovery(alone)
+
+
+@pytest.mark.parametrize("factor", [2.0**-70, 2.0**70])
+def test_one_setting_serves_activations_of_any_magnitude(factor, data, tmp_path):
+    trainer = ReluSae(l1=0.3, **BRIEF)
+    [plain] = train_stack([trainer], data, tmp_path / "plain")
+    [scaled] = train_stack([trainer], store(tmp_path / "data", ROWS * factor), tmp_path / "scaled")
+    np.testing.assert_allclose(scaled.atoms, plain.atoms, atol=1e-4)
+    np.testing.assert_allclose(codes_of(scaled, ROWS * factor) / factor, codes_of(plain, ROWS), atol=1e-4)
+
+
+def test_rows_that_are_too_many_to_hold_give_the_same_dictionary(tmp_path, monkeypatch):
+    doubled = store(tmp_path / "data", np.repeat(ROWS + 3, 2, axis=0))  # so every second row has the same moments
+    [held] = train_stack([ReluSae(**BRIEF)], doubled, tmp_path / "held")
+    monkeypatch.setattr("trainers.sae.batches._SAMPLE_VALUES", ROWS.size)
+    [mapped] = train_stack([ReluSae(**BRIEF)], doubled, tmp_path / "mapped")
+    np.testing.assert_allclose(mapped.atoms, held.atoms, atol=1e-3)
+
+
+def test_revival_brings_dead_latents_back(tmp_path):
+    random = np.random.default_rng(0)
+    strengths = (random.random((8000, 200)) < 1 / np.arange(10, 210)) * random.random((8000, 200))
+    rows = (strengths @ random.standard_normal((200, 32))).astype(np.float32)
+    trainers = [ReluSae(l1=0.5, steps=400, batch_size=128, lr=3e-2, revive_every=every) for every in (25, None)]
+    revived, left = train_stack(trainers, store(tmp_path / "data", rows), tmp_path)
+    assert (codes_of(revived, rows).max(0) == 0).sum() < (codes_of(left, rows).max(0) == 0).sum() - 5
+    logs = [json.loads((tmp_path / n / "log.jsonl").read_text().splitlines()[-1]) for n in "01"]
+    assert logs[0]["revived"] > 0 == logs[1]["revived"]
+
+
+def test_the_refit_takes_the_mean_of_the_top_rows_with_signs_folded():
+    rows = torch.tensor([[4.0, 1], [-6, -3], [1, 9], [0.5, -9]])
+    atoms = torch.tensor([[1.0], [0]])
+    refit(atoms, rows, share=0.5)
+    torch.testing.assert_close(atoms[:, 0], torch.tensor([10.0, 4]) / 116**0.5)
+
+
+@pytest.mark.parametrize(("noise", "like"), [(0.0, 0), (0.15, 1)])
+def test_a_gated_refit_goes_by_the_noise_floor(noise, like, tmp_path):
+    rows, _ = sparse_rows(noise=noise)
+    trainers = [ReluSae(l1=0.03, refit=when, **QUICK) for when in ("never", "always", "noisy")]
+    found = train_stack(trainers, store(tmp_path / "data", rows), tmp_path)
+    np.testing.assert_allclose(found[2].atoms, found[like].atoms, atol=1e-5)
+    assert not noise or recovery(found[1]) > recovery(found[0]) + 0.02
+
+
+def test_matryoshka_s_first_part_reconstructs_better_than_an_arbitrary_one(data, tmp_path):
+    [nested] = train_stack([MatryoshkaSae(k=3, nested=[0.5], **QUICK)], data, tmp_path)
+    codes = torch.from_numpy(codes_of(nested, ROWS))
+    first, second = (nested.decode(codes * (torch.arange(24) // 12 == half)).numpy() - ROWS for half in (0, 1))
+    assert np.mean(first**2) < 0.1 * np.mean(second**2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_real_sae_lens_loads_a_dictionary_and_encodes_alike(kind, tmp_path):
+    sae_lens = pytest.importorskip("sae_lens", reason="`make test` installs SAELens")
+    rows = 40 * ROWS + 7
+    [ours] = train_stack([kind(**ARCHITECTURES[kind][0], **BRIEF)], store(tmp_path / "data", rows), tmp_path)
+    theirs = sae_lens.SAE.load_from_disk(tmp_path / "0" / "checkpoint")
+    assert theirs.cfg.architecture() == {ReluSae: "standard", TopKSae: "topk"}.get(kind, "jumprelu")
+    codes = theirs.encode(torch.from_numpy(rows)).detach()
+    assert codes.count_nonzero() > len(rows) / 2
+    torch.testing.assert_close(codes, ours.encode(torch.from_numpy(rows)))
+    torch.testing.assert_close(theirs.decode(codes).detach(), ours.decode(codes))

@@ -1,0 +1,1 @@
+"""Sources of activations: files, a toy model, or a layer of a language model."""

@@ -1,0 +1,107 @@
+"""Activations of one layer of a language model."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, islice, takewhile
+from pathlib import Path
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import Field
+
+from sweeps.core import UNKEYED, Activations, Adapter, Choices, ComputedSource, InputError, Model, digest
+from sweeps.core.activations import HELD_OUT_ITEMS, LEAST_ROWS, Matrix, held_out_count, write_held_out, write_training
+from sweeps.core.contracts import Log
+from sweeps.core.sites import ADAPTER, HeldOutText, Site, adapter_in, write_texts
+from trainers.activations.texts import Texts, Tokenized
+
+
+class LayerActivations(ComputedSource):
+    """Harvested once, a batch at a time. Special and padding tokens are left out, and whole texts are held out."""
+
+    model: Model
+    adapter: Annotated[str | None, UNKEYED] = None
+    """A peft folder that the model wears."""
+    layer: int | str
+    """The output of this block, counted from 0; or of the module with this name, such as `model.layers.3.mlp`."""
+    texts: Texts
+    batch_size: Annotated[int, Field(ge=1), UNKEYED] = 8
+    """Texts per forward pass."""
+
+    @property
+    def reads(self) -> Model:
+        return self.model
+
+    def resolve(self, choices: Choices) -> Self:
+        adapter = self.adapter and str(Path(self.adapter).expanduser().absolute())
+        return super().resolve(choices).model_copy(update={"adapter": adapter})
+
+    def load(self) -> Activations:
+        from trainers.activations.modules import find_module
+
+        adapter = Adapter(Path(self.adapter)) if self.adapter else None
+        if adapter:
+            adapter.check_fits(self.model)
+        found, texts = find_module(self.model, self.layer), self.texts.tokenize(self.model)
+        if len(texts.sizes) < 2 or sum(texts.sizes) < LEAST_ROWS:
+            raise InputError(
+                f"{self.texts.path} gives {sum(texts.sizes):,} tokens in {len(texts.sizes):,} distinct texts. "
+                f"At least {LEAST_ROWS} tokens in 2 texts are needed."
+            )
+        site = Site(self.model.name, found.name, texts.special_tokens)
+        content = digest([texts.digest, adapter and adapter.digest])
+        return _Unharvested(content, found.width, False, found.predicts_next_token, site, texts, adapter)
+
+    def compute(self, loaded: Path, folder: Path, log: Log) -> list[str]:
+        import torch
+
+        from sweeps.core.weights import load_network
+
+        site, texts, adapter = Site.read(loaded), Tokenized.read(loaded), adapter_in(loaded)
+        assert site is not None
+        _write_origin(folder, site, adapter)
+        network, done = load_network(self.model, adapter), 0
+
+        def harvest(some: Sequence[list[int]]) -> Iterator[Matrix]:
+            nonlocal done
+            for start in range(0, len(some), self.batch_size):
+                for rows in site.activations(network, some[start : start + self.batch_size]):
+                    if not rows.isfinite().all():
+                        raise InputError(f"{site.module} gives NaN or infinite activations.")
+                    done += 1
+                    yield rows.cpu().numpy()
+                log({"step": done, "steps": len(texts.sizes)})
+
+        wanted = held_out_count(sum(texts.sizes))
+        count = max(sum(1 for _ in takewhile(lambda total: total <= wanted, accumulate(texts.sizes))), 1)
+        held_out = texts.tokens[:count]
+        rows, per_item = harvest(held_out), math.ceil(count / HELD_OUT_ITEMS)
+        write_held_out(folder, [np.concatenate(item) for item in iter(lambda: list(islice(rows, per_item)), [])])
+        write_training(folder, harvest(sorted(texts.tokens[count:], key=len)))  # by length: less padding
+
+        def scored(text: list[int]) -> HeldOutText:
+            as_it_is, ablated = (site.loss(network, text, change) for change in (torch.clone, torch.zeros_like))
+            return HeldOutText(digest(text)[:12], text, as_it_is, ablated)
+
+        write_texts(folder, [scored(text) for text in held_out])
+        kept_out = sum(texts.sizes[:count])
+        return [f"{sum(texts.sizes) - kept_out:,} tokens of {site.module} were trained on, and {kept_out:,} held out."]
+
+
+@dataclass(frozen=True)
+class _Unharvested(Activations):
+    site: Site
+    texts: Tokenized
+    adapter: Adapter | None
+
+    def write(self, folder: Path) -> None:
+        self.texts.write(folder)
+        _write_origin(folder, self.site, self.adapter)
+
+
+def _write_origin(folder: Path, site: Site, adapter: Adapter | None) -> None:
+    site.write(folder)
+    if adapter:
+        (folder / ADAPTER).mkdir()
+        adapter.write(folder / ADAPTER)

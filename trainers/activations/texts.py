@@ -1,0 +1,78 @@
+"""The texts that a language model reads while its activations are harvested."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Self
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import Field
+
+from sweeps.core import ChatFormat, InputError, Model, TableFile, digest
+from sweeps.core.errors import first_line
+
+_FILE = "tokens.parquet"
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    tokens: list[list[int]]
+    """Distinct texts, in hash order."""
+    special_tokens: list[int]
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """How many ordinary tokens each has."""
+        special = set(self.special_tokens)
+        return [sum(token not in special for token in text) for text in self.tokens]
+
+    @property
+    def digest(self) -> str:
+        return digest([self.tokens, self.special_tokens])
+
+    def write(self, folder: Path) -> None:
+        pq.write_table(pa.table({"tokens": [self.special_tokens, *self.tokens]}), folder / _FILE)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        special, *tokens = pq.ParquetFile(folder / _FILE).read()["tokens"].to_pylist()
+        return cls(tokens, special)
+
+
+class Texts(TableFile):
+    """A table with the column `text`."""
+
+    chat: bool = False
+    """Read `prompt`, and perhaps `system` and `response`, through the model's chat template instead."""
+    max_tokens: Annotated[int, Field(ge=2)] = 256
+    """Longer texts are cut."""
+    limit: Annotated[int, Field(ge=2)] | None = None
+    """Use this many texts, the first in hash order. Default: all."""
+
+    def tokenize(self, model: Model) -> Tokenized:
+        from transformers import AutoConfig, AutoTokenizer
+
+        folder = model.folder(weights=False)
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(folder, split_special_tokens=True)
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot load the tokenizer of {model.name}: {first_line(error)}") from error
+        special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+        special |= set(tokenizer.all_special_ids)
+        if self.chat:
+            chat = ChatFormat.of(model)
+            texts = [
+                chat.prompt(row.conversation()) + (chat.completion(reply) if (reply := row.get("response")) else [])
+                for row in self.rows(["prompt"], ["system", "response"])
+            ]
+        else:
+            # Whatever comes first gets activations that dwarf all others, so a special token takes that place.
+            opening = [token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None][:1]
+            plain = [text for row in self.rows(["text"]) if (text := row.get("text"))]
+            encoded = tokenizer(plain, verbose=False)["input_ids"] if plain else []
+            texts = [text if text and text[0] in special else opening + text for text in encoded]
+        own_limit = getattr(AutoConfig.from_pretrained(folder).get_text_config(), "max_position_embeddings", None)
+        longest = min(filter(None, [self.max_tokens, model.context_tokens, own_limit]))
+        distinct = {tuple(text[:longest]) for text in texts if len(text) > 1 and not special.issuperset(text[:longest])}
+        return Tokenized([list(text) for text in sorted(distinct, key=digest)[: self.limit]], sorted(special))
