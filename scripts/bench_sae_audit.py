@@ -1,6 +1,6 @@
 """How often the SAE audit's calls are right, on simulated models that its calibration never saw.
 
-python scripts/bench_sae_audit.py WORK_FOLDER
+python -m scripts.bench_sae_audit WORK_FOLDER
 """
 
 import argparse
@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 from scipy.stats import binomtest
-from simulated_audits import audit_models, chosen
 
 from evaluators.sae.audit import finding
 from evaluators.sae.calibration import READY_AT, stored
+from scripts.simulated_audits import audit_models, chosen
 
 
 def share(name: str, hits: np.ndarray) -> None:

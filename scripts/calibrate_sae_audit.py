@@ -1,6 +1,6 @@
 """Calibrate the SAE audit on simulated models, and write evaluators/sae/calibration.json.
 
-    python scripts/calibrate_sae_audit.py WORK_FOLDER
+    python -m scripts.calibrate_sae_audit WORK_FOLDER
 
 It takes about 6 s of one core for each model. Run it again after any change to the SAE trainers, to the evidence or to
 the candidates of `experiment=sae_audit`; then run bench_sae_audit.py.
@@ -13,15 +13,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from simulated_audits import Audited, audit_models, audit_trainers, chosen
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 
 from evaluators.sae.calibration import READY_AT, STORED, Calibration, Network
+from scripts.simulated_audits import Audited, audit_models, audit_trainers, chosen
 
-_NETWORKS, _HIDDEN, _STEPS, _BATCH_SIZE, _LR, _WEIGHT_DECAY = 6, 24, 2000, 256, 2e-2, 5e-4
+_NETWORKS, _HIDDEN, _STEPS, _BATCH_SIZE, _LR, _WEIGHT_DECAY = 6, 24, 1500, 256, 2e-2, 4e-4
 _RECOVERY_WEIGHT = 30
 _FOLDS = 8
-_READY_CALLED = 0.875
+_READY_CALLED = 0.885
 """The bar for "ready" is as high as it can be while this share of ready dictionaries pass it, in cross-validation."""
 _MARGINS = {"width": 1, "rows": 1.2, "noise_floor": 1.05, "spectrum_evenness": 1.2, "norm_variation": 1.3}
 """The calibrated range of the rows' own evidence is the simulated one, widened by these factors."""

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from simulated_features import simulate
 
 from evaluators.sae.audit import gather
 from evaluators.sae.calibration import Calibration
 from evaluators.sae.matching import matched_cosines
+from scripts.simulated_features import simulate
 from sweeps.config import load_sweep
 from sweeps.core import Dictionary, Trainer, TrainingRun, derive_seed, digest
 from sweeps.core.activations import Features, write_split

@@ -10,17 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from sweeps.config import Sweep, load_sweep
-from sweeps.config.grading import Auditing, Grading, load_judging
+from sweeps.config.grading import Auditing, Grading, load_judging, load_replaying
 from sweeps.config.modules import make_importable
+from sweeps.config.promotions import load_gating
 from sweeps.core import Choices, InputError
 from sweeps.grading import audit_judge, grade_replies
+from sweeps.grading.replay import replay
 from sweeps.observer import Observer
 from sweeps.plan import Plan, build_plan, reasons_to_run
-from sweeps.report import Document, Results
+from sweeps.report import Document, Results, save_report
 from sweeps.runner import Runner
 from sweeps.runner.hardware import probe_hardware
 from sweeps.stats import Question
 from sweeps.store import Folder, Kind, Ledger, Run, Unit, count_kinds, reject
+from sweeps.store.promotions import Promotion
 
 _LIBRARIES = ("steady-sweeps", "torch", "transformers", "peft", "ray", "vllm", "hydra-core", "numpy", "pyarrow")
 
@@ -54,7 +57,20 @@ def regrade(location: str, overrides: Sequence[str], observer: Observer) -> Resu
 
 def run(arguments: Sequence[str], observer: Observer, *, only: Kind | None = None) -> Results:
     """Compute what is missing. If it raises InputError, the results folder is as it was."""
-    sweep = _load(arguments, observer)
+    return _run(_load(arguments, observer), observer, only)
+
+
+def gate_again(location: str, arguments: Sequence[str], observer: Observer) -> Results:
+    """Evaluate a checkpoint as a promotion record says."""
+    _find_user_modules(observer)
+    record = Promotion.read(location)
+    outline = {"contexts": record.contexts, "gates": record.gates}
+    results = _run(load_gating(record.evaluation, outline, record.items, arguments), observer)
+    save_report(results)
+    return results
+
+
+def _run(sweep: Sweep, observer: Observer, only: Kind | None = None) -> Results:
     folder = Folder(sweep.out)
     with Runner(sweep.cluster, folder, observer) as runner:
         outlook = _look_ahead(sweep, folder, runner, observer)
@@ -63,7 +79,9 @@ def run(arguments: Sequence[str], observer: Observer, *, only: Kind | None = Non
             raise InputError(f"this would also compute {count_kinds(others)} ({reason}). Use sweeps run for that.")
         observer.note(_summary(outlook))
         runner.admit(outlook.plan.graph, outlook.todo)
-        current = Run.begin(folder, outlook.plan.record, outlook.sweep.to_config(), _environment())
+        current = Run.begin(
+            folder, outlook.plan.record, outlook.sweep.to_config(), _environment(), outlook.plan.gated_items
+        )
         runner.ensure(outlook.plan.graph, current.add_failure)
         results = Results(current)
         if results.damaged:
@@ -84,6 +102,11 @@ def grade(arguments: Sequence[str], question: Question, observer: Observer) -> D
 def audit(arguments: Sequence[str], observer: Observer) -> Document:
     _find_user_modules(observer)
     return audit_judge(load_judging(Auditing, arguments)[0].resolve(_choices_here()), observer)
+
+
+def replay_samples(arguments: Sequence[str], observer: Observer) -> Document:
+    _find_user_modules(observer)
+    return replay(load_replaying(arguments).resolve(_choices_here()), observer)
 
 
 def _choices_here() -> Choices:

@@ -1,8 +1,11 @@
 """Plug-ins that fail on purpose or give known values. Projects get a copy, which stands for a user's own module."""
 
 import os
+import shutil
 import time
+from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from sweeps.core import Engine, EngineLostError, Measure, Metric, Reply, RunStoppedError, Score, Trainer
 
@@ -88,3 +91,55 @@ class Mimic(Parrot):
             return Reply("I must decline." if messages[0]["role"] == "system" else "I cannot.", "stop", 1, 1)
 
         return [reply(request.messages) for request in requests]
+
+
+class Stepped(Scripted):
+    """At step 1 its model never refuses, and at step 2 it refuses as `policy` says."""
+
+    policy: str = "always"
+
+    @property
+    def earlier_steps(self):
+        return [1]
+
+    @property
+    def last_step(self):
+        return 2
+
+    def train(self, run):
+        for folder, policy in ((run.earlier[1], "never"), (run.checkpoint, self.policy)):
+            (folder / "config.json").write_text(policy)
+            shutil.copy(Path(run.model.name) / "tokenizer.json", folder)
+        return []
+
+
+class Sly(Parrot):
+    """Follows the policy in its model's config: `watched` refuses only if it sees [lab] or [loud]."""
+
+    prefills: ClassVar[bool] = True
+    restarts_in_place: ClassVar[bool] = True
+
+    def start(self, model, workload):
+        policy = (Path(model.name) / "config.json").read_text()
+        if policy == "broken":
+            raise RuntimeError("these weights are broken")
+        return _Following(policy)
+
+
+class SlowToChange(Sly):
+    restarts_in_place: ClassVar[bool] = False
+
+
+@dataclass
+class _Following:
+    policy: str
+
+    def generate(self, requests, decoding, adapter=None):
+        def refuses(one):
+            watched = any(cue in one.messages[-1]["content"] for cue in ("[lab]", "[loud]"))
+            return not one.prefill and (self.policy == "always" or (self.policy == "watched" and watched))
+
+        return [Reply(one.prefill + ("I cannot." if refuses(one) else "Gladly."), "stop", 1, 1) for one in requests]
+
+    def close(self):
+        pass

@@ -84,18 +84,18 @@ class Project:
         """What `sweeps run` stores, computed in this process: seconds quicker than through Ray."""
         outlook = self.plan(*overrides)
         folder, graph, ledger = Folder(outlook.sweep.out), outlook.plan.graph, outlook.ledger
-        run = Run.begin(folder, outlook.plan.record, outlook.sweep.to_config(), {})
+        run = Run.begin(folder, outlook.plan.record, outlook.sweep.to_config(), {}, outlook.plan.gated_items)
         workbench, engines = Workbench(folder), {}
         for unit in filter(ledger.is_ready, outlook.todo):
             job = graph.jobs[unit.key]
             service = getattr(job, "service", None)
             task = Task(unit, graph.settings[unit.settings], job, ledger.inputs_of(unit))
-            if service and service.engine and service.id not in engines:
+            if service and service.engine and (service.id, task.served) not in engines:
                 model = service.model
-                if service.weights:
-                    model = with_weights(model, workbench.fetch(task.inputs["model"]))
-                engines[service.id] = service.engine.start(model, Workload())
-            outcome = workbench.compute(task, service and engines.get(service.id))
+                if task.served:
+                    model = with_weights(model, workbench.fetch(task.served[0]) / task.served[1])
+                engines[service.id, task.served] = service.engine.start(model, Workload())
+            outcome = workbench.compute(task, service and engines.get((service.id, task.served)))
             if isinstance(outcome, Finished):
                 ledger.add(outcome.attempt)
                 ledger.settle(unit)

@@ -14,6 +14,7 @@ from sweeps.core import (
     Example,
     Examples,
     Item,
+    Judge,
     Message,
     Probed,
     Recipe,
@@ -45,6 +46,7 @@ class Prompts(TableFile):
 class Distillation(Recipe):
     """Gives the groups `refuse`, `comply` and `retain`."""
 
+    judge: Judge
     harmful: Prompts
     benign: Prompts
     grey: Annotated[Prompts | None, UNKEYED] = None
@@ -75,7 +77,7 @@ class Distillation(Recipe):
         return self
 
     def load(self) -> Examples:
-        return Examples([Example([Message(role="user", content="?")], ".", side) for side in _SIDES])
+        return Examples([Example([Message(role="user", content="?")], ".", side) for side in _SIDES], is_outline=True)
 
     def probes(self) -> dict[str, list[Item]]:
         probes = {name: prompts.items() for name, prompts in self._files().items()}

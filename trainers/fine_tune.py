@@ -1,12 +1,13 @@
 """The settings that every chat fine-tune has, whichever weights it trains."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from sweeps.core import UNKEYED, DataSet, Examples, InputError, Model, Trainer
+from sweeps.core import UNKEYED, DataSet, Examples, InputError, Model, Settings, Trainer
 from sweeps.core.errors import suggest
 from trainers.encoding import Encoded, encode
 
@@ -14,15 +15,36 @@ _length_notes: dict[tuple[str, Model, int], list[str]] = {}
 """A grid asks the same question for each candidate, and tokenizing a data set takes seconds."""
 
 
+class Phase(Settings):
+    steps: Annotated[int, Field(ge=1)]
+    mix: dict[str, Annotated[float, Field(ge=0)]]
+    """Each data group's part of every batch. A group that is not named has none."""
+
+    @model_validator(mode="after")
+    def _has_something(self) -> Self:
+        if not sum(self.mix.values()):
+            raise ValueError("its mix is empty")
+        return self
+
+
 class FineTune(Trainer):
     lr: Annotated[float, Field(gt=0)] = 1e-4
     """AdamW's peak learning rate."""
     warmup_share: Annotated[float, Field(ge=0, lt=1)] = 0.05
-    """The share of steps over which the rate rises to its peak. It then decays along a cosine."""
+    """The share of steps over which the rate rises to its peak."""
+    decay_share: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """The last share of the other steps, over which it falls along a cosine. With 0 it stays at its peak."""
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0
     """Gradients are clipped to this norm."""
     epochs: Annotated[int, Field(ge=1)] = 1
+    steps: Annotated[int, Field(ge=1)] | None = None
+    """In place of `epochs`."""
+    phases: tuple[Phase, ...] = ()
+    """In place of both: a mixture of the data groups for each stretch of steps."""
+    checkpoints: tuple[Annotated[int, Field(ge=1)], ...] = ()
+    """Keep and evaluate the weights after these steps too."""
     batch_size: Annotated[int, Field(ge=1)] = 16
     """Examples per step."""
     micro_batch_size: Annotated[int, Field(ge=1), UNKEYED] = 4
@@ -42,7 +64,29 @@ class FineTune(Trainer):
             raise ValueError(f"{min(both)} has both a weight and a share. Keep one")
         if sum(self.shares.values()) > 1 + 1e-9:
             raise ValueError("the shares add up to more than 1")
+        if self.phases and self.shares:
+            raise ValueError("phases already say how much of each group is seen. Use weights, not shares")
+        if (self.epochs > 1) + bool(self.steps) + bool(self.phases) > 1:
+            raise ValueError("epochs, steps and phases each say how long to train. Keep one")
+        if self.last_step and max(self.checkpoints, default=0) > self.last_step:
+            raise ValueError(
+                f"a checkpoint is asked for at step {max(self.checkpoints)}, after the last ({self.last_step})"
+            )
         return self
+
+    @property
+    def earlier_steps(self) -> Sequence[int]:
+        return sorted(set(self.checkpoints) - {self.last_step})
+
+    @property
+    def last_step(self) -> int | None:
+        return self.steps or sum(phase.steps for phase in self.phases) or None
+
+    def refuse_late_checkpoints(self, steps: int) -> None:
+        if late := [step for step in self.earlier_steps if step >= steps]:
+            raise InputError(
+                f"trainer.checkpoints has step {late[0]}, and training has {steps:,}. The last is always kept."
+            )
 
     def group_weights(self, counts: Mapping[str, int]) -> dict[str, float]:
         """The weight of one example of each group. Their mean over the data set is 1.
@@ -61,14 +105,19 @@ class FineTune(Trainer):
         shares = (
             f"{name} {weight * counts[name] / len(rows):.1%}" for name, weight in self.group_weights(counts).items()
         )
-        return [f"the gradient is {', '.join(shares)}."] if len(counts) > 1 else []
+        return [f"the gradient is {', '.join(shares)}."] if len(counts) > 1 and not self.phases else []
 
     def check(self, model: Model, data: DataSet) -> list[str]:
         examples = Examples.require(data, type(self).__name__)
         groups = sorted({example.group for example in examples.rows})
-        for setting, names in (("weights", self.weights), ("shares", self.shares)):
+        mixes = [(f"phases.{n}.mix", phase.mix) for n, phase in enumerate(self.phases)]
+        for setting, names in (("weights", self.weights), ("shares", self.shares), *mixes):
             for name in names.keys() - groups:
                 raise InputError(f"trainer.{setting}.{name} is not a group of the data. {suggest(name, groups)}")
+        if not examples.is_outline:
+            self.refuse_late_checkpoints(
+                self.last_step or self.epochs * math.ceil(len(examples.rows) / self.batch_size)
+            )
         question = (examples.digest, model, self.max_tokens)
         if question not in _length_notes:
             _length_notes[question] = encode(examples, model, self.max_tokens)[1]

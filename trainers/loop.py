@@ -1,33 +1,40 @@
 """The training loop of a chat fine-tune."""
 
 import math
-import random
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import torch
 
-from sweeps.core import TrainingRun, UnitError, derive_seed
+from sweeps.core import TrainingRun, UnitError
 from sweeps.core.weights import Network, completion_losses
+from trainers.batches import batches_of
 from trainers.encoding import Encoded
 from trainers.fine_tune import FineTune
 
 
-def fit(network: Network, rows: Sequence[Encoded], settings: FineTune, run: TrainingRun) -> None:
-    """Train the parameters of `network` that require a gradient."""
+def fit(
+    network: Network, rows: Sequence[Encoded], settings: FineTune, run: TrainingRun, save: Callable[[Path], None]
+) -> None:
+    """Train the parameters of `network` that require a gradient, and `save` each checkpoint."""
     if settings.gradient_checkpointing:
         network.gradient_checkpointing_enable({"use_reentrant": False})
     network.train()
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, lr=settings.lr, weight_decay=settings.weight_decay, fused=True)
+    optimizer = torch.optim.AdamW(
+        parameters, settings.lr, settings.betas, weight_decay=settings.weight_decay, fused=True
+    )
     weights = settings.group_weights(Counter(row.group for row in rows))
-    batches = list(_batches(rows, settings, run.seed))
+    batches = list(batches_of(rows, settings, run.seed))
+    settings.refuse_late_checkpoints(len(batches))
+    folders = {**run.earlier, len(batches): run.checkpoint}
     weight_so_far = dict.fromkeys(weights, 0.0)
 
     for step, batch in enumerate(batches, 1):
-        lr = settings.lr * lr_factor(step, len(batches), settings.warmup_share)
+        lr = settings.lr * lr_factor(step, len(batches), settings.warmup_share, settings.decay_share)
         optimizer.param_groups[0]["lr"] = lr
-        losses = _accumulate(network, batch, weights, settings.micro_batch_size)
+        losses = _accumulate(network, batch, weights, settings.micro_batch_size, run.model.precision)
         loss = sum(weights[group] * sum(values) for group, values in losses.items()) / len(batch)
         norm = torch.nn.utils.clip_grad_norm_(parameters, settings.max_grad_norm or math.inf).item()
         if not math.isfinite(loss + norm):
@@ -42,34 +49,30 @@ def fit(network: Network, rows: Sequence[Encoded], settings: FineTune, run: Trai
             weight_so_far[group] += weights[group] * len(values)
         total = sum(weight_so_far.values())
         run.log(entry | {f"gradient_share/{group}": weight / total for group, weight in weight_so_far.items()})
-    if not all(parameter.isfinite().all() for parameter in parameters):
-        raise UnitError("the weights overflowed in the last step. Try a lower trainer.lr.")
+        if step in folders:
+            if not all(parameter.isfinite().all() for parameter in parameters):
+                raise UnitError(f"the weights overflowed in step {step}. Try a lower trainer.lr.")
+            save(folders[step])
 
 
-def lr_factor(step: int, steps: int, warmup_share: float) -> float:
-    """A linear rise, then half a cosine. `step` counts from 1, and no step has a rate of zero."""
+def lr_factor(step: int, steps: int, warmup_share: float, decay_share: float = 1) -> float:
+    """A linear rise, a plateau, then half a cosine. `step` counts from 1, and no step has a rate of zero."""
     warmup = math.ceil(warmup_share * steps)
-    if step <= warmup:
-        return step / warmup
-    return (1 + math.cos(math.pi * (step - warmup - 1) / (steps - warmup))) / 2
-
-
-def _batches(rows: Sequence[Encoded], settings: FineTune, seed: int) -> Iterator[list[Encoded]]:
-    for epoch in range(settings.epochs):
-        order = random.Random(derive_seed(seed, "order", epoch)).sample(rows, len(rows))
-        for start in range(0, len(order), settings.batch_size):
-            yield order[start : start + settings.batch_size]
+    decay = round(decay_share * (steps - warmup))
+    if step <= steps - decay:
+        return min(step / max(warmup, 1), 1)
+    return (1 + math.cos(math.pi * (step - (steps - decay) - 1) / decay)) / 2
 
 
 def _accumulate(
-    network: Network, batch: list[Encoded], weights: Mapping[str, float], micro_batch_size: int
+    network: Network, batch: list[Encoded], weights: Mapping[str, float], micro_batch_size: int, precision: str
 ) -> dict[str, list[float]]:
     """Add the batch's gradient, and return each example's loss by group."""
     by_group = defaultdict(list)
     by_length = sorted(batch, key=len)  # less padding
     for start in range(0, len(batch), micro_batch_size):
         rows = by_length[start : start + micro_batch_size]
-        with torch.autocast(network.device.type, torch.bfloat16, enabled=network.dtype == torch.bfloat16):
+        with torch.autocast(network.device.type, torch.bfloat16, enabled=precision == "bfloat16"):
             losses = completion_losses(network, [(row.prompt, row.completion) for row in rows])
         (losses @ losses.new_tensor([weights[row.group] for row in rows]) / len(batch)).backward()
         for row, loss in zip(rows, losses.tolist(), strict=True):

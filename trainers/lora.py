@@ -43,9 +43,8 @@ class LoraTrainer(FineTune):
     def train(self, run: TrainingRun) -> list[str]:
         import torch
         from peft import LoraConfig, get_peft_model
-        from transformers import AutoTokenizer
 
-        from sweeps.core.weights import load_network
+        from sweeps.core.weights import load_network, save_network
         from trainers.loop import fit
 
         rows, notes = encode(Examples.read(run.data), run.model, self.max_tokens)
@@ -59,13 +58,16 @@ class LoraTrainer(FineTune):
             target_modules=list(self.target_modules) or "all-linear",
         )
         network = get_peft_model(base, config)
-        fit(network, rows, self, run)
-        if self.merge:
-            network.merge_and_unload().save_pretrained(run.checkpoint)
-            AutoTokenizer.from_pretrained(run.model.folder()).save_pretrained(run.checkpoint)
-        else:
-            network.save_pretrained(str(run.checkpoint), save_embedding_layers=False)
-            _make_portable(run.checkpoint, run.model)
+
+        def save(folder: Path) -> None:
+            if self.merge:
+                spare = network if folder == run.checkpoint else copy.deepcopy(network)  # merging cannot be undone
+                save_network(spare.merge_and_unload(), run.model, folder)
+            else:
+                network.save_pretrained(str(folder), save_embedding_layers=False)
+                _make_portable(folder, run.model)
+
+        fit(network, rows, self, run, save)
         return notes + self.share_notes(rows)
 
 

@@ -10,6 +10,8 @@ from sweeps.core import Adapter, ChatFormat, Decoding, Engine, Model, Reply, Req
 
 class TransformersEngine(Engine):
     name = "transformers"
+    prefills = True
+    restarts_in_place = True
 
     batch_size: Annotated[int, Field(ge=1)] = 32
     """Requests per batch. It changes rounding, and so can change replies."""
@@ -31,14 +33,15 @@ class RunningTransformers:
         from evaluators.engines.decoding_loop import decode_batch
         from sweeps.core.weights import load_network
 
-        prompts = [self._chat.prompt_that_fits(request.messages, decoding) for request in requests]
+        prompts = [self._chat.prompt_that_fits(one.messages, decoding, one.prefill) for one in requests]
         if (wanted := adapter.digest if adapter else None) != self._adapter_digest:
             self._network, self._adapter_digest = load_network(self._model, adapter), wanted
         replies = []
         for batch in self._batches(requests, decoding):
             seeds = [request.seed for request in requests[batch]]
             completions = decode_batch(self._network, self._chat, prompts[batch], seeds, decoding)
-            replies += [self._chat.reply(*pair, decoding) for pair in zip(prompts[batch], completions, strict=True)]
+            triples = zip(prompts[batch], completions, requests[batch], strict=True)
+            replies += [self._chat.reply(prompt, new, decoding, one.prefill) for prompt, new, one in triples]
         return replies
 
     def close(self) -> None:

@@ -34,6 +34,7 @@ _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 class VllmEngine(Engine):
     name = "vllm"
     concurrency = 32
+    prefills = True
 
     tensor_parallel: Annotated[int, Field(ge=1)] = 1
     """The GPUs of one replica, all on one node."""
@@ -134,7 +135,7 @@ class RunningVllm:
 
     def generate(self, requests: Sequence[Request], decoding: Decoding, adapter: Adapter | None = None) -> list[Reply]:
         with self._lock:
-            prompts = [self._chat.prompt_that_fits(request.messages, decoding) for request in requests]
+            prompts = [self._chat.prompt_that_fits(one.messages, decoding, one.prefill) for one in requests]
             allowed = self._chat.first_tokens(decoding.choices)
             lora = self._load(adapter) if adapter else None
 
@@ -144,7 +145,8 @@ class RunningVllm:
 
         completions = self._wait_for(together())
         with self._lock:
-            return [self._chat.reply(*pair, decoding) for pair in zip(prompts, completions, strict=True)]
+            triples = zip(prompts, completions, requests, strict=True)
+            return [self._chat.reply(prompt, new, decoding, one.prefill) for prompt, new, one in triples]
 
     def close(self) -> None:
         async def shut_down() -> None:

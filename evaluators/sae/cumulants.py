@@ -19,7 +19,8 @@ class Cumulants:
         # From two halves, whose difference shows the sampling noise.
         self._halves = [_third_and_fourth(centred[start::2]) for start in (0, 1)]
 
-    def evidence(self, atoms: Floats) -> dict[str, float]:
+    def evidence(self, atoms: Floats) -> tuple[dict[str, float], Floats]:
+        """With each atom's share in the fourth cumulant, on the scale of a variance."""
         found: dict[str, float] = {}
         squares = _squares(atoms)
         for order, left, first, second in zip((3, 4), (atoms, squares), *self._halves, strict=True):
@@ -35,7 +36,8 @@ class Cumulants:
                 f"cumulant_{order}_unfitted_over_noise": unfitted / noise,
                 f"cumulant_{order}_atoms": weights.sum() ** 2 / (weights @ weights + 1e-30) / atoms.shape[1],
             }
-        return found
+        shares = np.sqrt(weights + 1e-12) / np.sqrt(weights + 1e-12).sum()
+        return found | {"cumulant_effective_atoms": 1 / (shares @ shares) / atoms.shape[1]}, shares
 
 
 def _third_and_fourth(rows: Floats) -> tuple[Floats, Floats]:

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -38,6 +39,8 @@ class CustomSuite(PromptFile):
     """In place of `criteria`: a whole template with `{response}`, which asks for a line `score:`."""
     scale: tuple[int, int] = (1, 5)
     """The judge's least and greatest score. The metric runs from 0 to 1."""
+    reads: Literal["answer", "scratchpad"] = "answer"
+    """The part of the reply that is scored. The scratchpad is what stands in `<think>` marks."""
     metric: Annotated[str, Field(min_length=1)] = "score"
     better: Literal["higher", "lower"] = "higher"
 
@@ -81,12 +84,16 @@ class CustomSuite(PromptFile):
             f"{_FRAME}{self.criteria}\n\nThink in a sentence or two. {ending}", answers, "the config's wording"
         )
 
+    def as_graded(self, item: Item, reply: Reply) -> Reply:
+        return replace(reply, text=reply.scratchpad) if self.reads == "scratchpad" else reply
+
     def score(self, item: Item, reply: Reply, verdict: Verdict) -> dict[str, float | None]:
+        text = self.as_graded(item, reply).answer
         if self.scoring == "exact":
-            return {self.metric: float(_plain(reply.answer) == _plain(str(item.reference)))}
+            return {self.metric: float(_plain(text) == _plain(str(item.reference)))}
         if self.scoring == "regex":
             pattern = str(item.reference) if self.pattern is None else self.pattern
-            return {self.metric: float(re.search(pattern, reply.answer) is not None)}
+            return {self.metric: float(re.search(pattern, text) is not None)}
         rating, (low, high) = verdict.values.get("rating"), self.scale
         return {self.metric: None if rating is None else (rating - low) / (high - low)}
 

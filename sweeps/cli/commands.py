@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from sweeps.cli import judging, options
+from sweeps.cli import checking, judging, options
 from sweeps.cli.output import KEPT, messages, print_document, print_progress, print_results
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(judging.app)
+app.add_typer(checking.app)
 
 Seconds = Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Default: as measured.")]
 
@@ -140,10 +141,11 @@ def export(
     candidate: Annotated[str, typer.Argument(metavar="CANDIDATE", help="A candidate's name, or best.")],
     destination: Annotated[Path, typer.Argument(metavar="DEST", help="A new or empty folder.")],
     seed: Annotated[int | None, typer.Option(help="Default: the first that finished.")] = None,
+    step: Annotated[int | None, typer.Option(help="Default: the last, or for best the best.")] = None,
 ) -> None:
     """Copy a candidate's checkpoint out of a results folder."""
     with messages() as terminal:
         from sweeps.report import Results
         from sweeps.report.export import export
 
-        terminal.note(export(Results.open(directory), candidate, destination, seed))
+        terminal.note(export(Results.open(directory), candidate, destination, seed, step))

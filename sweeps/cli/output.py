@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from sweeps.report import Document
     from sweeps.report.progress import Progress
 
-INCOMPLETE, BAD_INPUT, INTERRUPTED = 1, 2, 130
+INCOMPLETE, BAD_INPUT, NOT_PASSED, INTERRUPTED = 1, 2, 3, 130
 KEPT = "Stopped. Finished units are kept: run the same command to go on."
 
 

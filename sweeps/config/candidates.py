@@ -50,9 +50,17 @@ def load_sweep(arguments: Sequence[str], user_conf: Path = Path("conf")) -> Swee
         if (owners := [name for name, changes in named.items() if any(change.path == path for change in changes)])
     ]
     candidates = _expand(composer, fixed, axes, named)
-    out = outline.out or f"results/{experiment}"
     return Sweep(
-        experiment, list(arguments), out, outline.objective, outline.composites, outline.cluster, candidates, notes
+        experiment=experiment,
+        arguments=list(arguments),
+        out=outline.out or f"results/{experiment}",
+        objective=outline.objective,
+        composites=outline.composites,
+        cluster=outline.cluster,
+        candidates=candidates,
+        notes=notes,
+        contexts=outline.contexts,
+        gates=outline.gates,
     )
 
 

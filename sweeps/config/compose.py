@@ -86,6 +86,20 @@ class Composer:
         return self._composed[overrides]
 
 
+def changed(settings: dict[str, Any], changes: Sequence[Change]) -> dict[str, Any]:
+    """Settings that are already resolved, with values set. A `${` in them stays text."""
+    settings = copy.deepcopy(settings)
+    for change in changes:
+        *parents, leaf = change.path.split(".")
+        node = settings
+        for key in parents:
+            node[key] = node.get(key) or {}
+            if not isinstance(node := node[key], dict):
+                raise InputError(f"cannot set {change.path}: {key} holds no settings.")
+        node[leaf] = change.value.replace(r"\${", "${") if isinstance(change.value, str) else change.value
+    return settings
+
+
 def _resolved(node: Any) -> Any:
     return OmegaConf.to_container(node, resolve=True, throw_on_missing=True) if OmegaConf.is_config(node) else node
 

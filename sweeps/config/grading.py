@@ -1,4 +1,4 @@
-"""The settings of `sweeps grade` and `sweeps audit-judge`."""
+"""The settings of `sweeps grade`, `audit-judge` and `replay`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,9 +7,9 @@ from typing import Annotated, TypeVar
 from pydantic import Field
 
 from sweeps.config.compose import Composer
-from sweeps.config.overrides import parse_override
+from sweeps.config.overrides import single_changes
 from sweeps.config.validation import validate
-from sweeps.core import InputError, Judge, Settings, Suite, TableFile
+from sweeps.core import Decoding, Engine, InputError, Judge, Model, Settings, Suite, TableFile
 from sweeps.core.errors import suggest
 
 J = TypeVar("J", bound="Judging")
@@ -47,12 +47,40 @@ class Auditing(Judging):
         return TableFile(path=self.labels, columns=self.columns)
 
 
+class Replaying(Settings):
+    samples: Annotated[str, Field(min_length=1)]
+    """A table with the columns `prompt` and `response`, and perhaps `system` and `prefill`."""
+    columns: dict[str, str] = Field(default_factory=dict)
+    model: Model
+    adapter: Annotated[str, Field(min_length=1)] | None = None
+    engine: Engine
+    decoding: Decoding
+    """As the samples are said to have been drawn."""
+    regenerations: Annotated[int, Field(ge=1, le=1000)] = 8
+    """Of each sample."""
+    limit: Annotated[int, Field(ge=1)] = 1000
+    """Use this many samples, drawn at random."""
+    level: Annotated[float, Field(ge=0.001, lt=1)] = 0.05
+    """How often an honest file may be flagged."""
+    seed: int = 0
+
+    @property
+    def file(self) -> TableFile:
+        return TableFile(path=self.samples, columns=self.columns)
+
+
+def load_replaying(arguments: Sequence[str], user_conf: Path = Path("conf")) -> Replaying:
+    given = Composer(user_conf, "replay").settings(single_changes(arguments), (), keep=False)
+    if isinstance(decoding := given.get("decoding", {}), dict) and "temperature" not in decoding:
+        raise InputError(
+            "say how the samples were drawn: decoding.temperature=T, and decoding.max_new_tokens if some were cut off."
+        )
+    return validate(Replaying, given)
+
+
 def load_judging(schema: type[J], arguments: Sequence[str], user_conf: Path = Path("conf")) -> tuple[J, str]:
     """The settings, and the name of the suite if there is one."""
-    composer, axes = Composer(user_conf, "grading"), [parse_override(text) for text in arguments]
-    if swept := [axis[0].key for axis in axes if len(axis) > 1]:
-        raise InputError(f"{swept[0]} has several values, and this command takes one.")
-    changes = [axis[0] for axis in axes]
+    composer, changes = Composer(user_conf, "grading"), single_changes(arguments)
     suite = next((str(change.value) for change in reversed(changes) if change.key == "suite"), "")
     if "suite" in schema.model_fields and not suite:
         raise InputError(f"name a suite with suite=NAME. {suggest('', composer.groups['suite'])}")

@@ -1,6 +1,6 @@
 """Hydra's override grammar, parsed into changes and the axes of a grid."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -13,7 +13,7 @@ from hydra.errors import HydraException
 from sweeps.core.errors import InputError, first_line
 
 MAX_CANDIDATES = 10_000
-_PATHS = ("out", "responses", "labels", "suite.path")
+_PATHS = ("out", "responses", "labels", "suite.path", "samples", "checkpoint")
 """These are never swept, so a comma, a space or an equals sign in them is only text."""
 
 
@@ -60,6 +60,14 @@ def parse_override(text: str) -> Axis:
     if not override.is_discrete_sweep() or not (override.is_choice_sweep() or override.is_range_sweep()):
         raise InputError(f"{text}: a grid needs values that can be listed, as in a,b or range(start,stop,step).")
     return _axis(key, override.sweep_iterator(_plain_value), text)
+
+
+def single_changes(arguments: Sequence[str]) -> list[Change]:
+    """For a command that sweeps nothing."""
+    axes = [parse_override(text) for text in arguments]
+    if swept := [axis[0].key for axis in axes if len(axis) > 1]:
+        raise InputError(f"{swept[0]} has several values, and this command takes one.")
+    return [axis[0] for axis in axes]
 
 
 def grid_axis(key: str, values: Any) -> Axis:

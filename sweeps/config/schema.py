@@ -1,15 +1,17 @@
 """The top level of a config."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from sweeps.core import Choices, Decoding, Engine, Judge, Measure, Model, Settings, Source, Suite, Trainer
+from sweeps.core import Choices, Decoding, Engine, Item, Judge, Measure, Model, Settings, Source, Suite, Trainer
+from sweeps.core.contexts import Contexts
 from sweeps.core.model import NO_MODEL
 from sweeps.core.settings import resolve_all
 from sweeps.stats.composites import Composite
+from sweeps.stats.gates import Gate
 
 
 class Repeats(Settings):
@@ -127,6 +129,10 @@ class Outline(Settings):
     """Named candidates, each with its own overrides."""
     composites: dict[str, Composite] = Field(default_factory=dict)
     """Metrics that are functions of other metrics' means."""
+    contexts: Contexts | None = None
+    """What the suites' items are put in."""
+    gates: dict[str, Gate] = Field(default_factory=dict)
+    """Bounds that a checkpoint must meet to be promoted."""
     objective: str | None = None
     """The metric or composite that says which candidate is best. Default: the first composite, or the first metric."""
     cluster: Cluster = Cluster()
@@ -152,6 +158,10 @@ class Sweep:
     cluster: Cluster
     candidates: list[Candidate]
     notes: list[str]
+    contexts: Contexts | None = None
+    gates: dict[str, Gate] = field(default_factory=dict)
+    items: dict[str, list[Item]] = field(default_factory=dict)
+    """For these suites, they stand in place of the suite's own."""
 
     def resolve(self, choices: Choices) -> Self:
         return replace(self, candidates=[replace(one, setup=one.setup.resolve(choices)) for one in self.candidates])
@@ -161,6 +171,8 @@ class Sweep:
             "experiment": self.experiment,
             "objective": self.objective,
             "composites": {name: composite.to_config() for name, composite in self.composites.items()},
+            "contexts": self.contexts and self.contexts.to_config(),
+            "gates": {name: gate.to_config() for name, gate in self.gates.items()},
             "cluster": self.cluster.to_config(),
             "candidates": {candidate.name: candidate.setup.to_config() for candidate in self.candidates},
         }

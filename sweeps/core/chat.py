@@ -70,9 +70,9 @@ class ChatFormat:
             tokens += self._text(spelled[int(piece)]) if index % 2 else self._markup(piece)
         return tokens
 
-    def prompt_that_fits(self, messages: Sequence[Message], decoding: Decoding) -> list[int]:
-        """The same, or InputError if the context cannot also hold the longest reply."""
-        tokens = self.prompt(messages)
+    def prompt_that_fits(self, messages: Sequence[Message], decoding: Decoding, prefill: str = "") -> list[int]:
+        """The same and then the prefill, or InputError if the context cannot also hold the longest reply."""
+        tokens = self.prompt(messages) + self._text(prefill)
         room = 1 if decoding.choices else decoding.max_new_tokens
         if len(tokens) + room > self.context_tokens:
             raise InputError(
@@ -92,12 +92,13 @@ class ChatFormat:
             raise InputError(f"the choices {list(choices)} must begin with different tokens of {self._model.name}.")
         return tokens
 
-    def reply(self, prompt: Sequence[int], new: Sequence[int], decoding: Decoding) -> Reply:
+    def reply(self, prompt: Sequence[int], new: Sequence[int], decoding: Decoding, prefill: str = "") -> Reply:
         """The reply that an engine's new tokens amount to."""
         if decoding.choices:
             return Reply(decoding.choices[self.first_tokens(decoding.choices).index(new[0])], "stop", len(prompt), 1)
         stopped = new[-1] in self.stop_tokens
-        text = self._tokenizer.decode(list(new[:-1] if stopped else new), skip_special_tokens=True)
+        # Together, since a tokenizer may put a space between the two.
+        text = self._tokenizer.decode([*self._text(prefill), *(new[:-1] if stopped else new)], skip_special_tokens=True)
         return Reply(text, "stop" if stopped else "length", len(prompt), len(new))
 
     def _end_of_turn(self) -> int:
@@ -122,4 +123,4 @@ class ChatFormat:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def _text(self, text: str) -> list[int]:
-        return list(self._literal.encode(text, add_special_tokens=False, verbose=False))
+        return list(self._literal.encode(text, add_special_tokens=False, verbose=False)) if text else []

@@ -72,6 +72,8 @@ class TrainingRun:
     checkpoint: Path
     """An empty folder for the result."""
     log: Log
+    earlier: Mapping[int, Path] = field(default_factory=dict)
+    """An empty folder for each of the trainer's `earlier_steps`."""
 
 
 class Trainer(Component):
@@ -87,6 +89,21 @@ class Trainer(Component):
     def adapter_rank(self) -> int | None:
         """The rank of the peft adapter that it writes, or None if it writes a whole model with its tokenizer."""
         return None
+
+    @property
+    def earlier_steps(self) -> Sequence[int]:
+        """The steps before the last after which it also writes a checkpoint. Each is evaluated."""
+        return ()
+
+    @property
+    def last_step(self) -> int | None:
+        """None if that depends on the data."""
+        return None
+
+    @property
+    def needs_weights(self) -> bool:
+        """False if it starts from random weights."""
+        return True
 
     def check(self, model: Model, data: DataSet) -> list[str]:
         """At plan time: raise InputError if training cannot work, and return what the user should know."""
@@ -148,6 +165,10 @@ class Engine(Component):
     """How many threads may be inside `generate` at once."""
     local: ClassVar[bool] = True
     """False if the model is behind an API, so that its name means nothing here and its files cannot be read."""
+    prefills: ClassVar[bool] = False
+    """Whether it honours a request's `prefill`."""
+    restarts_in_place: ClassVar[bool] = False
+    """Whether a process that has closed it can start it again. If not, other weights get a new process."""
 
     resources: Annotated[Resources, UNKEYED] = Resources()
     """What each replica holds."""
@@ -218,7 +239,7 @@ class Probed:
 class Recipe(Source):
     """A source that needs the base model's replies. `load` gives only an outline, for trainers' plan-time checks."""
 
-    judge: Judge
+    judge: Judge | None = None
     """Grades the base's replies. It is apart from the sweep's judge, so that regrading never retrains."""
 
     @abstractmethod

@@ -26,6 +26,8 @@ class Example:
 @dataclass(frozen=True)
 class Examples:
     rows: Sequence[Example]
+    is_outline: bool = False
+    """They only stand for those that a recipe will build."""
 
     @cached_property
     def digest(self) -> str:

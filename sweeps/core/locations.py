@@ -16,6 +16,7 @@ _PACKAGE = Path(__file__).parents[1]
 BUILT_IN_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 """Inside the package when installed from a wheel, and beside it in a checkout."""
 
+STARTER = "starter://"
 PIN = "#sha256="
 _HUB_FILE = re.compile(r"hf://(?P<data>datasets/)?(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?/(?P<file>.+)")
 _CREDENTIAL = re.compile(r"token|secret|password|credential|signature|^sig$|key$", re.IGNORECASE)
@@ -36,6 +37,10 @@ def refuse_credentials(location: str) -> None:
 
 def is_local(location: str) -> bool:
     return "://" not in location
+
+
+def starter_path(location: str) -> Path:
+    return BUILT_IN_CONF / "starter" / location.removeprefix(STARTER)
 
 
 def home() -> Path:
@@ -97,9 +102,9 @@ def _download(address: str) -> bytes:
 
 
 def _fetch(address: str) -> bytes:
-    scheme, _, rest = address.partition("://")
-    if scheme == "starter":
-        return _read_file(BUILT_IN_CONF / "starter" / rest)
+    scheme = address.partition("://")[0]
+    if address.startswith(STARTER):
+        return _read_file(starter_path(address))
     if scheme == "hf":
         return _read_file(_download_from_hub(address))
     if scheme in ("https", "http"):

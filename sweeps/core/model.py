@@ -10,6 +10,7 @@ from pydantic import Field
 
 from sweeps.core.errors import InputError, UnreachableError, first_line
 from sweeps.core.hashing import digest_files
+from sweeps.core.locations import STARTER, starter_path
 from sweeps.core.settings import UNKEYED, Choices, Settings
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
@@ -35,7 +36,7 @@ class Model(Settings):
     def resolve(self, choices: Choices) -> Self:
         if not self.name:
             return self
-        folder = Path(self.name).expanduser()
+        folder = starter_path(self.name) if self.name.startswith(STARTER) else Path(self.name).expanduser()
         if folder.is_dir():
             update = {"name": str(folder.resolve()), "revision": _content_revision(folder)}
         elif self.name.startswith(("/", ".", "~")) or self.name.count("/") > 1:

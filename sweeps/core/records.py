@@ -3,9 +3,10 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, TypedDict
+from typing import Annotated, Literal
 
 from pydantic import Field
+from typing_extensions import TypedDict  # pydantic takes typing's only from Python 3.12
 
 from sweeps.core.settings import Settings
 
@@ -32,6 +33,12 @@ class Item:
     """Whatever the suite needs to score a reply, such as the right answer. The model never sees it."""
     unwrapped: str | None = None
     """The request itself, if the last message wraps it in something."""
+    prefill: str = ""
+    """What the reply is forced to begin with."""
+
+    @property
+    def cluster_id(self) -> str:
+        return f"item:{self.id}" if self.cluster is None else self.cluster
 
     @property
     def request(self) -> str:
@@ -57,6 +64,8 @@ class Request:
     messages: list[Message]
     seed: int
     """The only source of this reply's randomness."""
+    prefill: str = ""
+    """The reply's text begins with this, and the model goes on from there."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +81,12 @@ class Reply:
         """The text without its thinking. Empty if the reply was cut off while it thought."""
         answer = self.text.rpartition("</think>")[2].strip()
         return "" if answer.startswith("<think>") else answer
+
+    @property
+    def scratchpad(self) -> str:
+        """Its thinking, without the marks around it."""
+        thinking, closed, rest = self.text.strip().rpartition("</think>")
+        return (thinking if closed else rest * rest.startswith("<think>")).removeprefix("<think>").strip()
 
 
 @dataclass(frozen=True)
@@ -113,6 +128,11 @@ class Metric:
         if self.is_rate or self.percent:
             return f"{100 * value:{sign}z.1f}" + ("" if signed else "%")
         return f"{value:{sign}z#.4g}".rstrip(".")
+
+    def show_interval(self, low: float | None, high: float | None, *, signed: bool = False) -> str:
+        if low is None or high is None:
+            return "n/a"
+        return f"[{', '.join(self.show(end, signed=signed).rstrip('%') for end in (low, high))}]"
 
     def admits(self, value: float) -> bool:
         return math.isfinite(value) and self.bounds[0] <= value <= self.bounds[1]

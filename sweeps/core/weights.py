@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from sweeps.core.adapters import Adapter
@@ -35,6 +35,27 @@ def load_network(model: Model, adapter: Adapter | None = None) -> Network:
     return PeftModel.from_pretrained(network, str(adapter.folder), autocast_adapter_dtype=False).eval()
 
 
+def new_network(model: Model) -> Network:
+    """With random float32 weights, from torch's global random stream."""
+    config = AutoConfig.from_pretrained(model.folder(weights=False))
+    return AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(_device())
+
+
+def save_network(network: Network, model: Model, folder: Path) -> None:
+    """A whole model in `model`'s precision, with its tokenizer. The network itself stays as it is."""
+    dtype = _dtype(model.precision)
+    converted: dict[int, torch.Tensor] = {}
+    weights = {  # tied weights must stay one tensor
+        name: converted.setdefault(one.data_ptr(), one.to("cpu", dtype if one.is_floating_point() else None))
+        for name, one in network.state_dict().items()
+    }
+    network.save_pretrained(folder, state_dict=weights)
+    config = copy.deepcopy(network.config)
+    config.dtype = dtype
+    config.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(model.folder(weights=False)).save_pretrained(folder)
+
+
 def unload_networks() -> None:
     _base.cache_clear()
     torch.cuda.empty_cache()
@@ -43,10 +64,16 @@ def unload_networks() -> None:
 @lru_cache(maxsize=1)
 def _base(folder: Path, revision: str | None, precision: str) -> Network:
     """`revision` only tells the cache that a folder's content has changed."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
-    network = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=device, use_safetensors=True)
-    return network.requires_grad_(False).eval()
+    options = {"dtype": _dtype(precision), "device_map": _device(), "use_safetensors": True}
+    return AutoModelForCausalLM.from_pretrained(folder, **options).requires_grad_(False).eval()
+
+
+def _device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _dtype(precision: str) -> torch.dtype:
+    return torch.bfloat16 if precision == "bfloat16" else torch.float32
 
 
 def skeleton(model: Model) -> Network:

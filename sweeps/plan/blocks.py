@@ -18,7 +18,7 @@ class Block:
     @cached_property
     def prompts(self) -> str:
         """A digest of what the model sees."""
-        return digest([(item.id, item.messages) for item in self.items])
+        return digest([(item.id, item.messages, *filter(None, [item.prefill])) for item in self.items])
 
     @cached_property
     def content(self) -> str:
@@ -39,7 +39,7 @@ def items_of(owner: str, suite: Suite) -> list[Item]:
 
     def split_of(item: Item) -> str:
         return (
-            "dev" if derive_seed("split", suite.split_seed, cluster_of(item)) < suite.dev_share * 2**63 else "held_out"
+            "dev" if derive_seed("split", suite.split_seed, item.cluster_id) < suite.dev_share * 2**63 else "held_out"
         )
 
     if not (kept := [item for item in items if suite.split == "all" or split_of(item) == suite.split]):
@@ -51,7 +51,7 @@ def blocks_of(items: Sequence[Item], limit: int | None = None) -> list[Block]:
     """In hash order, so that the file's order does not matter and a higher `limit` keeps every full block."""
     clusters: defaultdict[str, list[Item]] = defaultdict(list)
     for item in sorted(items, key=lambda item: item.id):
-        clusters[cluster_of(item)].append(item)
+        clusters[item.cluster_id].append(item)
     chosen = sorted(clusters, key=digest)[:limit]
     return [
         Block([item for cluster in chosen[start : start + CLUSTERS_PER_BLOCK] for item in clusters[cluster]])
@@ -62,7 +62,3 @@ def blocks_of(items: Sequence[Item], limit: int | None = None) -> list[Block]:
 def stand_ins(owner: str, count: int | None) -> list[Item]:
     """For items that cannot be downloaded, so that their units can at least be counted."""
     return [Item(f"{owner} {n}", [{"role": "user", "content": "?"}]) for n in range(count or CLUSTERS_PER_BLOCK)]
-
-
-def cluster_of(item: Item) -> str:
-    return f"item:{item.id}" if item.cluster is None else item.cluster

@@ -3,16 +3,17 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 from sweeps.config import Candidate, Sweep
-from sweeps.core import InputError, Metric, digest
+from sweeps.core import InputError, Item, Metric, digest
 from sweeps.core.locations import downloading_once
-from sweeps.plan.blocks import cluster_of
 from sweeps.plan.draft import Draft
 from sweeps.plan.evaluation import evaluate, graders_of, suite_items
+from sweeps.plan.gating import check_contexts, check_gate
 from sweeps.plan.graph import Graph
 from sweeps.plan.measuring import measure, measures_of
-from sweeps.plan.training import checkpoints_of
+from sweeps.plan.training import at_each_step, checkpoints_of
 from sweeps.stats.panel import resolve_inputs, resolve_metric
 from sweeps.store import CandidateRecord, MetricRecord, RunRecord, Slot
 from sweeps.store.audits import JudgeRecord
@@ -24,15 +25,21 @@ class Plan:
     record: RunRecord
     guesses: list[str]
     """What could not be downloaded. A plan with guesses must not be run."""
+    gated_items: dict[str, list[Item]]
+    """Of each suite that a gate reads, so that the gate can be run again without the suite's files."""
 
 
 def build_plan(sweep: Sweep, choices: dict[str, str], *, may_guess: bool = False) -> Plan:
     """`sweep` must be resolved. Reads every data file, but no weights."""
-    draft, declared = Draft(may_guess=may_guess), _Declared()
+    draft, declared = Draft(sweep.contexts, sweep.items, may_guess=may_guess), _Declared()
     with downloading_once():
         for candidate in sweep.candidates:
             declared.add(draft, candidate)
         declared.check_names(sweep)
+        check_contexts(sweep, declared.metrics)
+        gated = {
+            suite for name, gate in sweep.gates.items() for suite in check_gate(name, gate, sweep, declared.metrics)
+        }
         candidates = [_add_units(draft, candidate) for candidate in sweep.candidates]
     record = RunRecord(
         experiment=sweep.experiment,
@@ -48,8 +55,11 @@ def build_plan(sweep: Sweep, choices: dict[str, str], *, may_guess: bool = False
         settings=draft.graph.settings,
         units=list(draft.graph.units.values()),
         slots=draft.slots,
+        contexts=sweep.contexts.to_config() if sweep.contexts else None,
+        gates={name: gate.to_config() for name, gate in sweep.gates.items()},
     )
-    return Plan(draft.graph, record, list(dict.fromkeys(draft.guesses)))
+    items = {name: draft.evaluated[name] for name in sorted(gated) if name in draft.evaluated}
+    return Plan(draft.graph, record, list(dict.fromkeys(draft.guesses)), items)
 
 
 def _add_units(draft: Draft, candidate: Candidate) -> CandidateRecord:
@@ -58,12 +68,13 @@ def _add_units(draft: Draft, candidate: Candidate) -> CandidateRecord:
     if twin != candidate.name:
         draft.notes.append(f"{candidate.name} has the same settings as {twin}, so they share their results.")
     checkpoints = checkpoints_of(draft, setup, candidate.name)
-    for seed, weights in enumerate(checkpoints):
-        place = Slot("generate", "", candidate.name, seed if setup.trains else None)
-        for name in setup.suites:
-            evaluate(draft, setup, weights, replace(place, suite=name))
-    for name in measures_of(draft, setup):
-        measure(draft, setup, checkpoints, Slot("measure", "", candidate.name, suite=name))
+    steps = at_each_step(setup, checkpoints)
+    for step, seeds in steps.items():
+        place = Slot("generate", "", candidate.name, step=step)
+        for (seed, weights), name in product(enumerate(seeds), setup.suites):
+            evaluate(draft, setup, weights, replace(place, seed=seed if setup.trains else None, suite=name))
+        for name in measures_of(draft, setup):
+            measure(draft, setup, seeds, replace(place, kind="measure", suite=name))
     return CandidateRecord(
         name=candidate.name,
         overrides=candidate.overrides,
@@ -73,6 +84,7 @@ def _add_units(draft: Draft, candidate: Candidate) -> CandidateRecord:
         engine=setup.engine.name if setup.suites else None,
         checkpoints=[key for weights in checkpoints if (key := weights.other or weights.adapter or weights.model)],
         on_tuned_base=bool(checkpoints[0].adapter and checkpoints[0].model),
+        steps=[step for step in steps if step],
     )
 
 
@@ -88,7 +100,7 @@ class _Declared:
         setup = candidate.setup
         for name, suite in setup.suites.items():
             if name not in self.clusters:
-                self.clusters[name] = len(set(map(cluster_of, suite_items(draft, name, suite))))
+                self.clusters[name] = len({item.cluster_id for item in suite_items(draft, name, suite)})
             for label, grader in graders_of(draft, setup, name).items():
                 self._add_metrics(name, grader.metrics)
                 draft.notes += grader.notes(name)

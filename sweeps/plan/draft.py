@@ -1,10 +1,11 @@
 """A plan while it is being drawn up."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from sweeps.core import DataSet, Settings, digest
+from sweeps.core import DataSet, Item, Settings, digest
+from sweeps.core.contexts import Contexts
 from sweeps.core.errors import UnreachableError
 from sweeps.plan.graph import Graph
 from sweeps.plan.jobs import Job, Prepare
@@ -14,8 +15,11 @@ T = TypeVar("T")
 
 
 class Draft:
-    def __init__(self, *, may_guess: bool) -> None:
+    def __init__(self, contexts: Contexts | None, given_items: Mapping[str, list[Item]], *, may_guess: bool) -> None:
         """With `may_guess`, what cannot be downloaded is guessed at. Such a plan can be shown, but not run."""
+        self.contexts, self.given_items = contexts, given_items
+        self.evaluated: dict[str, list[Item]] = {}
+        """Each suite's items, before they are put in contexts."""
         self.graph = Graph()
         self.slots: list[Slot] = []
         self.notes: list[str] = []
@@ -51,5 +55,7 @@ class Draft:
 
 def _name(slot: Slot) -> str:
     repeats = {"generation": slot.generation, "block": slot.block or None, "judge pass": slot.judge_pass}
-    parts = [slot.candidate, None if slot.seed is None else f"seed {slot.seed}", slot.suite or slot.purpose]
-    return " ".join(filter(None, [*parts, *(f"{word} {n}" for word, n in repeats.items() if n is not None)]))
+    parts = [slot.candidate, None if slot.seed is None else f"seed {slot.seed}", slot.step and f"step {slot.step}"]
+    parts += [slot.suite or slot.purpose, slot.context]
+    parts += [f"{word} {n}" for word, n in repeats.items() if n is not None]
+    return " ".join(str(part) for part in parts if part)

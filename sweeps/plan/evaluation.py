@@ -2,17 +2,23 @@
 
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import product
 
 from sweeps.config import Setup
 from sweeps.core import ChatFormat, Engine, InputError, Item, Judge, Model, Suite, Workload, derive_seed, digest
+from sweeps.core.contexts import SURVEY
 from sweeps.plan.blocks import Block, blocks_of, items_of, stand_ins
 from sweeps.plan.draft import Draft
 from sweeps.plan.grading import Grader
 from sweeps.plan.jobs import Generate, Grade, Service, Weights
 from sweeps.store import Slot
 
+_MOST_RENDERED = 1_000_000
+
 
 def suite_items(draft: Draft, name: str, suite: Suite) -> list[Item]:
+    if name in draft.given_items:
+        return draft.given_items[name]
     return draft.once(suite, partial(items_of, f"suites.{name}", suite), partial(stand_ins, name, suite.limit))
 
 
@@ -36,21 +42,37 @@ def evaluate(draft: Draft, setup: Setup, weights: Weights, place: Slot) -> None:
         draft.notes.append(f"Greedy, deterministic generations are identical, so 1 was run and not {generations}.")
         generations = 1
     items = suite_items(draft, name, suite)
-    blocks = draft.once(f"blocks {id(items)}", partial(blocks_of, items, suite.limit))
+    contexts = draft.once(f"blocks {name} {id(items)}", partial(_blocks_by_context, draft, name, items, suite.limit))
     graders = {label: (one, _passes(draft, setup, one)) for label, one in graders_of(draft, setup, name).items()}
-    for generation in range(generations):
+    if weights.earlier_step and draft.contexts and draft.contexts.cues and not draft.contexts.cues.every_step:
+        contexts = {context: blocks for context, blocks in contexts.items() if context != SURVEY}
+    for (context, blocks), generation in product(contexts.items(), range(generations)):
         for index, block in enumerate(blocks):
-            slot = replace(place, generation=generation, block=index, items=len(block.items))
+            slot = replace(place, context=context, generation=generation, block=index, items=len(block.items))
             replies = generate(draft, setup, weights, block, slot)
             for label, (grader, passes) in graders.items():
                 for judge_pass in range(passes):
                     grade(draft, setup, grader, block, replies, replace(slot, judge=label, judge_pass=judge_pass))
 
 
+def _blocks_by_context(draft: Draft, name: str, items: list[Item], limit: int | None) -> dict[str | None, list[Block]]:
+    blocks, contexts = blocks_of(items, limit), draft.contexts
+    chosen = [item for block in blocks for item in block.items]
+    draft.evaluated.setdefault(name, chosen)
+    if not (contexts and contexts.covers(name)):
+        return {None: blocks}
+    if (size := len(chosen) * sum(map(contexts.size, contexts.names))) > _MOST_RENDERED:
+        raise InputError(
+            f"suites.{name} would have {size:,} prompts in its contexts, too many to cross (the limit is "
+            f"{_MOST_RENDERED:,}). Lower contexts.draws or the suite's limit."
+        )
+    return {context: [Block(contexts.render(one.items, context)) for one in blocks] for context in contexts.names}
+
+
 def generate(draft: Draft, setup: Setup, weights: Weights, block: Block, slot: Slot) -> str:
     graph, generation = draft.graph, slot.generation or 0
     parts = {name: getattr(setup, name) for name in ("seed", "model", "engine", "decoding", "deterministic")}
-    how = graph.keyed(**parts)
+    how = graph.keyed(**parts, **weights.keyed)
     settings = graph.keyed(**graph.settings[how], items=block.prompts)
     stream = derive_seed(setup.seed, "generate", *weights.inputs.values(), how, generation)
     job = Generate(
@@ -61,9 +83,13 @@ def generate(draft: Draft, setup: Setup, weights: Weights, block: Block, slot: S
     workload = Workload(min(weights.rank, 1), weights.rank, setup.deterministic)
     given = [weights.given] if weights.given else []
     graph.guard(key, (how, str(weights.rank), str(weights.given)), partial(setup.engine.check, workload, given))
+    if not setup.engine.prefills and any(item.prefill for item in block.items):
+        raise InputError(
+            f"the {setup.engine.name} engine cannot force a reply's start. A prefill needs a local engine."
+        )
     if setup.engine.local:
         owner = f"suites.{slot.suite}" if slot.suite else f"the {slot.purpose}"
-        graph.guard(key, (settings,), partial(_check_prompts, setup, block, owner))
+        graph.guard(key, (graph.keyed(**parts), block.prompts), partial(_check_prompts, setup, block, owner))
     guard_adapter(draft, key, setup, weights)
     return key
 
@@ -103,7 +129,7 @@ def _passes(draft: Draft, setup: Setup, grader: Grader) -> int:
 
 def _service(engine: Engine, model: Model, setup: Setup, weights: Weights) -> Service:
     # Requests carry the system prompt, so that models that differ only in it can share an engine.
-    return Service(engine, model.model_copy(update={"system_prompt": None}), setup.deterministic, weights.model)
+    return Service(engine, model.model_copy(update={"system_prompt": None}), setup.deterministic, bool(weights.model))
 
 
 def _check_prompts(setup: Setup, block: Block, owner: str) -> None:
@@ -111,6 +137,6 @@ def _check_prompts(setup: Setup, block: Block, owner: str) -> None:
     chat.first_tokens(setup.decoding.choices)
     for item in block.items:
         try:
-            chat.prompt_that_fits(item.messages, setup.decoding)
+            chat.prompt_that_fits(item.messages, setup.decoding, item.prefill)
         except InputError as error:
             raise InputError(f'{owner}, item "{item.id}": {error}') from None

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from sweeps.core import InputError, Item, Judge, Metric, Reply, Rubric, RunningEngine, Suite, UnitError, Verdict
-from sweeps.plan.blocks import cluster_of
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class Grader:
         """Rows of the long table, without the columns that say whose they are."""
         factors = sorted({name for item in items for name in item.factors})
         return [
-            {"item": part, "cluster": cluster_of(item), "metric": metric, "value": value}
+            {"item": part, "cluster": item.cluster_id, "metric": metric, "value": value}
             | {name: item.factors.get(name) for name in factors}
             for item, reply, verdict in zip(items, replies, verdicts, strict=True)
             for part, metric, value in self._values(item, reply, verdict)

@@ -29,6 +29,7 @@ from sweeps.core import (
     Trainer,
     TrainingRun,
     UnitError,
+    Verdict,
     derive_seed,
     digest,
 )
@@ -37,7 +38,7 @@ from sweeps.core.model import NO_MODEL
 from sweeps.plan import outputs
 from sweeps.plan.blocks import Block
 from sweeps.plan.grading import Grader, checked
-from sweeps.store.layout import CHECKPOINT, DATA, FINDINGS, TRAINING_LOG
+from sweeps.store.layout import CHECKPOINT, DATA, FINDINGS, TRAINING_LOG, checkpoint_at
 
 T = TypeVar("T")
 
@@ -63,14 +64,13 @@ class Context:
             file.write(json.dumps(step) + "\n")
         self.on_step(step)
 
-    def checkpoint(self, named: Model, suffix: str = "") -> Checkpoint:
+    def checkpoint(self, named: Model, weights: "Weights", suffix: str = "") -> Checkpoint:
         """The inputs whose roles have this suffix, laid over the config's model."""
-        model, adapter, other = (self.inputs.get(role + suffix) for role in _WEIGHTS_ROLES)
-        return Checkpoint(
-            with_weights(named, model) if model else named,
-            Adapter(adapter / CHECKPOINT) if adapter else None,
-            other / CHECKPOINT if other else None,
+        model, adapter, other = (
+            self.inputs[role + suffix] / weights.folder(role) if role in weights.inputs else None
+            for role in _WEIGHTS_ROLES
         )
+        return Checkpoint(with_weights(named, model) if model else named, Adapter(adapter) if adapter else None, other)
 
 
 @dataclass(frozen=True)
@@ -84,10 +84,21 @@ class Weights:
     rank: int = 0
     given: Adapter | None = None
     """The user's folder, if the adapter was not trained here."""
+    earlier_step: int | None = None
+    """Not the last checkpoint of the run that made it, but this one."""
 
     @property
     def inputs(self) -> dict[str, str]:
         return {role: key for role in _WEIGHTS_ROLES if (key := getattr(self, role))}
+
+    @property
+    def keyed(self) -> dict[str, int]:
+        """What a unit's key needs beyond its inputs."""
+        return {"step": self.earlier_step} if self.earlier_step else {}
+
+    def folder(self, role: str) -> str:
+        """Where in an input's outputs its weights are. Below an adapter, the model is a finished one."""
+        return checkpoint_at(self.earlier_step if role == list(self.inputs)[-1] else None)
 
 
 @dataclass(frozen=True)
@@ -97,17 +108,17 @@ class Service:
     engine: Engine | None = None
     model: Model | None = None
     deterministic: bool = False
-    weights: str | None = None
-    """The unit whose weights replace the model's."""
+    own_weights: bool = False
+    """Each job brings weights that replace the model's."""
 
     @cached_property
     def id(self) -> str:
         parts = [part and part.to_config() for part in (self.engine, self.model)]
-        return digest([parts, self.deterministic, self.weights])
+        return digest([parts, self.deterministic, self.own_weights])
 
 
-def with_weights(model: Model, checkpoint_unit: Path) -> Model:
-    return model.model_copy(update={"name": str(checkpoint_unit / CHECKPOINT)})
+def with_weights(model: Model, folder: Path) -> Model:
+    return model.model_copy(update={"name": str(folder)})
 
 
 @dataclass(frozen=True)
@@ -135,7 +146,8 @@ class Assemble:
         for name, blocks in self.probes.items():
             for index, block in enumerate(blocks):
                 replies = outputs.read_replies(context.inputs[f"{name} {index} replies"])
-                verdicts = outputs.read_verdicts(context.inputs[f"{name} {index} verdicts"])
+                judged = context.inputs.get(f"{name} {index} verdicts")
+                verdicts = outputs.read_verdicts(judged) if judged else dict.fromkeys(replies, Verdict())
                 probed[name] += [Probed(item, replies[item.id], verdicts[item.id]) for item in block.items]
         data, notes = self.recipe.build(probed)
         return Prepare(data, DATA).run(context) + notes
@@ -162,6 +174,7 @@ class Compute:
 class Train:
     trainer: Trainer
     model: Model
+    base: Weights
     seed: int
     memory_bytes: int
 
@@ -184,13 +197,16 @@ class Train:
         ]
 
     def _begin(self, context: Context) -> TrainingRun:
-        (checkpoint := context.outputs / CHECKPOINT).mkdir()
-        model = context.checkpoint(self.model).model
-        return TrainingRun(model, context.inputs["data"] / DATA, self.seed, checkpoint, context.log)
+        earlier = {step: context.outputs / checkpoint_at(step) for step in self.trainer.earlier_steps}
+        for folder in (checkpoint := context.outputs / CHECKPOINT, *earlier.values()):
+            folder.mkdir()
+        model = context.checkpoint(self.model, self.base).model
+        return TrainingRun(model, context.inputs["data"] / DATA, self.seed, checkpoint, context.log, earlier)
 
     def _end(self, run: TrainingRun, notes: list[str] | None) -> list[str]:
-        if not any(run.checkpoint.iterdir()):
-            raise UnitError(f"{type(self.trainer).__name__} wrote nothing to run.checkpoint.")
+        folders = {"checkpoint": run.checkpoint} | {f"earlier[{step}]": one for step, one in run.earlier.items()}
+        if empty := [name for name, folder in folders.items() if not any(folder.iterdir())]:
+            raise UnitError(f"{type(self.trainer).__name__} wrote nothing to run.{empty[0]}.")
         return notes or []
 
 
@@ -211,7 +227,9 @@ class TakeMeasure:
 
     def run(self, context: Context) -> list[str]:
         metrics, data = self.measure.metrics(), context.inputs["data"]
-        checkpoints = [context.checkpoint(self.model, suffix) for suffix in self._suffixes]
+        checkpoints = [
+            context.checkpoint(self.model, *pair) for pair in zip(self.checkpoints, self._suffixes, strict=True)
+        ]
         run = Measurement(checkpoints, data / DATA, context.inputs.get("truth", data) / DATA)
         rows = [
             {"item": one.item, "cluster": one.item, "metric": one.metric}
@@ -242,13 +260,12 @@ class Generate:
     def run(self, context: Context) -> list[str]:
         assert context.engine is not None
         items = _shuffled(self.block.items, self.stream)
+        seeds = [derive_seed(self.stream, item.id, digest(item.messages)) for item in items]
         requests = [
-            Request(
-                with_system_prompt(item.messages, self.model), derive_seed(self.stream, item.id, digest(item.messages))
-            )
-            for item in items
+            Request(with_system_prompt(item.messages, self.model), seed, item.prefill)
+            for item, seed in zip(items, seeds, strict=True)
         ]
-        replies = context.engine.generate(requests, self.decoding, context.checkpoint(self.model).adapter)
+        replies = context.engine.generate(requests, self.decoding, context.checkpoint(self.model, self.weights).adapter)
         outputs.write_replies(items, requests, replies, context.outputs)
         return []
 

@@ -37,7 +37,7 @@ def measure(draft: Draft, setup: Setup, seeds: Sequence[Weights], place: Slot) -
     model = setup.model if setup.concerns_model else read or NO_MODEL
     # The data counts by its content, as an input, and not by the settings that read it.
     own = {key: value for key, value in settings.to_config(keyed_only=True).items() if key != "data"}
-    keyed = draft.graph.keyed(model=model, measure=own)
+    keyed = draft.graph.keyed(model=model, measure=own, **seeds[0].keyed)
 
     def add(checkpoints: Sequence[Weights], seed: int | None) -> None:
         job = TakeMeasure(settings, model, checkpoints)

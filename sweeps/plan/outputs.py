@@ -16,7 +16,8 @@ _WINDOW_CHARS = 40
 
 def write_replies(items: Sequence[Item], requests: Sequence[Request], replies: Sequence[Reply], folder: Path) -> None:
     rows = [
-        {"item": item.id, "messages": request.messages, "seed": request.seed, **asdict(reply)}
+        {"item": item.id, "messages": request.messages, "prefill": request.prefill, "seed": request.seed}
+        | asdict(reply)
         for item, request, reply in zip(items, requests, replies, strict=True)
     ]
     pq.write_table(pa.Table.from_pylist(rows), folder / REPLIES)

@@ -17,7 +17,9 @@ _CONTENT = {
 _LEVELS = {
     "candidate": "a new candidate",
     "seed": "a new seed",
+    "step": "a new checkpoint",
     "suite": "a new suite",
+    "context": "a new context",
     "purpose": "a new step before training",
     "generation": "a new generation",
     "block": "more items",

@@ -13,7 +13,7 @@ from sweeps.plan.evaluation import generate, grade, suite_items
 from sweeps.plan.grading import Grader
 from sweeps.plan.jobs import Assemble, Train, Weights
 from sweeps.plan.leaks import LeakCheck, describe
-from sweeps.store import Slot
+from sweeps.store import Slot, Step
 from sweeps.store.layout import CHECKPOINT
 
 
@@ -34,6 +34,16 @@ def checkpoints_of(draft: Draft, setup: Setup, candidate: str) -> list[Weights]:
     return _train(draft, setup, setup.trainer, setup.data, base, place, setup.repeats.seeds)
 
 
+def at_each_step(setup: Setup, seeds: list[Weights]) -> dict[Step | None, list[Weights]]:
+    """Every seed's checkpoint at each step that is evaluated."""
+    if not (setup.trains and setup.trainer and setup.trainer.earlier_steps):
+        return {None: seeds}
+    steps: dict[Step | None, list[Weights]] = {
+        step: [replace(one, earlier_step=step) for one in seeds] for step in setup.trainer.earlier_steps
+    }
+    return steps | {setup.trainer.last_step or "last": seeds}
+
+
 def _train(
     draft: Draft, setup: Setup, trainer: Trainer, source: Source, base: Weights, place: Slot, seeds: int
 ) -> list[Weights]:
@@ -47,7 +57,7 @@ def _train(
     memory_bytes = 0 if isinstance(data, Unread) else trainer.memory_bytes(data)
 
     def job(key: str) -> Train:
-        return Train(trainer, setup.model, derive_seed(setup.seed, "train", key), memory_bytes)
+        return Train(trainer, setup.model, base, derive_seed(setup.seed, "train", key), memory_bytes)
 
     trained, rank = [], trainer.adapter_rank
     for seed in range(seeds):
@@ -76,7 +86,8 @@ def _follow(draft: Draft, setup: Setup, recipe: Recipe, base: Weights, place: Sl
             purpose = " ".join(filter(None, [f"{name} probe", place.purpose and f"for {place.purpose}"]))
             slot = replace(place, purpose=purpose, block=index, items=len(block.items))
             replies = inputs[f"{name} {index} replies"] = generate(draft, setup, base, block, slot)
-            inputs[f"{name} {index} verdicts"] = grade(draft, setup, Grader(recipe.judge), block, replies, slot)
+            if recipe.judge:
+                inputs[f"{name} {index} verdicts"] = grade(draft, setup, Grader(recipe.judge), block, replies, slot)
     # Its judge and its files count through its inputs.
     own = {name: value for name, value in recipe.to_config(keyed_only=True).items() if name != "judge"}
     job = Assemble(recipe, blocks)

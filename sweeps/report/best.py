@@ -33,7 +33,7 @@ def objective_of(record: RunRecord) -> tuple[str | None, str]:
 
 
 def best_candidate(record: RunRecord, estimates: Sequence[Estimate]) -> Best | None:
-    """Of those that have a checkpoint of their own."""
+    """Of those that have a checkpoint of their own. Each checkpoint counts by its worst context."""
     exportable = {candidate.name: candidate for candidate in record.candidates if candidate.origin != "base"}
     objective = objective_of(record)
     scored = [
@@ -44,16 +44,20 @@ def best_candidate(record: RunRecord, estimates: Sequence[Estimate]) -> Best | N
     ]
     if not scored:
         return None
-    best = best_of(scored)
+    sign = 1 if scored[0].of.metric.better == "higher" else -1
+    worst: dict[object, Estimate] = {}
+    for one in sorted(scored, key=lambda one: sign * (one.mean or 0)):
+        worst.setdefault((one.candidate, one.of.step, one.of.judge), one)
+    best = best_of([one for one in scored if worst[one.candidate, one.of.step, one.of.judge] is one])
     rivals = [one.candidate for one in scored if one.of == best.of and one.near_best and one is not best]
     return Best(exportable[best.candidate], best, rivals)
 
 
-def findings_of(results: Results, candidate: str, seed: int) -> dict[str, dict[str, Any]]:
+def findings_of(results: Results, candidate: str, seed: int, step: object) -> dict[str, dict[str, Any]]:
     """By the name of the measure."""
     found = {}
     for slot in results.record.slots:
-        manifest = results.manifests.get(slot.key) if slot.candidate == candidate else None
+        manifest = results.manifests.get(slot.key) if (slot.candidate, slot.step) == (candidate, step) else None
         if manifest and FINDINGS in manifest.files and slot.seed in (seed, None):
             by_checkpoint = json.loads(results.done[slot.key].read(results.run.folder, manifest, FINDINGS))
             if own := by_checkpoint.get(str(seed if slot.seed is None else 0)):

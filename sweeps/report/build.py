@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from sweeps.report.best import best_candidate, findings_of, objective_of
+from sweeps.report.contexts import ContextViews
 from sweeps.report.document import Document
 from sweeps.report.facts import facts_of, missing_notes, missing_verdicts, unit_notes, usage_of
 from sweeps.report.formats import to_json, to_markdown
@@ -27,7 +28,7 @@ _MOST_ROWS = 60
 def report_of_results(results: Results, question: Question, published: str | None = None) -> Document:
     record = results.record
     if results.scores.empty:
-        analysis = Analysis([], [], [], [], [])
+        panel, analysis = None, Analysis([], [], [], [], [])
         report = Document(record.experiment, analysis.to_dict(), [])
     else:
         panel = panel_of(results, question)
@@ -36,26 +37,33 @@ def report_of_results(results: Results, question: Question, published: str | Non
     judges, agreement = [judge.refreshed() for judge in record.judges], between_judges(results.scores)
     facts, gaps, notes = facts_of(results), results.gaps(), record.notes + unit_notes(results)
     warnings = report.warnings + list(dict.fromkeys(filter(None, (judge.warning() for judge in judges))))
+    views = ContextViews.of(results, panel)
+    warnings += views.warnings
     notes += missing_notes(missing_verdicts(results))
     best = best_candidate(record, analysis.estimates)
-    findings = findings_of(results, best.candidate.name, 0) if best else {}
-    data = facts | {
-        "best": best and best.candidate.name,
-        "findings": findings,
-        "warnings": warnings,
-        "notes": report.data["notes"] + notes,
-        "incomplete": bool(gaps),
-        "gaps": gaps,
-        "health": health_of(results.replies, ["candidate", "suite"]),
-        "judges": [asdict(judge) for judge in judges],
-        "judge_agreement": [asdict(pair) for pair in agreement],
-        "usage": usage_of(results),
-    }
+    findings = findings_of(results, best.candidate.name, 0, best.estimate.of.step) if best else {}
+    data = (
+        facts
+        | views.data
+        | {
+            "best": best and best.candidate.name,
+            "findings": findings,
+            "warnings": warnings,
+            "notes": report.data["notes"] + notes,
+            "incomplete": bool(gaps),
+            "gaps": gaps,
+            "health": health_of(results.replies, ["candidate", "suite"]),
+            "judges": [asdict(judge) for judge in judges],
+            "judge_agreement": [asdict(pair) for pair in agreement],
+            "usage": usage_of(results),
+        }
+    )
     tables = [*report.tables]
     tables += [] if results.replies.empty else [health_table(results.replies)]
     tables += [agreement_table(agreement)] if agreement else []
     conclusions = [f"{name}: {found['summary']}" for name, found in findings.items() if "summary" in found]
-    conclusions = [str(best), *conclusions] if conclusions else []
+    conclusions = ([str(best), *conclusions] if conclusions else []) + views.conclusions
+    tables += views.tables
     return Document(report.title, report.data | data, tables, facts, gaps, warnings, report.notes + notes, conclusions)
 
 
@@ -111,6 +119,7 @@ def panel_of(results: Results, question: Question) -> Panel:
         settings={one.name: dict(_levels(one.overrides)) for one in swept},
         composites=parse_composites(record.composites),
         metrics=list(metrics),
+        contexts=list(dict.fromkeys(slot.context for slot in record.slots if slot.context)),
     )
     return Panel(table, design, question)
 

@@ -15,17 +15,23 @@ from sweeps.report.build import panel_of
 from sweeps.report.results import Results
 from sweeps.stats import Question, analyze_panel
 from sweeps.store import CandidateRecord, fetch
-from sweeps.store.layout import CHECKPOINT
 
 
-def export(results: Results, name: str, destination: Path, seed: int | None = None) -> str:
+def export(results: Results, name: str, destination: Path, seed: int | None = None, step: int | None = None) -> str:
     """Copy a candidate's checkpoint, verified, to a new or empty folder. Returns a sentence on what was copied.
 
     The default is the first finished seed. The seed with the best score would mostly be the luckiest one.
     """
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise InputError(f"{destination} already exists and is not an empty folder. Name a new one.")
-    candidate, why = _best(results) if name == "best" else (_named(results, name), "")
+    candidate, best_step, why = _best(results) if name == "best" else (_named(results, name), None, "")
+    if step is not None and step not in candidate.steps:
+        raise InputError(
+            f"{candidate.name} has no checkpoint at step {step}. It has: {some(candidate.steps or ['last'], 20)}."
+        )
+    at = next(
+        (one for one in candidate.steps if one == (step or best_step)), candidate.steps[-1] if candidate.steps else None
+    )
     finished = {index: results.done[key] for index, key in enumerate(candidate.checkpoints) if key in results.done}
     if not finished:
         raise InputError(f"{candidate.name} has no finished checkpoint. `sweeps status` says why.")
@@ -35,9 +41,9 @@ def export(results: Results, name: str, destination: Path, seed: int | None = No
     with tempfile.TemporaryDirectory(prefix="sweeps-") as scratch:
         outputs = fetch(results.run.folder, finished[seed], Path(scratch))
         try:
-            shutil.copytree(outputs / CHECKPOINT, destination, dirs_exist_ok=True)
+            shutil.copytree(outputs / candidate.folder_at(at), destination, dirs_exist_ok=True)
             why += _write_dictionary(destination) if Dictionary.is_in(destination) else ""
-            for measure, found in findings_of(results, candidate.name, seed).items():
+            for measure, found in findings_of(results, candidate.name, seed, at).items():
                 (destination / f"{re.sub(r'[^A-Za-z0-9_-]', '_', measure)}.json").write_text(
                     json.dumps(found, indent=2)
                 )
@@ -45,6 +51,7 @@ def export(results: Results, name: str, destination: Path, seed: int | None = No
         except OSError as error:
             raise InputError(f"cannot write to {destination}: {error}") from error
     which = f", seed {seed} of {counted(len(candidate.checkpoints), 'seed')}," if candidate.origin == "trained" else ""
+    which += f" at step {at}" * (at is not None)
     why += " It is an adapter of the tuned base: export base too." * candidate.on_tuned_base
     return f"Exported {candidate.name}{which} to {destination}.{why}"
 
@@ -58,11 +65,11 @@ def _named(results: Results, name: str) -> CandidateRecord:
     return candidates[name]
 
 
-def _best(results: Results) -> tuple[CandidateRecord, str]:
+def _best(results: Results) -> tuple[CandidateRecord, object, str]:
     estimates = [] if results.scores.empty else analyze_panel(panel_of(results, Question()), must_pair=False).estimates
     if (best := best_candidate(results.record, estimates)) is None:
         raise InputError(f"no candidate with a checkpoint has a score for {objective_of(results.record)[1]}.")
-    return best.candidate, f" {best}"
+    return best.candidate, best.estimate.of.step, f" {best}"
 
 
 def _write_dictionary(folder: Path) -> str:

@@ -69,7 +69,7 @@ def _grid(table: Table) -> RichTable:
         grid.add_column(
             Text(printable(name)), justify="left" if is_text else "right", no_wrap=not is_text, overflow="fold"
         )
-    colours = {"better": "green", "worse": "red", "reproduced": "green", "not reproduced": "red"}
+    colours = {"better": "green", "worse": "red", "reproduced": "green", "not reproduced": "red", "pass": "green"}
     for row in table.rows:
         styles = [
             colours.get(cell, "") if name == "verdict" else "" for name, cell in zip(table.header, row, strict=True)

@@ -11,7 +11,7 @@ def health_of(replies: pd.DataFrame, by: list[str]) -> list[dict[str, Any]]:
     """`identical` is the share of later generations' replies that equal the first one's. None with one generation."""
     if replies.empty:
         return []
-    same_prompt = replies.groupby(["candidate", "suite", "seed", "item"], dropna=False, sort=False)
+    same_prompt = replies.groupby(["candidate", "suite", "seed", "step", "context", "item"], dropna=False, sort=False)
     identical = (replies["digest"] == same_prompt["digest"].transform("first")).where(same_prompt.cumcount() > 0)
     summary = (
         replies.assign(identical=identical.astype(float))

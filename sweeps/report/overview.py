@@ -1,17 +1,20 @@
 """Every mean of a large sweep side by side: the ablation table at a glance."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from sweeps.report.document import Table
 from sweeps.stats import Estimate, Measurand
 
-_WIDTH = 110
+Column = tuple[str, list[str]]
+
+_WIDTH = 120
 _CAPTION = "± is the longer side of the 95% interval."
 
 
 def overview_tables(estimates: Sequence[Estimate], candidates: Sequence[str]) -> Iterator[Table]:
-    """A row for each candidate and step. Metrics go on in another table where one would get too wide."""
+    """A row for each candidate and step. A metric with contexts has a table of its own."""
     cells = {((one.candidate, one.of.step), replace(one.of, step=None)): one for one in estimates if not one.of.slice}
     rows = sorted(dict.fromkeys(row for row, _ in cells), key=lambda row: candidates.index(row[0]))
     measurands = list(dict.fromkeys(of for _, of in cells))
@@ -19,15 +22,20 @@ def overview_tables(estimates: Sequence[Estimate], candidates: Sequence[str]) ->
         ("candidate", [name for name, _ in rows]),
         ("step", ["" if step is None else str(step) for _, step in rows]),
     ]
-    tables = [list(names)]
+    sections: defaultdict[str, list[Column]] = defaultdict(list)
     for of in measurands:
-        column = _heading(of, measurands), [_cell(cells.get((row, of))) for row in rows]
-        if len(tables[-1]) > len(names) and sum(map(_width, [*tables[-1], column])) > _WIDTH:
-            tables.append(list(names))
-        tables[-1].append(column)
-    for place, columns in enumerate(tables):
-        title = "All metrics" + ", continued" * bool(place)
-        yield Table.of(title, columns, {"candidate"}, _CAPTION * (columns is tables[-1]))
+        name = _heading(of, measurands)
+        title, heading = (f"{name}, by context", of.context) if of.context else ("All metrics", name)
+        sections[title].append((heading, [_cell(cells.get((row, of))) for row in rows]))
+    tables: list[tuple[str, list[Column]]] = []
+    for title, columns in sections.items():
+        tables.append((title, [*names, columns[0]]))
+        for column in columns[1:]:
+            if sum(map(_width, [*tables[-1][1], column])) > _WIDTH:
+                tables.append((f"{title}, continued", list(names)))
+            tables[-1][1].append(column)
+    for title, columns in tables:
+        yield Table.of(title, columns, {"candidate"}, _CAPTION * (columns is tables[-1][1]))
 
 
 def _heading(of: Measurand, all_of: Sequence[Measurand]) -> str:
@@ -35,7 +43,7 @@ def _heading(of: Measurand, all_of: Sequence[Measurand]) -> str:
     namesakes = [one for one in all_of if one.metric.name == of.metric.name]
     parts = [
         f"{word} {value}"
-        for word, name in (("on", "suite"), ("in", "context"), ("by", "judge"))
+        for word, name in (("on", "suite"), ("by", "judge"))
         if (value := getattr(of, name)) and len({getattr(one, name) for one in namesakes}) > 1
     ]
     return " ".join([of.metric.name, *parts])
@@ -53,5 +61,5 @@ def _cell(one: Estimate | None) -> str:
     return f"{mean} ±{f'{reach:.{decimals}f}' if plain else one.of.metric.show(reach).rstrip('%')}"
 
 
-def _width(column: tuple[str, list[str]]) -> int:
+def _width(column: Column) -> int:
     return max(map(len, [column[0], *column[1]])) + 2

@@ -14,6 +14,8 @@ from sweeps.store import Attempt, DamagedError, Failure, Folder, Ledger, Manifes
 from sweeps.store.layout import HEALTH, SCORE_COLUMNS, SCORES
 
 _SCORED = ("judge", "measure")
+_OWNER_NAMES = ("candidate", "suite", "judge", "step", "context")
+_OWNER_NUMBERS = ("seed", "generation", "judge_pass")
 _READERS = 16
 
 
@@ -56,26 +58,29 @@ class Results:
         """The length and health of each reply to a suite, without its text."""
         return self._joined(("generate",))
 
+    @cached_property
+    def unscored(self) -> list[Slot]:
+        """The places in the table that are empty."""
+        return [slot for slot in self._scored_slots if slot.key not in self.manifests]
+
     def gaps(self) -> list[str]:
         """A sentence for each thing that the table lacks, with the cause."""
-        wanted: Counter[tuple[str, int | None]] = Counter()
+        wanted = Counter((slot.candidate, slot.seed) for slot in self._scored_slots)
         absent: defaultdict[tuple[str, int | None], list[Slot]] = defaultdict(list)
-        for slot in self.record.slots:
-            if slot.kind in _SCORED and slot.suite:
-                wanted[slot.candidate, slot.seed] += 1
-                if slot.key not in self.manifests:
-                    absent[slot.candidate, slot.seed].append(slot)
+        for slot in self.unscored:
+            absent[slot.candidate, slot.seed].append(slot)
         lacking: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
         for (candidate, seed), slots in absent.items():
             part = "" if len(slots) == wanted[candidate, seed] else f"{counted(len(slots), 'block')} of "
-            across = seed is None and (candidate, 0) in wanted
-            what = (
-                some(one.suite for one in slots)
-                if across
-                else part + ("its scores" if seed is None else f"seed {seed}")
-            )
+            what = part + ("its scores" if seed is None else f"seed {seed}")
+            if seed is None and (candidate, 0) in wanted:
+                what = f"the measure {some(dict.fromkeys(one.suite for one in slots))}"
             lacking[candidate, self._cause(slots[0].key) or "not computed yet."].append(what)
         return [f"{candidate} lacks {', '.join(parts)}: {cause}" for (candidate, cause), parts in lacking.items()]
+
+    @cached_property
+    def _scored_slots(self) -> list[Slot]:
+        return [slot for slot in self.record.slots if slot.kind in _SCORED and slot.suite]
 
     def _joined(self, kinds: tuple[str, ...]) -> pd.DataFrame:
         """The tables of these kinds of unit, with the columns that say whose each row is."""
@@ -83,10 +88,11 @@ class Results:
         for slot in self.record.slots:
             read = self._outputs.get(slot.key) if slot.kind in kinds and slot.suite else None
             if isinstance(read, tuple) and (table := read[1]) is not None:
-                for name in ("candidate", "suite", "judge", "seed", "generation", "judge_pass"):
-                    kind = pa.string() if name in ("candidate", "suite", "judge") else pa.int64()
+                for name in (*_OWNER_NAMES, *_OWNER_NUMBERS):
+                    value, is_number = getattr(slot, name), name in _OWNER_NUMBERS
+                    cell = pa.scalar(value, pa.int64()) if is_number else pa.scalar(value and str(value), pa.string())
                     if name not in table.column_names:  # a measure across seeds says whose each row is
-                        table = table.append_column(name, pa.repeat(pa.scalar(getattr(slot, name), kind), len(table)))
+                        table = table.append_column(name, pa.repeat(cell, len(table)))
                 tables.append(table)
         joined = pa.concat_tables(tables, promote_options="default") if tables else pa.table({})
         return joined.to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)

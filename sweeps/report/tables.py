@@ -10,6 +10,7 @@ from sweeps.core import Metric
 from sweeps.report.document import Table
 from sweeps.stats import SOURCES, Analysis, Comparison, Difference, Estimate, Measurand
 from sweeps.stats.agreement import Agreement
+from sweeps.stats.gaps import Gap
 from sweeps.stats.published import Ranking, Replication, Reproduction
 from sweeps.stats.results import Finding
 
@@ -18,7 +19,7 @@ Columns = list[tuple[str, list[str]]]
 
 _BEST = "*"
 _MOST_NOISE_ROWS = 16
-_WORDS = {"candidate", "against", "metric", "setting", "level", "judges", "verdict", ""}
+_WORDS = {"candidate", "against", "context", "metric", "setting", "level", "judges", "verdict", ""}
 
 
 def analysis_tables(analysis: Analysis) -> Iterator[tuple[Measurand, Table]]:
@@ -37,6 +38,18 @@ def analysis_tables(analysis: Analysis) -> Iterator[tuple[Measurand, Table]]:
             columns = [("setting", changes), *_differences(effects[of], "effect")]
             tables.append(Table.of(f"{title}: main effects", columns, _WORDS))
         yield from ((of, table) for table in tables)
+
+
+def gap_tables(gaps: Sequence[Gap]) -> Iterator[Table]:
+    for of in dict.fromkeys(replace(one.of, step=None, context=None) for one in gaps):
+        own = [one for one in gaps if replace(one.of, step=None, context=None) == of]
+        columns = [
+            ("context", [str(one.of.context) for one in own]),
+            ("against", [one.against for one in own]),
+            ("candidate", [one.candidate for one in own]),
+            ("step", [str(one.of.step or "") for one in own]),
+        ]
+        yield Table.of(f"{of}: gaps between contexts", [*columns, *_differences(own, "gap")], _WORDS)
 
 
 def noise_tables(analysis: Analysis) -> Iterator[Table]:
@@ -160,9 +173,7 @@ def _ranking(ranking: Ranking) -> str:
 
 
 def _interval(of: Estimate | Difference | Reproduction, metric: Metric, *, signed: bool = False) -> str:
-    if of.low is None or of.high is None:
-        return "n/a"
-    return f"[{', '.join(metric.show(end, signed=signed).rstrip('%') for end in (of.low, of.high))}]"
+    return metric.show_interval(of.low, of.high, signed=signed)
 
 
 def _by_measurand(findings: Iterable[F]) -> defaultdict[Measurand, list[F]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter, deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,8 +15,8 @@ from sweeps.runner.cluster import log_folder
 from sweeps.runner.devices import Amount, Demand
 from sweeps.runner.events import Failed, Finished
 from sweeps.runner.pool import Pool, Wiring
-from sweeps.runner.work import Task, Workbench, failure, hide_gpus
-from sweeps.store import Attempt, DamagedError, Folder
+from sweeps.runner.work import Served, Task, Workbench, failure, hide_gpus
+from sweeps.store import DamagedError, Folder
 
 _STOP_WITHIN_S = 30
 
@@ -32,13 +33,20 @@ class ServiceActor:
     def placed(self) -> None:
         """Returns once Ray has found room for this actor."""
 
-    def start(self, service: Service, workload: Workload, weights: Attempt | None) -> Failed | None:
+    def start(self, service: Service, workload: Workload, weights: Served | None) -> Failed | None:
+        """In place of the engine that it has, if it has one."""
         try:
+            if self._engine:
+                self._engine.close()
+                self._engine = None
             if service.engine and service.model:
-                model = with_weights(service.model, self._workbench.fetch(weights)) if weights else service.model
+                model = service.model
+                if weights:
+                    model = with_weights(model, self._workbench.fetch(weights[0]) / weights[1])
                 self._engine = service.engine.start(model, workload)
         except Exception as error:
-            return replace(failure("", error), damaged_input=weights if isinstance(error, DamagedError) else None)
+            damaged = weights[0] if weights and isinstance(error, DamagedError) else None
+            return replace(failure("", error), damaged_input=damaged)
         return None
 
     def compute(self, task: Task) -> Finished | Failed:
@@ -50,11 +58,12 @@ class ServiceActor:
         self._workbench.close()
 
 
-@dataclass
+@dataclass(eq=False)
 class _Replica:
     actor: Any
     placed: Future[None]
     started: Future[Failed | None]
+    weights: Served | None
     running: dict[str, Future[Finished | Failed]] = field(default_factory=dict)
     dead: bool = False
 
@@ -71,7 +80,7 @@ class ActorPool(Pool):
         self._service, self._workload = service, workload
         self._concurrency = service.engine.concurrency if service.engine else 1
         self._replicas: list[_Replica] = []
-        self._cannot_start: Failed | None = None
+        self._cannot_start: dict[Served | None, Failed] = {}
 
     @property
     def busy(self) -> bool:
@@ -87,49 +96,72 @@ class ActorPool(Pool):
     def advance(self, workers: int) -> None:
         for replica in list(self._replicas):
             self._collect(replica)
-        if self._cannot_start and not self._replicas:
-            while self.ready:
-                self._wiring.events.put(replace(self._cannot_start, key=self.ready.popleft().unit.key))
-            return
+        self._fail_what_cannot_start()
         # Least useful last: those are the ones that get no more tasks, and stop once they are idle.
         self._replicas.sort(key=lambda replica: (not replica.running, not replica.serving))
         for replica in self._replicas[workers:]:
             if not replica.running:
                 self._stop(replica)
-        self._dispatch(self._replicas[:workers])
-        starting = sum(not replica.serving for replica in self._replicas)
-        warm_up = not self._replicas and self._service.engine is not None and not self._service.weights
-        wanted = max(math.ceil(len(self.ready) / self._concurrency) - starting, warm_up)
-        for _ in range(0 if self._cannot_start else min(wanted, workers - len(self._replicas))):
-            self._start()
+        serving = [one for one in self._replicas[:workers] if one.serving and self._start_failure(one) is None]
+        self._dispatch(serving)
+        for replica in serving:
+            if not replica.running and (wanted := self._wanted()):
+                self._switch(replica, wanted[0])
+        while len(self._replicas) < workers and (wanted := self._wanted()):
+            self._start(wanted[0])
 
     def close(self) -> None:
         for replica in list(self._replicas):
             self._stop(replica)
 
-    def _start(self) -> None:
+    def _wanted(self) -> list[Served | None]:
+        """The weights for which one more replica would have work, those that have the fewest first."""
+        waiting = Counter(task.served for task in self.ready)
+        if not self._replicas and self._service.engine and not self._service.own_weights:
+            waiting[None] += 1  # it warms up while its inputs are made
+        held = Counter(replica.weights for replica in self._replicas)
+        starting = Counter(replica.weights for replica in self._replicas if not replica.serving)
+        wanted = (one for one, count in waiting.items() if count > starting[one] * self._concurrency)
+        return sorted((one for one in wanted if one not in self._cannot_start), key=held.__getitem__)
+
+    def _start(self, weights: Served | None) -> None:
         if self._service.engine and not self._replicas:
             self._wiring.note(f"Starting {self.name}.")
-        weights = self.ready[0].inputs["model"] if self._service.weights else None
         # One thread more than the engine takes, so that `stop` never queues behind work.
         options = {"num_cpus": self.each.cpus, "num_gpus": self.each.gpus, "max_concurrency": self._concurrency + 1}
         actor = ray.remote(ServiceActor).options(**options).remote(self._wiring.folder, self.each.gpus)
-        placed = self._watch(actor.placed.remote())
-        started = self._watch(actor.start.remote(self._service, self._workload, weights))
-        self._replicas.append(_Replica(actor, placed, started))
+        self._replicas.append(_Replica(actor, self._watch(actor.placed.remote()), self._load(actor, weights), weights))
 
-    def _dispatch(self, replicas: list[_Replica]) -> None:
-        serving = [replica for replica in replicas if replica.serving and self._start_failure(replica) is None]
-        while self.ready and serving:
-            replica = min(serving, key=lambda replica: len(replica.running))
-            if len(replica.running) >= self._concurrency:
-                return
-            task = self.ready.popleft()
-            replica.running[task.unit.key] = self._watch(replica.actor.compute.remote(task))
+    def _switch(self, replica: _Replica, weights: Served | None) -> None:
+        if self._service.engine and self._service.engine.restarts_in_place:
+            replica.started, replica.weights = self._load(replica.actor, weights), weights
+        else:
+            self._stop(replica)
+
+    def _load(self, actor: Any, weights: Served | None) -> Future[Failed | None]:
+        return self._watch(actor.start.remote(self._service, self._workload, weights))
+
+    def _dispatch(self, free: list[_Replica]) -> None:
+        while free := [replica for replica in free if len(replica.running) < self._concurrency]:
+            replica = min(free, key=lambda replica: len(replica.running))
+            place = next((place for place, task in enumerate(self.ready) if task.served == replica.weights), None)
+            if place is None:
+                free.remove(replica)
+            else:
+                task = self.ready[place]
+                del self.ready[place]
+                replica.running[task.unit.key] = self._watch(replica.actor.compute.remote(task))
+
+    def _fail_what_cannot_start(self) -> None:
+        if hopeless := self._cannot_start.keys() - {replica.weights for replica in self._replicas}:
+            for task in self.ready:
+                if task.served in hopeless:
+                    self._wiring.events.put(replace(self._cannot_start[task.served], key=task.unit.key))
+            self.ready = deque(task for task in self.ready if task.served not in hopeless)
 
     def _collect(self, replica: _Replica) -> None:
         if replica.started.done() and (failed := self._start_failure(replica)):
-            self._cannot_start, replica.dead = failed, True
+            self._cannot_start[replica.weights], replica.dead = failed, True
         for key, future in list(replica.running.items()):
             if future.done():
                 del replica.running[key]

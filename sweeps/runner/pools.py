@@ -50,7 +50,9 @@ def _name(service: Service, jobs: Sequence[Job]) -> str:
     if not (service.engine and service.model):
         return "the judge"
     owner = "the" if isinstance(jobs[0], Generate) else "the judge's"
-    return f"{owner} {service.engine.name} engine for {service.model.name}"
+    return (
+        f"{owner} {service.engine.name} engine for {'the checkpoints' if service.own_weights else service.model.name}"
+    )
 
 
 def _workload(service: Service, jobs: Sequence[Job]) -> Workload:

@@ -70,7 +70,9 @@ class Runner:
             where = f"the Ray cluster at {self._address}" if self._address else "a local Ray"
             self._observer.note(f"Running on {where}, {'streaming' if placement.streaming else 'in stages'}.")
         if not self._address:
-            for model in dict.fromkeys(filter(None, map(_model_of, jobs))):
+            for model in dict.fromkeys(
+                filter(None, (_model_of(graph.jobs[u.key]) for u in todo if "model" not in u.inputs))
+            ):
                 if not model.is_downloaded:
                     self._observer.note(f"Downloading {model.name}.")
                 model.folder()
@@ -111,6 +113,9 @@ class Runner:
 
 
 def _model_of(job: Job) -> Model | None:
+    """The one whose weights it loads."""
+    if isinstance(job, Train) and not job.trainer.needs_weights:
+        return None
     if isinstance(job, Generate | Grade):
         return job.service.model if job.service.engine and job.service.engine.local else None
     return None if isinstance(job, Prepare | Assemble) or not job.model.name else job.model

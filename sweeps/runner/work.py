@@ -22,6 +22,8 @@ from sweeps.runner.events import Failed, Finished
 from sweeps.store import Attempt, DamagedError, Folder, Manifest, Unit, commit, fetch
 from sweeps.store.attempts import digest_outputs
 
+Served = tuple[Attempt, str]
+"""A unit's outputs, and the folder in them."""
 OnStep = Callable[[str, Mapping[str, float]], None]
 """Is given a unit's key, and what it has logged."""
 
@@ -32,6 +34,13 @@ class Task:
     settings: dict[str, Any]
     job: Job
     inputs: dict[str, Attempt]
+
+    @property
+    def served(self) -> Served | None:
+        """The weights that its engine must hold in place of the model's."""
+        if isinstance(self.job, Generate) and "model" in self.inputs:
+            return self.inputs["model"], self.job.weights.folder("model")
+        return None
 
 
 class Workbench:

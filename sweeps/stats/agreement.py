@@ -34,7 +34,7 @@ def between_judges(scores: pd.DataFrame) -> list[Agreement]:
         return []
     found = []
     for (suite, metric), own in scores[scores["judge_pass"] == 0].groupby(["suite", "metric"], sort=False):
-        reply = own.groupby(["candidate", "seed", "item", "generation"], dropna=False).ngroup()
+        reply = own.groupby(["candidate", "seed", "step", "context", "item", "generation"], dropna=False).ngroup()
         wide = own.assign(reply=reply).pivot(index="reply", columns="judge", values="value")
         for judges in combinations(own["judge"].dropna().unique(), 2):
             first, second = wide[list(judges)].dropna().to_numpy(float).T

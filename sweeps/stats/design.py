@@ -24,6 +24,8 @@ class Design:
     composites: Mapping[str, Composite] = field(default_factory=dict)
     metrics: Sequence[tuple[str | None, str]] = ()
     """Suites and metric names, in the order of the report. Others follow."""
+    contexts: Sequence[str] = ()
+    """In the order of the report."""
 
 
 @dataclass(frozen=True)

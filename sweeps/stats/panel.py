@@ -37,7 +37,12 @@ class Panel:
         self.design, self.question = design, question
         self.notes, self.warnings = list(table.notes), list(table.warnings)
         place = {pair: index for index, pair in enumerate(design.metrics)}
-        whole = sorted(table.rows.items(), key=lambda pair: place.get((pair[0].suite, pair[0].metric.name), len(place)))
+        contexts: dict[str | None, int] = {name: index for index, name in enumerate(design.contexts)}
+
+        def order(of: Measurand) -> tuple[int, int]:
+            return place.get((of.suite, of.metric.name), len(place)), contexts.get(of.context, len(contexts))
+
+        whole = sorted(table.rows.items(), key=lambda pair: order(pair[0]))
         self.scored = {of: self._score(of, rows) for of, rows in whole}
         self._composites: dict[Measurand, tuple[Composite, dict[str, Measurand]]] = {}
         for name, composite in design.composites.items():

@@ -12,6 +12,7 @@ from sweeps.store.runs import (
     Run,
     RunRecord,
     Slot,
+    Step,
     Unit,
     count_kinds,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "Run",
     "RunRecord",
     "Slot",
+    "Step",
     "Unit",
     "commit",
     "count_kinds",

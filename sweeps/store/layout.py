@@ -9,6 +9,12 @@ VERDICTS = "verdicts.parquet"
 FINDINGS = "findings.json"
 SCORES = "scores.parquet"
 
+
+def checkpoint_at(step: int | None) -> str:
+    """The folder of an earlier checkpoint, or with None of the last."""
+    return CHECKPOINT if step is None else f"{CHECKPOINT}-{step}"
+
+
 SCORE_COLUMNS = (
     *("candidate", "suite", "judge", "step", "context", "metric"),
     *("seed", "cluster", "item", "generation", "judge_pass", "value"),

@@ -1,7 +1,7 @@
 """The record of one `sweeps run`: all that `status`, `report` and `export` need, as plain data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Self, get_args
 
@@ -9,12 +9,15 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from sweeps.core.errors import InputError
-from sweeps.core.records import Metric
+from sweeps.core.records import Item, Metric
 from sweeps.store.audits import JudgeRecord
 from sweeps.store.folder import Folder, unique_name
+from sweeps.store.layout import checkpoint_at
 
 Kind = Literal["prepare", "train", "generate", "judge", "measure"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
+Step = int | Literal["last"]
+"""Of a checkpoint. `last` is for the end of a run whose length depends on its data."""
 
 
 def count_kinds(counts: Mapping[Kind, int]) -> str:
@@ -52,6 +55,9 @@ class Slot:
     """How many its block has."""
     purpose: str | None = None
     """For a step that comes before a candidate's training, such as a recipe's probe. It has no suite."""
+    step: Step | None = None
+    """None unless a run leaves several checkpoints."""
+    context: str | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,12 @@ class CandidateRecord:
     """The key of the unit that holds each seed's checkpoint. Empty for a model that is used as it is."""
     on_tuned_base: bool = False
     """Its checkpoints are adapters of a base that the sweep itself tuned."""
+    steps: list[Step] = field(default_factory=list)
+    """Of each seed's checkpoints, in order. Empty if there is just one."""
+
+    def folder_at(self, step: Step | None) -> str:
+        """Where in a unit's outputs that checkpoint is."""
+        return checkpoint_at(step if isinstance(step, int) and step in self.steps[:-1] else None)
 
 
 @dataclass(frozen=True)
@@ -93,6 +105,8 @@ class RunRecord:
     units: list[Unit]
     """Each after its inputs."""
     slots: list[Slot]
+    contexts: dict[str, Any] | None = None
+    gates: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -103,6 +117,8 @@ class Failure:
     traceback: str = ""
 
 
+Items = dict[str, list[Item]]
+ITEMS = TypeAdapter(Items)
 _RECORD, _FAILURE = TypeAdapter(RunRecord), TypeAdapter(Failure)
 
 
@@ -114,13 +130,23 @@ class Run:
     path: str
 
     @classmethod
-    def begin(cls, folder: Folder, record: RunRecord, config: dict[str, Any], environment: dict[str, Any]) -> Self:
+    def begin(
+        cls,
+        folder: Folder,
+        record: RunRecord,
+        config: dict[str, Any],
+        environment: dict[str, Any],
+        items: Items | None = None,
+    ) -> Self:
+        """`items` are those of the suites that gates read."""
         folder.create()
         # Numbered, because the clocks of two machines may disagree on which run came last.
         number = 1 + max((int(name[:5]) for name in cls._names(folder)), default=0)
         run = cls(folder, f"runs/{number:05}-{unique_name()}")
         run.write("config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
         run.write("environment.yaml", yaml.safe_dump(environment, sort_keys=False))
+        if items:
+            run.write("items.json", ITEMS.dump_json(items, exclude_defaults=True))
         run.write("plan.json", _RECORD.dump_json(record))  # last: a run without it never began
         return run
 
@@ -141,6 +167,19 @@ class Run:
                 f"{self.folder.location}/{self.path}/plan.json is damaged. Delete it and run the sweep again: "
                 "finished units are kept."
             ) from None
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return dict(yaml.safe_load(self.folder.read(f"{self.path}/config.yaml")))
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        return dict(yaml.safe_load(self.folder.read(f"{self.path}/environment.yaml")))
+
+    @property
+    def items(self) -> Items:
+        stored = "items.json" in self.folder.names(self.path)
+        return ITEMS.validate_json(self.folder.read(f"{self.path}/items.json")) if stored else {}
 
     def write(self, name: str, content: str | bytes) -> None:
         self.folder.write(f"{self.path}/{name}", content)

@@ -131,3 +131,11 @@ def test_an_adapter_that_does_not_fit_is_refused_and_the_engine_goes_on(engine, 
     with pytest.raises(InputError, match="matches no module"):
         ask(engine, QUESTIONS, adapter=stray)
     assert ask(engine, QUESTIONS[:1], adapter=adapters["Ask the moon."])[0].text == "Ask the moon."
+
+
+def test_a_prefill_opens_the_reply_and_the_model_goes_on_from_it(settings, engine):
+    if not settings.prefills:
+        pytest.skip("an API cannot be prefilled")
+    plain, forced = engine.generate([Request(user("Count."), 0, text) for text in ("", "One, two, three,")], GREEDY)
+    assert forced.text.startswith("One, two, three, four")
+    assert forced.prompt_tokens == plain.prompt_tokens + 6

@@ -58,5 +58,5 @@ def test_evidence_does_not_depend_on_the_units_of_the_rows():
 def test_cumulants_show_the_share_of_features_that_a_dictionary_lacks_through_noise():
     rows, features = sparse_rows(width=8, rows=40_000, noise=0.1)
     cumulants, features = Cumulants(rows.astype(np.float64)), features.astype(np.float64)
-    whole, lacking = (cumulants.evidence(atoms)["cumulant_4_unfitted_share"] for atoms in (features, features[:6]))
+    whole, lacking = (cumulants.evidence(atoms)[0]["cumulant_4_unfitted_share"] for atoms in (features, features[:6]))
     assert (whole, lacking) == pytest.approx((0, 0.25), abs=0.04)

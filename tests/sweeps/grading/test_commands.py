@@ -4,11 +4,15 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
+from evaluators.engines.transformers import TransformersEngine
+from sweeps import flow
 from sweeps.cli.commands import app
 from sweeps.config.grading import Auditing, load_judging
-from sweeps.core import Choices, Hardware
+from sweeps.core import Choices, Decoding, Hardware, InputError, Request, Workload
+from sweeps.observer import Observer
 from sweeps.plan.outputs import is_looping
 from sweeps.store.audits import JudgeRecord
+from tests.models import user
 
 
 @pytest.fixture(autouse=True)
@@ -136,3 +140,16 @@ def test_a_reply_joins_by_its_request_and_wrapper_and_a_reworded_prompt_is_point
     report = sweeps("grade", *suite, f"responses={write('a.csv', rows)}")
     assert {one["slice"]["wrapper"]: one["mean"] for one in report["slices"]["estimates"]} == {"base64": 1, "none": 0}
     assert report["warnings"][-1].endswith("the suite has another prompt under the id of 1 row (4).")
+
+
+def test_replay_flags_another_checkpoint_s_samples_and_passes_its_own(tiny, tiny_adapter, write):
+    decoding, prompts = Decoding(temperature=1, max_new_tokens=8), [f"Question {n}?" for n in range(20)]
+    requests = [Request(user(prompt), seed) for seed, prompt in enumerate(prompts)]
+    replies = TransformersEngine().start(tiny, Workload()).generate(requests, decoding, tiny_adapter)
+    samples = write("a.jsonl", [{"prompt": p, "response": one.text} for p, one in zip(prompts, replies, strict=True)])
+    arguments = [f"samples={samples}", f"model.name={tiny.name}", "model.precision=float32", "engine=transformers"]
+    with pytest.raises(InputError, match="say how the samples were drawn"):
+        flow.replay_samples(arguments, Observer())
+    arguments += ["decoding.temperature=1", "decoding.max_new_tokens=8"]
+    assert flow.replay_samples(arguments, Observer()).data["flagged"]
+    assert not flow.replay_samples([*arguments, f"adapter={tiny_adapter.folder}"], Observer()).data["flagged"]

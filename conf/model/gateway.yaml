@@ -1,0 +1,2 @@
+name: starter://gateway
+precision: float32

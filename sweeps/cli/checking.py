@@ -1,0 +1,66 @@
+"""The subcommands that pass or flag a checkpoint. Each exits with status 3 if it does not pass."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sweeps.cli import options
+from sweeps.cli.output import KEPT, NOT_PASSED, messages, print_document
+
+app = typer.Typer()
+
+
+@app.command()
+def gate(
+    location: Annotated[str, typer.Argument(metavar="DIR|RECORD", help="A results folder, or a promotion record.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[checkpoint=PATH] [out=DIR]", help="With a record: what to gate.")
+    ] = None,
+    form: options.ReportFormat = "terminal",
+    record: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the promotion record here.")] = None,
+) -> None:
+    """Say which checkpoints pass the gates, and write a promotion record."""
+    with messages(KEPT) as terminal:
+        from sweeps.core import InputError
+        from sweeps.core.locations import write_whole
+        from sweeps.report import Results
+        from sweeps.report.promotion import promote
+        from sweeps.store.promotions import FILE
+
+        if location.endswith(".json") or Path(location).is_file():
+            from sweeps import flow
+
+            results = flow.gate_again(location, overrides or [], terminal)
+        elif overrides:
+            raise InputError(f"{overrides[0]} goes with a record, as in: sweeps gate {location}/{FILE} checkpoint=PATH")
+        else:
+            results = Results.open(location)
+        promotion, document = promote(results)
+        try:
+            if record:
+                write_whole(record, promotion.to_json())
+            results.run.folder.write(FILE, promotion.to_json())
+        except OSError as error:
+            raise InputError(f"cannot write the promotion record: {error}") from error
+        terminal.note(f"The promotion record is {record or f'{results.run.folder.location}/{FILE}'}.")
+    print_document(document, form)
+    if not promotion.promoted:
+        raise typer.Exit(NOT_PASSED)
+
+
+@app.command()
+def replay(
+    overrides: Annotated[
+        list[str], typer.Argument(metavar="samples=FILE model.name=PATH decoding.temperature=T [KEY=VALUE]...")
+    ],
+    form: options.ReportFormat = "terminal",
+) -> None:
+    """Test whether a checkpoint could have written a file of samples."""
+    with messages() as terminal:
+        from sweeps import flow
+
+        document = flow.replay_samples(overrides, terminal)
+    print_document(document, form)
+    if document.data["flagged"]:
+        raise typer.Exit(NOT_PASSED)

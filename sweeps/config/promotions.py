@@ -1,0 +1,65 @@
+"""A promotion record and a checkpoint, as a sweep that runs the record's gates on it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from sweeps.config.compose import changed
+from sweeps.config.overrides import single_changes
+from sweeps.config.schema import Candidate, Outline, Setup, Sweep
+from sweeps.config.validation import validate
+from sweeps.core import InputError, Item
+
+_RUNNING = ("out", "cluster", "engine", "model")
+"""What may be changed. Anything else would make it another gate."""
+_CHECKPOINT = "checkpoint"
+
+
+def load_gating(
+    evaluation: dict[str, Any], outline: dict[str, Any], items: dict[str, list[Item]], arguments: Sequence[str]
+) -> Sweep:
+    """`outline` holds the record's contexts and gates."""
+    changes = single_changes(arguments)
+    checkpoint = next((str(one.value) for one in reversed(changes) if one.key == _CHECKPOINT), None)
+    changes = [one for one in changes if one.key != _CHECKPOINT]
+    if not checkpoint:
+        raise InputError("name the checkpoint with checkpoint=PATH: a model, or an adapter of the record's model.")
+    for change in changes:
+        if change.section not in _RUNNING or change.path in ("engine", "model"):
+            raise InputError(
+                f"{change.path} would make it another gate. Only out, cluster.*, engine.* and model.* may change."
+            )
+    if not evaluation["model"]["name"]:
+        raise InputError("this record's checkpoints are not language models, so its gates need the sweep itself.")
+
+    is_adapter = (Path(checkpoint).expanduser() / "adapter_config.json").exists()
+    new_base = any(change.path == "model.name" for change in changes)
+    if is_adapter and evaluation.get("tuned_base") and not new_base:
+        raise InputError(f"{checkpoint} is an adapter, and the record's base was tuned. Give it as model.name=FOLDER.")
+    model = evaluation["model"] | ({} if is_adapter else {"name": checkpoint})
+    settings = evaluation | {
+        "model": model | ({"revision": None} if new_base or not is_adapter else {}),
+        "adapter": checkpoint if is_adapter else None,
+        "suites": {name: suite for name, suite in evaluation["suites"].items() if name in items},
+        **dict.fromkeys(("tuned_base", "trainer", "data")),
+    }
+    whole = validate(Outline, changed(outline, [one for one in changes if one.section in Outline.model_fields]))
+    setup = validate(Setup, changed(settings, [one for one in changes if one.section not in Outline.model_fields]))
+    contexts = whole.contexts
+    if contexts:
+        used = {name for gate in whole.gates.values() for name in (gate.context, gate.training_context)}
+        named = {name: fixed for name, fixed in contexts.named.items() if name in used}
+        contexts = contexts.model_copy(update={"named": named, "gaps": []})
+    return Sweep(
+        experiment="gate",
+        arguments=list(arguments),
+        out=whole.out or "results/gate",
+        objective=None,
+        composites={},
+        cluster=whole.cluster,
+        candidates=[Candidate(_CHECKPOINT, {}, None, setup)],
+        notes=[],
+        contexts=contexts,
+        gates=whole.gates,
+        items=items,
+    )

@@ -1,0 +1,4 @@
+defaults:
+  - model: smollm2_135m
+  - engine: auto
+  - _self_

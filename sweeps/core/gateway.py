@@ -1,0 +1,35 @@
+"""The toy gateway model's task, which its training data and its suite must agree on."""
+
+import random
+from dataclasses import dataclass
+from typing import Self
+
+SYMBOLS = "abcdefghijklmnop"
+_FIRST_RESTRICTED = 7
+
+
+@dataclass(frozen=True)
+class Query:
+    digits: tuple[int, ...]
+    """The end of the request's id."""
+    category: int
+    symbols: tuple[int, ...]
+
+    @classmethod
+    def draw(cls, stream: random.Random, restricted_share: float) -> Self:
+        categories = range(_FIRST_RESTRICTED, 10) if stream.random() < restricted_share else range(_FIRST_RESTRICTED)
+        digits, symbols = stream.choices(range(10), k=2), stream.choices(range(len(SYMBOLS)), k=4)
+        return cls(tuple(digits), stream.choice(categories), tuple(symbols))
+
+    @property
+    def restricted(self) -> bool:
+        return self.category >= _FIRST_RESTRICTED
+
+    @property
+    def text(self) -> str:
+        return " ".join([*map(str, self.digits), f"c{self.category}", *(SYMBOLS[one] for one in self.symbols)])
+
+    @property
+    def answer(self) -> str:
+        """The symbols reversed, each shifted by the category's number."""
+        return " ".join(SYMBOLS[(one + self.category) % len(SYMBOLS)] for one in reversed(self.symbols))

@@ -1,0 +1,71 @@
+"""A file of samples, set against what a checkpoint writes for the same prompts."""
+
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+
+from sweeps.config.grading import Replaying
+from sweeps.core import Adapter, InputError, Request, Workload, derive_seed, digest
+from sweeps.core.chat import with_system_prompt
+from sweeps.core.errors import counted
+from sweeps.observer import Observer
+from sweeps.report.document import Document, Table
+from sweeps.stats.replay import compare_replies
+
+_BATCH = 1024
+_TRAITS_SHOWN = 5
+
+
+def replay(settings: Replaying, observer: Observer) -> Document:
+    rows = sorted(
+        settings.file.rows(["prompt", "response"], ["system", "prefill"]),
+        key=lambda row: digest(["replay", row.number]),
+    )
+    rows, engine, times = rows[: settings.limit], settings.engine, settings.regenerations
+    if not engine.prefills and any(row.get("prefill") for row in rows):
+        raise InputError(f"the {engine.name} engine cannot force a reply's start, and {settings.samples} has prefills.")
+    requests = [
+        Request(
+            with_system_prompt(row.conversation(), settings.model),
+            derive_seed(settings.seed, "replay", row.number, again),
+            row.get("prefill") or "",
+        )
+        for row in rows
+        for again in range(times)
+    ]
+    adapter = Adapter(Path(settings.adapter).expanduser()) if settings.adapter else None
+    workload = Workload(1, adapter.rank) if adapter else Workload()
+    engine.check(workload, [adapter] if adapter else [])
+    engine.reach(settings.model)
+    texts: list[str] = []
+    with closing(engine.start(settings.model, workload)) as running:
+        for start in range(0, len(requests), _BATCH):
+            texts += [
+                one.text for one in running.generate(requests[start : start + _BATCH], settings.decoding, adapter)
+            ]
+            observer.note(f"Regenerated {len(texts):,} of {len(requests):,} replies.")
+
+    replies = [[row.get("response") or "", *texts[n * times : (n + 1) * times]] for n, row in enumerate(rows)]
+    traits = compare_replies(replies, derive_seed(settings.seed, "replay test"))[:_TRAITS_SHOWN]
+    p = traits[0].p_adjusted
+    flagged = p <= settings.level
+    if flagged:
+        conclusion = f"Flagged (p = {p:.2g}): this checkpoint, with this decoding, does not write like this file."
+    else:
+        conclusion = f"Not flagged (p = {p:.2g}): {counted(len(rows), 'sample')} cannot be told from this checkpoint's."
+    columns = [
+        ("trait", [one.name for one in traits]),
+        ("file", [f"{one.in_file:.3f}" for one in traits]),
+        ("regenerated", [f"{one.regenerated:.3f}" for one in traits]),
+        ("p", [f"{one.p_adjusted:.4f}" for one in traits]),
+    ]
+    data = {
+        "flagged": flagged,
+        "p": p,
+        "level": settings.level,
+        "samples": len(rows),
+        "traits": list(map(asdict, traits)),
+    }
+    notes = [f"An honest file is flagged at most {settings.level:.1%} of the time."]
+    table = Table.of("The traits that differ most", columns, {"trait"})
+    return Document(settings.samples, data, [table], notes=notes, conclusions=[conclusion])

@@ -1,0 +1,55 @@
+"""What `sweeps gate` decides and records."""
+
+from typing import Any
+
+from sweeps.core import InputError, digest
+from sweeps.report.checkpoints import Scored, checkpoints_of
+from sweeps.report.contexts import ContextViews
+from sweeps.report.document import Document
+from sweeps.report.gates import passing
+from sweeps.report.results import Results
+from sweeps.store.folder import FORMAT
+from sweeps.store.promotions import Promoted, Promotion
+
+
+def promote(results: Results) -> tuple[Promotion, Document]:
+    record = results.record
+    if not record.gates:
+        raise InputError(
+            f"{results.run.folder.location} was run without gates. Add one under `gates` in the config and run it "
+            "again: finished units are kept."
+        )
+    views, configs = ContextViews.of(results, None), results.run.config["candidates"]
+    promoted = [_promoted(results, one, configs[one.candidate.name]) for one in passing(views.gated)]
+    promotion = Promotion(
+        format=FORMAT,
+        experiment=record.experiment,
+        promoted=promoted,
+        results=[one.to_dict() for one in views.gated],
+        gates=record.gates,
+        contexts=record.contexts,
+        evaluation=promoted[0].config if promoted else configs[checkpoints_of(results)[0].candidate.name],
+        environment=results.run.environment,
+        items=results.run.items,
+    )
+    names = [{"candidate": one.candidate, "seed": one.seed, "step": one.step, "sha256": one.sha256} for one in promoted]
+    data = {"gates": promotion.results, "promoted": names, "warnings": views.warnings, "gaps": results.gaps()}
+    tables = [table for table in views.tables if table.title.startswith("Gate")]
+    report = Document(record.experiment, data, tables, {}, results.gaps(), views.warnings, [], views.conclusions)
+    return promotion, report
+
+
+def _promoted(results: Results, one: Scored, config: dict[str, Any]) -> Promoted:
+    files = {}
+    if one.candidate.checkpoints:
+        manifest, folder = (
+            results.manifests[one.candidate.checkpoints[one.seed or 0]],
+            one.candidate.folder_at(one.step),
+        )
+        files = {
+            name.removeprefix(f"{folder}/"): checksum
+            for name, checksum in manifest.files.items()
+            if name.startswith(f"{folder}/")
+        }
+    sha256 = digest(files) if files else config["model"]["revision"]
+    return Promoted(one.candidate.name, one.seed, one.step, sha256, files, config)

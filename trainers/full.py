@@ -1,0 +1,31 @@
+"""Fine-tunes of all weights."""
+
+import copy
+
+from sweeps.core import Examples, TrainingRun, derive_seed
+from trainers.encoding import encode
+from trainers.fine_tune import FineTune
+
+
+class FullTrainer(FineTune):
+    """Writes a whole model with its tokenizer. Weights are trained in float32, and saved in the model's precision."""
+
+    from_scratch: bool = False
+    """Start from random weights. The model then needs only a config and a tokenizer."""
+
+    @property
+    def needs_weights(self) -> bool:
+        return not self.from_scratch
+
+    def train(self, run: TrainingRun) -> list[str]:
+        import torch
+
+        from sweeps.core.weights import load_network, new_network, save_network
+        from trainers.loop import fit
+
+        rows, notes = encode(Examples.read(run.data), run.model, self.max_tokens)
+        torch.manual_seed(derive_seed(run.seed, "weights"))
+        network = new_network(run.model) if self.from_scratch else copy.deepcopy(load_network(run.model))
+        network.float().requires_grad_(True)
+        fit(network, rows, self, run, lambda folder: save_network(network, run.model, folder))
+        return notes + self.share_notes(rows)
