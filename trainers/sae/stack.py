@@ -1,7 +1,7 @@
 """The weights of several sparse autoencoders side by side, and one step of them all.
 
 Every operation treats members apart, so neither a neighbour's settings nor its NaN can reach a member. Gradients are
-written out, which takes half the time of autograd on small dictionaries; a test holds them to autograd's.
+written out, to save autograd's bookkeeping; a test holds them to autograd's.
 """
 
 from collections.abc import Sequence
