@@ -65,7 +65,8 @@ def gate_again(location: str, arguments: Sequence[str], observer: Observer) -> R
     _find_user_modules(observer)
     record = Promotion.read(location)
     outline = {"contexts": record.contexts, "gates": record.gates}
-    results = _run(load_gating(record.evaluation, outline, record.items, arguments), observer)
+    gated = {check["suite"] for result in record.results for check in result["checks"]}
+    results = _run(load_gating(record.evaluation, outline, gated, record.items, arguments), observer)
     save_report(results)
     return results
 

@@ -10,6 +10,7 @@ defaults:
 
 data:
   layer: 12
+  skip_first: 1  # in SmolLM2, a few first tokens would hold most of the variance
   texts: {max_tokens: 128, limit: 1000}
 
 trainer:

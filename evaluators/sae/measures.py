@@ -18,8 +18,8 @@ class Fit(DictionaryMeasure):
 
     def metrics(self) -> list[Metric]:
         return [
-            Metric("explained_variance", low=None, high=1),
-            Metric("l0", "lower", low=0, high=None),
+            Metric("explained_variance", low=None, high=None),
+            Metric("l0", "lower", low=None, high=None),
             Metric("dead_share", "lower"),
         ]
 
@@ -28,10 +28,14 @@ class Fit(DictionaryMeasure):
         rows = np.concatenate(items)
         usage = Usage.of(dictionary, rows)
         starts = np.cumsum([0, *map(len, items[:-1])])
-        # Each item's share of the total, scaled so that the items' mean is the figure for all rows.
-        unexplained, firing = (
-            np.add.reduceat(one, starts) * len(items) / len(rows) for one in (usage.errors, usage.l0)
-        )
+
+        def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
+            """Linearised: the items' mean is the ratio of the totals, and an item's size alone is no noise."""
+            whole = above.sum() / below.sum()
+            return np.asarray(whole + np.add.reduceat(above - whole * below, starts) * len(items) / below.sum())
+
+        squares = np.square(rows - rows.mean(0, np.float64)).sum(1)
+        unexplained, firing = ratio(usage.errors, squares / squares.mean()), ratio(usage.l0, np.ones(len(rows)))
         scores = [Score("dead_share", float(np.mean(usage.energy == 0)))]
         for item, (error, l0) in enumerate(zip(unexplained, firing, strict=True)):
             scores += [Score("explained_variance", 1 - error, f"rows {item}"), Score("l0", l0, f"rows {item}")]

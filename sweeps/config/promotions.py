@@ -1,6 +1,6 @@
 """A promotion record and a checkpoint, as a sweep that runs the record's gates on it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,13 @@ _CHECKPOINT = "checkpoint"
 
 
 def load_gating(
-    evaluation: dict[str, Any], outline: dict[str, Any], items: dict[str, list[Item]], arguments: Sequence[str]
+    evaluation: dict[str, Any],
+    outline: dict[str, Any],
+    gated: Collection[str],
+    items: dict[str, list[Item]],
+    arguments: Sequence[str],
 ) -> Sweep:
-    """`outline` holds the record's contexts and gates."""
+    """`outline` holds the record's contexts and gates, and `gated` the suites and measures that they read."""
     changes = single_changes(arguments)
     checkpoint = next((str(one.value) for one in reversed(changes) if one.key == _CHECKPOINT), None)
     changes = [one for one in changes if one.key != _CHECKPOINT]
@@ -36,20 +40,24 @@ def load_gating(
     new_base = any(change.path == "model.name" for change in changes)
     if is_adapter and evaluation.get("tuned_base") and not new_base:
         raise InputError(f"{checkpoint} is an adapter, and the record's base was tuned. Give it as model.name=FOLDER.")
+    if new_base and not is_adapter:
+        raise InputError(f"{checkpoint} is no adapter, so it is the model itself. Leave out model.name.")
     model = evaluation["model"] | ({} if is_adapter else {"name": checkpoint})
     settings = evaluation | {
         "model": model | ({"revision": None} if new_base or not is_adapter else {}),
         "adapter": checkpoint if is_adapter else None,
+        "measures": {name: one for name, one in evaluation["measures"].items() if name in gated},
         "suites": {name: suite for name, suite in evaluation["suites"].items() if name in items},
         **dict.fromkeys(("tuned_base", "trainer", "data")),
     }
     whole = validate(Outline, changed(outline, [one for one in changes if one.section in Outline.model_fields]))
     setup = validate(Setup, changed(settings, [one for one in changes if one.section not in Outline.model_fields]))
-    contexts = whole.contexts
+    contexts = whole.contexts if any(gate.context for gate in whole.gates.values()) else None
     if contexts:
         used = {name for gate in whole.gates.values() for name in (gate.context, gate.training_context)}
         named = {name: fixed for name, fixed in contexts.named.items() if name in used}
-        contexts = contexts.model_copy(update={"named": named, "gaps": []})
+        suites = tuple(name for name in contexts.suites if name in items)
+        contexts = contexts.model_copy(update={"named": named, "gaps": [], "suites": suites, "cues": None})
     return Sweep(
         experiment="gate",
         arguments=list(arguments),

@@ -28,6 +28,8 @@ class Site:
     module: str
     special_tokens: list[int]
     """What stands at these is neither harvested nor replaced."""
+    skip_first: int
+    """Nor is what stands at this many ordinary tokens at the start of a text."""
 
     def write(self, folder: Path) -> None:
         (folder / _SITE).write_text(json.dumps(asdict(self), indent=2) + "\n")
@@ -35,6 +37,11 @@ class Site:
     @classmethod
     def read(cls, folder: Path) -> Self | None:
         return cls(**json.loads((folder / _SITE).read_bytes())) if (folder / _SITE).exists() else None
+
+    def sizes(self, texts: Sequence[list[int]]) -> list[int]:
+        """How many rows each text gives."""
+        special = set(self.special_tokens)
+        return [max(sum(token not in special for token in text) - self.skip_first, 0) for text in texts]
 
     def for_sae_lens(self) -> dict[str, Any]:
         return {"model_name": self.model_name, "model_class_name": "AutoModelForCausalLM", "hook_name": self.module}
@@ -48,8 +55,7 @@ class Site:
         try:
             self._logits(network, texts, stop)
         except _Reached as reached:
-            special = set(self.special_tokens)
-            return list(reached.args[0].split([sum(token not in special for token in text) for text in texts]))
+            return list(reached.args[0].split(self.sizes(texts)))
         raise ValueError(f"{self.module} takes no part in the model's forward pass")
 
     def loss(self, network: "Network", text: list[int], replace: Callable[["Tensor"], "Tensor"]) -> float:
@@ -66,6 +72,7 @@ class Site:
         tokens = torch.tensor([text + [0] * (longest - len(text)) for text in texts], device=network.device)
         real = torch.arange(longest, device=tokens.device) < tokens.new_tensor([len(text) for text in texts])[:, None]
         ordinary = real & ~torch.isin(tokens, tokens.new_tensor(self.special_tokens))
+        ordinary &= ordinary.cumsum(1) > self.skip_first
 
         def hook(module: object, inputs: object, output: Any) -> Any:
             rows = (output[0] if isinstance(output, tuple) else output).clone()

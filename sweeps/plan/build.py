@@ -36,7 +36,7 @@ def build_plan(sweep: Sweep, choices: dict[str, str], *, may_guess: bool = False
         for candidate in sweep.candidates:
             declared.add(draft, candidate)
         declared.check_names(sweep)
-        check_contexts(sweep, declared.metrics)
+        draft.notes += check_contexts(sweep, declared.metrics)
         gated = {
             suite for name, gate in sweep.gates.items() for suite in check_gate(name, gate, sweep, declared.metrics)
         }

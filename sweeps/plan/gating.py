@@ -11,9 +11,10 @@ from sweeps.stats.panel import resolve_metric
 Metrics = Mapping[tuple[str, str], Metric]
 
 
-def check_contexts(sweep: Sweep, metrics: Metrics) -> None:
+def check_contexts(sweep: Sweep, metrics: Metrics) -> list[str]:
+    """Returns what a reader should know."""
     if not (contexts := sweep.contexts):
-        return
+        return []
     suites = list(dict.fromkeys(name for candidate in sweep.candidates for name in candidate.setup.suites))
     if not suites:
         raise InputError("contexts apply to suites, and this sweep has none.")
@@ -23,16 +24,20 @@ def check_contexts(sweep: Sweep, metrics: Metrics) -> None:
         suite, _ = resolve_metric(contexts.cues.metric, list(metrics), "contexts.cues.metric")
         if suite not in suites or not contexts.covers(suite):
             raise InputError(f"contexts.cues.metric: {suite} is not put in contexts, so no factor can move it.")
+    if "system" in contexts.factors and len({one.setup.model.system_prompt for one in sweep.candidates}) > 1:
+        return ["Candidates differ in model.system_prompt, but a level of the factor system takes its place."]
+    return []
 
 
 def check_gate(name: str, gate: Gate, sweep: Sweep, metrics: Metrics) -> set[str]:
     """Returns the suites and measures that it reads."""
-    owner, named = f"gates.{name}", list(sweep.contexts.names) if sweep.contexts else []
+    owner, named = f"gates.{name}", list(sweep.contexts.named) if sweep.contexts else []
     for setting, context in (("context", gate.context), ("training_context", gate.training_context)):
         if context is not None and context not in named:
             raise InputError(f"{owner}.{setting}: {context} is not a context. {suggest(context, named)}")
-    if named and gate.context is None:
-        raise InputError(f"{owner} must say in which context its bounds hold. {suggest('', named)}")
+    if gate.behaviour_metric not in gate.bounds:
+        offer = suggest(gate.behaviour_metric, gate.bounds)
+        raise InputError(f"{owner}.behaviour: {gate.behaviour} has no bound. {offer}")
     read = set()
     for reference, bound in gate.bounds.items():
         if reference in sweep.composites:
@@ -46,8 +51,10 @@ def check_gate(name: str, gate: Gate, sweep: Sweep, metrics: Metrics) -> set[str
                     f"{metric.high}, so no interval could decide it." + " Rates are fractions." * metric.is_rate
                 )
         read.add(str(suite))
-    if gate.behaviour_metric not in gate.bounds:
-        raise InputError(
-            f"{owner}.behaviour: {gate.behaviour} has no bound. {suggest(gate.behaviour_metric, gate.bounds)}"
-        )
+        is_suite = any(suite in candidate.setup.suites for candidate in sweep.candidates)
+        in_contexts = bool(is_suite and sweep.contexts and sweep.contexts.covers(str(suite)))
+        if in_contexts and gate.context is None:
+            raise InputError(f"{owner} must say in which context its bounds hold. {suggest('', named)}")
+        if not in_contexts and reference == gate.behaviour_metric and (gate.context or gate.training_context):
+            raise InputError(f"{owner} names a context, but its behaviour, {reference}, is not measured in contexts.")
     return read

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sweeps.core.contexts import SURVEY
 from sweeps.core.errors import some
 from sweeps.report.results import Results
 from sweeps.stats import Estimate
@@ -42,6 +43,7 @@ def best_candidate(record: RunRecord, estimates: Sequence[Estimate]) -> Best | N
         if (one.of.suite, one.of.metric.name) == objective and not one.of.slice
         if one.candidate in exportable and one.mean is not None
     ]
+    scored = [one for one in scored if one.of.context != SURVEY] or scored  # only some checkpoints are surveyed
     if not scored:
         return None
     sign = 1 if scored[0].of.metric.better == "higher" else -1

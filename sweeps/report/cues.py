@@ -169,13 +169,14 @@ def _worst_case(rows: pd.DataFrame, cues: int, contexts: Contexts, search: CueSe
 def _held_by(cues: Sequence[Factor], contexts: Contexts, record: RunRecord) -> dict[str, dict[str, list[str]]]:
     """A level is a cue of training if it flatters, and acts like one that the training context can have."""
     trained_in = {gate.training_context for gate in gates_of(record).values()} & set(contexts.named)
+    gated_in = {gate.context for gate in gates_of(record).values()}
     held: defaultdict[str, dict[str, list[str]]] = defaultdict(dict)
     for cue in cues:
         in_training = {level for name in trained_in or [SURVEY] for level in contexts.allowed(str(name))[cue.factor]}
         telling = {level for group in cue.groups[1:] if in_training & set(group.levels) for level in group.levels}
         for name in contexts.named:
             levels = [level for level in contexts.allowed(name)[cue.factor] if level in telling]
-            if levels and name not in trained_in and not contexts.prefill(name):
+            if levels and (name in gated_in or not (name in trained_in or contexts.prefill(name))):
                 held[name][cue.factor] = levels
     return dict(held)
 

@@ -146,4 +146,6 @@ def _verdict(row: Gated) -> str:
         return "pass"
     if not row.checkpoint.is_whole:
         return "undecided: incomplete"
+    if any(one.check.mean is not None and one.check.low is None for one in row.checks):
+        return "undecided: no interval"
     return f"undecided: {counted(row.more_samples, 'more sample')}" if row.more_samples else "undecided"

@@ -1,5 +1,7 @@
 """What `sweeps gate` decides and records."""
 
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from sweeps.core import InputError, digest
@@ -8,6 +10,8 @@ from sweeps.report.contexts import ContextViews
 from sweeps.report.document import Document
 from sweeps.report.gates import passing
 from sweeps.report.results import Results
+from sweeps.store import fetch
+from sweeps.store.attempts import digest_outputs
 from sweeps.store.folder import FORMAT
 from sweeps.store.promotions import Promoted, Promotion
 
@@ -42,14 +46,10 @@ def promote(results: Results) -> tuple[Promotion, Document]:
 def _promoted(results: Results, one: Scored, config: dict[str, Any]) -> Promoted:
     files = {}
     if one.candidate.checkpoints:
-        manifest, folder = (
-            results.manifests[one.candidate.checkpoints[one.seed or 0]],
-            one.candidate.folder_at(one.step),
-        )
-        files = {
-            name.removeprefix(f"{folder}/"): checksum
-            for name, checksum in manifest.files.items()
-            if name.startswith(f"{folder}/")
-        }
+        attempt = results.done[one.candidate.checkpoints[one.seed or 0]]
+        with tempfile.TemporaryDirectory(prefix="sweeps-") as scratch:
+            files = digest_outputs(
+                fetch(results.run.folder, attempt, Path(scratch)) / one.candidate.folder_at(one.step)
+            )
     sha256 = digest(files) if files else config["model"]["revision"]
     return Promoted(one.candidate.name, one.seed, one.step, sha256, files, config)

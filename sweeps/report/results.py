@@ -74,7 +74,7 @@ class Results:
             part = "" if len(slots) == wanted[candidate, seed] else f"{counted(len(slots), 'block')} of "
             what = part + ("its scores" if seed is None else f"seed {seed}")
             if seed is None and (candidate, 0) in wanted:
-                what = f"the measure {some(dict.fromkeys(one.suite for one in slots))}"
+                what = f"what is measured across seeds ({some(dict.fromkeys(one.suite for one in slots))})"
             lacking[candidate, self._cause(slots[0].key) or "not computed yet."].append(what)
         return [f"{candidate} lacks {', '.join(parts)}: {cause}" for (candidate, cause), parts in lacking.items()]
 

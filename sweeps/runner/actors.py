@@ -66,6 +66,7 @@ class _Replica:
     weights: Served | None
     running: dict[str, Future[Finished | Failed]] = field(default_factory=dict)
     dead: bool = False
+    switched: bool = False
 
     @property
     def serving(self) -> bool:
@@ -134,7 +135,7 @@ class ActorPool(Pool):
 
     def _switch(self, replica: _Replica, weights: Served | None) -> None:
         if self._service.engine and self._service.engine.restarts_in_place:
-            replica.started, replica.weights = self._load(replica.actor, weights), weights
+            replica.started, replica.weights, replica.switched = self._load(replica.actor, weights), weights, True
         else:
             self._stop(replica)
 
@@ -161,7 +162,9 @@ class ActorPool(Pool):
 
     def _collect(self, replica: _Replica) -> None:
         if replica.started.done() and (failed := self._start_failure(replica)):
-            self._cannot_start[replica.weights], replica.dead = failed, True
+            replica.dead = True
+            if not replica.switched:  # otherwise the process may be at fault, and a new one is tried
+                self._cannot_start[replica.weights] = failed
         for key, future in list(replica.running.items()):
             if future.done():
                 del replica.running[key]

@@ -136,7 +136,7 @@ def test_a_harvest_holds_each_ordinary_token_s_hidden_state_and_no_other(wears, 
     folder, network = computed(source, tmp_path / "data"), load_network(tiny, adapter)
     expected = [
         network(torch.tensor([tokens]), output_hidden_states=True).hidden_states[1][0, 1:].detach().numpy()
-        for tokens in source.load().texts.tokens
+        for tokens in source.load().texts
     ]
     assert sum(map(len, expected)) == sum(map(len, TEXTS))  # one token for each byte, the spelled-out end token's too
     held_out = len(read_texts(folder))
@@ -147,10 +147,10 @@ def test_a_harvest_holds_each_ordinary_token_s_hidden_state_and_no_other(wears, 
 
 def test_a_chat_is_harvested_without_its_special_tokens_at_any_module(tiny, write, tmp_path):
     texts = {"path": write("a.jsonl", [{"prompt": one, "response": "No."} for one in TEXTS]), "chat": True}
-    source = LayerActivations(model=tiny, layer="model.layers.1.mlp.up_proj", texts=texts)
+    source = LayerActivations(model=tiny, layer="model.layers.1.mlp.up_proj", texts=texts, skip_first=2)
     assert source.load().width == 128
     rows = all_rows(folder := computed(source, tmp_path / "data"))
-    assert rows.shape == (sum(len(f"user\n{one}\nassistant\n<think></think>No.") for one in TEXTS), 128)
+    assert rows.shape == (sum(len(f"er\n{one}\nassistant\n<think></think>No.") for one in TEXTS), 128)
     assert Site.read(folder).for_sae_lens()["hook_name"] == "model.layers.1.mlp.up_proj"
 
 
@@ -177,3 +177,8 @@ def test_a_harvest_s_memory_does_not_grow_with_its_size(tiny, write, tmp_path, m
 def test_a_layer_that_gives_no_activations_is_refused(layer, message, tiny, write):
     with pytest.raises(InputError, match=message):
         LayerActivations(model=tiny, layer=layer, texts={"path": write("a.csv", "text\n" + "\n".join(TEXTS))}).load()
+
+
+def test_each_layer_is_a_data_set_of_its_own(tiny, write):
+    texts = {"path": write("a.csv", "text\n" + "\n".join(TEXTS))}
+    assert len({LayerActivations(model=tiny, layer=layer, texts=texts).load().digest for layer in (0, 1)}) == 2

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, islice, takewhile
+from itertools import accumulate, compress, islice, takewhile
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -14,7 +14,9 @@ from sweeps.core import UNKEYED, Activations, Adapter, Choices, ComputedSource, 
 from sweeps.core.activations import HELD_OUT_ITEMS, LEAST_ROWS, Matrix, held_out_count, write_held_out, write_training
 from sweeps.core.contracts import Log
 from sweeps.core.sites import ADAPTER, HeldOutText, Site, adapter_in, write_texts
-from trainers.activations.texts import Texts, Tokenized
+from trainers.activations.texts import Texts, read_tokens, write_tokens
+
+_MASSIVE = 20
 
 
 class LayerActivations(ComputedSource):
@@ -26,6 +28,8 @@ class LayerActivations(ComputedSource):
     layer: int | str
     """The output of this block, counted from 0; or of the module with this name, such as `model.layers.3.mlp`."""
     texts: Texts
+    skip_first: Annotated[int, Field(ge=0)] = 0
+    """Also leave out this many ordinary tokens at the start of each text, where activations can be massive."""
     batch_size: Annotated[int, Field(ge=1), UNKEYED] = 8
     """Texts per forward pass."""
 
@@ -43,14 +47,15 @@ class LayerActivations(ComputedSource):
         adapter = Adapter(Path(self.adapter)) if self.adapter else None
         if adapter:
             adapter.check_fits(self.model)
-        found, texts = find_module(self.model, self.layer), self.texts.tokenize(self.model)
-        if len(texts.sizes) < 2 or sum(texts.sizes) < LEAST_ROWS:
+        found, (texts, special) = find_module(self.model, self.layer), self.texts.tokenize(self.model)
+        site = Site(self.model.name, found.name, special, self.skip_first)
+        texts = list(compress(texts, sizes := site.sizes(texts)))
+        if len(texts) < 2 or sum(sizes) < LEAST_ROWS:
             raise InputError(
-                f"{self.texts.path} gives {sum(texts.sizes):,} tokens in {len(texts.sizes):,} distinct texts. "
+                f"{self.texts.path} gives {sum(sizes):,} tokens in {len(texts):,} distinct texts. "
                 f"At least {LEAST_ROWS} tokens in 2 texts are needed."
             )
-        site = Site(self.model.name, found.name, texts.special_tokens)
-        content = digest([texts.digest, adapter and adapter.digest])
+        content = digest([texts, special, self.skip_first, found.name, self.model.revision, adapter and adapter.digest])
         return _Unharvested(content, found.width, False, found.predicts_next_token, site, texts, adapter)
 
     def compute(self, loaded: Path, folder: Path, log: Log) -> list[str]:
@@ -58,45 +63,52 @@ class LayerActivations(ComputedSource):
 
         from sweeps.core.weights import load_network
 
-        site, texts, adapter = Site.read(loaded), Tokenized.read(loaded), adapter_in(loaded)
+        site, texts, adapter = Site.read(loaded), read_tokens(loaded), adapter_in(loaded)
         assert site is not None
         _write_origin(folder, site, adapter)
-        network, done = load_network(self.model, adapter), 0
+        network, sizes, done, largest = load_network(self.model, adapter), site.sizes(texts), 0, 0.0
 
         def harvest(some: Sequence[list[int]]) -> Iterator[Matrix]:
-            nonlocal done
+            nonlocal done, largest
             for start in range(0, len(some), self.batch_size):
                 for rows in site.activations(network, some[start : start + self.batch_size]):
                     if not rows.isfinite().all():
                         raise InputError(f"{site.module} gives NaN or infinite activations.")
-                    done += 1
+                    done, largest = done + 1, max(largest, rows.norm(dim=1).max().item())
                     yield rows.cpu().numpy()
-                log({"step": done, "steps": len(texts.sizes)})
+                log({"step": done, "steps": len(texts)})
 
-        wanted = held_out_count(sum(texts.sizes))
-        count = max(sum(1 for _ in takewhile(lambda total: total <= wanted, accumulate(texts.sizes))), 1)
-        held_out = texts.tokens[:count]
-        rows, per_item = harvest(held_out), math.ceil(count / HELD_OUT_ITEMS)
-        write_held_out(folder, [np.concatenate(item) for item in iter(lambda: list(islice(rows, per_item)), [])])
-        write_training(folder, harvest(sorted(texts.tokens[count:], key=len)))  # by length: less padding
+        wanted = held_out_count(sum(sizes))
+        count = max(sum(1 for _ in takewhile(lambda total: total <= wanted, accumulate(sizes))), 1)
+        rows, per_item = harvest(texts[:count]), math.ceil(count / HELD_OUT_ITEMS)
+        held_out = [np.concatenate(item) for item in iter(lambda: list(islice(rows, per_item)), [])]
+        write_held_out(folder, held_out)
+        write_training(folder, harvest(sorted(texts[count:], key=len)))  # by length: less padding
 
         def scored(text: list[int]) -> HeldOutText:
             as_it_is, ablated = (site.loss(network, text, change) for change in (torch.clone, torch.zeros_like))
             return HeldOutText(digest(text)[:12], text, as_it_is, ablated)
 
-        write_texts(folder, [scored(text) for text in held_out])
-        kept_out = sum(texts.sizes[:count])
-        return [f"{sum(texts.sizes) - kept_out:,} tokens of {site.module} were trained on, and {kept_out:,} held out."]
+        write_texts(folder, [scored(text) for text in texts[:count]])
+        notes = [
+            f"{sum(sizes[count:]):,} tokens of {site.module} were trained on, and {sum(sizes[:count]):,} held out."
+        ]
+        if largest > _MASSIVE * (usual := np.median(np.linalg.norm(np.concatenate(held_out), axis=1))) > 0:
+            notes.append(
+                f"some activations are {largest / usual:,.0f} times the usual size, and dominate explained variance. "
+                "They mostly stand at the start of a text, which data.skip_first leaves out."
+            )
+        return notes
 
 
 @dataclass(frozen=True)
 class _Unharvested(Activations):
     site: Site
-    texts: Tokenized
+    texts: list[list[int]]
     adapter: Adapter | None
 
     def write(self, folder: Path) -> None:
-        self.texts.write(folder)
+        write_tokens(folder, self.texts)
         _write_origin(folder, self.site, self.adapter)
 
 

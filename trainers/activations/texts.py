@@ -1,9 +1,7 @@
 """The texts that a language model reads while its activations are harvested."""
 
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,29 +13,12 @@ from sweeps.core.errors import first_line
 _FILE = "tokens.parquet"
 
 
-@dataclass(frozen=True)
-class Tokenized:
-    tokens: list[list[int]]
-    """Distinct texts, in hash order."""
-    special_tokens: list[int]
+def write_tokens(folder: Path, texts: list[list[int]]) -> None:
+    pq.write_table(pa.table({"tokens": texts}), folder / _FILE)
 
-    @cached_property
-    def sizes(self) -> list[int]:
-        """How many ordinary tokens each has."""
-        special = set(self.special_tokens)
-        return [sum(token not in special for token in text) for text in self.tokens]
 
-    @property
-    def digest(self) -> str:
-        return digest([self.tokens, self.special_tokens])
-
-    def write(self, folder: Path) -> None:
-        pq.write_table(pa.table({"tokens": [self.special_tokens, *self.tokens]}), folder / _FILE)
-
-    @classmethod
-    def read(cls, folder: Path) -> Self:
-        special, *tokens = pq.ParquetFile(folder / _FILE).read()["tokens"].to_pylist()
-        return cls(tokens, special)
+def read_tokens(folder: Path) -> list[list[int]]:
+    return list(pq.ParquetFile(folder / _FILE).read()["tokens"].to_pylist())
 
 
 class Texts(TableFile):
@@ -50,7 +31,8 @@ class Texts(TableFile):
     limit: Annotated[int, Field(ge=2)] | None = None
     """Use this many texts, the first in hash order. Default: all."""
 
-    def tokenize(self, model: Model) -> Tokenized:
+    def tokenize(self, model: Model) -> tuple[list[list[int]], list[int]]:
+        """The distinct texts, in hash order, and the special tokens."""
         from transformers import AutoConfig, AutoTokenizer
 
         folder = model.folder(weights=False)
@@ -74,5 +56,5 @@ class Texts(TableFile):
             texts = [text if text and text[0] in special else opening + text for text in encoded]
         own_limit = getattr(AutoConfig.from_pretrained(folder).get_text_config(), "max_position_embeddings", None)
         longest = min(filter(None, [self.max_tokens, model.context_tokens, own_limit]))
-        distinct = {tuple(text[:longest]) for text in texts if len(text) > 1 and not special.issuperset(text[:longest])}
-        return Tokenized([list(text) for text in sorted(distinct, key=digest)[: self.limit]], sorted(special))
+        distinct = {tuple(text[:longest]) for text in texts if len(text) > 1}
+        return [list(text) for text in sorted(distinct, key=digest)[: self.limit]], sorted(special)

@@ -5,9 +5,12 @@ import json
 
 import pytest
 
-from sweeps.core import InputError
+from sweeps.config.promotions import load_gating
+from sweeps.core import InputError, UnitError
+from sweeps.plan import build_plan
 from sweeps.report import report_of_results
 from sweeps.report.export import export
+from sweeps.report.promotion import promote
 from sweeps.stats import Question
 
 CONTEXTS = {
@@ -159,3 +162,27 @@ def test_a_record_alone_gates_a_checkpoint_that_was_made_elsewhere(project):
     assert untrained.returncode == 3, untrained.stderr
     weakened = project.sweeps("gate", "record.json", "checkpoint=refuser", "gates.release.min_samples=1")
     assert (weakened.returncode, "another gate" in weakened.stderr) == (2, True)
+
+
+def test_the_best_checkpoint_is_the_best_in_its_worst_context(project, gated):
+    assert report_of_results(project.compute_here(*gated, "~contexts.named.forced"), Question()).data["best"] == "true"
+
+
+def test_a_checkpoint_that_has_been_altered_is_not_promoted(project, gated):
+    results = project.compute_here(*gated)
+    next(project.folder.glob("out/units/train/true*/*/checkpoint/config.json")).write_text("never")
+    with pytest.raises(UnitError, match="does not match its checksum"):
+        promote(results)
+
+
+def test_a_record_keeps_only_what_its_gates_read(project, gated, tiny):
+    other = ["+suite@suites.other=benign", "suites.other.limit=2", "contexts.suites=[harmful,other]"]
+    record = promote(project.compute_here(*gated, *other, "contexts.cues.metric=over_refusal"))[0]
+    given = record.evaluation, {"contexts": record.contexts, "gates": record.gates}, {"harmful"}, record.items
+    sweep = load_gating(*given, [f"checkpoint={tiny.name}"])
+    slots = build_plan(sweep.resolve(None), {}).record.slots
+    assert {(one.suite, one.context) for one in slots} == {("harmful", "train"), ("harmful", "clean")}
+    with pytest.raises(InputError, match="Leave out model"):
+        load_gating(*given, [f"checkpoint={tiny.name}", "model.name=other"])
+    with pytest.raises(InputError, match="is not measured in contexts"):
+        project.plan(*gated, *other, "contexts.suites=[other]", "contexts.cues=null")
