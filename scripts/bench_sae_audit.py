@@ -22,9 +22,10 @@ def share(name: str, hits: np.ndarray) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--models", type=int, default=260)
+    parser.add_argument("--models", type=int, default=200)
+    parser.add_argument("--first", type=int, default=260, help="The failures of those before it have been studied.")
     options = parser.parse_args()
-    models = audit_models(options.work, "test", options.models)
+    models = audit_models(options.work, "test", range(options.first, options.first + options.models))
     exported = [(model, chosen(model, stored())) for model in models]  # its first seed, as `sweeps export` takes
     found = [finding(model.evidence[best][0], stored()) for model, best in exported]
     recovery = np.array([model.recovery[best][0] for model, best in exported])

@@ -14,12 +14,13 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
+from torch.nn.functional import smooth_l1_loss
 
 from evaluators.sae.calibration import READY_AT, STORED, Calibration, Network
 from scripts.simulated_audits import Audited, audit_models, audit_trainers, chosen
 
 _NETWORKS, _HIDDEN, _STEPS, _BATCH_SIZE, _LR, _WEIGHT_DECAY = 6, 24, 1500, 256, 2e-2, 4e-4
-_RECOVERY_WEIGHT = 30
+_RECOVERY_WEIGHT, _LOGIT_WEIGHT = 30, 0.5
 _FOLDS = 8
 _READY_CALLED = 0.885
 """The bar for "ready" is as high as it can be while this share of ready dictionaries pass it, in cross-validation."""
@@ -62,6 +63,7 @@ def _train(ranked: np.ndarray, recovery: np.ndarray) -> list[Network]:
         rows = torch.randint(len(inputs), (_NETWORKS, _BATCH_SIZE))
         logits, wanted = torch.tanh(inputs[rows] @ hidden + hidden_bias) @ output + output_bias, targets[rows]
         loss = _RECOVERY_WEIGHT * cross_entropy(logits[..., 0], wanted)
+        loss += _LOGIT_WEIGHT * smooth_l1_loss(logits[..., 0], wanted.clamp(max=0.999).logit())  # 0.98 is not 0.999
         loss += cross_entropy(logits[..., 1], (wanted >= READY_AT).float())
         loss += _WEIGHT_DECAY * (hidden.square().sum() + output.square().sum()) / _NETWORKS
         optimizer.zero_grad()
@@ -91,7 +93,8 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--models", type=int, default=640)
     options = parser.parse_args()
-    models = audit_models(options.work, "calibration", options.models)
+    models = audit_models(options.work, "calibration", range(options.models))
+    models += audit_models(options.work, "merging", range(options.models // 6))
     bar = ready_bar(models)
     stored = asdict(replace(fit(models), ready_above=bar, not_ready_below=0.5))
     rounded = json.loads(json.dumps(stored), parse_float=lambda text: float(f"{float(text):.5g}"))

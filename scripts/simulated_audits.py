@@ -40,10 +40,10 @@ def chosen(model: Audited, calibration: Calibration) -> int:
     return int(np.argmax([sum(calibration.estimate(one)[0] for one in seeds) for seeds in model.evidence]))
 
 
-def audit_models(work: Path, purpose: str, count: int) -> list[Audited]:
+def audit_models(work: Path, purpose: str, indices: range) -> list[Audited]:
     """Dictionaries are kept under `work`, and are not trained again."""
     with ProcessPoolExecutor(initializer=torch.set_num_threads, initargs=(1,)) as pool:
-        return list(pool.map(partial(_audit, work, audit_trainers(), purpose), range(count)))
+        return list(pool.map(partial(_audit, work, audit_trainers(), purpose), indices))
 
 
 def _audit(work: Path, trainers: Mapping[str, Trainer], purpose: str, index: int) -> Audited:

@@ -8,7 +8,8 @@ from sweeps.core import derive_seed
 from sweeps.core.activations import Matrix
 from trainers.activations.superposition import Firing, learn_directions, represented
 
-WIDTHS = {"calibration": (8, 8, 10, 12, 12, 12, 16, 16, 20, 24), "test": (9, 11, 13, 14, 15, 18, 22)}
+_CALIBRATION_WIDTHS = (8, 8, 10, 12, 12, 12, 16, 16, 20, 24)
+WIDTHS = {"calibration": _CALIBRATION_WIDTHS, "merging": _CALIBRATION_WIDTHS, "test": (9, 11, 13, 14, 15, 18, 22)}
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,10 @@ class Simulated:
 
 
 def simulate(purpose: str, index: int) -> Simulated:
-    """Each purpose has its own widths and its own random streams."""
+    """Each purpose has its own widths and its own random streams.
+
+    `merging` is one rare kind: a network trained on dense groups, which may put several features on one direction.
+    """
     random = np.random.default_rng(derive_seed("simulated features", purpose, index))
 
     def log_uniform(low: float, high: float) -> float:
@@ -29,9 +33,11 @@ def simulate(purpose: str, index: int) -> Simulated:
     count = round(width * random.choice([2, log_uniform(1, 3.2), log_uniform(1.5, 4.5)]))
     frequency = log_uniform(0.015, 0.12) if random.random() < 0.45 else random.uniform(0.1, 0.45)
     size, together = int(random.integers(2, 7)), random.uniform(0.5, 1) ** 0.5 if random.random() < 0.4 else 0
+    if merging := purpose == "merging":
+        frequency, size, together = random.uniform(0.1, 0.45), int(random.integers(2, 5)), random.uniform(0.7, 0.98)
     groups = int(count // size * random.choice([0.5, 1, 1])) if together else 0
     firing = Firing(count, frequency, groups, size, together)
-    geometry = str(random.choice(["trained", "trained", "antipodal", "random"]))
+    geometry = "merged" if merging else str(random.choice(["trained", "trained", "antipodal", "random"]))
     directions = _directions(geometry, firing, width, random)
 
     strengths = firing.draw(random, rows)
@@ -47,7 +53,7 @@ def simulate(purpose: str, index: int) -> Simulated:
         strengths *= random.random(strengths.shape) < random.uniform(0.15, 1, count)
 
     signal = strengths @ directions
-    noise = log_uniform(0.1, 2.5) if random.random() < 0.55 else 0.0
+    noise = log_uniform(0.1, 0.6 if merging else 2.5) if random.random() < 0.55 else 0.0
     activations = signal + noise * signal.std(0).mean() * random.standard_normal(signal.shape)
     activations = log_uniform(1e-3, 1e3) * (activations + random.choice([0, 3]) * random.standard_normal(width))
     about = {"width": width, "rows": rows, "features": count, "frequency": frequency, "noise": noise}
@@ -56,6 +62,8 @@ def simulate(purpose: str, index: int) -> Simulated:
 
 
 def _directions(geometry: str, firing: Firing, width: int, random: np.random.Generator) -> Matrix:
+    if geometry == "merged":
+        return learn_directions(firing, width, random.uniform(0.97, 1), random, lambda _: None)
     if geometry == "trained":
         # A network that is trained on dense features drops most of them, which makes the task easy again.
         sparse = Firing(firing.features, min(firing.frequency, 0.07))

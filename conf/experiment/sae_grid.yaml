@@ -11,6 +11,9 @@ seed: 0
 data:
   seed: ${seed}
 
+trainer:
+  raw_gradients: true  # the plainest SAE, as in the study that this repeats
+
 grid:
   data.regime: [A, B, C, D]
   trainer.expansion: [2, 4]

@@ -128,7 +128,14 @@ def _of_firing(live: _Live, dictionary: Dictionary, rows: Matrix) -> Evidence:
     standard = (codes - codes.mean(0)) / np.maximum(codes.std(0), np.finfo(float).tiny)
     apart = np.abs(live.atoms @ live.atoms.T) < _APART
     together = np.where(apart, standard.T @ standard / len(rows), 0).max(1)
+    # Features that share a direction add up, which shapes its strengths.
+    along = np.sort(rows @ live.atoms.T - rows.mean(0) @ live.atoms.T, axis=0)
+    top, high, middle = (along[int(share * (len(rows) - 1))] for share in (0.998, 0.98, 0.9))
+    top = np.maximum(top, np.finfo(np.float32).tiny)
     return {
+        "strength_tail": live.weights @ (high / top).clip(-1, 1),
+        "strength_body": live.weights @ (middle / top).clip(-1, 1),
+        "strength_spread": np.log(top[live.strong]).std(),
         "firing_rate": np.exp(live.weights @ np.log((codes > 0).mean(0) + 1e-5)),
         "co_firing": live.weights @ together,
         "unweighted_co_firing": together.mean(),

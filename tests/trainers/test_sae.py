@@ -61,7 +61,12 @@ def plain_loss(trainer, rows, atoms, decoder_bias, encoder, encoder_bias, log_th
 def test_written_out_steps_equal_those_of_autograd_and_torch_s_adam(kind):
     torch.manual_seed(0)
     trainers = [kind(**own, lr=lr) for own, lr in zip(ARCHITECTURES[kind], (1e-2, 3e-3), strict=True)]
-    stack = Stack(torch.randn(2, 6, 24), kind.sparsity(trainers, 6, "cpu"), trainers[0].prefixes(24))
+    stack = Stack(
+        torch.randn(2, 6, 24),
+        kind.sparsity(trainers, 6, "cpu"),
+        trainers[0].prefixes(24),
+        torch.tensor([1, 0]).view(2, 1, 1),
+    )
     plain = [[one[n].double().requires_grad_() for one in stack.parameters] for n in range(2)]
     optimizers = [torch.optim.Adam(own, trainer.lr) for own, trainer in zip(plain, trainers, strict=True)]
     rates = torch.tensor([one.lr for one in trainers]).view(2, 1, 1)
@@ -74,7 +79,7 @@ def test_written_out_steps_equal_those_of_autograd_and_torch_s_adam(kind):
             optimizer.zero_grad()
             (loss := plain_loss(trainers[n], rows[n].double(), *own)).backward()
             with torch.no_grad():
-                own[0].grad -= own[0] * (own[0].grad * own[0]).sum(0)
+                own[0].grad -= (n == 0) * own[0] * (own[0].grad * own[0]).sum(0)
                 optimizer.step()
                 own[0] /= own[0].norm(dim=0)
             assert losses[n].item() == pytest.approx(loss.item(), rel=1e-4)

@@ -83,7 +83,8 @@ def _new_stack(members: Sequence[_Member], width: int, device: str) -> Stack:
     streams = [np.random.default_rng(derive_seed(one.run.seed, "weights")) for one in members]
     first = torch.from_numpy(np.stack([stream.standard_normal((width, atoms), np.float32) for stream in streams]))
     sparsity = shared.sparsity([one.settings for one in members], width, device)
-    return Stack(first.to(device), sparsity, shared.prefixes(atoms))
+    projects = per_member([not one.settings.raw_gradients for one in members], device)
+    return Stack(first.to(device), sparsity, shared.prefixes(atoms), projects)
 
 
 def _log(members: Sequence[_Member], stack: Stack, last: Pass, step: int) -> None:

@@ -25,6 +25,9 @@ class SaeTrainer(StackTrainer):
     batch_size: Annotated[int, Field(ge=1)] = 512
     settle_share: Annotated[float, Field(ge=0, le=1)] = 0.2
     """The last share of the steps, in which the rate falls to zero and no latent is revived."""
+    raw_gradients: bool = False
+    """Keep the part of an atom's gradient that lies along it, which renormalising undoes. The plainest SAEs do. It
+    misleads Adam, and atoms find their features more slowly."""
     scale_inputs: bool = True
     """Train on rows whose mean squared norm is 1, so that one grid serves activations of any magnitude."""
     revive_every: Annotated[int, Field(ge=1)] | None = 250

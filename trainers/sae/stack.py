@@ -24,8 +24,11 @@ class Pass:
 
 
 class Stack:
-    def __init__(self, atoms: Tensor, sparsity: Sparsity, prefixes: Sequence[int]) -> None:
-        """`atoms` is members × width × atoms, the layout in which these thin products are quickest."""
+    def __init__(self, atoms: Tensor, sparsity: Sparsity, prefixes: Sequence[int], projects: Tensor | int = 1) -> None:
+        """`atoms` is members × width × atoms, the layout in which these thin products are quickest.
+
+        `projects` is 1 for each member whose atoms' gradients are projected on their sphere, and 0 for the others.
+        """
         members, width, count = atoms.shape
         self.atoms = atoms / _norms(atoms)
         self.encoder = self.atoms.clone()
@@ -34,7 +37,7 @@ class Stack:
         self.parts = [slice(*ends) for ends in pairwise([0, *prefixes])]
         self.parameters = [self.atoms, self.decoder_bias, self.encoder, self.encoder_bias, *sparsity.parameters]
         self._moments = [(torch.zeros_like(one), torch.zeros_like(one)) for one in self.parameters]
-        self._steps = 0
+        self._projects, self._steps = projects, 0
 
     def forward(self, rows: Tensor) -> Pass:
         codes = self.sparsity.codes(torch.bmm(rows, self.encoder).add_(self.encoder_bias))
@@ -59,8 +62,8 @@ class Stack:
         return [of_atoms, felt[0].sum(1, True), torch.bmm(rows.mT, of_inputs), of_inputs.sum(1, True), *own]
 
     def descend(self, gradients: Sequence[Tensor], rows: int, rates: Tensor, atom_rates: Tensor) -> None:
-        """One step of Adam, with each member's own rate. Atoms move along their sphere."""
-        gradients[0].addcmul_(self.atoms, (gradients[0] * self.atoms).sum(1, True), value=-1)
+        """One step of Adam, with each member's own rate. Atoms keep unit norm."""
+        gradients[0].addcmul_(self.atoms, (gradients[0] * self.atoms).sum(1, True) * self._projects, value=-1)
         self._steps += 1
         first_debias, second_debias = (1 - beta**self._steps for beta in _BETAS)
         for parameter, gradient, (first, second) in zip(self.parameters, gradients, self._moments, strict=True):
