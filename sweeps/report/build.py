@@ -77,14 +77,15 @@ def _report(
 ) -> Document:
     owned, noise, extra = list(analysis_tables(analysis)), list(noise_tables(analysis)), {}
     tables = [table for _, table in owned]
-    if sum(len(table.rows) for table in tables) > _MOST_ROWS and len({of for of, _ in owned}) > 2:
+    is_scattered = any(of.context or of.step is not None for of, _ in owned)  # over many small tables
+    if (is_scattered or sum(len(table.rows) for table in tables) > _MOST_ROWS) and len({of for of, _ in owned}) > 2:
         question = panel.question
         leading = [of for of, _ in owned if objective in (None, (of.suite, of.metric.name))]
         main = leading[0] if leading and (objective is None or len(set(leading)) == 1) else None
         asked = bool(question.by or question.compare)
         tables = [replace(one, is_detail=not asked and (of != main or "all pairs" in one.title)) for of, one in owned]
         tables = [*overview_tables(analysis.estimates, panel.design.candidates), *tables]
-        noise = [replace(one, is_detail=len(one.rows) > _MOST_ROWS / 4) for one in noise]
+        noise = [replace(one, is_detail=is_scattered or len(one.rows) > _MOST_ROWS / 4) for one in noise]
     if published:
         figures, unknown = read_published(published, analysis.estimates)
         replication = check_published(panel, analysis.estimates, figures)
