@@ -58,7 +58,8 @@ def _cell(one: Estimate | None) -> str:
     reach = max(one.mean - one.low, one.high - one.mean)
     decimals = len(mean.partition(".")[2])
     plain = mean.lstrip("-").replace(".", "").isdecimal()
-    return f"{mean} ±{f'{reach:.{decimals}f}' if plain else one.of.metric.show(reach).rstrip('%')}"
+    sign = "+" if one.low == one.mean < one.high else "−" if one.low < one.mean == one.high else "±"
+    return f"{mean} {sign}{f'{reach:.{decimals}f}' if plain else one.of.metric.show(reach).rstrip('%')}"
 
 
 def _width(column: Column) -> int:
