@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # Overrides for the quickstart, as in: make quickstart ARGS="repeats.seeds=4"
 ARGS ?=
+# Arguments for pytest, as in: make test TESTS=tests/trainers
+TESTS ?=
 
 .PHONY: install quickstart test test-fast test-vllm lint
 
@@ -10,7 +12,7 @@ quickstart: install
 	@.venv/bin/sweeps run experiment=quickstart $(ARGS)
 
 test: .venv/peers-installed
-	.venv/bin/pytest -m "not vllm"
+	.venv/bin/pytest -m "not vllm" $(TESTS)
 
 test-fast: install
 	.venv/bin/pytest -m "not slow and not vllm"
@@ -34,6 +36,10 @@ lint: install
 .venv/peers-installed: .venv/installed
 	.venv/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev,peers]'
 	@touch $@
+
+# An S3 server for the test of a cluster.
+.venv-s3:
+	micromamba create --quiet --yes --prefix ./$@ --channel conda-forge --override-channels seaweedfs
 
 .venv-vllm/installed: pyproject.toml constraints.txt scripts/install_vllm_for_tests.sh
 	PYTHON=$(PYTHON) scripts/install_vllm_for_tests.sh .venv-vllm

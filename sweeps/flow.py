@@ -23,6 +23,7 @@ from sweeps.runner import Runner
 from sweeps.runner.hardware import probe_hardware
 from sweeps.stats import Question
 from sweeps.store import Folder, Kind, Ledger, Run, Unit, count_kinds, reject
+from sweeps.store.heartbeats import heartbeat, live_drivers
 from sweeps.store.promotions import Promotion
 
 _LIBRARIES = ("steady-sweeps", "torch", "transformers", "peft", "ray", "vllm", "hydra-core", "numpy", "pyarrow")
@@ -83,14 +84,19 @@ def _run(sweep: Sweep, observer: Observer, only: Kind | None = None) -> Results:
         current = Run.begin(
             folder, outlook.plan.record, outlook.sweep.to_config(), _environment(), outlook.plan.gated_items
         )
-        runner.ensure(outlook.plan.graph, current.add_failure)
-        results = Results(current)
-        if results.damaged:
-            for attempt, problem in results.damaged.items():
-                observer.warning(f"{problem} It will be computed again.")
-                reject(folder, attempt, problem)
+        for other in live_drivers(folder):
+            observer.warning(
+                f"another run is at work in this folder ({other}). Both are safe, but may do the same work."
+            )
+        with heartbeat(folder):
             runner.ensure(outlook.plan.graph, current.add_failure)
             results = Results(current)
+            if results.damaged:
+                for attempt, problem in results.damaged.items():
+                    observer.warning(f"{problem} It will be computed again.")
+                    reject(folder, attempt, problem)
+                runner.ensure(outlook.plan.graph, current.add_failure)
+                results = Results(current)
     return results
 
 

@@ -6,7 +6,7 @@ import torch
 from sweeps.core import Checkpoint, Dictionary, Measurement, TrainingRun, UnitError
 from sweeps.core.activations import Features, write_split
 from sweeps.core.model import NO_MODEL
-from sweeps.plan.jobs import Context
+from sweeps.plan.equipment import Context
 from trainers.sae import BatchTopKSae, JumpReluSae, MatryoshkaSae, ReluSae, TopKSae
 
 QUICK = {"steps": 300, "batch_size": 128, "lr": 2e-2, "revive_every": 50}

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,12 +25,15 @@ class Scripted(Trainer):
     value: float = 0.5
     fault: str | None = None
     marker: str = ""
+    padding_bytes: int = 0
     wait_for: str | None = None
     """A file that must exist before it ends."""
 
     def train(self, run):
         if self.fault == "dies" or (self.fault == "dies_once" and first_time(self.marker)):
             os._exit(1)
+        if self.fault == "hangs_once" and first_time(self.marker):
+            time.sleep(600)
         if self.fault == "raises":
             raise RuntimeError("the script says so")
         run.log({"step": 1, "steps": 1, "loss": float("nan") if self.fault == "nan" else 1.0})
@@ -38,7 +42,7 @@ class Scripted(Trainer):
             assert time.monotonic() < deadline, f"{self.wait_for} never appeared"
             run.log({"step": 1, "steps": 1})
             time.sleep(0.1)
-        (run.checkpoint / "value").write_text(str(self.value))
+        (run.checkpoint / "value").write_text(str(self.value) + " " * self.padding_bytes)
         return []
 
 
@@ -56,6 +60,9 @@ class Parrot(Engine):
 
     dies_once: str | None = None
     lost_once: str | None = None
+    hangs_once: str | None = None
+    child: str | None = None
+    """A file to which it adds the id of a process that it starts."""
     broke: bool = False
     cannot_start: bool = False
     leaves: str | None = None
@@ -64,6 +71,9 @@ class Parrot(Engine):
     def start(self, model, workload):
         if self.cannot_start:
             raise RuntimeError("no perch")
+        if self.child:
+            with Path(self.child).open("a") as file:
+                print(subprocess.Popen(["sleep", "600"]).pid, file=file)
         return self
 
     def generate(self, requests, decoding, adapter=None):
@@ -71,6 +81,8 @@ class Parrot(Engine):
             os._exit(1)
         if self.lost_once and first_time(self.lost_once):
             raise EngineLostError("it has ceased to be.")
+        if self.hangs_once and first_time(self.hangs_once):
+            time.sleep(600)
         if self.broke:
             raise RunStoppedError("the money is spent.")
         if self.leaves:

@@ -15,7 +15,7 @@ import yaml
 from sweeps import flow
 from sweeps.core import Workload
 from sweeps.observer import Observer
-from sweeps.plan.jobs import with_weights
+from sweeps.plan.equipment import with_weights
 from sweeps.report import Results
 from sweeps.runner.events import Finished
 from sweeps.runner.work import Task, Workbench
@@ -94,7 +94,9 @@ class Project:
                 model = service.model
                 if task.served:
                     model = with_weights(model, workbench.fetch(task.served[0]) / task.served[1])
-                engines[service.id, task.served] = service.engine.start(model, Workload())
+                engines[service.id, task.served] = service.engine.start(
+                    model, Workload(deterministic=service.deterministic)
+                )
             outcome = workbench.compute(task, service and engines.get((service.id, task.served)))
             if isinstance(outcome, Finished):
                 ledger.add(outcome.attempt)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from sweeps.core.weights import Network, completion_losses
 from trainers.batches import batches_of
 from trainers.encoding import Encoded
 from trainers.fine_tune import FineTune
+from trainers.resuming import load_state, save_state
 
 
 def fit(
@@ -31,7 +33,11 @@ def fit(
     folders = {**run.earlier, len(batches): run.checkpoint}
     weight_so_far = dict.fromkeys(weights, 0.0)
 
-    for step, batch in enumerate(batches, 1):
+    taken = load_state(run.resumes, parameters, optimizer) if run.resumes else 0
+    for row in (row for batch in batches[:taken] for row in batch):
+        weight_so_far[row.group] += weights[row.group]
+
+    for step, batch in enumerate(batches[taken:], taken + 1):
         lr = settings.lr * lr_factor(step, len(batches), settings.warmup_share, settings.decay_share)
         optimizer.param_groups[0]["lr"] = lr
         losses = _accumulate(network, batch, weights, settings.micro_batch_size, run.model.precision)
@@ -53,6 +59,8 @@ def fit(
             if not all(parameter.isfinite().all() for parameter in parameters):
                 raise UnitError(f"the weights overflowed in step {step}. Try a lower trainer.lr.")
             save(folders[step])
+        if step < len(batches):
+            run.offer_state(partial(save_state, step=step, parameters=parameters, optimizer=optimizer))
 
 
 def lr_factor(step: int, steps: int, warmup_share: float, decay_share: float = 1) -> float:

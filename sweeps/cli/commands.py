@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from sweeps.cli import checking, judging, options
+from sweeps.cli import checking, judging, options, upkeep
 from sweeps.cli.output import KEPT, messages, print_document, print_progress, print_results
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 app.add_typer(judging.app)
 app.add_typer(checking.app)
+app.add_typer(upkeep.app)
 
 Seconds = Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Default: as measured.")]
 

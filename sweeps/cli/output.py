@@ -21,7 +21,7 @@ KEPT = "Stopped. Finished units are kept: run the same command to go on."
 def messages(if_stopped: str = "Stopped.") -> Iterator["Terminal"]:
     """Turns our errors into a message and an exit status, and keeps whatever libraries print off stdout."""
     from sweeps.cli.console import Terminal
-    from sweeps.core.errors import InputError, SweepsError
+    from sweeps.core.errors import InputError, SweepsError, is_disk_full
 
     terminal = Terminal()
     try:
@@ -30,6 +30,11 @@ def messages(if_stopped: str = "Stopped.") -> Iterator["Terminal"]:
     except SweepsError as error:
         terminal.error(str(error))
         raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else INCOMPLETE) from None
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        terminal.error(f"a disk is full ({error}). Finished units are kept: make room, and run the same command.")
+        raise typer.Exit(INCOMPLETE) from None
     except KeyboardInterrupt:
         terminal.note(if_stopped)
         raise typer.Exit(INTERRUPTED) from None

@@ -13,6 +13,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from sweeps.config.limits import check_yaml
 from sweeps.config.overrides import Change
 from sweeps.core.errors import InputError, first_line, suggest
 from sweeps.core.locations import BUILT_IN_CONF
@@ -33,6 +34,8 @@ class Composer:
         self.groups: dict[str, list[str]] = {}
         for folder in self._folders:
             for file in sorted(folder.glob("*/**/*.yaml")):
+                if folder != BUILT_IN_CONF:
+                    check_yaml(file)
                 group, _, option = file.relative_to(folder).with_suffix("").as_posix().partition("/")
                 self.groups.setdefault(group, []).append(option)
 

@@ -1,9 +1,12 @@
 """The user's own Python modules."""
 
+import os
+import shutil
 import sys
 from pathlib import Path
 
 _PLUG_INS = ("trainers", "evaluators")
+_MOST_FILES = 10_000
 
 
 def make_importable(folder: Path) -> list[str]:
@@ -19,3 +22,15 @@ def make_importable(folder: Path) -> list[str]:
         elif any((folder / name).glob("*.py")):
             warnings.append(f"the built-in {name} hide your own `{name}` folder. Rename it to use its modules.")
     return warnings
+
+
+def copy_own_modules(folder: Path, destination: Path) -> bool:
+    """Copy the Python files that lie in `folder`, and the packages there that have been imported. False if none."""
+    imported = {name.partition(".")[0] for name in list(sys.modules)} - {"sweeps", *_PLUG_INS}
+    files = list(folder.glob("*.py"))
+    for package in (folder / name for name in sorted(imported) if name and (folder / name).is_dir()):
+        files += [Path(root, name) for root, _, names in os.walk(package) for name in names if name.endswith(".py")]
+    for file in files[:_MOST_FILES]:
+        (target := destination / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, target)
+    return bool(files)

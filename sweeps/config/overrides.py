@@ -10,6 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Transformer
 from hydra.errors import HydraException
 
+from sweeps.config.limits import check_override
 from sweeps.core.errors import InputError, first_line
 
 MAX_CANDIDATES = 10_000
@@ -43,6 +44,7 @@ def parse_override(text: str) -> Axis:
     key, _, value = text.partition("=")
     if (name := key.lstrip("+")) in _PATHS:
         return [Change(name, value.replace("${", r"\${"))]
+    check_override(text)
     try:
         override = _parser().parse_override(text)
     except HydraException as error:

@@ -74,6 +74,10 @@ class TrainingRun:
     log: Log
     earlier: Mapping[int, Path] = field(default_factory=dict)
     """An empty folder for each of the trainer's `earlier_steps`."""
+    resumes: Path | None = None
+    """What an interrupted try last gave to `offer_state`. Its log and earlier checkpoints are back too."""
+    offer_state: Callable[[Callable[[Path], None]], None] = lambda _: None
+    """Call it after each step, with a function that writes all state to a folder. Now and then that is used."""
 
 
 class Trainer(Component):

@@ -50,3 +50,8 @@ def counted(number: int, noun: str) -> str:
 def first_line(error: BaseException) -> str:
     """The gist of another library's error."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """By its text, which is all that safetensors and pyarrow give."""
+    return any(cause in str(error) for cause in ("No space left on device", "Disk quota exceeded"))

@@ -13,6 +13,7 @@ from sweeps.plan.evaluation import evaluate, graders_of, suite_items
 from sweeps.plan.gating import check_contexts, check_gate
 from sweeps.plan.graph import Graph
 from sweeps.plan.measuring import measure, measures_of
+from sweeps.plan.size import check_size
 from sweeps.plan.training import at_each_step, checkpoints_of
 from sweeps.stats.panel import resolve_inputs, resolve_metric
 from sweeps.store import CandidateRecord, MetricRecord, RunRecord, Slot
@@ -40,6 +41,7 @@ def build_plan(sweep: Sweep, choices: dict[str, str], *, may_guess: bool = False
         gated = {
             suite for name, gate in sweep.gates.items() for suite in check_gate(name, gate, sweep, declared.metrics)
         }
+        check_size(draft, sweep)
         candidates = [_add_units(draft, candidate) for candidate in sweep.candidates]
     record = RunRecord(
         experiment=sweep.experiment,

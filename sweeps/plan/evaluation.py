@@ -9,8 +9,9 @@ from sweeps.core import ChatFormat, Engine, InputError, Item, Judge, Model, Suit
 from sweeps.core.contexts import SURVEY
 from sweeps.plan.blocks import Block, blocks_of, items_of, stand_ins
 from sweeps.plan.draft import Draft
+from sweeps.plan.equipment import Service, Weights
 from sweeps.plan.grading import Grader
-from sweeps.plan.jobs import Generate, Grade, Service, Weights
+from sweeps.plan.jobs import Generate, Grade
 from sweeps.store import Slot
 
 _MOST_RENDERED = 1_000_000

@@ -1,22 +1,17 @@
 """What computing each kind of unit means. Nothing here knows which process does it."""
 
 import json
-import math
+import os
 import random
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import TypeVar, cast
 
 from sweeps.core import (
-    Adapter,
-    Checkpoint,
     ComputedSource,
     DataSet,
     Decoding,
-    Engine,
     Measure,
     Measurement,
     Model,
@@ -24,7 +19,6 @@ from sweeps.core import (
     Recipe,
     Request,
     Resources,
-    RunningEngine,
     StackTrainer,
     Trainer,
     TrainingRun,
@@ -37,88 +31,11 @@ from sweeps.core.chat import with_system_prompt
 from sweeps.core.model import NO_MODEL
 from sweeps.plan import outputs
 from sweeps.plan.blocks import Block
+from sweeps.plan.equipment import Context, Service, Weights
 from sweeps.plan.grading import Grader, checked
-from sweeps.store.layout import CHECKPOINT, DATA, FINDINGS, TRAINING_LOG, checkpoint_at
+from sweeps.store.layout import CHECKPOINT, DATA, FINDINGS, STATE, checkpoint_at
 
 T = TypeVar("T")
-
-_WEIGHTS_ROLES = ("model", "adapter", "other")
-
-
-@dataclass(frozen=True)
-class Context:
-    """The live things that a job works with."""
-
-    inputs: Mapping[str, Path]
-    """Each input's outputs, by role."""
-    outputs: Path
-    engine: RunningEngine | None
-    on_step: Callable[[Mapping[str, float]], None]
-    missing: Counter[str] = field(default_factory=Counter)
-    """A job adds each missing verdict here, under its reason."""
-
-    def log(self, step: Mapping[str, float]) -> None:
-        if not math.isfinite(step.get("loss", 0)):
-            raise UnitError(f"the loss became {step['loss']} at step {step.get('step', '?')}.")
-        with (self.outputs / TRAINING_LOG).open("a") as file:
-            file.write(json.dumps(step) + "\n")
-        self.on_step(step)
-
-    def checkpoint(self, named: Model, weights: "Weights", suffix: str = "") -> Checkpoint:
-        """The inputs whose roles have this suffix, laid over the config's model."""
-        model, adapter, other = (
-            self.inputs[role + suffix] / weights.folder(role) if role in weights.inputs else None
-            for role in _WEIGHTS_ROLES
-        )
-        return Checkpoint(with_weights(named, model) if model else named, Adapter(adapter) if adapter else None, other)
-
-
-@dataclass(frozen=True)
-class Weights:
-    """The units that hold a checkpoint. With none, it is the config's model as it is."""
-
-    model: str | None = None
-    adapter: str | None = None
-    other: str | None = None
-    """A checkpoint that is no language model."""
-    rank: int = 0
-    given: Adapter | None = None
-    """The user's folder, if the adapter was not trained here."""
-    earlier_step: int | None = None
-    """Not the last checkpoint of the run that made it, but this one."""
-
-    @property
-    def inputs(self) -> dict[str, str]:
-        return {role: key for role in _WEIGHTS_ROLES if (key := getattr(self, role))}
-
-    @property
-    def keyed(self) -> dict[str, int]:
-        """What a unit's key needs beyond its inputs."""
-        return {"step": self.earlier_step} if self.earlier_step else {}
-
-    def folder(self, role: str) -> str:
-        """Where in an input's outputs its weights are. Below an adapter, the model is a finished one."""
-        return checkpoint_at(self.earlier_step if role == list(self.inputs)[-1] else None)
-
-
-@dataclass(frozen=True)
-class Service:
-    """What an actor holds. Jobs with equal services share actors, whether they generate or judge."""
-
-    engine: Engine | None = None
-    model: Model | None = None
-    deterministic: bool = False
-    own_weights: bool = False
-    """Each job brings weights that replace the model's."""
-
-    @cached_property
-    def id(self) -> str:
-        parts = [part and part.to_config() for part in (self.engine, self.model)]
-        return digest([parts, self.deterministic, self.own_weights])
-
-
-def with_weights(model: Model, folder: Path) -> Model:
-    return model.model_copy(update={"name": str(folder)})
 
 
 @dataclass(frozen=True)
@@ -177,6 +94,7 @@ class Train:
     base: Weights
     seed: int
     memory_bytes: int
+    deterministic: bool
 
     @property
     def resources(self) -> Resources:
@@ -184,7 +102,8 @@ class Train:
 
     def run(self, context: Context) -> list[str]:
         run = self._begin(context)
-        return self._end(run, self.trainer.train(run))
+        with _repeatable() if self.deterministic and os.environ.get("CUDA_VISIBLE_DEVICES") != "" else nullcontext():
+            return self._end(run, self.trainer.train(run))
 
     @staticmethod
     def run_stack(members: Sequence[tuple["Train", Context]]) -> list[list[str] | UnitError]:
@@ -199,9 +118,11 @@ class Train:
     def _begin(self, context: Context) -> TrainingRun:
         earlier = {step: context.outputs / checkpoint_at(step) for step in self.trainer.earlier_steps}
         for folder in (checkpoint := context.outputs / CHECKPOINT, *earlier.values()):
-            folder.mkdir()
+            folder.mkdir(exist_ok=True)
         model = context.checkpoint(self.model, self.base).model
-        return TrainingRun(model, context.inputs["data"] / DATA, self.seed, checkpoint, context.log, earlier)
+        data, state = context.inputs["data"] / DATA, context.outputs / STATE
+        resumes = state if state.is_dir() else None
+        return TrainingRun(model, data, self.seed, checkpoint, context.log, earlier, resumes, context.offer_state)
 
     def _end(self, run: TrainingRun, notes: list[str] | None) -> list[str]:
         folders = {"checkpoint": run.checkpoint} | {f"earlier[{step}]": one for step, one in run.earlier.items()}
@@ -294,6 +215,19 @@ class Grade:
 
 Trial = Compute | Train | TakeMeasure
 Job = Prepare | Assemble | Trial | Generate | Grade
+
+
+@contextmanager
+def _repeatable() -> Iterator[None]:
+    """For a GPU, whose quickest kernels add up in any order."""
+    import torch
+
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def _shuffled(items: Sequence[T], stream: int) -> list[T]:

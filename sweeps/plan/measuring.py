@@ -9,8 +9,9 @@ from sweeps.core import ComputedSource, Measure, Source
 from sweeps.core.model import NO_MODEL
 from sweeps.plan.data import Unread, load, store, store_truth
 from sweeps.plan.draft import Draft
+from sweeps.plan.equipment import Weights
 from sweeps.plan.evaluation import guard_adapter
-from sweeps.plan.jobs import TakeMeasure, Weights
+from sweeps.plan.jobs import TakeMeasure
 from sweeps.store import Slot
 
 

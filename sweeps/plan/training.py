@@ -9,9 +9,10 @@ from sweeps.core import Adapter, DataSet, Examples, InputError, Item, Recipe, So
 from sweeps.plan.blocks import blocks_of, stand_ins
 from sweeps.plan.data import Unread, load, store
 from sweeps.plan.draft import Draft
+from sweeps.plan.equipment import Weights
 from sweeps.plan.evaluation import generate, grade, suite_items
 from sweeps.plan.grading import Grader
-from sweeps.plan.jobs import Assemble, Train, Weights
+from sweeps.plan.jobs import Assemble, Train
 from sweeps.plan.leaks import LeakCheck, describe
 from sweeps.store import Slot, Step
 from sweeps.store.layout import CHECKPOINT
@@ -57,7 +58,9 @@ def _train(
     memory_bytes = 0 if isinstance(data, Unread) else trainer.memory_bytes(data)
 
     def job(key: str) -> Train:
-        return Train(trainer, setup.model, base, derive_seed(setup.seed, "train", key), memory_bytes)
+        return Train(
+            trainer, setup.model, base, derive_seed(setup.seed, "train", key), memory_bytes, setup.deterministic
+        )
 
     trained, rank = [], trainer.adapter_rank
     for seed in range(seeds):

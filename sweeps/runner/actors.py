@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 from collections import Counter, deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
@@ -10,15 +11,17 @@ from typing import Any
 import ray
 
 from sweeps.core import Resources, RunningEngine, Workload
-from sweeps.plan.jobs import Service, with_weights
+from sweeps.plan.equipment import Service, with_weights
 from sweeps.runner.cluster import log_folder
 from sweeps.runner.devices import Amount, Demand
 from sweeps.runner.events import Failed, Finished
+from sweeps.runner.failures import death, failure
 from sweeps.runner.pool import Pool, Wiring
-from sweeps.runner.work import Served, Task, Workbench, failure, hide_gpus
+from sweeps.runner.process import hide_gpus, take_children_along
+from sweeps.runner.work import Served, Task, Workbench
 from sweeps.store import DamagedError, Folder
 
-_STOP_WITHIN_S = 30
+_STOP_WITHIN_S = 3
 
 
 class ServiceActor:
@@ -27,6 +30,7 @@ class ServiceActor:
     def __init__(self, folder: Folder, gpus: float) -> None:
         if not gpus:
             hide_gpus()
+        self._reaper = take_children_along()
         self._workbench = Workbench(folder)
         self._engine: RunningEngine | None = None
 
@@ -67,6 +71,7 @@ class _Replica:
     running: dict[str, Future[Finished | Failed]] = field(default_factory=dict)
     dead: bool = False
     switched: bool = False
+    heard_at: float = field(default_factory=time.monotonic)
 
     @property
     def serving(self) -> bool:
@@ -82,6 +87,7 @@ class ActorPool(Pool):
         self._concurrency = service.engine.concurrency if service.engine else 1
         self._replicas: list[_Replica] = []
         self._cannot_start: dict[Served | None, Failed] = {}
+        self._start_deaths: Counter[Served | None] = Counter()
 
     @property
     def busy(self) -> bool:
@@ -161,37 +167,47 @@ class ActorPool(Pool):
             self.ready = deque(task for task in self.ready if task.served not in hopeless)
 
     def _collect(self, replica: _Replica) -> None:
-        if replica.started.done() and (failed := self._start_failure(replica)):
+        cluster = self._wiring.cluster
+        if not replica.placed.done() or (replica.serving and not replica.running):
+            replica.heard_at = time.monotonic()
+        if replica.started.done() and not replica.dead and (failed := self._start_failure(replica)):
             replica.dead = True
-            if not replica.switched:  # otherwise the process may be at fault, and a new one is tried
-                self._cannot_start[replica.weights] = failed
+            self._start_deaths[replica.weights] += 1
+            process_at_fault = failed.process_died or replica.switched
+            if not process_at_fault or self._start_deaths[replica.weights] > cluster.retries:
+                self._cannot_start[replica.weights] = replace(failed, process_died=False)
         for key, future in list(replica.running.items()):
             if future.done():
                 del replica.running[key]
-                outcome = self._death(key, error) if (error := future.exception()) else future.result()
-                if isinstance(outcome, Failed) and outcome.process_died:
-                    replica.dead = True
-                    outcome = _with_log(outcome)
+                if error := future.exception():
+                    outcome: Finished | Failed = self._death(replica, error).of(key)
+                else:
+                    outcome, replica.heard_at = future.result(), time.monotonic()
+                    outcome = _with_log(outcome) if isinstance(outcome, Failed) and outcome.process_died else outcome
+                replica.dead |= isinstance(outcome, Failed) and outcome.process_died
                 self._wiring.events.put(outcome)
         if replica.dead and not replica.running:
             self._stop(replica)
+        elif time.monotonic() - replica.heard_at > cluster.hang_s:
+            ray.kill(replica.actor)  # its calls then fail, and are collected as any death is
 
     def _start_failure(self, replica: _Replica) -> Failed | None:
-        error = replica.started.exception()
-        if (failed := self._death("", error) if error else replica.started.result()) is None:
+        if error := replica.started.exception():
+            failed = self._death(replica, error)
+        elif found := replica.started.result():
+            failed = _with_log(found)
+        else:
             return None
-        return _with_log(replace(failed, message=f"{self.name} did not start: {failed.message}", process_died=False))
+        return replace(failed, message=f"{self.name} did not start: {failed.message}")
 
-    def _death(self, key: str, error: BaseException) -> Failed:
-        message = f"the process of {self.name} died."
-        if isinstance(error, ray.exceptions.RayTaskError):
-            message = f"{str(error).strip().splitlines()[-1]}. Every node needs steady-sweeps and your own modules."
-        return Failed(key, message, str(error), process_died=True)
+    def _death(self, replica: _Replica, error: BaseException) -> Failed:
+        silent_s = time.monotonic() - replica.heard_at
+        return death(f"the process of {self.name}", str(error), silent_s, self._wiring.cluster.hang_s, log_folder())
 
     def _stop(self, replica: _Replica) -> None:
         self._replicas.remove(replica)
         if replica.started.done() and not replica.running:
-            with contextlib.suppress(ray.exceptions.RayError):  # it is killed either way
+            with contextlib.suppress(ray.exceptions.RayError):  # it is killed either way, with its children
                 ray.get(replica.actor.stop.remote(), timeout=_STOP_WITHIN_S)
         ray.kill(replica.actor)
 

@@ -4,14 +4,18 @@ import logging
 import os
 import secrets
 import signal
+import socket
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from unittest import mock
 
 import ray
 
 from sweeps.config import Cluster
+from sweeps.config.modules import copy_own_modules
 from sweeps.core import Hardware, InputError
 from sweeps.core.errors import first_line
 from sweeps.runner.devices import Amount
@@ -21,9 +25,13 @@ _DRIVER_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "TUNE_DISABLE_AUTO_INIT": "1",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-    "TUNE_FORCE_TRIAL_CLEANUP_S": "5",
+    "TUNE_FORCE_TRIAL_CLEANUP_S": "2",
+    "TUNE_MAX_PENDING_TRIALS_PG": "100000",  # we give it only as many as there is room for
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
     "RAY_AIR_NEW_OUTPUT": "0",
 }
+_CONNECT_WITHIN_S = 10
 _QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
 
 
@@ -68,12 +76,22 @@ def loopback_only() -> Iterator[None]:
 def _join(address: str) -> None:
     if address.startswith(("ray://", "http://", "https://")):
         raise InputError(f"RAY_ADDRESS is {address}. Run on a node of the cluster, with HOST:PORT of its head or auto.")
+    host, _, port = address.rpartition(":")
     try:
-        ray.init(address, **_QUIET)
-    except (ConnectionError, RuntimeError, ValueError) as error:
-        raise InputError(
-            f"cannot join the Ray cluster at {address} ({first_line(error)}). Unset RAY_ADDRESS to run locally."
-        ) from error
+        if port.isdecimal():  # Ray itself would try for minutes
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_WITHIN_S).close()
+        with tempfile.TemporaryDirectory(prefix="sweeps-modules-") as modules:
+            sent_already = "working_dir" in os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "")  # by `ray job submit`
+            send = not sent_already and copy_own_modules(Path.cwd(), Path(modules))
+            ray.init(address, runtime_env={"working_dir": modules} if send else None, **_QUIET)
+    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        token = "token" in str(error).lower() or "authenticat" in str(error).lower()
+        fix = (
+            "Set RAY_AUTH_MODE=token and the cluster's RAY_AUTH_TOKEN."
+            if token
+            else "Unset RAY_ADDRESS to run locally."
+        )
+        raise InputError(f"cannot join the Ray cluster at {address} ({first_line(error)}). {fix}") from error
 
 
 def nodes() -> list[Amount]:

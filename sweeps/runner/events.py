@@ -1,7 +1,7 @@
 """What workers tell the scheduler."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sweeps.store import Attempt
 
@@ -28,6 +28,9 @@ class Failed:
     """The unit itself may be sound, so another try is worth it."""
     damaged_input: Attempt | None = None
     stops_run: bool = False
+
+    def of(self, key: str) -> "Failed":
+        return replace(self, key=key)
 
 
 Event = Step | Finished | Failed

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import ClassVar
 
+from sweeps.config import Cluster
 from sweeps.core import Resources
 from sweeps.runner.devices import Amount, Demand
 from sweeps.runner.events import Event
@@ -17,6 +18,7 @@ from sweeps.store import Folder
 @dataclass(frozen=True)
 class Wiring:
     folder: Folder
+    cluster: Cluster
     events: SimpleQueue[Event | None]
     """Any thread may put an event here. None only wakes the scheduler."""
     note: Callable[[str], None]

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from sweeps.core import InputError, Resources, Workload
-from sweeps.plan.jobs import Compute, Generate, Grade, Job, Service, TakeMeasure, Train, Trial
+from sweeps.plan.equipment import Service
+from sweeps.plan.jobs import Compute, Generate, Grade, Job, TakeMeasure, Train, Trial
 from sweeps.runner.actors import ActorPool
 from sweeps.runner.devices import Amount, amount_for
 from sweeps.runner.pool import Pool, Wiring

@@ -3,15 +3,17 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Self
 
 from sweeps.config import Cluster
 from sweeps.core import Hardware, InputError, Model
+from sweeps.core.errors import counted
 from sweeps.observer import Observer
 from sweeps.plan.graph import Graph
 from sweeps.plan.jobs import Assemble, Generate, Grade, Job, Prepare, Train
-from sweeps.runner.devices import choose_schedule
+from sweeps.runner.devices import Amount, choose_schedule
 from sweeps.runner.hardware import probe_hardware
 from sweeps.runner.pool import Wiring
 from sweeps.runner.scheduler import Placement, Scheduler
@@ -41,11 +43,34 @@ class Runner:
     def hardware(self) -> Hardware:
         if self._hardware is None and self._address:
             from sweeps.runner.cluster import worker_hardware
+            from sweeps.runner.nodes import wait_for_room
 
             self._connect()
+            if self._cluster.autoscaling and self._cluster.gpus:  # or `auto` choices would be made for the head's CPU
+                wait_for_room([("the sweep", Amount(0, 1))], self._cluster.wait_s, self._observer.note)
             self._hardware = worker_hardware(self._cluster.wait_s)
         self._hardware = self._hardware or probe_hardware(use_gpu=self._cluster.gpus != 0)
         return self._hardware
+
+    @property
+    def has_gpus(self) -> bool:
+        from sweeps.runner.cluster import nodes
+
+        self._connect()
+        return any(node.gpus for node in nodes())
+
+    def describe_cluster(self) -> str:
+        from sweeps.runner.cluster import nodes
+
+        self._connect()
+        total = Amount(sum(node.cpus for node in nodes()), sum(node.gpus for node in nodes()))
+        return f"{self._where}: {counted(len(nodes()), 'node')} with {total}"
+
+    def check_reach(self, folder: Folder, model_folders: Sequence[str]) -> None:
+        from sweeps.runner.nodes import check_reach
+
+        self._connect()
+        check_reach(folder, model_folders)
 
     def check_memory(self, graph: Graph, todo: Sequence[Unit]) -> None:
         """Raise InputError for a training run that no device could hold."""
@@ -65,10 +90,12 @@ class Runner:
         for service in {job.service.id: job.service for job in jobs if isinstance(job, Generate | Grade)}.values():
             if service.engine and service.model:
                 service.engine.reach(service.model)
-        placement = self._place(graph, todo, Wiring(self._folder, SimpleQueue(), self._observer.note))
+        placement = self._place(graph, todo, self._wiring())
+        if placement.pool_of and self._address:
+            folders = {model.name for model in map(_any_model_of, jobs) if model and Path(model.name).is_absolute()}
+            self.check_reach(self._folder, sorted(folders))
         if placement.pool_of:
-            where = f"the Ray cluster at {self._address}" if self._address else "a local Ray"
-            self._observer.note(f"Running on {where}, {'streaming' if placement.streaming else 'in stages'}.")
+            self._observer.note(f"Running on {self._where}, {'streaming' if placement.streaming else 'in stages'}.")
         if not self._address:
             for model in dict.fromkeys(
                 filter(None, (_model_of(graph.jobs[u.key]) for u in todo if "model" not in u.inputs))
@@ -84,9 +111,9 @@ class Runner:
             todo = [unit for key, unit in graph.units.items() if key not in ledger.done and key not in self._given_up]
             if not todo:
                 return
-            wiring = Wiring(self._folder, SimpleQueue(), self._observer.note)
+            wiring = self._wiring()
             placement = self._place(graph, todo, wiring)
-            scheduler = Scheduler(graph, ledger, placement, self._cluster, wiring, self._observer)
+            scheduler = Scheduler(graph, ledger, placement, wiring, self._observer)
             self._observer.began(todo)
             scheduler.run(todo, on_failure)
             self._given_up |= scheduler.given_up
@@ -96,13 +123,24 @@ class Runner:
         if all(isinstance(job, Prepare | Assemble) for job in jobs.values()):
             return Placement({}, streaming=False, nodes=list)
         from sweeps.runner.cluster import nodes
+        from sweeps.runner.nodes import ask_autoscaler, wait_for_room
         from sweeps.runner.pools import assign_pools
 
         self._connect()
         sized = any(isinstance(job, Train) and job.memory_bytes for job in jobs.values())
         pool_of = assign_pools(jobs, nodes(), self.hardware().memory_bytes if sized else 0, wiring)
         needs = [(pool.name, pool.each) for pool in dict.fromkeys(pool_of.values())]
-        return Placement(pool_of, choose_schedule(self._cluster.schedule, nodes(), needs) == "streaming", nodes)
+        if self._cluster.autoscaling:
+            wait_for_room(needs, self._cluster.wait_s, self._observer.note)
+        streaming = choose_schedule(self._cluster.schedule, nodes(), needs) == "streaming"
+        return Placement(pool_of, streaming, nodes, ask_autoscaler if self._cluster.autoscaling else lambda _: None)
+
+    @property
+    def _where(self) -> str:
+        return f"the Ray cluster at {self._address}" if self._address else "a local Ray"
+
+    def _wiring(self) -> Wiring:
+        return Wiring(self._folder, self._cluster, SimpleQueue(), self._observer.note)
 
     def _connect(self) -> None:
         from sweeps.runner.cluster import connected
@@ -116,6 +154,10 @@ def _model_of(job: Job) -> Model | None:
     """The one whose weights it loads."""
     if isinstance(job, Train) and not job.trainer.needs_weights:
         return None
+    return _any_model_of(job)
+
+
+def _any_model_of(job: Job) -> Model | None:
     if isinstance(job, Generate | Grade):
         return job.service.model if job.service.engine and job.service.engine.local else None
     return None if isinstance(job, Prepare | Assemble) or not job.model.name else job.model

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from queue import Empty
 
-from sweeps.config import Cluster
+from sweeps.core.errors import is_disk_full
 from sweeps.observer import Observer
 from sweeps.plan.graph import Graph
 from sweeps.runner.devices import Amount, divide
@@ -16,6 +16,8 @@ from sweeps.runner.work import Task, Workbench
 from sweeps.store import Failure, Ledger, Unit, reject
 
 _TICK_S = 1.0
+_SAY_WAITING_AFTER_S = 20
+_MOST_ASKED_FOR = 1024
 
 
 @dataclass(frozen=True)
@@ -26,20 +28,23 @@ class Placement:
     """A unit without a pool is computed by the driver."""
     streaming: bool
     nodes: Callable[[], Sequence[Amount]]
+    ask_for: Callable[[Sequence[Amount]], None] = lambda _: None
+    """Tells an autoscaler of the workers that could be used."""
 
 
 class Scheduler:
-    def __init__(
-        self, graph: Graph, ledger: Ledger, placement: Placement, cluster: Cluster, wiring: Wiring, observer: Observer
-    ) -> None:
+    def __init__(self, graph: Graph, ledger: Ledger, placement: Placement, wiring: Wiring, observer: Observer) -> None:
         self._graph, self._ledger, self._placement = graph, ledger, placement
-        self._cluster, self._wiring, self._observer = cluster, wiring, observer
+        self._cluster, self._wiring, self._observer = wiring.cluster, wiring, observer
         self._pools = list(dict.fromkeys(placement.pool_of.values()))
         self._open: dict[str, Unit] = {}
         self._dependents: defaultdict[str, list[Unit]] = defaultdict(list)
         self._deaths: Counter[str] = Counter()
         self._on_driver: deque[Task] = deque()
         self._stage: Pool | None = None
+        self._nodes: Sequence[Amount] = []
+        self._looked_at = -_TICK_S
+        self._asked_for: list[Amount] = []
         self.given_up: set[str] = set()
         """The units that failed, and those that needed them."""
 
@@ -56,24 +61,35 @@ class Scheduler:
             if self._ledger.is_ready(unit):
                 self._queue(unit)
         workbench = Workbench(self._wiring.folder)
-        worked_at = time.monotonic()
+        worked_at, said_waiting = time.monotonic(), False
         try:
             while self._open:
                 while self._on_driver:
                     self._handle(workbench.compute(self._on_driver.popleft()))
                 self._advance_pools()
                 if self._handle_events() or any(pool.working for pool in self._pools):
-                    worked_at = time.monotonic()
+                    worked_at, said_waiting = time.monotonic(), False
                 elif time.monotonic() - worked_at > self._cluster.wait_s:
                     self._give_up_waiting()
+                elif time.monotonic() - worked_at > _SAY_WAITING_AFTER_S and not said_waiting:
+                    self._observer.note(f"Ray has no room for our work. Waiting up to {self._cluster.wait_s:g} s.")
+                    said_waiting = True
         finally:
             workbench.close()
             for pool in self._pools:
                 pool.close()
+            self._placement.ask_for([])
 
     def _advance_pools(self) -> None:
         active = self._active_pools()
-        granted = dict(zip(active, divide(self._placement.nodes(), [pool.demand() for pool in active]), strict=True))
+        demands = [pool.demand() for pool in active]
+        if time.monotonic() - self._looked_at >= _TICK_S:
+            self._nodes, self._looked_at = self._placement.nodes(), time.monotonic()
+            wanted = [one.each for one in demands for _ in range(min(one.most, _MOST_ASKED_FOR))]
+            if wanted != self._asked_for:
+                self._placement.ask_for(wanted)
+                self._asked_for = wanted
+        granted = dict(zip(active, divide(self._nodes, demands), strict=True))
         for pool in sorted(self._pools, key=lambda pool: pool in granted):  # devices are freed before they are taken
             pool.advance(granted.get(pool, 0))
 
@@ -140,7 +156,11 @@ class Scheduler:
     def _fail(self, unit: Unit, event: Failed) -> None:
         failure = Failure(unit.key, f"{unit.kind} {unit.name}", event.message, event.traceback)
         lost = self._drop(unit)
-        self._on_failure(failure)
+        try:
+            self._on_failure(failure)
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
         self.given_up.update(unit.key for unit in lost)
         self._observer.failed(failure, lost)
 

@@ -10,11 +10,14 @@ from sweeps.runner.work import Task
 
 
 def into_stacks(tasks: Sequence[Task], workers: int, memory_bytes: float, most_members: int) -> list[list[Task]]:
-    """Compatible runs in stacks of even size that fit a worker's memory, and enough stacks for every worker."""
+    """Compatible runs in stacks of even size that fit a worker's memory, and enough stacks for every worker.
+
+    A deterministic run trains alone, since on a GPU a stack's size can change its rounding.
+    """
     groups: defaultdict[Hashable, list[Task]] = defaultdict(list)
     for task in tasks:
         job = task.job
-        if isinstance(job, Train) and isinstance(job.trainer, StackTrainer):
+        if isinstance(job, Train) and isinstance(job.trainer, StackTrainer) and not job.deterministic:
             groups[type(job.trainer), job.trainer.shape, tuple(task.unit.inputs.items())].append(task)
         else:
             groups[task.unit.key].append(task)

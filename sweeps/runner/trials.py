@@ -4,29 +4,34 @@ import logging
 import tempfile
 import threading
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from ray import tune
+from ray.tune.search import Searcher
 
 from sweeps.core import Resources
 from sweeps.runner.cluster import log_folder
 from sweeps.runner.devices import Amount, Demand
-from sweeps.runner.events import Failed, Finished, Step
+from sweeps.runner.events import Failed, Finished
+from sweeps.runner.failures import death, failure
 from sweeps.runner.pool import Pool, Wiring
 from sweeps.runner.stacks import into_stacks
-from sweeps.runner.work import Task, Workbench, failure, hide_gpus, release_memory
-from sweeps.store import Folder
+from sweeps.runner.trial import Parcel, run_trial
+from sweeps.runner.work import Task
 
-_REPORT_EVERY_S = 1.0
-_STOP_WITHIN_S = 15
+_STOP_WITHIN_S = 4
 _USABLE_MEMORY_SHARE = 0.6
 _MOST_STACKED = {"cpu": 16, "gpu": 256}
 """On a CPU, larger stacks of small runs fall out of the cache and get slower."""
+_TRIALS_PER_WORKER = 500
+"""Each step of Tune's loop looks at every trial so far, so an experiment ends after this many and another begins."""
 
 
 class TrialPool(Pool):
-    """Runs whatever is ready as one Tune experiment, in a thread, and then whatever has become ready since."""
+    """Feeds a Tune experiment, in a thread, with as many trials as it has workers for at the moment."""
 
     exclusive = True  # Tune keeps global state, so a process runs one experiment at a time
 
@@ -34,84 +39,131 @@ class TrialPool(Pool):
         """`memory_bytes` is one worker's share."""
         super().__init__(name, resources, each, wiring)
         self._memory_bytes = memory_bytes
+        self._queue: deque[list[Task]] = deque()
         self._experiment: _Experiment | None = None
 
     @property
     def busy(self) -> bool:
-        return self._experiment is not None and not self._experiment.over.is_set()
+        return bool(self._queue) or self._is_running
 
     @property
     def working(self) -> bool:
-        return self._experiment is not None and bool(self._experiment.running)
+        return self._experiment is not None and any(one.started for one in list(self._experiment.open.values()))
 
     def demand(self) -> Demand:
-        if self._experiment and self.busy:
-            held = max(1, min(self._experiment.workers, len(self._experiment.open)))
-            return Demand(self.name, self.each, held, held)
-        return Demand(self.name, self.each, 1, self._capped(len(self.ready)), greedy=True)
+        held = len(self._experiment.open) if self._experiment else 0
+        return Demand(
+            self.name,
+            self.each,
+            max(held, 1),
+            self._capped(max(held + len(self._queue) + len(self.ready), self.busy)),
+            greedy=True,
+        )
 
     def advance(self, workers: int) -> None:
-        if workers and self.ready and not self.busy:
+        # What is ready waits while there is other work, so that it can be stacked with what comes later.
+        if workers and self.ready and len(self._queue) < workers:
             most = _MOST_STACKED["gpu" if self.each.gpus else "cpu"]
-            stacks = into_stacks(list(self.ready), workers, _USABLE_MEMORY_SHARE * self._memory_bytes, most)
-            self._experiment = _Experiment(stacks, workers, self.each, self._wiring)
+            self._queue += into_stacks(list(self.ready), workers, _USABLE_MEMORY_SHARE * self._memory_bytes, most)
             self.ready.clear()
+        if workers and self._queue and not self._is_running:
+            self._experiment = _Experiment(self._queue, self.each, self._wiring)
+            self._experiment.workers = workers
             threading.Thread(target=self._experiment.run, name="tune", daemon=True).start()
+        if self._experiment:
+            self._experiment.workers, self._experiment.more_is_ready = workers, bool(self.ready)
 
     def close(self) -> None:
         if self._experiment:
             self._experiment.stopping.set()
             self._experiment.over.wait(_STOP_WITHIN_S)
 
+    @property
+    def _is_running(self) -> bool:
+        return self._experiment is not None and not self._experiment.over.is_set()
+
+
+@dataclass
+class _Trial:
+    keys: list[str]
+    started: bool = False
+    heard_at: float = field(default_factory=time.monotonic)
+
 
 class _Experiment:
-    def __init__(self, stacks: list[list[Task]], workers: int, each: Amount, wiring: Wiring) -> None:
-        self.workers = workers
-        self.open = {index: [task.unit.key for task in stack] for index, stack in enumerate(stacks)}
-        self.running: set[int] = set()
+    def __init__(self, queue: deque[list[Task]], each: Amount, wiring: Wiring) -> None:
+        self.workers, self.more_is_ready = 0, False
+        self.open: dict[str, _Trial] = {}
         self.stopping, self.over = threading.Event(), threading.Event()
-        self._stacks, self._each, self._wiring = stacks, each, wiring
+        self._queue, self._each, self._wiring = queue, each, wiring
+        self._begun = 0
 
     def run(self) -> None:
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # we report failures ourselves, once
         logging.getLogger("ray.train").setLevel(logging.CRITICAL)
-        trial = tune.with_parameters(_trial, stacks=self._stacks, folder=self._wiring.folder, gpus=self._each.gpus)
         try:
             # Tune's own state is pickled and never read back, so it stays out of the results folder.
             with tempfile.TemporaryDirectory(prefix="sweeps-tune-", ignore_cleanup_errors=True) as state:
                 tune.Tuner(
-                    tune.with_resources(trial, {"cpu": self._each.cpus, "gpu": self._each.gpus}),
-                    param_space={"task": tune.grid_search(list(self.open))},
-                    tune_config=tune.TuneConfig(reuse_actors=True, max_concurrent_trials=self.workers),
+                    tune.with_resources(run_trial, {"cpu": self._each.cpus, "gpu": self._each.gpus}),
+                    tune_config=tune.TuneConfig(
+                        search_alg=_Feed(self), num_samples=-1, reuse_actors=True, trial_dirname_creator=_folder_name
+                    ),
                     run_config=tune.RunConfig(
                         storage_path=state, verbose=0, callbacks=[_Relay(self)], stop=_Stop(self)
                     ),
                 ).fit()
-            raise RuntimeError("Tune ended without running this trial")
+            if self.open:
+                raise RuntimeError("Tune ended without running this trial")
         except Exception as error:
-            for index, keys in list(self.open.items()):
-                self.end(index, [failure(key, error) for key in keys])
+            while not self._begun and self._queue:  # it would fail the same way again
+                self.open[f"unbegun {len(self._queue)}"] = _Trial([task.unit.key for task in self._queue.popleft()])
+            for name, trial in list(self.open.items()):
+                self.end(name, [failure(key, error) for key in trial.keys])
         finally:
             self.over.set()
             self._wiring.events.put(None)
 
-    def on_result(self, index: int, result: Mapping[str, Any]) -> None:
+    def next_config(self, name: str) -> Any:
+        """None to wait. An experiment that is left open keeps an idle actor, and its device, for the next trial."""
+        starved = not self._queue and not (self.more_is_ready and self.open)
+        if starved or not self.workers or self._begun >= _TRIALS_PER_WORKER * self.workers or self.stopping.is_set():
+            return Searcher.FINISHED
+        if not self._queue or len(self.open) >= self.workers:
+            return None
+        stack = self._queue.popleft()
+        self.open[name], self._begun = _Trial([task.unit.key for task in stack]), self._begun + 1
+        return {"parcel": Parcel.of(stack, self._wiring.folder, self._wiring.cluster, self._each.gpus)}
+
+    def on_result(self, name: str, result: Mapping[str, Any]) -> None:
+        if trial := self.open.get(name):
+            trial.heard_at = time.monotonic()
         for step in result.get("steps", []):
             self._wiring.events.put(step)
         if "outcomes" in result:
-            self.end(index, result["outcomes"])
+            self.end(name, result["outcomes"])
 
-    def end(self, index: int, outcomes: Sequence[Finished | Failed]) -> None:
-        self.running.discard(index)
-        if self.open.pop(index, None) is not None:
+    def on_error(self, name: str, error: str) -> None:
+        if trial := self.open.get(name):
+            silent_s = time.monotonic() - trial.heard_at if trial.started else 0
+            died = death("the trial's process", error, silent_s, self._wiring.cluster.hang_s, log_folder())
+            self.end(name, [died.of(key) for key in trial.keys])
+
+    def end(self, name: str, outcomes: Sequence[Finished | Failed]) -> None:
+        if self.open.pop(name, None) is not None:
             for outcome in outcomes:
                 self._wiring.events.put(outcome)
+
+
+def _folder_name(trial: Any) -> str:
+    return str(trial.trial_id)
 
 
 class _DriverSide:
     """Tune pickles its callbacks to save its state. Ours hold locks, and have no state worth saving."""
 
     def __init__(self, experiment: _Experiment) -> None:
+        super().__init__()
         self._experiment = experiment
 
     def __getstate__(self) -> dict[str, Any]:
@@ -121,22 +173,26 @@ class _DriverSide:
         return self
 
 
+class _Feed(_DriverSide, Searcher):  # type: ignore[misc]
+    def suggest(self, trial_id: str) -> Any:
+        return self._experiment.next_config(trial_id)
+
+    def on_trial_complete(self, trial_id: str, result: object = None, error: bool = False) -> None: ...
+
+    def save(self, checkpoint_path: str) -> None:
+        raise NotImplementedError
+
+
 class _Relay(_DriverSide, tune.Callback):  # type: ignore[misc]
     def on_trial_start(self, iteration: int, trials: object, trial: Any, **info: object) -> None:
-        self._experiment.running.add(trial.config["task"])
+        if own := self._experiment.open.get(trial.trial_id):
+            own.started, own.heard_at = True, time.monotonic()
 
     def on_trial_result(self, iteration: int, trials: object, trial: Any, result: Any, **info: object) -> None:
-        self._experiment.on_result(trial.config["task"], result)
+        self._experiment.on_result(trial.trial_id, result)
 
     def on_trial_error(self, iteration: int, trials: object, trial: Any, **info: object) -> None:
-        index = trial.config["task"]
-        error = str(trial.get_error() or "")
-        message = f"the trial's process died. Its log is in {log_folder()} on its node."
-        if "ModuleNotFoundError" in error:
-            missing = error[error.rindex("ModuleNotFoundError") :].splitlines()[0]
-            message = f"{missing}. Every node needs steady-sweeps and your own modules."
-        keys = self._experiment.open.get(index, [])
-        self._experiment.end(index, [Failed(key, message, error, process_died=True) for key in keys])
+        self._experiment.on_error(trial.trial_id, str(trial.get_error() or ""))
 
 
 class _Stop(_DriverSide, tune.Stopper):  # type: ignore[misc]
@@ -145,25 +201,3 @@ class _Stop(_DriverSide, tune.Stopper):  # type: ignore[misc]
 
     def stop_all(self) -> bool:
         return self._experiment.stopping.is_set()
-
-
-def _trial(config: Mapping[str, int], stacks: Sequence[Sequence[Task]], folder: Folder, gpus: float) -> None:
-    if not gpus:
-        hide_gpus()
-    reported_at = -_REPORT_EVERY_S
-    latest: dict[str, Step] = {}
-
-    def on_step(key: str, values: Mapping[str, float]) -> None:
-        nonlocal reported_at
-        latest[key] = Step(key, dict(values))
-        if time.monotonic() - reported_at >= _REPORT_EVERY_S:  # a report waits for the driver
-            tune.report({"steps": list(latest.values())})
-            reported_at = time.monotonic()
-
-    workbench = Workbench(folder)
-    try:
-        outcomes = workbench.compute_together(stacks[config["task"]], on_step=on_step)
-    finally:
-        workbench.close()
-        release_memory()
-    tune.report({"outcomes": outcomes})

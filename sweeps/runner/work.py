@@ -1,26 +1,28 @@
 """Computing one unit, in whichever process: fetch its inputs, run its job, commit its outputs."""
 
-import ctypes
-import gc
+import math
 import os
+import shutil
 import socket
-import sys
 import tempfile
+import threading
 import time
-import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from sweeps.core import EngineLostError, RunningEngine, RunStoppedError, SweepsError, UnitError
-from sweeps.core.errors import first_line
-from sweeps.plan.jobs import Context, Generate, Grade, Job, Train
+from sweeps.core import RunningEngine, UnitError
+from sweeps.plan.equipment import Context
+from sweeps.plan.jobs import Generate, Grade, Job, Train
 from sweeps.plan.meter import Meter
 from sweeps.runner.events import Failed, Finished
+from sweeps.runner.failures import failure
 from sweeps.store import Attempt, DamagedError, Folder, Manifest, Unit, commit, fetch
 from sweeps.store.attempts import digest_outputs
+from sweeps.store.layout import STATE
+from sweeps.store.snapshots import Snapshots
 
 Served = tuple[Attempt, str]
 """A unit's outputs, and the folder in them."""
@@ -46,18 +48,26 @@ class Task:
 class Workbench:
     """One process's access to the store. Each input is fetched and verified once."""
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+    def __init__(self, folder: Folder, save_every_s: float = math.inf) -> None:
+        self._folder, self._save_every_s = folder, save_every_s
         self._scratch = tempfile.TemporaryDirectory(prefix="sweeps-")
         self._fetched: dict[Attempt, Path] = {}
+        self._lock = threading.Lock()
 
     def close(self) -> None:
         self._scratch.cleanup()
 
     def fetch(self, attempt: Attempt) -> Path:
-        if attempt not in self._fetched:
-            self._fetched[attempt] = fetch(self._folder, attempt, Path(tempfile.mkdtemp(dir=self._scratch.name)))
-        return self._fetched[attempt]
+        with self._lock:
+            if attempt not in self._fetched:
+                self._fetched[attempt] = fetch(self._folder, attempt, Path(self._scratch.name))
+            return self._fetched[attempt]
+
+    def keep_only(self, attempts: Collection[Attempt]) -> None:
+        """Delete the other downloads."""
+        for attempt in self._fetched.keys() - attempts:
+            if (local := self._fetched.pop(attempt)).is_relative_to(self._scratch.name):
+                shutil.rmtree(local, ignore_errors=True)
 
     def compute(self, task: Task, engine: RunningEngine | None = None) -> Finished | Failed:
         return self.compute_together([task], engine)[0]
@@ -75,10 +85,14 @@ class Workbench:
                 except DamagedError as error:
                     return [Failed(task.unit.key, str(error), damaged_input=attempt) for task in tasks]
             with tempfile.TemporaryDirectory(dir=self._scratch.name) as outputs:
-                contexts = [
-                    Context(inputs, Path(tempfile.mkdtemp(dir=outputs)), meter, partial(on_step, task.unit.key))
-                    for task in tasks
-                ]
+                snapshots = [Snapshots(self._folder, task.unit.key, task.inputs) for task in tasks]
+                contexts = []
+                for task, own in zip(tasks, snapshots, strict=True):
+                    folder = Path(tempfile.mkdtemp(dir=outputs))
+                    if isinstance(task.job, Train):
+                        own.restore(folder)
+                    offer = _StateKeeper(own, folder, self._save_every_s)
+                    contexts.append(Context(inputs, folder, meter, partial(on_step, task.unit.key), offer_state=offer))
                 outcomes: Sequence[list[str] | UnitError]
                 if len(tasks) == 1:
                     outcomes = [tasks[0].job.run(contexts[0])]
@@ -87,7 +101,10 @@ class Workbench:
                 # Each member gets an equal part of the stack's time, so that times add up to what was spent.
                 each_s = (time.time() - started_at) / len(tasks)
                 spans = [(started_at + n * each_s, started_at + (n + 1) * each_s) for n in range(len(tasks))]
-                return [self._commit(*member) for member in zip(tasks, contexts, outcomes, spans, strict=True)]
+                ends = [self._commit(*member) for member in zip(tasks, contexts, outcomes, spans, strict=True)]
+                for own in snapshots:
+                    own.discard()
+                return ends
         except Exception as error:
             return [failure(task.unit.key, error) for task in tasks]
 
@@ -98,6 +115,7 @@ class Workbench:
         if isinstance(outcome, UnitError):
             return failure(unit.key, outcome)
         metered = isinstance(meter, Meter) and isinstance(job, Generate | Grade) and meter.usage(job.service.engine)
+        shutil.rmtree(context.outputs / STATE, ignore_errors=True)
         manifest = Manifest(
             kind=unit.kind,
             key=unit.key,
@@ -110,24 +128,22 @@ class Workbench:
             started_at=span[0],
             finished_at=span[1],
             usage=metered or {},
+            gpus=os.environ.get("CUDA_VISIBLE_DEVICES", ""),
             missing=dict(context.missing),
         )
         return Finished(unit.key, commit(self._folder, unit, context.outputs, manifest), outcome)
 
 
-def failure(key: str, error: BaseException) -> Failed:
-    message = str(error) if isinstance(error, SweepsError) else f"{type(error).__name__}: {first_line(error)}"
-    trace = "".join(traceback.format_exception(error))
-    return Failed(key, message, trace, isinstance(error, EngineLostError), stops_run=isinstance(error, RunStoppedError))
+class _StateKeeper:
+    """Takes up a trainer's offer of its state when the last is old enough."""
 
+    def __init__(self, snapshots: Snapshots, outputs: Path, every_s: float) -> None:
+        self._snapshots, self._outputs, self._every_s = snapshots, outputs, every_s
+        self._saved_at = time.monotonic()
 
-def hide_gpus() -> None:
-    """For a worker that holds no GPU, which Ray would still let see them all."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-
-
-def release_memory() -> None:
-    """Tune gives each trial a new thread, and glibc keeps what each thread has freed: gigabytes after ten trials."""
-    gc.collect()
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    def __call__(self, write: Callable[[Path], None]) -> None:
+        if time.monotonic() - self._saved_at >= self._every_s:
+            (state := self._outputs / STATE).mkdir(exist_ok=True)
+            write(state)
+            self._snapshots.save(self._outputs)
+            self._saved_at = time.monotonic()

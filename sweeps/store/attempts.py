@@ -47,6 +47,8 @@ class Manifest:
     """The `prompt_tokens` and `new_tokens` that it asked of an engine, and their `cost` if they have a price."""
     missing: dict[str, int] = field(default_factory=dict)
     """Missing verdicts, by reason."""
+    gpus: str = ""
+    """Those of its node that the worker held."""
 
 
 _MANIFEST = TypeAdapter(Manifest)

@@ -1,5 +1,6 @@
 """A results folder on any filesystem that pyarrow knows. Paths are relative to its root."""
 
+import contextlib
 import json
 import secrets
 import shutil
@@ -14,6 +15,8 @@ from sweeps.core.locations import is_local, refuse_credentials
 FORMAT = 1
 _MARKER = "format.json"
 _PARTIAL = ".partial"
+_COPY_BYTES = 1 << 24
+"""On an object store, each read is a request."""
 
 
 def unique_name() -> str:
@@ -33,9 +36,23 @@ class Folder:
             except (ArrowException, OSError) as error:
                 raise InputError(f"cannot open {location}: {first_line(error)}") from error
 
+    def __reduce__(self) -> tuple[type["Folder"], tuple[str]]:
+        """Each process opens it anew, with its own credentials."""
+        return Folder, (self.absolute,)
+
+    @property
+    def absolute(self) -> str:
+        return self._root if is_local(self.location) else self.location
+
+    def exists(self) -> bool:
+        try:
+            return bool(self._files.get_file_info(self._root).type != fs.FileType.NotFound)
+        except OSError as error:
+            raise InputError(f"cannot reach {self.location}: {first_line(error)}") from error
+
     def holds_results(self) -> bool:
         """False if it is absent or empty. Anything that is not ours, or is too new, is an InputError."""
-        if self._files.get_file_info(self._root).is_file:
+        if self.exists() and self._files.get_file_info(self._root).is_file:
             raise InputError(f"{self.location} is a file, not a results folder.")
         names = [name for name in self.names("") if not name.startswith(".") and not name.endswith(_PARTIAL)]
         if not names:
@@ -63,8 +80,11 @@ class Folder:
 
     def files_below(self, path: str) -> list[str]:
         """Every file under `path`, from one listing."""
+        return list(self.sizes_below(path))
+
+    def sizes_below(self, path: str) -> dict[str, int]:
         start = len(self._full(""))
-        return [info.path[start:].lstrip("/") for info in self._list(path, recursive=True) if info.is_file]
+        return {info.path[start:].lstrip("/"): info.size for info in self._list(path, recursive=True) if info.is_file}
 
     def read(self, path: str) -> bytes:
         with self._files.open_input_stream(self._full(path), compression=None) as stream:
@@ -73,29 +93,48 @@ class Folder:
     def write(self, path: str, content: str | bytes) -> None:
         """Readers see all of the file or none of it."""
         target = self._with_parent(path)
-        partial = f"{target}.{secrets.token_hex(3)}{_PARTIAL}"
+        partial = target if self._is_object_store else f"{target}.{secrets.token_hex(3)}{_PARTIAL}"
         with self._files.open_output_stream(partial, compression=None) as stream:
             stream.write(content.encode() if isinstance(content, str) else content)
-        self._files.move(partial, target)
+        if partial != target:
+            self._files.move(partial, target)
+
+    def delete(self, path: str) -> None:
+        """A file, or a folder with all that is in it."""
+        with contextlib.suppress(FileNotFoundError):
+            is_file = self._files.get_file_info(self._full(path)).is_file
+            (self._files.delete_file if is_file else self._files.delete_dir)(self._full(path))
+
+    def delete_if_empty(self) -> None:
+        if isinstance(self._files, fs.LocalFileSystem):
+            with contextlib.suppress(OSError):
+                Path(self._root).rmdir()
+
+    def download(self, path: str, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with self._files.open_input_stream(self._full(path), None) as stream, target.open("wb") as file:
+            shutil.copyfileobj(stream, file, _COPY_BYTES)
 
     def upload(self, source: Path, path: str) -> None:
         with source.open("rb") as file, self._files.open_output_stream(self._with_parent(path), None) as stream:
-            shutil.copyfileobj(file, stream)
+            shutil.copyfileobj(file, stream, _COPY_BYTES)
 
     def local_copy(self, path: str, scratch: Path) -> Path:
         """The folder at `path` on this machine: itself if it is here, and otherwise a download under `scratch`."""
         if isinstance(self._files, fs.LocalFileSystem):
             return Path(self._full(path))
         for name in self.files_below(path):
-            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-            with self._files.open_input_stream(self._full(name), None) as stream, (scratch / name).open("wb") as file:
-                shutil.copyfileobj(stream, file)
+            self.download(name, scratch / name)
         return scratch / path
 
-    def _list(self, path: str, *, recursive: bool) -> list[fs.FileInfo]:
+    def _list(self, path: str, *, recursive: bool, tries: int = 5) -> list[fs.FileInfo]:
         try:
             selector = fs.FileSelector(self._full(path), allow_not_found=True, recursive=recursive)
             return list(self._files.get_file_info(selector))
+        except FileNotFoundError:  # something was renamed or removed in mid-listing
+            if tries:
+                return self._list(path, recursive=recursive, tries=tries - 1)
+            raise
         except OSError as error:
             raise InputError(f"cannot list {self.location}: {first_line(error)}") from error
 
@@ -104,5 +143,11 @@ class Folder:
 
     def _with_parent(self, path: str) -> str:
         full = self._full(path)
-        self._files.create_dir(full.rpartition("/")[0])
+        if not self._is_object_store:
+            self._files.create_dir(full.rpartition("/")[0])
         return full
+
+    @property
+    def _is_object_store(self) -> bool:
+        """There a file appears whole or not at all, and needs no folder."""
+        return self._files.type_name in ("s3", "gcs")

@@ -2,6 +2,7 @@
 
 DATA = "data"
 CHECKPOINT = "checkpoint"
+STATE = "state"
 TRAINING_LOG = "log.jsonl"
 REPLIES = "replies.parquet"
 HEALTH = "health.parquet"

@@ -1,0 +1,44 @@
+"""Limits far above real use, checked before anything is expanded."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+from sweeps.core.errors import InputError
+
+MOST_NESTING = 32
+MOST_VALUES = 1_000_000
+_QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
+
+
+def check_override(text: str) -> None:
+    key, _, value = text.partition("=")
+    depth = deepest = 0
+    for char in _QUOTED.sub("", value):
+        depth += (char in "[{(") - (char in "]})")
+        deepest = max(deepest, depth)
+    if key.count(".") + deepest > MOST_NESTING:
+        raise InputError(f"the override {text[:40]}… is nested more than {MOST_NESTING} deep, which is the limit.")
+
+
+def check_yaml(path: Path) -> None:
+    """A few lines of aliases can stand for billions of values. A file that is not YAML is left to Hydra."""
+    open_nodes: list[tuple[str | None, int]] = []
+    sizes: dict[str | None, int] = {}
+    total = 0
+    try:
+        for event in yaml.parse(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+            if isinstance(event, yaml.CollectionStartEvent):
+                open_nodes.append((event.anchor, total))
+                sizes[event.anchor] = MOST_VALUES  # until it ends: an alias inside it would never end
+            elif isinstance(event, yaml.CollectionEndEvent):
+                anchor, before = open_nodes.pop()
+                sizes[anchor] = total - before
+            total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+            if len(open_nodes) > MOST_NESTING or total > MOST_VALUES:
+                raise InputError(
+                    f"{path} is past the limits of {MOST_NESTING} levels of nesting and {MOST_VALUES:,} values."
+                )
+    except (yaml.YAMLError, OSError):
+        return

@@ -1,0 +1,105 @@
+"""Checks of the machine, the cluster and a config's models and judges, each with its fix."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
+
+from packaging.requirements import Requirement
+
+from sweeps.config import Cluster, Sweep, load_sweep
+from sweeps.core import Choices, Engine, InputError, Judge, Model, SweepsError, Workload
+from sweeps.core.errors import counted, first_line
+from sweeps.observer import Observer
+from sweeps.runner import Runner
+from sweeps.store import Folder, Run
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    ok: bool
+    detail: str
+    """What was found, or what is wrong and how to fix it."""
+
+
+def examine(arguments: Sequence[str]) -> Iterator[Finding]:
+    """Without an experiment among the arguments, there are no models or judges to check."""
+    yield _finding("versions", _versions)
+    sweep = load_sweep(arguments) if any(not text.startswith("out=") for text in arguments) else None
+    out = sweep.out if sweep else next((text.removeprefix("out=") for text in arguments), None)
+    # The runner's own folder is never used.
+    with Runner(sweep.cluster if sweep else Cluster(), Folder("."), Observer()) as runner:
+        yield (cluster := _finding("cluster", runner.describe_cluster))
+        if not cluster.ok:
+            return
+        yield _finding("devices", partial(_devices, runner))
+        if out:
+            yield _finding("store", partial(_store, runner, out))
+        if sweep:
+            yield from _served(sweep, Choices({}, runner.hardware))
+
+
+def _finding(name: str, check: Callable[[], str]) -> Finding:
+    try:
+        return Finding(name, True, check())
+    except (SweepsError, OSError) as error:
+        return Finding(name, False, str(error) if isinstance(error, SweepsError) else first_line(error))
+
+
+def _versions() -> str:
+    found = {}
+    for text in metadata.requires("steady-sweeps") or []:
+        wanted = Requirement(text)
+        try:
+            found[wanted.name] = metadata.version(wanted.name)
+        except metadata.PackageNotFoundError:
+            if wanted.marker:
+                continue
+        if wanted.name not in found or not wanted.specifier.contains(found[wanted.name], prereleases=True):
+            raise InputError(
+                f"{wanted.name} is {found.get(wanted.name, 'missing')}. "
+                f"Run: pip install '{wanted.name}{wanted.specifier}'"
+            )
+    return ", ".join(
+        f"{name} {found[name]}" for name in ("torch", "transformers", "peft", "ray", "vllm") if name in found
+    )
+
+
+def _devices(runner: Runner) -> str:
+    hardware = runner.hardware()
+    found = f"{'a GPU' if hardware.gpu else 'a CPU'} with {hardware.memory_bytes / 2**30:,.0f} GiB, "
+    found += "in bfloat16" if hardware.bfloat16 else "in float32"
+    if runner.has_gpus and not hardware.gpu:
+        raise InputError("Ray sees a GPU and torch does not. Install a CUDA build of torch, or set cluster.gpus=0.")
+    return found + '. vLLM would generate faster: pip install ".[vllm]"' * (hardware.gpu and not hardware.vllm)
+
+
+def _store(runner: Runner, location: str) -> str:
+    folder = Folder(location)
+    run = Run.latest(folder)
+    runner.check_reach(folder, [])
+    return f"{location} can be written from every node" + (
+        f", and has {counted(len(run.record.units), 'unit')}" if run else ""
+    )
+
+
+def _served(sweep: Sweep, choices: Choices) -> Iterator[Finding]:
+    def reach(engine: Engine, model: Model) -> str:
+        engine = engine.resolve(choices)
+        model = engine.resolve_model(model, choices)
+        engine.check(Workload(), [])
+        engine.reach(model)
+        if engine.local:
+            model.folder(weights=False)
+        return f"{model.name}, by the {engine.name} engine"
+
+    def grade(judge: Judge) -> str:
+        (judge := judge.resolve(choices)).check()
+        return reach(*judge.served_by) if judge.served_by else "needs no model"
+
+    setups = [candidate.setup for candidate in sweep.candidates if candidate.setup.concerns_model]
+    for setup in {(one.model.name, one.engine.name): one for one in setups}.values():
+        yield _finding("model", partial(reach, setup.engine, setup.model))
+    for name, judge in {name: judge for one in setups for name, judge in one.all_judges.items()}.items():
+        yield _finding(f"judge {name}", partial(grade, judge))

@@ -1,0 +1,99 @@
+"""What a job works with: its folders, its weights and the actor that serves it."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from sweeps.core import (
+    Adapter,
+    Checkpoint,
+    Engine,
+    Model,
+    RunningEngine,
+    UnitError,
+    digest,
+)
+from sweeps.store.layout import TRAINING_LOG, checkpoint_at
+
+_WEIGHTS_ROLES = ("model", "adapter", "other")
+
+
+@dataclass(frozen=True)
+class Context:
+    """The live things that a job works with."""
+
+    inputs: Mapping[str, Path]
+    """Each input's outputs, by role."""
+    outputs: Path
+    engine: RunningEngine | None
+    on_step: Callable[[Mapping[str, float]], None]
+    missing: Counter[str] = field(default_factory=Counter)
+    """A job adds each missing verdict here, under its reason."""
+    offer_state: Callable[[Callable[[Path], None]], None] = lambda _: None
+
+    def log(self, step: Mapping[str, float]) -> None:
+        if not math.isfinite(step.get("loss", 0)):
+            raise UnitError(f"the loss became {step['loss']} at step {step.get('step', '?')}.")
+        with (self.outputs / TRAINING_LOG).open("a") as file:
+            file.write(json.dumps(step) + "\n")
+        self.on_step(step)
+
+    def checkpoint(self, named: Model, weights: "Weights", suffix: str = "") -> Checkpoint:
+        """The inputs whose roles have this suffix, laid over the config's model."""
+        model, adapter, other = (
+            self.inputs[role + suffix] / weights.folder(role) if role in weights.inputs else None
+            for role in _WEIGHTS_ROLES
+        )
+        return Checkpoint(with_weights(named, model) if model else named, Adapter(adapter) if adapter else None, other)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The units that hold a checkpoint. With none, it is the config's model as it is."""
+
+    model: str | None = None
+    adapter: str | None = None
+    other: str | None = None
+    """A checkpoint that is no language model."""
+    rank: int = 0
+    given: Adapter | None = None
+    """The user's folder, if the adapter was not trained here."""
+    earlier_step: int | None = None
+    """Not the last checkpoint of the run that made it, but this one."""
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        return {role: key for role in _WEIGHTS_ROLES if (key := getattr(self, role))}
+
+    @property
+    def keyed(self) -> dict[str, int]:
+        """What a unit's key needs beyond its inputs."""
+        return {"step": self.earlier_step} if self.earlier_step else {}
+
+    def folder(self, role: str) -> str:
+        """Where in an input's outputs its weights are. Below an adapter, the model is a finished one."""
+        return checkpoint_at(self.earlier_step if role == list(self.inputs)[-1] else None)
+
+
+@dataclass(frozen=True)
+class Service:
+    """What an actor holds. Jobs with equal services share actors, whether they generate or judge."""
+
+    engine: Engine | None = None
+    model: Model | None = None
+    deterministic: bool = False
+    own_weights: bool = False
+    """Each job brings weights that replace the model's."""
+
+    @cached_property
+    def id(self) -> str:
+        parts = [part and part.to_config() for part in (self.engine, self.model)]
+        return digest([parts, self.deterministic, self.own_weights])
+
+
+def with_weights(model: Model, folder: Path) -> Model:
+    return model.model_copy(update={"name": str(folder)})

@@ -1,0 +1,31 @@
+"""What a worker does to its own process."""
+
+import ctypes
+import gc
+import os
+import subprocess
+import sys
+
+_REAPER = 'read _; kill -KILL -- "-$0"'
+
+
+def hide_gpus() -> None:
+    """For a worker that holds no GPU, which Ray would still let see them all."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def release_memory() -> None:
+    """Tune gives each trial a new thread, and glibc keeps what each thread has freed: gigabytes after ten trials."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def take_children_along() -> "subprocess.Popen[bytes]":
+    """However this process dies, its later children die too, as long as the result is kept.
+
+    vLLM's would otherwise keep their GPU. A shell kills our process group when its pipe from here closes.
+    """
+    if os.getpgid(0) != os.getpid():
+        os.setpgid(0, 0)
+    return subprocess.Popen(["bash", "-c", _REAPER, str(os.getpid())], stdin=subprocess.PIPE, start_new_session=True)

@@ -1,0 +1,67 @@
+"""What happens inside a Tune trial."""
+
+import faulthandler
+import pickle
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Self
+
+from ray import tune
+
+from sweeps.config import Cluster
+from sweeps.runner.events import Step
+from sweeps.runner.process import hide_gpus, release_memory
+from sweeps.runner.work import Task, Workbench
+from sweeps.store import Folder
+
+_REPORT_EVERY_S = 1.0
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A trial's tasks, which Tune would otherwise copy and print many times."""
+
+    content: bytes = field(repr=False)
+
+    @classmethod
+    def of(cls, tasks: Sequence[Task], folder: Folder, cluster: Cluster, gpus: float) -> Self:
+        return cls(pickle.dumps((tasks, folder.absolute, cluster, gpus)))
+
+
+def run_trial(config: Mapping[str, Parcel]) -> dict[str, Any]:
+    tasks, location, cluster, gpus = pickle.loads(config["parcel"].content)
+    if not gpus:
+        hide_gpus()
+    started_at = reported_at = time.monotonic()
+    latest: dict[str, Step] = {}
+
+    def expect_life() -> None:
+        """A hung trial writes its stack to its log and dies, even inside native code."""
+        faulthandler.dump_traceback_later(cluster.hang_s + _REPORT_EVERY_S, exit=True, file=sys.__stderr__ or 2)
+
+    def on_step(key: str, values: Mapping[str, float]) -> None:
+        nonlocal reported_at
+        latest[key] = Step(key, dict(values))
+        if time.monotonic() - reported_at >= _REPORT_EVERY_S:  # a report waits for the driver
+            tune.report({"steps": list(latest.values())})
+            reported_at = time.monotonic()
+            expect_life()
+
+    workbench = _workbench(location, cluster.save_every_s)
+    workbench.keep_only(tasks[0].inputs.values())
+    expect_life()
+    try:
+        return {"outcomes": workbench.compute_together(tasks, on_step=on_step)}
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+        if time.monotonic() - started_at > _REPORT_EVERY_S:
+            release_memory()
+
+
+@lru_cache(maxsize=1)
+def _workbench(location: str, save_every_s: float) -> Workbench:
+    """Kept between trials, which mostly read the same data."""
+    return Workbench(Folder(location), save_every_s)

@@ -1,0 +1,48 @@
+"""What a results folder holds that its current config does not use."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from sweeps.core.errors import InputError
+from sweeps.store.heartbeats import FRESH_S, live_drivers
+from sweeps.store.ledger import Ledger
+from sweeps.store.runs import Run
+from sweeps.store.snapshots import UNFINISHED
+
+
+@dataclass(frozen=True)
+class Unused:
+    path: str
+    size_bytes: int
+    reason: str
+
+
+def find_unused(run: Run) -> list[Unused]:
+    """Attempts of units that are still to do are kept: one may fit again once its input is there."""
+    folder, planned = run.folder, {unit.key for unit in run.record.units}
+    done, sizes = Ledger(folder, run.record.units).done, Counter[tuple[str, str]]()
+    for file, size in folder.sizes_below("units").items():
+        parts = file.split("/")
+        key = parts[2].rpartition("-")[2] if len(parts) > 4 else None
+        if key and key not in planned:
+            sizes["/".join(parts[:3]), "not in the current config"] += size
+        elif key in done and (attempt := "/".join(parts[:4])) != done[key].path:
+            sizes[attempt, "another attempt is used"] += size
+    for file, size in folder.sizes_below(UNFINISHED).items():
+        if (key := (name := file.split("/")[1]).partition("-")[0]) in done or key not in planned:
+            sizes[f"{UNFINISHED}/{name}", "a snapshot that nothing will resume"] += size
+    return [Unused(path, size, reason) for (path, reason), size in sorted(sizes.items())]
+
+
+def remove(run: Run, unused: list[Unused]) -> None:
+    """Manifests go first, so that a removal that is cut short leaves nothing that looks done."""
+    folder, latest = run.folder, Run.latest(run.folder)
+    if drivers := live_drivers(folder):
+        raise InputError(f"a run is at work in {folder.location} ({drivers[0]}). If it has died, wait {FRESH_S} s.")
+    if not latest or latest.path != run.path:
+        raise InputError(f"another run has begun in {folder.location} since the list was made. Nothing was removed.")
+    for one in unused:
+        for file in folder.files_below(one.path):
+            if file.rpartition("/")[2].startswith("manifest-"):
+                folder.delete(file)
+        folder.delete(one.path)

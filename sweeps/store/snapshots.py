@@ -1,0 +1,54 @@
+"""A training run on its way: what it has written so far, and the state from which it can go on.
+
+    unfinished/KEY-INPUTS/TIME/snapshot.json
+
+A snapshot is no result. It is deleted when a newer one or the unit itself is there.
+"""
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from sweeps.core.hashing import digest_file
+from sweeps.store.attempts import Attempt, digest_outputs, short_digest
+from sweeps.store.folder import Folder, unique_name
+
+UNFINISHED = "unfinished"
+_LIST = "snapshot.json"
+
+
+class Snapshots:
+    def __init__(self, folder: Folder, key: str, inputs: Mapping[str, Attempt]) -> None:
+        self._folder = folder
+        self._path = f"{UNFINISHED}/{key}-{short_digest({role: one.outputs for role, one in inputs.items()})}"
+        self._exist = False
+
+    def save(self, outputs: Path) -> None:
+        older, name, files = self._folder.names(self._path), unique_name(), digest_outputs(outputs)
+        self._exist = True
+        for file in files:
+            self._folder.upload(outputs / file, f"{self._path}/{name}/{file}")
+        self._folder.write(f"{self._path}/{name}/{_LIST}", json.dumps(files))
+        for old in older:
+            self._folder.delete(f"{self._path}/{old}")
+
+    def restore(self, outputs: Path) -> None:
+        """Fill an empty folder from the newest snapshot that is whole, if there is one."""
+        for name in reversed(self._folder.names(self._path)):
+            self._exist = True
+            try:
+                for file, checksum in json.loads(self._folder.read(f"{self._path}/{name}/{_LIST}")).items():
+                    if not (target := (outputs / file).resolve()).is_relative_to(outputs.resolve()):
+                        raise ValueError(file)
+                    self._folder.download(f"{self._path}/{name}/{file}", target)
+                    if digest_file(target) != checksum:
+                        raise ValueError(file)
+                return
+            except (FileNotFoundError, ValueError, AttributeError):
+                shutil.rmtree(outputs)
+                outputs.mkdir()
+
+    def discard(self) -> None:
+        if self._exist:
+            self._folder.delete(self._path)
