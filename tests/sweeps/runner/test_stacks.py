@@ -52,7 +52,7 @@ def test_a_sweep_of_dictionaries_has_no_base_and_chooses_no_model_or_engine(proj
         (["trainer=sae_topk", "grid=null", "trainer.k=49"], "only 48 atoms"),
         (["+suite@suites.harmful=harmful"], "tunes no model"),
         (["data.regime=C", "data.features=10"], "8 triples need more"),
-        (["trainer=lora", "grid=null"], "measures.features has nothing to measure on"),
+        (["trainer=lora", "grid=null", "~trainer.raw_gradients"], "measures.features has nothing to measure on"),
     ],
 )
 def test_what_cannot_work_is_refused_at_plan_time(overrides, message, project):
