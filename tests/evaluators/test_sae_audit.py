@@ -25,6 +25,7 @@ def test_the_calibration_is_for_the_candidates_of_the_experiment():
 
 
 @pytest.mark.parametrize(("frequency", "noise", "ready"), [(0.06, 0.0, True), (0.4, 0.5, False)])
+@pytest.mark.slow
 def test_the_call_agrees_with_the_truth_that_it_never_saw(frequency, noise, ready, tmp_path):
     rows, features = sparse_rows(width=11, rows=8000, noise=noise, frequency=frequency)
     dictionary, found = audited(rows, TRAINERS["relu_mid"], tmp_path)
@@ -42,6 +43,7 @@ def test_the_call_agrees_with_the_truth_that_it_never_saw(frequency, noise, read
         ({"width": 40}, {"steps": 5}, 1, "3 seeds"),
     ],
 )
+@pytest.mark.slow
 def test_outside_the_calibrated_range_the_call_is_unknown(shape, changes, seeds, reason, tmp_path):
     _, found = audited(sparse_rows(**shape)[0], TRAINERS["relu_mid"].model_copy(update=changes), tmp_path, seeds)
     assert (found["audit_ready"], found["calibrated"]) == (None, False)

@@ -90,6 +90,7 @@ def test_a_damaged_score_file_is_left_out_and_named(done):
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["status", "out"], ["report", "out"]])
+@pytest.mark.slow
 def test_reading_results_loads_no_heavy_library_and_no_plug_in(done, arguments):
     result = done.sweeps(*arguments, python=["-X", "importtime"])
     loaded = set(re.findall(r"\| +(\w+)$", result.stderr, re.MULTILINE))

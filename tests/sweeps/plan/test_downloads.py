@@ -25,6 +25,7 @@ def offline(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
 
 
+@pytest.mark.slow
 def test_the_safety_study_can_be_planned_with_no_gpu_weights_or_network_but_not_run(offline, tmp_path):
     arguments, listener = ["experiment=safety_ablation", f"out={tmp_path / 'out'}"], Listener()
     outlook = flow.plan(arguments, listener)

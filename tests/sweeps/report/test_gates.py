@@ -108,6 +108,7 @@ def test_bad_contexts_and_gates_are_refused_at_plan_time(override, message, proj
         project.plan(*gated, override)
 
 
+@pytest.mark.slow
 def test_the_record_names_what_passed_by_its_content_and_nothing_passing_exits_3(project, gated):
     results = project.compute_here(*gated)
     done = project.sweeps("gate", "out")

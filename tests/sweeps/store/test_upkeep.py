@@ -51,6 +51,7 @@ def test_a_damaged_snapshot_is_not_resumed_from(project):
     assert attempt(project, overrides)[1] == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_cleaning_lists_first_removes_only_what_is_unused_and_waits_for_a_live_run(project):
     quick = ["trainer.epochs=1", "repeats.seeds=1"]
     project.compute_here(*quick, "trainer.lr=1e-3")
