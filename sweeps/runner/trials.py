@@ -179,9 +179,6 @@ class _Feed(_DriverSide, Searcher):  # type: ignore[misc]
 
     def on_trial_complete(self, trial_id: str, result: object = None, error: bool = False) -> None: ...
 
-    def save(self, checkpoint_path: str) -> None:
-        raise NotImplementedError
-
 
 class _Relay(_DriverSide, tune.Callback):  # type: ignore[misc]
     def on_trial_start(self, iteration: int, trials: object, trial: Any, **info: object) -> None:

@@ -56,7 +56,7 @@ def test_three_nodes_on_s3_lose_one_and_give_the_clean_run_s_table(project):
         with project.start("run", *arguments, "--format", "json", **here) as driver:
             assert any(line.startswith("Running on the Ray cluster") for line in driver.stderr)
             cluster.start_node(3)
-            while not any(one["worker"].startswith("node2") for one in manifests()):
+            while not any(one["worker"].startswith("node2") and one["gpus"] for one in manifests()):
                 assert driver.poll() is None, driver.stderr.read()
             cluster.kill_node(2)
             assert project.sweeps("status", STORE, **here).returncode == 0
