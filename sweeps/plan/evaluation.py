@@ -73,7 +73,8 @@ def _blocks_by_context(draft: Draft, name: str, items: list[Item], limit: int | 
 def generate(draft: Draft, setup: Setup, weights: Weights, block: Block, slot: Slot) -> str:
     graph, generation = draft.graph, slot.generation or 0
     parts = {name: getattr(setup, name) for name in ("seed", "model", "engine", "decoding", "deterministic")}
-    how = graph.keyed(**parts, **weights.keyed)
+    at_any_step = graph.keyed(**parts)
+    how = graph.keyed(**parts, **weights.keyed) if weights.keyed else at_any_step
     settings = graph.keyed(**graph.settings[how], items=block.prompts)
     stream = derive_seed(setup.seed, "generate", *weights.inputs.values(), how, generation)
     job = Generate(
@@ -90,7 +91,7 @@ def generate(draft: Draft, setup: Setup, weights: Weights, block: Block, slot: S
         )
     if setup.engine.local:
         owner = f"suites.{slot.suite}" if slot.suite else f"the {slot.purpose}"
-        graph.guard(key, (graph.keyed(**parts), block.prompts), partial(_check_prompts, setup, block, owner))
+        graph.guard(key, (at_any_step, block.prompts), partial(_check_prompts, setup, block, owner))
     guard_adapter(draft, key, setup, weights)
     return key
 

@@ -35,6 +35,10 @@ class Demand:
     """Served in full before the others get more than their least."""
 
 
+def total_of(nodes: Sequence[Amount]) -> Amount:
+    return Amount(sum(node.cpus for node in nodes), sum(node.gpus for node in nodes))
+
+
 def amount_for(resources: Resources, nodes: Sequence[Amount]) -> Amount:
     """A request with its defaults filled in."""
     gpus = float(any(node.gpus for node in nodes)) if resources.gpus is None else resources.gpus
@@ -87,9 +91,8 @@ def choose_schedule(
     fits = all(divide(nodes, [Demand(name, each, 1, 1) for name, each in needs]))
     if asked == "streaming" and not fits:
         listed = "; ".join(f"{name}: {each}" for name, each in needs)
-        total = Amount(sum(node.cpus for node in nodes), sum(node.gpus for node in nodes))
         raise InputError(
-            f"streaming needs room for all of these at once ({listed}), and the cluster has {total}. "
+            f"streaming needs room for all of these at once ({listed}), and the cluster has {total_of(nodes)}. "
             "Use cluster.schedule=staged."
         )
     if asked == "auto":

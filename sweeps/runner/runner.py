@@ -13,7 +13,7 @@ from sweeps.core.errors import counted
 from sweeps.observer import Observer
 from sweeps.plan.graph import Graph
 from sweeps.plan.jobs import Assemble, Generate, Grade, Job, Prepare, Train
-from sweeps.runner.devices import Amount, choose_schedule
+from sweeps.runner.devices import Amount, choose_schedule, total_of
 from sweeps.runner.hardware import probe_hardware
 from sweeps.runner.pool import Wiring
 from sweeps.runner.scheduler import Placement, Scheduler
@@ -63,8 +63,8 @@ class Runner:
         from sweeps.runner.cluster import nodes
 
         self._connect()
-        total = Amount(sum(node.cpus for node in nodes()), sum(node.gpus for node in nodes()))
-        return f"{self._where}: {counted(len(nodes()), 'node')} with {total}"
+        alive = nodes()
+        return f"{self._where}: {counted(len(alive), 'node')} with {total_of(alive)}"
 
     def check_reach(self, folder: Folder, model_folders: Sequence[str]) -> None:
         from sweeps.runner.nodes import check_reach
