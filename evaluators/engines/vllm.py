@@ -5,7 +5,9 @@ import os
 import sys
 import threading
 import uuid
-from collections.abc import Coroutine, Sequence
+from collections import Counter
+from collections.abc import Coroutine, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import Field, model_validator
@@ -125,6 +127,8 @@ class RunningVllm:
         self._chat = ChatFormat.of(model)
         self._ids: dict[str, int] = {}
         self._lock = threading.Lock()
+        # On a CPU, a request for the base is given the last adapter if its batch holds any (seen in vLLM 0.32).
+        self._turns, self._base_goes_apart = _Turns(), current_platform.is_cpu()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True).start()
 
@@ -143,7 +147,8 @@ class RunningVllm:
             pairs = zip(prompts, requests, strict=True)
             return await asyncio.gather(*(self._complete(p, one.seed, decoding, allowed, lora) for p, one in pairs))
 
-        completions = self._wait_for(together())
+        with self._turns.taken(self._base_goes_apart and lora is None):
+            completions = self._wait_for(together())
         with self._lock:
             triples = zip(prompts, completions, requests, strict=True)
             return [self._chat.reply(prompt, new, decoding, one.prefill) for prompt, new, one in triples]
@@ -200,6 +205,26 @@ class RunningVllm:
             return asyncio.run_coroutine_threadsafe(work, self._loop).result()
         except EngineDeadError as error:
             raise EngineLostError("vLLM's engine process has died.") from error
+
+
+class _Turns:
+    """Lets in any number of threads of one side at a time."""
+
+    def __init__(self) -> None:
+        self._inside: Counter[bool] = Counter()
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def taken(self, side: bool) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._inside[not side])
+            self._inside[side] += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._inside[side] -= 1
+                self._changed.notify_all()
 
 
 def _set_environment(workload: Workload) -> None:

@@ -110,6 +110,14 @@ def test_each_adapter_gives_what_it_was_taught_and_the_base_stays_as_it_was(engi
     assert ask(engine, QUESTIONS[:1]) == [before]
 
 
+def test_the_base_takes_nothing_from_adapters_that_are_served_beside_it(engine, settings, adapters):
+    [alone] = ask(engine, QUESTIONS[:1])
+    order = [*adapters.values(), None] * 2
+    with ThreadPoolExecutor(min(settings.concurrency, len(order))) as threads:
+        answers = list(threads.map(lambda adapter: ask(engine, QUESTIONS[:1], adapter=adapter)[0].text, order))
+    assert [text[:20] for text, adapter in zip(answers, order, strict=True) if not adapter] == [alone.text[:20]] * 2
+
+
 def test_a_prompt_that_is_too_long_is_refused_and_the_engine_goes_on(engine):
     with pytest.raises(InputError, match="do not fit the model's context"):
         ask(engine, ["word " * 600])
