@@ -125,7 +125,7 @@ class Project:
     def run(self, *overrides, status=0, **options):
         """`sweeps run`. Returns its JSON report and its messages."""
         done = self.sweeps("run", *self.arguments(overrides), "--format", "json", **options)
-        assert done.returncode == status, done.stderr
+        assert done.returncode == status, f"{done.stderr}(exit status {done.returncode})"
         return json.loads(done.stdout or "null"), done.stderr
 
 

@@ -1,8 +1,10 @@
 """The `sweeps` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
+import atexit
 import os
 import signal
 import sys
+from typing import NoReturn
 
 
 def main() -> None:
@@ -11,4 +13,17 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would be drawn over our own
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.exit(app(prog_name="sweeps"))
+    try:
+        app(prog_name="sweeps")
+    except SystemExit as end:
+        if "ray" in sys.modules and isinstance(end.code, int):
+            _exit_without_teardown(end.code)
+        raise
+
+
+def _exit_without_teardown(status: int) -> NoReturn:
+    """Ray's and Arrow's native threads can crash while Python takes itself apart, which would change the status."""
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -22,7 +22,7 @@ from sweeps.runner.stacks import into_stacks
 from sweeps.runner.trial import Parcel, run_trial
 from sweeps.runner.work import Task
 
-_STOP_WITHIN_S = 4
+_STOP_WITHIN_S, _END_WITHIN_S = 4, 60
 _USABLE_MEMORY_SHARE = 0.6
 _MOST_STACKED = {"cpu": 16, "gpu": 256}
 """On a CPU, larger stacks of small runs fall out of the cache and get slower."""
@@ -76,7 +76,8 @@ class TrialPool(Pool):
     def close(self) -> None:
         if self._experiment:
             self._experiment.stopping.set()
-            self._experiment.over.wait(_STOP_WITHIN_S)
+            # Ray may end our process if this thread outlives it, so only trials that still run are not waited for.
+            self._experiment.over.wait(_STOP_WITHIN_S if self._experiment.open else _END_WITHIN_S)
 
     @property
     def _is_running(self) -> bool:
