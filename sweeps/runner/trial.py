@@ -31,7 +31,7 @@ class Parcel:
         return cls(pickle.dumps((tasks, folder.absolute, cluster, gpus)))
 
 
-def run_trial(config: Mapping[str, Parcel]) -> dict[str, Any]:
+def run_trial(config: Mapping[str, Any]) -> dict[str, Any]:
     tasks, location, cluster, gpus = pickle.loads(config["parcel"].content)
     if not gpus:
         hide_gpus()
@@ -54,7 +54,8 @@ def run_trial(config: Mapping[str, Parcel]) -> dict[str, Any]:
     workbench.keep_only(tasks[0].inputs.values())
     expect_life()
     try:
-        return {"outcomes": workbench.compute_together(tasks, on_step=on_step)}
+        # With `done`, the actor is free before the next trial is made, and Tune does not first ask for a new one.
+        return {"outcomes": workbench.compute_together(tasks, on_step=on_step), "done": True}
     finally:
         faulthandler.cancel_dump_traceback_later()
         if time.monotonic() - started_at > _REPORT_EVERY_S:

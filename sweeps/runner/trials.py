@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ray import tune
+from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from sweeps.core import Resources
@@ -108,7 +109,11 @@ class _Experiment:
                 tune.Tuner(
                     tune.with_resources(run_trial, {"cpu": self._each.cpus, "gpu": self._each.gpus}),
                     tune_config=tune.TuneConfig(
-                        search_alg=_Feed(self), num_samples=-1, reuse_actors=True, trial_dirname_creator=_folder_name
+                        search_alg=_Feed(self),
+                        scheduler=_NewestFirst(),
+                        num_samples=-1,
+                        reuse_actors=True,
+                        trial_dirname_creator=_folder_name,
                     ),
                     run_config=tune.RunConfig(
                         storage_path=state, verbose=0, callbacks=[_Relay(self)], stop=_Stop(self)
@@ -134,7 +139,8 @@ class _Experiment:
             return None
         stack = self._queue.popleft()
         self.open[name], self._begun = _Trial([task.unit.key for task in stack]), self._begun + 1
-        return {"parcel": Parcel.of(stack, self._wiring.folder, self._wiring.cluster, self._each.gpus)}
+        parcel = Parcel.of(stack, self._wiring.folder, self._wiring.cluster, self._each.gpus)
+        return {"parcel": parcel, "number": self._begun}
 
     def on_result(self, name: str, result: Mapping[str, Any]) -> None:
         if trial := self.open.get(name):
@@ -158,6 +164,14 @@ class _Experiment:
 
 def _folder_name(trial: Any) -> str:
     return str(trial.trial_id)
+
+
+class _NewestFirst(FIFOScheduler):  # type: ignore[misc]
+    """An older trial that took an idle actor would cancel its own, and short trials would never get a second."""
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Any:
+        pending = [trial for trial in tune_controller.get_live_trials() if trial.status == trial.PENDING]
+        return max(pending, key=lambda trial: trial.config["number"], default=None)
 
 
 class _DriverSide:
