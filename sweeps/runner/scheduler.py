@@ -136,6 +136,8 @@ class Scheduler:
             self._observer.warning(f"{event.message} It will be computed again.")
             reject(self._wiring.folder, event.damaged_input, event.message)
             self._drop(unit)
+        elif event.process_died and self._ledger.look_again(unit):
+            self._finish(unit)
         elif event.process_died and self._deaths[unit.key] < self._cluster.retries:
             self._deaths[unit.key] += 1
             self._observer.warning(f"{unit.name}: {event.message} Trying again.")

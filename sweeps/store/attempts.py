@@ -104,10 +104,14 @@ def digest_outputs(outputs: Path) -> dict[str, str]:
     return {path.relative_to(outputs).as_posix(): digest_file(path) for path in files}
 
 
+def unit_path(unit: Unit) -> str:
+    readable = re.sub(r"[^A-Za-z0-9=,.-]+", "_", unit.name).strip("_.-")[:80]
+    return f"units/{unit.kind}/{readable}-{unit.key}"
+
+
 def commit(folder: Folder, unit: Unit, outputs: Path, manifest: Manifest) -> Attempt:
     """Copy finished outputs into a new attempt."""
-    readable = re.sub(r"[^A-Za-z0-9=,.-]+", "_", unit.name).strip("_.-")[:80]
-    path = f"units/{unit.kind}/{readable}-{unit.key}/{unique_name()}"
+    path = f"{unit_path(unit)}/{unique_name()}"
     attempt = Attempt(path, unit.key, short_digest(manifest.files), short_digest(manifest.inputs))
     for name in manifest.files:
         folder.upload(outputs / name, f"{path}/{name}")

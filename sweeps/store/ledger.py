@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from sweeps.store.attempts import REJECTED, Attempt, short_digest
+from sweeps.store.attempts import REJECTED, Attempt, short_digest, unit_path
 from sweeps.store.folder import Folder
 from sweeps.store.runs import Unit
 
@@ -13,15 +13,17 @@ class Ledger:
 
     def __init__(self, folder: Folder, units: Iterable[Unit]) -> None:
         """`units` must list each unit after its inputs."""
-        paths = folder.files_below("units")
-        rejected = {path.rpartition("/")[0] for path in paths if path.endswith(f"/{REJECTED}")}
+        self._folder = folder
         self._attempts: defaultdict[str, list[Attempt]] = defaultdict(list)
         self.done: dict[str, Attempt] = {}
-        for attempt in filter(None, map(Attempt.at, paths)):
-            if attempt.path not in rejected:
-                self.add(attempt)
+        self._list("units")
         for unit in units:
             self.settle(unit)
+
+    def look_again(self, unit: Unit) -> bool:
+        """Whether it is done after all: a worker may die between committing a unit and saying so."""
+        self._list(unit_path(unit))
+        return self.settle(unit)
 
     def add(self, attempt: Attempt) -> None:
         self._attempts[attempt.key].append(attempt)
@@ -43,3 +45,10 @@ class Ledger:
         if fitting := [attempt for attempt in self._attempts[unit.key] if attempt.inputs == inputs]:
             self.done[unit.key] = min(fitting, key=lambda attempt: attempt.path.rpartition("/")[2])
         return bool(fitting)
+
+    def _list(self, below: str) -> None:
+        paths = self._folder.files_below(below)
+        rejected = {path.rpartition("/")[0] for path in paths if path.endswith(f"/{REJECTED}")}
+        for attempt in filter(None, map(Attempt.at, paths)):
+            if attempt.path not in rejected:
+                self.add(attempt)
