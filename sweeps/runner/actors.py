@@ -6,7 +6,7 @@ import time
 from collections import Counter, deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import ray
 
@@ -62,6 +62,14 @@ class ServiceActor:
         self._workbench.close()
 
 
+class EngineActor(ServiceActor):
+    """Ray names a process after its class."""
+
+
+class JudgeActor(ServiceActor):
+    pass
+
+
 @dataclass(eq=False)
 class _Replica:
     actor: Any
@@ -79,6 +87,8 @@ class _Replica:
 
 
 class ActorPool(Pool):
+    actor: ClassVar[type[ServiceActor]] = EngineActor
+
     def __init__(
         self, name: str, resources: Resources, each: Amount, wiring: Wiring, service: Service, workload: Workload
     ) -> None:
@@ -136,7 +146,7 @@ class ActorPool(Pool):
             self._wiring.note(f"Starting {self.name}.")
         # One thread more than the engine takes, so that `stop` never queues behind work.
         options = {"num_cpus": self.each.cpus, "num_gpus": self.each.gpus, "max_concurrency": self._concurrency + 1}
-        actor = ray.remote(ServiceActor).options(**options).remote(self._wiring.folder, self.each.gpus)
+        actor = ray.remote(self.actor).options(**options).remote(self._wiring.folder, self.each.gpus)
         self._replicas.append(_Replica(actor, self._watch(actor.placed.remote()), self._load(actor, weights), weights))
 
     def _switch(self, replica: _Replica, weights: Served | None) -> None:
@@ -215,6 +225,10 @@ class ActorPool(Pool):
         future: Future[Any] = reference.future()
         future.add_done_callback(lambda _: self._wiring.events.put(None))
         return future
+
+
+class JudgePool(ActorPool):
+    actor = JudgeActor
 
 
 def _with_log(failed: Failed) -> Failed:

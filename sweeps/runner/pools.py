@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from sweeps.core import InputError, Resources, Workload
 from sweeps.plan.equipment import Service
 from sweeps.plan.jobs import Compute, Generate, Grade, Job, TakeMeasure, Train, Trial
-from sweeps.runner.actors import ActorPool
+from sweeps.runner.actors import ActorPool, JudgePool
 from sweeps.runner.devices import Amount, amount_for
 from sweeps.runner.pool import Pool, Wiring
 from sweeps.runner.trials import TrialPool
@@ -42,7 +42,8 @@ def assign_pools(
         served = [jobs[key] for key in keys]
         resources = service.engine.resources if service.engine else _LIGHT
         each = amount_for(resources, nodes)
-        pool = ActorPool(_name(service, served), resources, each, wiring, service, _workload(service, served))
+        kind_of_pool = ActorPool if isinstance(served[0], Generate) else JudgePool
+        pool = kind_of_pool(_name(service, served), resources, each, wiring, service, _workload(service, served))
         assigned |= dict.fromkeys(keys, pool)
     return assigned
 
