@@ -16,7 +16,7 @@ from pathlib import Path
 
 WEED = shutil.which("weed") or shutil.which("weed", path=Path(__file__).parents[1] / ".venv-s3" / "bin")
 PRIVILEGED = subprocess.run("unshare --net --mount --uts true", shell=True, capture_output=True).returncode == 0
-POSSIBLE = bool(WEED and shutil.which("ip") and PRIVILEGED)
+POSSIBLE = bool(shutil.which("ip") and PRIVILEGED)
 _NETWORK = "10.77.0"
 _STORE = f"{_NETWORK}.100"
 
@@ -24,7 +24,8 @@ _STORE = f"{_NETWORK}.100"
 class Cluster:
     """Node 1 is the head, where the driver runs. The other nodes see none of the `private` folders."""
 
-    def __init__(self, private):
+    def __init__(self, private=(), *, s3=True):
+        self._s3 = s3
         self._name, self._private = f"sweeps{secrets.token_hex(3)}", [str(folder) for folder in private]
         self._folder = Path(tempfile.mkdtemp(prefix="ray"))
         self._spaces, self._processes = [], []
@@ -49,9 +50,11 @@ class Cluster:
             self._ip(0, "link add bridge type bridge", f"addr add {_STORE}/24 dev bridge", "link set bridge up")
             (self._folder / "s3").mkdir()
             limits = ["-master.volumeSizeLimitMB=64", "-volume.max=100", "-master.telemetry=false"]
-            self._start(0, [WEED, "server", "-s3", f"-ip={_STORE}", f"-dir={self._folder / 's3'}", *limits])
+            if self._s3:
+                self._start(0, [WEED, "server", "-s3", f"-ip={_STORE}", f"-dir={self._folder / 's3'}", *limits])
             self.start_node(1)
-            self._wait_for_bucket()
+            if self._s3:
+                self._wait_for_bucket()
         except BaseException:
             self.__exit__()
             raise

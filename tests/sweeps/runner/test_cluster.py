@@ -11,7 +11,9 @@ from tests import clusters
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not clusters.POSSIBLE, reason="needs root, iproute2 and SeaweedFS (make .venv-s3)"),
+    pytest.mark.skipif(
+        not (clusters.POSSIBLE and clusters.WEED), reason="needs root, iproute2 and SeaweedFS (make .venv-s3)"
+    ),
 ]
 
 _OWN_TRAINER = """
