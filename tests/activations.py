@@ -37,13 +37,14 @@ def store(folder, rows, features=None):
     return folder
 
 
-def train_stack(trainers, data, folder, seeds=None):
-    """Each member's dictionary, or its error."""
+def train_stack(trainers, data, folder, seeds=None, extras=None):
+    """Each member's dictionary, or its error. `extras` holds more fields of each run."""
     members = []
     for place, trainer in enumerate(trainers):
         (checkpoint := folder / str(place) / "checkpoint").mkdir(parents=True)
         log = Context({}, checkpoint.parent, None, lambda _: None).log
-        members.append((trainer, TrainingRun(NO_MODEL, data, seeds[place] if seeds else 0, checkpoint, log)))
+        seed, extra = seeds[place] if seeds else 0, extras[place] if extras else {}
+        members.append((trainer, TrainingRun(NO_MODEL, data, seed, checkpoint, log, **extra)))
     outcomes = type(trainers[0]).train_stack(members)
     return [
         outcome if isinstance(outcome, UnitError) else Dictionary.read(run.checkpoint)

@@ -28,6 +28,8 @@ class Phase(Settings):
 
 
 class FineTune(Trainer):
+    pauses = True
+
     lr: Annotated[float, Field(gt=0)] = 1e-4
     """AdamW's peak learning rate."""
     warmup_share: Annotated[float, Field(ge=0, lt=1)] = 0.05

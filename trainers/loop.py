@@ -30,14 +30,19 @@ def fit(
     weights = settings.group_weights(Counter(row.group for row in rows))
     batches = list(batches_of(rows, settings, run.seed))
     settings.refuse_late_checkpoints(len(batches))
-    folders = {**run.earlier, len(batches): run.checkpoint}
+    last = run.pause.step(len(batches)) if run.pause else len(batches)
     weight_so_far = dict.fromkeys(weights, 0.0)
+
+    def save_if_sound(folder: Path, step: int) -> None:
+        if not all(parameter.isfinite().all() for parameter in parameters):
+            raise UnitError(f"the weights overflowed in step {step}. Try a lower trainer.lr.")
+        save(folder)
 
     taken = load_state(run.resumes, parameters, optimizer) if run.resumes else 0
     for row in (row for batch in batches[:taken] for row in batch):
         weight_so_far[row.group] += weights[row.group]
 
-    for step, batch in enumerate(batches[taken:], taken + 1):
+    for step, batch in enumerate(batches[taken:last], taken + 1):
         lr = settings.lr * lr_factor(step, len(batches), settings.warmup_share, settings.decay_share)
         optimizer.param_groups[0]["lr"] = lr
         losses = _accumulate(network, batch, weights, settings.micro_batch_size, run.model.precision)
@@ -55,12 +60,13 @@ def fit(
             weight_so_far[group] += weights[group] * len(values)
         total = sum(weight_so_far.values())
         run.log(entry | {f"gradient_share/{group}": weight / total for group, weight in weight_so_far.items()})
-        if step in folders:
-            if not all(parameter.isfinite().all() for parameter in parameters):
-                raise UnitError(f"the weights overflowed in step {step}. Try a lower trainer.lr.")
-            save(folders[step])
-        if step < len(batches):
+        if step in run.earlier:
+            save_if_sound(run.earlier[step], step)
+        if step < last:
             run.offer_state(partial(save_state, step=step, parameters=parameters, optimizer=optimizer))
+    if run.pause:
+        save_state(run.pause.state, last, parameters, optimizer)
+    save_if_sound(run.checkpoint, last)
 
 
 def lr_factor(step: int, steps: int, warmup_share: float, decay_share: float = 1) -> float:

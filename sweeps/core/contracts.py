@@ -18,6 +18,7 @@ from sweeps.core.model import Model
 from sweeps.core.records import Decoding, Item, Metric, Reply, Request, Score, Verdict
 from sweeps.core.rubrics import Rubric
 from sweeps.core.settings import UNKEYED, Choices, Component, Resources
+from sweeps.core.splits import DEV_SHARE
 
 Log = Callable[[Mapping[str, float]], None]
 """Records one step. `step`, `steps` and `loss` are shown live. A loss that is not finite raises UnitError."""
@@ -62,6 +63,18 @@ class ComputedSource(Source):
 
 
 @dataclass(frozen=True)
+class Pause:
+    """Where a search wants to look at a run before it goes on."""
+
+    share: float
+    state: Path
+    """An empty folder for all that is needed to go on."""
+
+    def step(self, steps: int) -> int:
+        return max(round(self.share * steps), 1)
+
+
+@dataclass(frozen=True)
 class TrainingRun:
     """What a trainer is given for one seed of one candidate."""
 
@@ -75,9 +88,11 @@ class TrainingRun:
     earlier: Mapping[int, Path] = field(default_factory=dict)
     """An empty folder for each of the trainer's `earlier_steps`."""
     resumes: Path | None = None
-    """What an interrupted try last gave to `offer_state`. Its log and earlier checkpoints are back too."""
+    """The state to go on from: an interrupted try's, or a pause's. The log and earlier checkpoints are back too."""
     offer_state: Callable[[Callable[[Path], None]], None] = lambda _: None
     """Call it after each step, with a function that writes all state to a folder. Now and then that is used."""
+    pause: Pause | None = None
+    """Only for a trainer that `pauses`: stop at that step of the whole schedule, and write checkpoint and state."""
 
 
 class Trainer(Component):
@@ -85,6 +100,8 @@ class Trainer(Component):
 
     tunes_model: ClassVar[bool] = True
     """False if it learns from the data alone. Its checkpoints then go to measures only, and there is no `base`."""
+    pauses: ClassVar[bool] = False
+    """Whether it honours a run's `pause` and `resumes`, so that a search can stop it early."""
 
     resources: Annotated[Resources, UNKEYED] = Resources()
     """What each trial holds."""
@@ -266,7 +283,7 @@ class Suite(Component):
     """Use this many clusters, the first in hash order. Default: all."""
     split: Annotated[Literal["all", "dev", "held_out"], UNKEYED] = "all"
     """Tune on `dev`, and report on `held_out`. A cluster is never in both, whatever else the file holds."""
-    dev_share: Annotated[float, Field(gt=0, lt=1), UNKEYED] = 0.3
+    dev_share: Annotated[float, Field(gt=0, lt=1), UNKEYED] = DEV_SHARE
     """Each cluster's chance to be in `dev`."""
     split_seed: Annotated[int, UNKEYED] = 0
 

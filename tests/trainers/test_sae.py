@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from evaluators.sae.matching import matched_cosines
-from sweeps.core import UnitError
+from sweeps.core import Pause, UnitError
 from tests.activations import ARCHITECTURES, QUICK, codes_of, sparse_rows, store, train_stack
 from trainers.sae import BatchTopKSae, JumpReluSae, MatryoshkaSae, ReluSae, TopKSae
 from trainers.sae.repairs import refit
@@ -177,3 +177,19 @@ def test_real_sae_lens_loads_a_dictionary_and_encodes_alike(kind, tmp_path):
     assert codes.count_nonzero() > len(rows) / 2
     torch.testing.assert_close(codes, ours.encode(torch.from_numpy(rows)))
     torch.testing.assert_close(theirs.decode(codes).detach(), ours.decode(codes))
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_members_that_go_on_from_different_steps_end_as_without_a_break(architecture, data, tmp_path):
+    trainer = architecture(**BRIEF | ARCHITECTURES[architecture][0] | {"refit": "always"})
+    paused, offered = tmp_path / "paused", tmp_path / "offered"
+    for folder in (paused, offered):
+        folder.mkdir()
+    keep_first = {"offer_state": lambda write: any(offered.iterdir()) or write(offered)}
+    [unbroken] = train_stack([trainer], data, tmp_path / "whole", extras=[keep_first])
+    [early] = train_stack([trainer], data, tmp_path / "part", extras=[{"pause": Pause(0.9, paused)}])
+    assert not np.array_equal(early.weights["W_enc"], unbroken.weights["W_enc"])
+    resumed = train_stack([trainer] * 2, data, tmp_path / "rest", extras=[{"resumes": paused}, {"resumes": offered}])
+    for dictionary in resumed:
+        assert all(np.array_equal(values, unbroken.weights[name]) for name, values in dictionary.weights.items())
+    assert json.loads((tmp_path / "rest" / "1" / "log.jsonl").read_text().splitlines()[0])["step"] == 17

@@ -32,12 +32,13 @@ class Batches:
         self._is_whole = stride == 1
         self._unscale = None if all(scaled) else per_member([self._scale / one for one in self.scales], device)
 
-    def stream(self, seeds: Sequence[int], size: int) -> Iterator[Tensor]:
+    def stream(self, seeds: Sequence[int], size: int, skip: int = 0) -> Iterator[Tensor]:
         """Endless batches of members × rows × width."""
         streams = [np.random.default_rng(derive_seed(seed, "rows")) for seed in seeds]
         while True:
             draws = [stream.integers(len(self._rows), size=(_STEPS_PER_DRAW, size)) for stream in streams]
-            for places in np.concatenate(draws, axis=1):
+            wanted, skip = np.concatenate(draws, axis=1)[skip:], max(skip - _STEPS_PER_DRAW, 0)
+            for places in wanted:
                 rows = self._at(places).view(len(seeds), size, self.width)
                 yield rows if self._unscale is None else rows.mul_(self._unscale)
 

@@ -1,7 +1,7 @@
 """The training loop of a stack of sparse autoencoders."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 from sweeps.core import Dictionary, TrainingRun, UnitError, derive_seed
 from sweeps.core.sites import Site
 from trainers.sae.batches import Batches
+from trainers.sae.members import Member
 from trainers.sae.repairs import refit, revive
 from trainers.sae.settings import SaeTrainer
 from trainers.sae.sparsity import per_member
@@ -18,36 +19,29 @@ from trainers.sae.stack import Pass, Stack
 
 _LOGGED_STEPS = 50
 _RANKING_BATCHES = 16
-
-
-@dataclass
-class _Member:
-    settings: SaeTrainer
-    run: TrainingRun
-    revived: int = 0
-    refitted: bool = False
-    notes: list[str] = field(default_factory=list)
-    failure: UnitError | None = None
-
-    @property
-    def settles_after(self) -> int:
-        return self.settings.steps - int(self.settings.settle_share * self.settings.steps)
-
-    def rate(self, step: int) -> float:
-        steps = self.settings.steps
-        return self.settings.lr * min(1, (steps + 1 - step) / (steps + 1 - self.settles_after))
+_OFFER_EVERY_STEPS = 16
 
 
 @torch.inference_mode()
 def fit(pairs: Sequence[tuple[SaeTrainer, TrainingRun]]) -> list[list[str] | UnitError]:
-    members, (shared, first_run) = [_Member(*pair) for pair in pairs], pairs[0]
+    members = [Member.of(*pair) for pair in pairs]
+    for stretch in dict.fromkeys((one.taken, one.last_step) for one in members):
+        _fit_together([one for one in members if (one.taken, one.last_step) == stretch], *stretch)
+    return [member.failure or member.notes for member in members]
+
+
+def _fit_together(members: Sequence[Member], taken: int, last_step: int) -> None:
+    shared, first_run = members[0].settings, members[0].run
     device = "cuda" if torch.cuda.is_available() else "cpu"
     batches = Batches(first_run.data, [one.settings.scale_inputs for one in members], device)
     stack = _new_stack(members, batches.width, device)
-    stream = batches.stream([one.run.seed for one in members], shared.batch_size)
+    stream = batches.stream([one.run.seed for one in members], shared.batch_size, taken)
     fired = torch.zeros_like(stack.encoder_bias, dtype=torch.bool)
+    state, stack.steps = [*stack.state, fired], taken
+    for index, member in enumerate(members):
+        member.restore(state, index)
 
-    for step, rows in zip(range(1, shared.steps + 1), stream, strict=False):
+    for step, rows in zip(range(taken + 1, last_step + 1), stream, strict=False):
         last = stack.forward(rows)
         if step == shared.steps or (step - 1) % -(-shared.steps // _LOGGED_STEPS) == 0:
             _log(members, stack, last, step)
@@ -67,17 +61,21 @@ def fit(pairs: Sequence[tuple[SaeTrainer, TrainingRun]]) -> list[list[str] | Uni
                 seed = derive_seed(member.run.seed, "revive", step)
                 member.revived += revive(stack, index, ~fired[index, 0], last.errors[-1][index], seed)
                 fired[index] = False
+            if step % _OFFER_EVERY_STEPS == 0 and not member.failure:
+                member.run.offer_state(partial(member.save, step=step, state=state, place=index))
 
+    for index, member in enumerate(members):
+        if member.run.pause:
+            member.save(member.run.pause.state, last_step, state, index)
     for index, (member, order) in enumerate(zip(members, _ranking(stack, stream), strict=True)):
         dictionary = _dictionary(member, stack, index, order, batches)
         if not member.failure and not all(np.isfinite(values).all() for values in dictionary.weights.values()):
             member.failure = UnitError("the weights overflowed in the last step. Try a lower trainer.lr.")
         if not member.failure:
             dictionary.write(member.run.checkpoint)
-    return [member.failure or member.notes for member in members]
 
 
-def _new_stack(members: Sequence[_Member], width: int, device: str) -> Stack:
+def _new_stack(members: Sequence[Member], width: int, device: str) -> Stack:
     shared = members[0].settings
     atoms = shared.atoms(width)
     streams = [np.random.default_rng(derive_seed(one.run.seed, "weights")) for one in members]
@@ -87,7 +85,7 @@ def _new_stack(members: Sequence[_Member], width: int, device: str) -> Stack:
     return Stack(first.to(device), sparsity, shared.prefixes(atoms), projects)
 
 
-def _log(members: Sequence[_Member], stack: Stack, last: Pass, step: int) -> None:
+def _log(members: Sequence[Member], stack: Stack, last: Pass, step: int) -> None:
     firing = last.codes.count_nonzero((1, 2)) / last.codes.shape[1]
     for member, loss, l0 in zip(members, stack.losses(last).tolist(), firing.tolist(), strict=True):
         entry = {"step": step, "steps": member.settings.steps, "lr": member.rate(step), "loss": loss, "l0": l0}
@@ -98,7 +96,7 @@ def _log(members: Sequence[_Member], stack: Stack, last: Pass, step: int) -> Non
             member.failure = error
 
 
-def _refit(member: _Member, atoms: Tensor, batches: Batches) -> None:
+def _refit(member: Member, atoms: Tensor, batches: Batches) -> None:
     settings = member.settings
     member.refitted = settings.refit == "always" or batches.noise_floor > settings.noisy_above
     if member.refitted:
@@ -115,7 +113,7 @@ def _ranking(stack: Stack, stream: Iterator[Tensor]) -> Tensor:
     return torch.cat(orders, 1)
 
 
-def _dictionary(member: _Member, stack: Stack, index: int, order: Tensor, batches: Batches) -> Dictionary:
+def _dictionary(member: Member, stack: Stack, index: int, order: Tensor, batches: Batches) -> Dictionary:
     """In the units of the activations. Unlike the stack, a dictionary takes its decoder's bias off its input."""
     scale, encoder, offset = batches.scales[index], stack.encoder[index][:, order], stack.decoder_bias[index, 0]
     weights = {

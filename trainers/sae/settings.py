@@ -16,6 +16,7 @@ class SaeTrainer(StackTrainer):
     """Inputs are centred, atoms keep unit norm, and the loss is a row's summed squared error plus its penalty."""
 
     tunes_model = False
+    pauses = True
 
     expansion: Annotated[float, Field(gt=0)] = 4
     """Atoms for each dimension of the activations."""

@@ -19,6 +19,8 @@ def per_member(values: Sequence[float], device: str | torch.device) -> Tensor:
 class Sparsity(ABC):
     parameters: Sequence[Tensor] = ()
     """What it learns itself."""
+    memory: Sequence[Tensor] = ()
+    """What else it keeps from step to step."""
 
     @abstractmethod
     def codes(self, inputs: Tensor) -> Tensor:
@@ -96,14 +98,15 @@ class TopK(Sparsity):
 class BatchTopK(Sparsity):
     def __init__(self, counts: Sequence[int], device: str) -> None:
         self._counts = counts
-        self._recent: list[Tensor] = []
+        self._recent = torch.full((len(counts), _THRESHOLD_MEMORY_STEPS), torch.nan, device=device)
+        self.memory = [self._recent]
 
     def codes(self, inputs: Tensor) -> Tensor:
         rows = inputs.relu_().shape[1]
         kept = (own.flatten().topk(k * rows, sorted=False).values for own, k in zip(inputs, self._counts, strict=True))
         least = torch.stack([values.min() for values in kept])
-        self._recent = [*self._recent[1 - _THRESHOLD_MEMORY_STEPS :], least]
+        self._recent.copy_(torch.cat([self._recent[:, 1:], least[:, None]], 1))
         return inputs.mul_(inputs >= least.view(-1, 1, 1))
 
     def threshold(self, member: int) -> Tensor:
-        return torch.stack(self._recent)[:, member].mean()
+        return self._recent[member].nanmean()

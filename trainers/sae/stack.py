@@ -37,7 +37,12 @@ class Stack:
         self.parts = [slice(*ends) for ends in pairwise([0, *prefixes])]
         self.parameters = [self.atoms, self.decoder_bias, self.encoder, self.encoder_bias, *sparsity.parameters]
         self._moments = [(torch.zeros_like(one), torch.zeros_like(one)) for one in self.parameters]
-        self._projects, self._steps = projects, 0
+        self._projects, self.steps = projects, 0
+
+    @property
+    def state(self) -> list[Tensor]:
+        """All that changes from step to step, members first."""
+        return [*self.parameters, *(moment for pair in self._moments for moment in pair), *self.sparsity.memory]
 
     def forward(self, rows: Tensor) -> Pass:
         codes = self.sparsity.codes(torch.bmm(rows, self.encoder).add_(self.encoder_bias))
@@ -64,8 +69,8 @@ class Stack:
     def descend(self, gradients: Sequence[Tensor], rows: int, rates: Tensor, atom_rates: Tensor) -> None:
         """One step of Adam, with each member's own rate. Atoms keep unit norm."""
         gradients[0].addcmul_(self.atoms, (gradients[0] * self.atoms).sum(1, True) * self._projects, value=-1)
-        self._steps += 1
-        first_debias, second_debias = (1 - beta**self._steps for beta in _BETAS)
+        self.steps += 1
+        first_debias, second_debias = (1 - beta**self.steps for beta in _BETAS)
         for parameter, gradient, (first, second) in zip(self.parameters, gradients, self._moments, strict=True):
             first.lerp_(gradient, 1 - _BETAS[0])
             second.lerp_(gradient.square_(), 1 - _BETAS[1])
