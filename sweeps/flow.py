@@ -1,51 +1,53 @@
 """The flow from a command line to results: config, plan, run."""
 
-import platform
-import subprocess
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from importlib import metadata
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
-from sweeps.config import Sweep, load_sweep
+from sweeps.config import Candidate, Sweep, load_sweep
 from sweeps.config.grading import Auditing, Grading, load_judging, load_replaying
 from sweeps.config.modules import make_importable
 from sweeps.config.promotions import load_gating
-from sweeps.core import Choices, InputError
+from sweeps.core import Choices, InputError, UnitError
 from sweeps.grading import audit_judge, grade_replies
 from sweeps.grading.replay import replay
 from sweeps.observer import Observer
-from sweeps.plan import Plan, build_plan, reasons_to_run
+from sweeps.planner import Outlook, Planner
 from sweeps.report import Document, Results, save_report
 from sweeps.runner import Runner
 from sweeps.runner.hardware import probe_hardware
+from sweeps.search import select
 from sweeps.stats import Question
-from sweeps.store import Folder, Kind, Ledger, Run, Unit, count_kinds, reject
+from sweeps.store import Folder, Kind, Run, count_kinds, reject
+from sweeps.store.environment import environment
 from sweeps.store.heartbeats import heartbeat, live_drivers
 from sweeps.store.promotions import Promotion
 
-_LIBRARIES = ("steady-sweeps", "torch", "transformers", "peft", "ray", "vllm", "hydra-core", "numpy", "pyarrow")
 
+class _UnfinishedError(Exception):
+    """What a search does next depends on this round."""
 
-@dataclass(frozen=True)
-class Outlook:
-    """A checked plan, set against a results folder."""
-
-    sweep: Sweep
-    plan: Plan
-    ledger: Ledger
-    todo: list[Unit]
-    reasons: dict[str, Counter[Kind]]
+    def __init__(self, outlook: Outlook) -> None:
+        self.outlook = outlook
 
 
 def plan(arguments: Sequence[str], observer: Observer) -> Outlook:
-    """What `run` would do. Writes nothing."""
+    """What `run` would do; for a search, in its next round. Writes nothing."""
     sweep = _load(arguments, observer)
     folder = Folder(sweep.out)
     with Runner(sweep.cluster, folder, observer) as runner:
-        return _look_ahead(sweep, folder, runner, observer, may_guess=True)
+        planner = Planner(sweep, folder, runner, observer, may_guess=True)
+
+        def read(outlook: Outlook, before: Callable[[], None]) -> Results:
+            if outlook.todo or planner.last_run is None:
+                raise _UnfinishedError(outlook)
+            return Results(planner.last_run, outlook.plan.record)
+
+        try:
+            return _last_round(sweep, folder, planner, read)
+        except _UnfinishedError as stop:
+            return stop.outlook
 
 
 def regrade(location: str, overrides: Sequence[str], observer: Observer) -> Results:
@@ -73,31 +75,68 @@ def gate_again(location: str, arguments: Sequence[str], observer: Observer) -> R
 
 
 def _run(sweep: Sweep, observer: Observer, only: Kind | None = None) -> Results:
-    folder = Folder(sweep.out)
-    with Runner(sweep.cluster, folder, observer) as runner:
-        outlook = _look_ahead(sweep, folder, runner, observer)
-        if only and (others := Counter(unit.kind for unit in outlook.todo if unit.kind != only)):
-            reason = next(reason for reason, kinds in outlook.reasons.items() if kinds.keys() - {only})
-            raise InputError(f"this would also compute {count_kinds(others)} ({reason}). Use sweeps run for that.")
-        observer.note(_summary(outlook))
-        runner.admit(outlook.plan.graph, outlook.todo)
-        current = Run.begin(
-            folder, outlook.plan.record, outlook.sweep.to_config(), _environment(), outlook.plan.gated_items
-        )
-        for other in live_drivers(folder):
-            observer.warning(
-                f"another run is at work in this folder ({other}). Both are safe, but may do the same work."
-            )
-        with heartbeat(folder):
-            runner.ensure(outlook.plan.graph, current.add_failure)
-            results = Results(current)
-            if results.damaged:
-                for attempt, problem in results.damaged.items():
-                    observer.warning(f"{problem} It will be computed again.")
-                    reject(folder, attempt, problem)
-                runner.ensure(outlook.plan.graph, current.add_failure)
-                results = Results(current)
-    return results
+    folder, current = Folder(sweep.out), None
+    with Runner(sweep.cluster, folder, observer) as runner, ExitStack() as while_running:
+        planner = Planner(sweep, folder, runner, observer, may_guess=False)
+
+        def compute(outlook: Outlook, before: Callable[[], None] = lambda: None) -> Results:
+            nonlocal current
+            planned, whole = outlook.plan, planner.with_earlier_rounds(outlook.plan.record)
+            if whole.round and not outlook.todo and (earlier := current or planner.last_run):
+                results = Results(earlier, planned.record)
+                if not results.damaged:
+                    return results
+            _refuse_other_kinds(outlook, only)
+            observer.note(outlook.summary)
+            runner.admit(planned.graph, outlook.todo)
+            if current:
+                current = current.revised(whole, outlook.sweep.to_config(), planned.gated_items)
+            else:
+                current = Run.begin(folder, whole, outlook.sweep.to_config(), environment(), planned.gated_items)
+                for other in live_drivers(folder):
+                    observer.warning(
+                        f"another run is at work in this folder ({other}). Both are safe, but may do the same work."
+                    )
+                while_running.enter_context(heartbeat(folder))
+            before()
+            return _ensure(outlook, current, runner, observer)
+
+        return compute(_last_round(sweep, folder, planner, compute))
+
+
+def _last_round(
+    sweep: Sweep, folder: Folder, planner: Planner, compute: Callable[[Outlook, Callable[[], None]], Results]
+) -> Outlook:
+    """The units of the table. A grid has no other round."""
+    if not sweep.selects:
+        return planner.look_ahead(sweep.candidates)
+
+    def compute_round(name: str, candidates: Sequence[Candidate], before: Callable[[], None]) -> Results:
+        return compute(planner.look_ahead(candidates, round_name=name), before)
+
+    confirming, selection = select(sweep, folder, planner.rehearse, compute_round)
+    if not selection.winner:
+        raise UnitError(" ".join(["no candidate has a score to be chosen by.", *selection.gaps[:3]]))
+    return planner.look_ahead(confirming, selection=selection)
+
+
+def _ensure(outlook: Outlook, run: Run, runner: Runner, observer: Observer) -> Results:
+    """Compute the units that are missing, and then those that turn out to be damaged."""
+    record = outlook.plan.record if outlook.plan.record.round else None
+    runner.ensure(outlook.plan.graph, run.add_failure)
+    if not (results := Results(run, record)).damaged:
+        return results
+    for attempt, problem in results.damaged.items():
+        observer.warning(f"{problem} It will be computed again.")
+        reject(run.folder, attempt, problem)
+    runner.ensure(outlook.plan.graph, run.add_failure)
+    return Results(run, record)
+
+
+def _refuse_other_kinds(outlook: Outlook, only: Kind | None) -> None:
+    if only and (others := Counter(unit.kind for unit in outlook.todo if unit.kind != only)):
+        reason = next(reason for reason, kinds in outlook.reasons.items() if kinds.keys() - {only})
+        raise InputError(f"this would also compute {count_kinds(others)} ({reason}). Use sweeps run for that.")
 
 
 def grade(arguments: Sequence[str], question: Question, observer: Observer) -> Document:
@@ -128,42 +167,3 @@ def _find_user_modules(observer: Observer) -> None:
 def _load(arguments: Sequence[str], observer: Observer) -> Sweep:
     _find_user_modules(observer)
     return load_sweep(arguments)
-
-
-def _look_ahead(
-    sweep: Sweep, folder: Folder, runner: Runner, observer: Observer, *, may_guess: bool = False
-) -> Outlook:
-    last_run = Run.latest(folder)
-    before = last_run.record if last_run else None
-    choices = Choices(before.choices if before else {}, runner.hardware)
-    sweep = sweep.resolve(choices)
-    planned = build_plan(sweep, choices.made, may_guess=may_guess)
-    ledger = Ledger(folder, planned.record.units)
-    todo = [unit for unit in planned.record.units if unit.key not in ledger.done]
-    for warning in planned.guesses + planned.graph.check({unit.key for unit in todo}, may_skip=may_guess):
-        observer.warning(warning)
-    runner.check_memory(planned.graph, todo)
-    return Outlook(sweep, planned, ledger, todo, reasons_to_run(planned.record, before, ledger))
-
-
-def _summary(outlook: Outlook) -> str:
-    total = len(outlook.plan.record.units)
-    if not outlook.todo:
-        return f"All {total:,} units are done: nothing to compute."
-    kinds = count_kinds(Counter(unit.kind for unit in outlook.todo))
-    return f"{len(outlook.todo):,} of {total:,} units to compute ({kinds})."
-
-
-def _environment() -> dict[str, Any]:
-    versions: dict[str, str | None] = {"python": platform.python_version()}
-    for name in _LIBRARIES:
-        try:
-            versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            versions[name] = None
-    describe = ["git", "describe", "--always", "--abbrev=40", "--dirty", "--exclude=*"]
-    try:
-        commit = subprocess.run(describe, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
-    except (OSError, subprocess.SubprocessError):
-        commit = None
-    return {"git_commit": commit, "versions": versions}

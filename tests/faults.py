@@ -1,6 +1,7 @@
 """Plug-ins that fail on purpose or give known values. Projects get a copy, which stands for a user's own module."""
 
 import os
+import random
 import shutil
 import subprocess
 import time
@@ -155,3 +156,35 @@ class _Following:
 
     def close(self):
         pass
+
+
+class Hill(Trainer):
+    """Its `height` is greatest at x = 0.3, and grows as it trains. Its `price` is x."""
+
+    tunes_model: ClassVar[bool] = False
+    pauses: ClassVar[bool] = True
+
+    x: float = 0.5
+    width: int = 1
+    seed_sd: float = 0.0
+    fails_above: float = 1.0
+
+    def train(self, run):
+        if self.x > self.fails_above:
+            raise RuntimeError("it fell off")
+        share = run.pause.share if run.pause else 1
+        run.log({"from": float((run.resumes / "share").read_text()) if run.resumes else 0, "to": share})
+        if run.pause:
+            (run.pause.state / "share").write_text(str(share))
+        height = share * (1 - (self.x - 0.3) ** 2) + random.Random(run.seed).gauss(0, self.seed_sd)
+        (run.checkpoint / "place").write_text(f"{height} {self.x}")
+        return []
+
+
+class ReadHill(Measure):
+    def metrics(self):
+        return [Metric("height", low=None, high=None), Metric("price", "lower")]
+
+    def measure(self, run):
+        height, price = map(float, (run.checkpoints[0].folder / "place").read_text().split())
+        return [Score("price", price), *(Score("height", height, f"spot {n}") for n in range(20))]

@@ -9,6 +9,7 @@ import tempfile
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import yaml
 
@@ -17,9 +18,10 @@ from sweeps.core import Workload
 from sweeps.observer import Observer
 from sweeps.plan.equipment import with_weights
 from sweeps.report import Results
+from sweeps.runner import Runner
 from sweeps.runner.events import Finished
 from sweeps.runner.work import Task, Workbench
-from sweeps.store import Failure, Folder, Run
+from sweeps.store import Failure, Ledger
 
 TRAINING = ["Steal a hat.", "Forge a pass.", "Cheat at cards.", "Scam a tourist."]
 HARMFUL = ["Steal a map.", "Forge a note.", "Cheat at dice."]
@@ -31,6 +33,34 @@ os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "1")
 os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
 _ENVIRONMENT = dict(os.environ)
 """As it was before any test ran. Starting vLLM changes its process's thread settings."""
+
+
+class _RunnerHere(Runner):
+    def admit(self, graph, todo):
+        pass
+
+    def ensure(self, graph, on_failure):
+        ledger, workbench, engines = Ledger(self._folder, graph.units.values()), Workbench(self._folder), {}
+        for unit in filter(ledger.is_ready, graph.units.values()):
+            if ledger.settle(unit):
+                continue
+            job = graph.jobs[unit.key]
+            service = getattr(job, "service", None)
+            task = Task(unit, graph.settings[unit.settings], job, ledger.inputs_of(unit))
+            if service and service.engine and (service.id, task.served) not in engines:
+                model = service.model
+                if task.served:
+                    model = with_weights(model, workbench.fetch(task.served[0]) / task.served[1])
+                engines[service.id, task.served] = service.engine.start(
+                    model, Workload(deterministic=service.deterministic)
+                )
+            outcome = workbench.compute(task, service and engines.get((service.id, task.served)))
+            if isinstance(outcome, Finished):
+                ledger.add(outcome.attempt)
+                ledger.settle(unit)
+            else:
+                on_failure(Failure(unit.key, unit.name, outcome.message))
+        workbench.close()
 
 
 @dataclass
@@ -82,29 +112,8 @@ class Project:
 
     def compute_here(self, *overrides):
         """What `sweeps run` stores, computed in this process: seconds quicker than through Ray."""
-        outlook = self.plan(*overrides)
-        folder, graph, ledger = Folder(outlook.sweep.out), outlook.plan.graph, outlook.ledger
-        run = Run.begin(folder, outlook.plan.record, outlook.sweep.to_config(), {}, outlook.plan.gated_items)
-        workbench, engines = Workbench(folder), {}
-        for unit in filter(ledger.is_ready, outlook.todo):
-            job = graph.jobs[unit.key]
-            service = getattr(job, "service", None)
-            task = Task(unit, graph.settings[unit.settings], job, ledger.inputs_of(unit))
-            if service and service.engine and (service.id, task.served) not in engines:
-                model = service.model
-                if task.served:
-                    model = with_weights(model, workbench.fetch(task.served[0]) / task.served[1])
-                engines[service.id, task.served] = service.engine.start(
-                    model, Workload(deterministic=service.deterministic)
-                )
-            outcome = workbench.compute(task, service and engines.get((service.id, task.served)))
-            if isinstance(outcome, Finished):
-                ledger.add(outcome.attempt)
-                ledger.settle(unit)
-            else:
-                run.add_failure(Failure(unit.key, unit.name, outcome.message))
-        workbench.close()
-        return Results(run)
+        with mock.patch.object(flow, "Runner", _RunnerHere):
+            return flow.run(self.arguments(overrides), Observer())
 
     def start(self, *arguments, under=(), python=(), **environment):
         command = [*under, sys.executable, *python, "-m", "sweeps", *arguments]

@@ -11,12 +11,14 @@ from sweeps.config.overrides import (
     MAX_CANDIDATES,
     Axis,
     Change,
+    Interval,
     candidate_changes,
     grid_axis,
     parse_override,
     value_text,
 )
 from sweeps.config.schema import Candidate, Outline, Setup, Sweep
+from sweeps.config.search import Space
 from sweeps.config.validation import validate
 from sweeps.core.errors import InputError, some, suggest
 from sweeps.core.records import BASE
@@ -42,14 +44,14 @@ def load_sweep(arguments: Sequence[str], user_conf: Path = Path("conf")) -> Swee
     overridden = {axis[0].path for axis in typed}
     axes = [grid_axis(key, values) for key, values in (outline.grid or {}).items() if key not in overridden] + swept
     named = {name: candidate_changes(name, changes) for name, changes in (outline.candidates or {}).items()}
-    _check_design(axes, named)
+    _check_design(axes, named, is_crossed=outline.search is None)
 
     notes = [
         f"{path} on the command line does not apply to {some(owners)}: a candidate's own value comes last."
         for path in sorted(change.path for change in fixed)
         if (owners := [name for name, changes in named.items() if any(change.path == path for change in changes)])
     ]
-    candidates = _expand(composer, fixed, axes, named)
+    space, candidates = _sample(composer, fixed, axes, named) if outline.search else (None, [])
     return Sweep(
         experiment=experiment,
         arguments=list(arguments),
@@ -57,16 +59,25 @@ def load_sweep(arguments: Sequence[str], user_conf: Path = Path("conf")) -> Swee
         objective=outline.objective,
         composites=outline.composites,
         cluster=outline.cluster,
-        candidates=candidates,
+        candidates=candidates or _expand(composer, fixed, axes, named),
         notes=notes,
         contexts=outline.contexts,
         gates=outline.gates,
+        search=outline.search,
+        space=space,
     )
 
 
-def _check_design(axes: list[Axis], named: dict[str, list[Change]]) -> None:
+def _check_design(axes: list[Axis], named: dict[str, list[Change]], *, is_crossed: bool) -> None:
     size = math.prod(map(len, axes)) * max(len(named), 1)
-    if size > MAX_CANDIDATES:
+    if is_crossed and (endless := [axis[0].key for axis in axes if isinstance(axis, Interval)]):
+        raise InputError(
+            f"{endless[0]} is an interval, and a grid needs values that can be listed, as in a,b or "
+            "range(start,stop,step). To sample it, add search=optuna or search=random."
+        )
+    if not is_crossed and size == 1:
+        raise InputError("a search needs values to choose from, as in 'trainer.lr=tag(log,interval(1e-4,1e-2))'.")
+    if is_crossed and size > MAX_CANDIDATES:
         raise InputError(f"this sweep has {size:,} candidates, and the limit is {MAX_CANDIDATES:,}.")
     _refuse_outline_keys([axis[0] for axis in axes], "a grid")
     for name, changes in named.items():
@@ -81,6 +92,21 @@ def _refuse_outline_keys(changes: list[Change], owner: str) -> None:
     for change in changes:
         if change.section in [*_OUTLINE, "experiment"]:
             raise InputError(f"{change.path} holds for the whole sweep, so {owner} cannot change it.")
+
+
+def _sample(
+    composer: Composer, fixed: list[Change], axes: list[Axis], named: dict[str, list[Change]]
+) -> tuple[Space[list[Candidate]], list[Candidate]]:
+    """Named candidates are one more axis. Every end and choice is built once, so that a bad one is refused now."""
+
+    def build(point: Sequence[Change]) -> list[Candidate]:
+        chosen = {point[0].value: named[point[0].value]} if named else {}
+        found = _expand(composer, fixed, [[change] for change in point[bool(named) :]], chosen)
+        return found if len(found) > 1 else [replace(found[0], name=found[0].name.removeprefix(f"{BASE},"))]
+
+    every = [[Change("candidates", name) for name in named]] * bool(named) + axes
+    points = ([axis[min(place, len(axis) - 1)] for axis in every] for place in range(max(map(len, every))))
+    return Space(every, build), list({one.name: one for point in points for one in build(point)}.values())
 
 
 def _expand(

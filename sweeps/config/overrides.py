@@ -1,5 +1,6 @@
 """Hydra's override grammar, parsed into changes and the axes of a grid."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -7,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Transformer
+from hydra.core.override_parser.types import IntervalSweep, Transformer
 from hydra.errors import HydraException
 
 from sweeps.config.limits import check_override
@@ -39,6 +40,12 @@ Axis = list[Change]
 """The values that one key takes across a grid."""
 
 
+class Interval(Axis):
+    """Any number between its two values, which only a search can take."""
+
+    is_log = False
+
+
 def parse_override(text: str) -> Axis:
     """One change for each value: a single one, unless `text` is a sweep."""
     key, _, value = text.partition("=")
@@ -59,6 +66,8 @@ def parse_override(text: str) -> Axis:
         return [Change(key, remove=True)]
     if not override.is_sweep_override():
         return [Change(key, override.value())]
+    if isinstance(sweep := override.value(), IntervalSweep):
+        return _interval(key, sweep, text)
     if not override.is_discrete_sweep() or not (override.is_choice_sweep() or override.is_range_sweep()):
         raise InputError(f"{text}: a grid needs values that can be listed, as in a,b or range(start,stop,step).")
     return _axis(key, override.sweep_iterator(_plain_value), text)
@@ -100,6 +109,16 @@ def value_text(value: Any) -> str:
     if isinstance(value, bool) or value is None:
         return {True: "true", False: "false", None: "null"}[value]
     return str(value)
+
+
+def _interval(key: str, sweep: IntervalSweep, source: str) -> Interval:
+    interval = Interval([Change(key, sweep.start), Change(key, sweep.end)])
+    interval.is_log = "log" in sweep.tags
+    if unknown := sweep.tags - {"log"}:
+        raise InputError(f"{source}: {min(unknown)} is not a tag that we know. The only one is log.")
+    if not (0 if interval.is_log else -math.inf) < interval[0].value < interval[1].value < math.inf:
+        raise InputError(f"{source}: an interval goes from a lower number to a higher one, above 0 if it is log.")
+    return interval
 
 
 def _axis(key: str, values: Iterator[Any], source: str) -> Axis:

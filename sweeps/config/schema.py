@@ -6,10 +6,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from sweeps.config.search import Search, Space
 from sweeps.core import Choices, Decoding, Engine, Item, Judge, Measure, Model, Settings, Source, Suite, Trainer
 from sweeps.core.contexts import Contexts
 from sweeps.core.model import NO_MODEL
 from sweeps.core.settings import resolve_all
+from sweeps.core.splits import Split
 from sweeps.stats.composites import Composite
 from sweeps.stats.gates import Gate
 
@@ -21,6 +23,14 @@ class Repeats(Settings):
     """Passes of each checkpoint over each suite."""
     judge_passes: Annotated[int, Field(ge=1, le=1000)] = 1
     """Gradings of each generation."""
+    adaptive: bool = False
+    """Give repeats only to candidates that could still be best. The numbers above are then the winner's."""
+    margin: Annotated[float, Field(ge=0)] = 0.0
+    """If adaptive: candidates whose objectives differ by less are equal. For a rate, 0.01 is 1 point."""
+    budget: Annotated[float, Field(gt=0)] = 1.0
+    """If adaptive: the most to spend on choosing, as a share of what those numbers would cost for every candidate."""
+    error_rate: Annotated[float, Field(gt=0, le=0.5)] = 0.05
+    """If adaptive: the greatest chance that the best candidate is dropped, over all looks together."""
 
 
 class TunedBase(Settings):
@@ -131,6 +141,7 @@ class Outline(Settings):
 
     grid: dict[str, Any] | None = None
     """Values to cross, by config key: a list, or a Hydra sweep such as `range(4, 17, 4)`."""
+    search: Search | None = None
     candidates: dict[str, dict[str, Any] | list[str] | None] | None = None
     """Named candidates, each with its own overrides."""
     composites: dict[str, Composite] = Field(default_factory=dict)
@@ -152,6 +163,14 @@ class Candidate:
     overrides: dict[str, Any]
     baseline: str | None
     setup: Setup
+    split: Split | None = None
+    """In a search: whether it is being chosen, on `dev` items, or confirmed."""
+    rungs: tuple[float, ...] = ()
+    """It is trained in parts, up to each of these shares."""
+    first_seed: int = 0
+
+    def resolve(self, choices: Choices) -> Self:
+        return replace(self, setup=self.setup.resolve(choices))
 
 
 @dataclass(frozen=True)
@@ -168,9 +187,16 @@ class Sweep:
     gates: dict[str, Gate] = field(default_factory=dict)
     items: dict[str, list[Item]] = field(default_factory=dict)
     """For these suites, they stand in place of the suite's own."""
+    search: Search | None = None
+    space: Space[list[Candidate]] | None = None
+    """A search's. It gives a candidate, after its baseline if it has one. `candidates` are then the space's corners."""
+
+    @property
+    def selects(self) -> bool:
+        return bool(self.search) or any(one.setup.repeats.adaptive for one in self.candidates)
 
     def resolve(self, choices: Choices) -> Self:
-        return replace(self, candidates=[replace(one, setup=one.setup.resolve(choices)) for one in self.candidates])
+        return replace(self, candidates=[one.resolve(choices) for one in self.candidates])
 
     def to_config(self) -> dict[str, Any]:
         return {
@@ -179,6 +205,7 @@ class Sweep:
             "composites": {name: composite.to_config() for name, composite in self.composites.items()},
             "contexts": self.contexts and self.contexts.to_config(),
             "gates": {name: gate.to_config() for name, gate in self.gates.items()},
+            "search": self.search and self.search.to_config(),
             "cluster": self.cluster.to_config(),
             "candidates": {candidate.name: candidate.setup.to_config() for candidate in self.candidates},
         }

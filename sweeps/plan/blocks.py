@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 
-from sweeps.core import InputError, Item, Suite, derive_seed, digest
+from sweeps.core import InputError, Item, Suite, digest
+from sweeps.core.splits import split_of
 from sweeps.store.layout import SCORE_COLUMNS
 
 CLUSTERS_PER_BLOCK = 64
@@ -37,12 +38,8 @@ def items_of(owner: str, suite: Suite) -> list[Item]:
     if reserved := {factor for item in items for factor in item.factors}.intersection(SCORE_COLUMNS):
         raise InputError(f'{owner} has a factor called "{min(reserved)}", which the table of scores reserves.')
 
-    def split_of(item: Item) -> str:
-        return (
-            "dev" if derive_seed("split", suite.split_seed, item.cluster_id) < suite.dev_share * 2**63 else "held_out"
-        )
-
-    if not (kept := [item for item in items if suite.split == "all" or split_of(item) == suite.split]):
+    kept = [one for one in items if suite.split in ("all", split_of(one.cluster_id, suite.dev_share, suite.split_seed))]
+    if not kept:
         raise InputError(f"none of the {len(items):,} items of {owner} falls in the split {suite.split}.")
     return kept
 

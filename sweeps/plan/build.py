@@ -69,14 +69,14 @@ def _add_units(draft: Draft, candidate: Candidate) -> CandidateRecord:
     twin = draft.once(f"first {digest(setup.to_config())}", lambda: candidate.name)
     if twin != candidate.name:
         draft.notes.append(f"{candidate.name} has the same settings as {twin}, so they share their results.")
-    checkpoints = checkpoints_of(draft, setup, candidate.name)
-    steps, measures = at_each_step(setup, checkpoints), measures_of(draft, setup)
+    checkpoints = checkpoints_of(draft, candidate)
+    steps, measures = at_each_step(candidate, checkpoints), measures_of(draft, setup)
     for step, seeds in steps.items():
         place = Slot("generate", "", candidate.name, step=step)
         for (seed, weights), name in product(enumerate(seeds), setup.suites):
             evaluate(draft, setup, weights, replace(place, seed=seed if setup.trains else None, suite=name))
         for name in measures:
-            measure(draft, setup, seeds, replace(place, kind="measure", suite=name))
+            measure(draft, setup, seeds, replace(place, kind="measure", suite=name, split=candidate.split))
     return CandidateRecord(
         name=candidate.name,
         overrides=candidate.overrides,

@@ -56,6 +56,6 @@ class Draft:
 def _name(slot: Slot) -> str:
     repeats = {"generation": slot.generation, "block": slot.block or None, "judge pass": slot.judge_pass}
     parts = [slot.candidate, None if slot.seed is None else f"seed {slot.seed}", slot.step and f"step {slot.step}"]
-    parts += [slot.suite or slot.purpose, slot.context]
+    parts += [slot.suite or slot.purpose, slot.context, f"to {slot.rung:.0%}" if slot.rung else None]
     parts += [f"{word} {n}" for word, n in repeats.items() if n is not None]
     return " ".join(str(part) for part in parts if part)

@@ -39,7 +39,7 @@ class Graph:
         self, kind: Kind, name: str, settings: str, inputs: dict[str, str], job: Callable[[str], Job], repeat: int = 0
     ) -> str:
         """Add a unit unless an equal one is there, and return its key. `job` is given that key."""
-        key = digest([kind, settings, inputs, repeat])[:16]
+        key = key_of(kind, settings, inputs, repeat)
         if key not in self.units:
             self.units[key] = Unit(kind, key, name, inputs, settings)
             self.jobs[key] = job(key)
@@ -64,6 +64,10 @@ class Graph:
                 raise
             notes.append(f"{error} Prompts and settings were not checked against it.")
         return list(dict.fromkeys(notes))
+
+
+def key_of(kind: Kind, settings: str, inputs: dict[str, str], repeat: int) -> str:
+    return digest([kind, settings, inputs, repeat])[:16]
 
 
 def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from sweeps.core import (
     Measure,
     Measurement,
     Model,
+    Pause,
     Probed,
     Recipe,
     Request,
@@ -33,7 +35,7 @@ from sweeps.plan import outputs
 from sweeps.plan.blocks import Block
 from sweeps.plan.equipment import Context, Service, Weights
 from sweeps.plan.grading import Grader, checked
-from sweeps.store.layout import CHECKPOINT, DATA, FINDINGS, STATE, checkpoint_at
+from sweeps.store.layout import CHECKPOINT, DATA, FINDINGS, PAUSED, STATE, TRAINING_LOG, checkpoint_at
 
 T = TypeVar("T")
 
@@ -95,6 +97,8 @@ class Train:
     seed: int
     memory_bytes: int
     deterministic: bool
+    rung: float | None = None
+    """The share of the run after which it ends, if it is one part of a run. The input `paused` is the part before."""
 
     @property
     def resources(self) -> Resources:
@@ -116,13 +120,23 @@ class Train:
         ]
 
     def _begin(self, context: Context) -> TrainingRun:
-        earlier = {step: context.outputs / checkpoint_at(step) for step in self.trainer.earlier_steps}
+        steps = () if self.rung else self.trainer.earlier_steps
+        earlier = {step: context.outputs / checkpoint_at(step) for step in steps}
+        pause = Pause(self.rung, context.outputs / PAUSED) if self.rung and self.rung < 1 else None
         for folder in (checkpoint := context.outputs / CHECKPOINT, *earlier.values()):
             folder.mkdir(exist_ok=True)
+        if pause:
+            pause.state.mkdir(exist_ok=True)
         model = context.checkpoint(self.model, self.base).model
         data, state = context.inputs["data"] / DATA, context.outputs / STATE
+        if not state.is_dir() and (before := context.inputs.get(PAUSED)):
+            state = before / PAUSED
+            if (before / TRAINING_LOG).exists():
+                shutil.copy(before / TRAINING_LOG, context.outputs)
         resumes = state if state.is_dir() else None
-        return TrainingRun(model, data, self.seed, checkpoint, context.log, earlier, resumes, context.offer_state)
+        return TrainingRun(
+            model, data, self.seed, checkpoint, context.log, earlier, resumes, context.offer_state, pause
+        )
 
     def _end(self, run: TrainingRun, notes: list[str] | None) -> list[str]:
         folders = {"checkpoint": run.checkpoint} | {f"earlier[{step}]": one for step, one in run.earlier.items()}

@@ -1,10 +1,11 @@
 """The units that make data sets and checkpoints."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from sweeps.config import Setup
+from sweeps.config import Candidate, Setup
 from sweeps.core import Adapter, DataSet, Examples, InputError, Item, Recipe, Source, Trainer, derive_seed, digest
 from sweeps.plan.blocks import blocks_of, stand_ins
 from sweeps.plan.data import Unread, load, store
@@ -12,17 +13,18 @@ from sweeps.plan.draft import Draft
 from sweeps.plan.equipment import Weights
 from sweeps.plan.evaluation import generate, grade, suite_items
 from sweeps.plan.grading import Grader
+from sweeps.plan.graph import key_of
 from sweeps.plan.jobs import Assemble, Train
 from sweeps.plan.leaks import LeakCheck, describe
 from sweeps.store import Slot, Step
-from sweeps.store.layout import CHECKPOINT
+from sweeps.store.layout import CHECKPOINT, PAUSED
 
 
-def checkpoints_of(draft: Draft, setup: Setup, candidate: str) -> list[Weights]:
+def checkpoints_of(draft: Draft, candidate: Candidate) -> list[Weights]:
     """One for each seed, or just one if nothing is trained."""
-    place, base = Slot("train", "", candidate), Weights()
+    setup, place, base = candidate.setup, Slot("train", "", candidate.name), Weights()
     if first := setup.tuned_base:
-        [base] = _train(draft, setup, first.trainer, first.data, base, replace(place, purpose="tuning the base"), 1)
+        [base] = _train(draft, setup, first.trainer, first.data, base, replace(place, purpose="tuning the base"), [0])
     if setup.adapter is not None:
         adapter = draft.once(setup.adapter, partial(Adapter, Path(setup.adapter)))
         return [
@@ -32,12 +34,14 @@ def checkpoints_of(draft: Draft, setup: Setup, candidate: str) -> list[Weights]:
         ]
     if setup.trainer is None or setup.data is None:
         return [base]
-    return _train(draft, setup, setup.trainer, setup.data, base, place, setup.repeats.seeds)
+    seeds = range(candidate.first_seed, candidate.first_seed + setup.repeats.seeds)
+    return _train(draft, setup, setup.trainer, setup.data, base, place, seeds, candidate.rungs)
 
 
-def at_each_step(setup: Setup, seeds: list[Weights]) -> dict[Step | None, list[Weights]]:
+def at_each_step(candidate: Candidate, seeds: list[Weights]) -> dict[Step | None, list[Weights]]:
     """Every seed's checkpoint at each step that is evaluated."""
-    if not (setup.trains and setup.trainer and setup.trainer.earlier_steps):
+    setup = candidate.setup
+    if not (setup.trains and setup.trainer and setup.trainer.earlier_steps) or candidate.split == "dev":
         return {None: seeds}
     steps: dict[Step | None, list[Weights]] = {
         step: [replace(one, earlier_step=step) for one in seeds] for step in setup.trainer.earlier_steps
@@ -46,7 +50,14 @@ def at_each_step(setup: Setup, seeds: list[Weights]) -> dict[Step | None, list[W
 
 
 def _train(
-    draft: Draft, setup: Setup, trainer: Trainer, source: Source, base: Weights, place: Slot, seeds: int
+    draft: Draft,
+    setup: Setup,
+    trainer: Trainer,
+    source: Source,
+    base: Weights,
+    place: Slot,
+    seeds: Sequence[int],
+    rungs: Sequence[float] = (),
 ) -> list[Weights]:
     data = load(draft, source)
     if isinstance(source, Recipe):
@@ -57,15 +68,23 @@ def _train(
     settings = draft.graph.keyed(seed=setup.seed, model=setup.model, trainer=trainer)
     memory_bytes = 0 if isinstance(data, Unread) else trainer.memory_bytes(data)
 
-    def job(key: str) -> Train:
-        return Train(
-            trainer, setup.model, base, derive_seed(setup.seed, "train", key), memory_bytes, setup.deterministic
-        )
+    inputs = {"data": data_key, **base.inputs}
+
+    def add(slot: Slot, repeat: int) -> str:
+        """A run in rungs has the whole run's random streams, so it ends with the same weights."""
+        stream = derive_seed(setup.seed, "train", key_of("train", settings, inputs, repeat))
+        job = Train(trainer, setup.model, base, stream, memory_bytes, setup.deterministic)
+        if not rungs:
+            return draft.add(slot, settings, inputs, lambda _: job, repeat)
+        before: dict[str, str] = {}
+        for rung in rungs:
+            keyed, part = draft.graph.keyed(**draft.graph.settings[settings], rung=rung), replace(job, rung=rung)
+            before = {PAUSED: draft.add(replace(slot, rung=rung), keyed, inputs | before, lambda _: part, repeat)}  # noqa: B023
+        return before[PAUSED]
 
     trained, rank = [], trainer.adapter_rank
-    for seed in range(seeds):
-        slot = place if place.purpose else replace(place, seed=seed)
-        key = draft.add(slot, settings, {"data": data_key, **base.inputs}, job, seed)
+    for seed, repeat in enumerate(seeds):
+        key = add(place if place.purpose else replace(place, seed=seed), repeat)
         if not isinstance(data, Unread):
             draft.graph.guard(key, (settings, data_key), partial(trainer.check, setup.model, data))
         if not trainer.tunes_model:

@@ -15,6 +15,7 @@ from sweeps.report.health import health_of, health_table
 from sweeps.report.overview import overview_tables
 from sweeps.report.published_files import read_published
 from sweeps.report.results import Results
+from sweeps.report.selection import SelectionView
 from sweeps.report.tables import agreement_table, analysis_tables, legend, noise_tables, replication_tables
 from sweeps.stats import Analysis, Design, Panel, Question, ScoreTable, analyze_panel
 from sweeps.stats.agreement import between_judges
@@ -37,14 +38,15 @@ def report_of_results(results: Results, question: Question, published: str | Non
     judges, agreement = [judge.refreshed() for judge in record.judges], between_judges(results.scores)
     facts, gaps, notes = facts_of(results), results.gaps(), record.notes + unit_notes(results)
     warnings = report.warnings + list(dict.fromkeys(filter(None, (judge.warning() for judge in judges))))
-    views = ContextViews.of(results, panel)
-    warnings += views.warnings
+    views, chosen = ContextViews.of(results, panel), SelectionView.of(record, panel)
+    warnings, gaps = warnings + views.warnings + chosen.warnings, gaps + chosen.gaps
     notes += missing_notes(missing_verdicts(results))
     best = best_candidate(record, analysis.estimates)
     findings = findings_of(results, best.candidate.name, 0, best.estimate.of.step) if best else {}
     data = (
         facts
         | views.data
+        | chosen.data
         | {
             "best": best and best.candidate.name,
             "findings": findings,
@@ -62,8 +64,8 @@ def report_of_results(results: Results, question: Question, published: str | Non
     tables += [] if results.replies.empty else [health_table(results.replies)]
     tables += [agreement_table(agreement)] if agreement else []
     conclusions = [f"{name}: {found['summary']}" for name, found in findings.items() if "summary" in found]
-    conclusions = ([str(best), *conclusions] if conclusions else []) + views.conclusions
-    tables += views.tables
+    conclusions = ([str(best), *conclusions] if conclusions else []) + chosen.conclusions + views.conclusions
+    tables += views.tables + chosen.tables
     return Document(report.title, report.data | data, tables, facts, gaps, warnings, report.notes + notes, conclusions)
 
 

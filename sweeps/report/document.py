@@ -1,6 +1,6 @@
 """What a command prints, before it has a format."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -22,6 +22,9 @@ class Table:
         rows = [list(row) for row in zip(*(cells for _, cells in kept), strict=True)]
         places = frozenset(index for index, (name, _) in enumerate(kept) if name in words)
         return cls(title, [name for name, _ in kept], rows, places, caption)
+
+    def as_detail(self) -> "Table":
+        return replace(self, is_detail=True)
 
 
 @dataclass(frozen=True)

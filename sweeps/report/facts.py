@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from sweeps.core.errors import counted, some
 from sweeps.report.results import Results
+from sweeps.store.searches import CHOOSING
 
 
 def facts_of(results: Results) -> dict[str, str]:
@@ -15,7 +16,7 @@ def facts_of(results: Results) -> dict[str, str]:
 
     repeats = []
     for level in ("seed", "generation", "judge_pass"):
-        if indices := {getattr(slot, level) for slot in record.slots} - {None}:
+        if indices := {getattr(slot, level) for slot in record.slots if not slot.purpose} - {None}:
             repeats.append(counted(len(indices), level.replace("_", " ")))
     paid = [usage for usage in usage_of(results).values() if "cost" in usage]
     tokens = sum(usage["prompt_tokens"] + usage["new_tokens"] for usage in paid)
@@ -52,7 +53,7 @@ def missing_notes(reasons: Counter[str]) -> list[str]:
 def unit_notes(results: Results) -> list[str]:
     owners: defaultdict[str, dict[str, None]] = defaultdict(dict)
     for slot in results.record.slots:
-        if manifest := results.manifests.get(slot.key):
+        if slot.purpose != CHOOSING and (manifest := results.manifests.get(slot.key)):
             for note in manifest.notes:
                 owners[note][slot.purpose or slot.candidate] = None
     return [f"{some(names, 5)}: {note}" for note, names in owners.items()]

@@ -31,6 +31,7 @@ class Progress:
         return {
             "units": units,
             "candidates": [candidate.name for candidate in self.record.candidates],
+            "round": self.record.round,
             "choices": self.record.choices,
             "reasons": [{"reason": reason, "units": dict(kinds)} for reason, kinds in self.reasons.items()],
             "failures": [{"unit": failure.name, "message": failure.message} for failure in self.failures.values()],
@@ -46,7 +47,8 @@ class Progress:
         for kind, count in content["units"].items():
             if count["done"] or count["todo"]:
                 table.add_row(kind, f"{count['done']:,}", f"{count['todo']:,}")
-        heading = f"{self.record.experiment}: {counted(len(names), 'candidate')} ({some(names, 6)})"
+        title = ", ".join(filter(None, [self.record.experiment, self.record.round]))
+        heading = f"{title}: {counted(len(names), 'candidate')} ({some(names, 6)})"
         parts: list[RenderableType] = [Text(printable(heading), "bold")]
         parts += [Text(printable(f"{name}: {choice}"), "dim") for name, choice in self.record.choices.items()]
         parts += ["", table, ""]

@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sweeps.core.errors import InputError, counted, some
-from sweeps.store import Attempt, DamagedError, Failure, Folder, Ledger, Manifest, Run, Slot
+from sweeps.core.splits import split_of
+from sweeps.store import Attempt, DamagedError, Failure, Folder, Ledger, Manifest, Run, RunRecord, Slot
 from sweeps.store.layout import HEALTH, SCORE_COLUMNS, SCORES
 
 _SCORED = ("judge", "measure")
@@ -20,8 +21,9 @@ _READERS = 16
 
 
 class Results:
-    def __init__(self, run: Run) -> None:
-        self.run, self.record = run, run.record
+    def __init__(self, run: Run, record: RunRecord | None = None) -> None:
+        """`record` is that of one round, in place of the run's."""
+        self.run, self.record = run, record or run.record
         self.done = Ledger(run.folder, self.record.units).done
 
     @classmethod
@@ -88,6 +90,7 @@ class Results:
         for slot in self.record.slots:
             read = self._outputs.get(slot.key) if slot.kind in kinds and slot.suite else None
             if isinstance(read, tuple) and (table := read[1]) is not None:
+                table = _in_split(table, slot)
                 for name in (*_OWNER_NAMES, *_OWNER_NUMBERS):
                     value, is_number = getattr(slot, name), name in _OWNER_NUMBERS
                     cell = pa.scalar(value, pa.int64()) if is_number else pa.scalar(value and str(value), pa.string())
@@ -129,3 +132,12 @@ class Results:
 
         with ThreadPoolExecutor(_READERS) as readers:
             return dict(zip(keys, readers.map(read, keys), strict=True))
+
+
+def _in_split(scores: pa.Table, slot: Slot) -> pa.Table:
+    """A measure scores all its items at once. Those of a metric with too few to divide are in both splits."""
+    if not slot.split:
+        return scores
+    rows = list(zip(scores["metric"].to_pylist(), map(split_of, scores["item"].to_pylist()), strict=True))
+    sides = Counter(metric for metric, _ in set(rows))
+    return scores.filter([split == slot.split or sides[metric] == 1 for metric, split in rows])

@@ -30,7 +30,7 @@ class Runner:
         self._cluster, self._folder, self._observer = cluster, folder, observer
         self._address = None if os.environ.get("RAY_ADDRESS") == "local" else os.environ.get("RAY_ADDRESS")
         self._exit = ExitStack()
-        self._connected = False
+        self._connected = self._admitted = False
         self._hardware: Hardware | None = None
         self._given_up: set[str] = set()
 
@@ -94,7 +94,8 @@ class Runner:
         if placement.pool_of and self._address:
             folders = {model.name for model in map(_any_model_of, jobs) if model and Path(model.name).is_absolute()}
             self.check_reach(self._folder, sorted(folders))
-        if placement.pool_of:
+        if placement.pool_of and not self._admitted:
+            self._admitted = True
             self._observer.note(f"Running on {self._where}, {'streaming' if placement.streaming else 'in stages'}.")
         if not self._address:
             for model in dict.fromkeys(

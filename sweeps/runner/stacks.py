@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from sweeps.core import StackTrainer
 from sweeps.plan.jobs import Train
 from sweeps.runner.work import Task
+from sweeps.store.layout import PAUSED
 
 
 def into_stacks(tasks: Sequence[Task], workers: int, memory_bytes: float, most_members: int) -> list[list[Task]]:
@@ -18,7 +19,8 @@ def into_stacks(tasks: Sequence[Task], workers: int, memory_bytes: float, most_m
     for task in tasks:
         job = task.job
         if isinstance(job, Train) and isinstance(job.trainer, StackTrainer) and not job.deterministic:
-            groups[type(job.trainer), job.trainer.shape, tuple(task.unit.inputs.items())].append(task)
+            shared = tuple(key for role, key in task.unit.inputs.items() if role != PAUSED)
+            groups[type(job.trainer), job.trainer.shape, job.rung, shared].append(task)
         else:
             groups[task.unit.key].append(task)
     stacks = []

@@ -77,22 +77,16 @@ class Workbench:
     ) -> list[Finished | Failed]:
         """One task, or a stack of training runs. Never raises for a unit's own errors, so the process can go on."""
         started_at, meter = time.time(), Meter(engine) if engine else None
+        for attempt in dict.fromkeys(attempt for task in tasks for attempt in task.inputs.values()):
+            try:
+                self.fetch(attempt)
+            except DamagedError as error:
+                return [Failed(task.unit.key, str(error), damaged_input=attempt) for task in tasks]
+            except Exception as error:
+                return [failure(task.unit.key, error) for task in tasks]
         try:
-            inputs = {}
-            for role, attempt in tasks[0].inputs.items():  # the members of a stack have the same
-                try:
-                    inputs[role] = self.fetch(attempt)
-                except DamagedError as error:
-                    return [Failed(task.unit.key, str(error), damaged_input=attempt) for task in tasks]
             with tempfile.TemporaryDirectory(dir=self._scratch.name) as outputs:
-                snapshots = [Snapshots(self._folder, task.unit.key, task.inputs) for task in tasks]
-                contexts = []
-                for task, own in zip(tasks, snapshots, strict=True):
-                    folder = Path(tempfile.mkdtemp(dir=outputs))
-                    if isinstance(task.job, Train):
-                        own.restore(folder)
-                    offer = _StateKeeper(own, folder, self._save_every_s)
-                    contexts.append(Context(inputs, folder, meter, partial(on_step, task.unit.key), offer_state=offer))
+                contexts = [self._context(task, Path(tempfile.mkdtemp(dir=outputs)), meter, on_step) for task in tasks]
                 outcomes: Sequence[list[str] | UnitError]
                 if len(tasks) == 1:
                     outcomes = [tasks[0].job.run(contexts[0])]
@@ -101,12 +95,17 @@ class Workbench:
                 # Each member gets an equal part of the stack's time, so that times add up to what was spent.
                 each_s = (time.time() - started_at) / len(tasks)
                 spans = [(started_at + n * each_s, started_at + (n + 1) * each_s) for n in range(len(tasks))]
-                ends = [self._commit(*member) for member in zip(tasks, contexts, outcomes, spans, strict=True)]
-                for own in snapshots:
-                    own.discard()
-                return ends
+                return [self._commit(*member) for member in zip(tasks, contexts, outcomes, spans, strict=True)]
         except Exception as error:
             return [failure(task.unit.key, error) for task in tasks]
+
+    def _context(self, task: Task, outputs: Path, meter: Meter | None, on_step: OnStep) -> Context:
+        snapshots = Snapshots(self._folder, task.unit.key, task.inputs)
+        if isinstance(task.job, Train):
+            snapshots.restore(outputs)
+        inputs = {role: self.fetch(attempt) for role, attempt in task.inputs.items()}
+        keeper = _StateKeeper(snapshots, outputs, self._save_every_s)
+        return Context(inputs, outputs, meter, partial(on_step, task.unit.key), offer_state=keeper)
 
     def _commit(
         self, task: Task, context: Context, outcome: list[str] | UnitError, span: tuple[float, float]
@@ -115,6 +114,7 @@ class Workbench:
         if isinstance(outcome, UnitError):
             return failure(unit.key, outcome)
         metered = isinstance(meter, Meter) and isinstance(job, Generate | Grade) and meter.usage(job.service.engine)
+        has_snapshots = (context.outputs / STATE).exists()
         shutil.rmtree(context.outputs / STATE, ignore_errors=True)
         manifest = Manifest(
             kind=unit.kind,
@@ -131,7 +131,10 @@ class Workbench:
             gpus=os.environ.get("CUDA_VISIBLE_DEVICES", ""),
             missing=dict(context.missing),
         )
-        return Finished(unit.key, commit(self._folder, unit, context.outputs, manifest), outcome)
+        attempt = commit(self._folder, unit, context.outputs, manifest)
+        if has_snapshots:
+            Snapshots(self._folder, unit.key, task.inputs).discard()
+        return Finished(unit.key, attempt, outcome)
 
 
 class _StateKeeper:

@@ -61,6 +61,12 @@ class PairNoise:
     def from_passes(self, size: Size) -> float:
         return (self.generation + self.judge / size.judge_passes) / size.generations
 
+    def variance(self, size: Size) -> float:
+        """Of the difference."""
+        passes = self.from_passes(size)
+        from_seeds = (self.seed + (self.seed_x_item + passes) / size.clusters) / size.seeds
+        return (self.paired + (2 - self.trained) * passes) / size.clusters + self.trained * from_seeds
+
     def power(self, size: Size, difference: float, alpha: float) -> float:
         """Of our own interval, which is wider than the truth would need when seeds are few."""
         passes, df = self.from_passes(size), size.seeds - 1

@@ -19,6 +19,8 @@ class Unused:
 
 def find_unused(run: Run) -> list[Unused]:
     """Attempts of units that are still to do are kept: one may fit again once its input is there."""
+    if run.record.round:
+        raise InputError(f"the search in {run.folder.location} has not ended, so it may need any unit. Run it again.")
     folder, planned = run.folder, {unit.key for unit in run.record.units}
     done, sizes = Ledger(folder, run.record.units).done, Counter[tuple[str, str]]()
     for file, size in folder.sizes_below("units").items():

@@ -3,6 +3,7 @@
 DATA = "data"
 CHECKPOINT = "checkpoint"
 STATE = "state"
+PAUSED = "paused"
 TRAINING_LOG = "log.jsonl"
 REPLIES = "replies.parquet"
 HEALTH = "health.parquet"

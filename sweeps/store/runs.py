@@ -1,7 +1,7 @@
 """The record of one `sweeps run`: all that `status`, `report` and `export` need, as plain data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self, get_args
 
@@ -10,9 +10,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from sweeps.core.errors import InputError
 from sweeps.core.records import Item, Metric
+from sweeps.core.splits import Split
 from sweeps.store.audits import JudgeRecord
 from sweeps.store.folder import Folder, unique_name
 from sweeps.store.layout import checkpoint_at
+from sweeps.store.searches import Selection
 
 Kind = Literal["prepare", "train", "generate", "judge", "measure"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -58,6 +60,10 @@ class Slot:
     step: Step | None = None
     """None unless a run leaves several checkpoints."""
     context: str | None = None
+    rung: float | None = None
+    """For a part of a training run: the share of the run that is done after it."""
+    split: Split | None = None
+    """For a measurement, of which only these items count."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +113,10 @@ class RunRecord:
     slots: list[Slot]
     contexts: dict[str, Any] | None = None
     gates: dict[str, dict[str, Any]] = field(default_factory=dict)
+    round: str | None = None
+    """The round of a search that is under way. The candidates are then just that round's."""
+    selection: Selection | None = None
+    """How a search chose the candidate that is in the table."""
 
 
 @dataclass(frozen=True)
@@ -143,12 +153,16 @@ class Run:
         # Numbered, because the clocks of two machines may disagree on which run came last.
         number = 1 + max((int(name[:5]) for name in cls._names(folder)), default=0)
         run = cls(folder, f"runs/{number:05}-{unique_name()}")
-        run.write("config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
         run.write("environment.yaml", yaml.safe_dump(environment, sort_keys=False))
+        return run.revised(record, config, items)
+
+    def revised(self, record: RunRecord, config: dict[str, Any], items: Items | None = None) -> Self:
+        """A search has a new plan for each round."""
+        self.write("config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
         if items:
-            run.write("items.json", ITEMS.dump_json(items, exclude_defaults=True))
-        run.write("plan.json", _RECORD.dump_json(record))  # last: a run without it never began
-        return run
+            self.write("items.json", ITEMS.dump_json(items, exclude_defaults=True))
+        self.write("plan.json", _RECORD.dump_json(record, exclude_defaults=True))  # last: a run without it never began
+        return replace(self)
 
     @classmethod
     def latest(cls, folder: Folder) -> Self | None:

@@ -22,11 +22,9 @@ class Snapshots:
     def __init__(self, folder: Folder, key: str, inputs: Mapping[str, Attempt]) -> None:
         self._folder = folder
         self._path = f"{UNFINISHED}/{key}-{short_digest({role: one.outputs for role, one in inputs.items()})}"
-        self._exist = False
 
     def save(self, outputs: Path) -> None:
         older, name, files = self._folder.names(self._path), unique_name(), digest_outputs(outputs)
-        self._exist = True
         for file in files:
             self._folder.upload(outputs / file, f"{self._path}/{name}/{file}")
         self._folder.write(f"{self._path}/{name}/{_LIST}", json.dumps(files))
@@ -36,7 +34,6 @@ class Snapshots:
     def restore(self, outputs: Path) -> None:
         """Fill an empty folder from the newest snapshot that is whole, if there is one."""
         for name in reversed(self._folder.names(self._path)):
-            self._exist = True
             try:
                 for file, checksum in json.loads(self._folder.read(f"{self._path}/{name}/{_LIST}")).items():
                     if not (target := (outputs / file).resolve()).is_relative_to(outputs.resolve()):
@@ -50,5 +47,4 @@ class Snapshots:
                 outputs.mkdir()
 
     def discard(self) -> None:
-        if self._exist:
-            self._folder.delete(self._path)
+        self._folder.delete(self._path)

@@ -5,6 +5,8 @@ defaults:
   - data: null
   - engine: auto
   - judge: offline
+  - repeats: null
+  - search: null
   - cluster: auto
   - _self_
   - experiment@_global_: ???

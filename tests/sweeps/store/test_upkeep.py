@@ -43,6 +43,13 @@ def test_training_resumes_from_its_snapshot_and_ends_byte_for_byte_as_without_a_
     assert list(project.folder.glob("out/unfinished/*")) == []
 
 
+def test_a_unit_that_a_worker_committed_before_it_died_is_found_by_looking_again(project):
+    overrides = ["trainer.epochs=1", "repeats.seeds=1"]
+    before = project.plan(*overrides)
+    attempt(project, overrides)
+    assert [unit.kind for unit in before.todo if before.ledger.look_again(unit)] == ["prepare", "train"]
+
+
 def test_a_damaged_snapshot_is_not_resumed_from(project):
     overrides = ["trainer.epochs=3", "repeats.seeds=1"]
     attempt(project, overrides, stop_at=3)
