@@ -44,6 +44,7 @@ class LoraTrainer(FineTune):
         import torch
         from peft import LoraConfig, get_peft_model
 
+        from sweeps.core.lora_layers import add_in_place
         from sweeps.core.weights import load_network, save_network
         from trainers.loop import fit
 
@@ -57,7 +58,7 @@ class LoraTrainer(FineTune):
             lora_dropout=self.dropout,
             target_modules=list(self.target_modules) or "all-linear",
         )
-        network = get_peft_model(base, config)
+        network = add_in_place(get_peft_model(base, config))
 
         def save(folder: Path) -> None:
             if self.merge:

@@ -13,7 +13,7 @@ class TransformersEngine(Engine):
     prefills = True
     restarts_in_place = True
 
-    batch_size: Annotated[int, Field(ge=1)] = 32
+    batch_size: Annotated[int, Field(ge=1)] = 64
     """Requests per batch. It changes rounding, and so can change replies."""
 
     def start(self, model: Model, workload: Workload) -> "RunningTransformers":
@@ -45,7 +45,7 @@ class RunningTransformers:
         return replies
 
     def close(self) -> None:
-        from evaluators.engines.decoding_loop import forget_prefixes
+        from evaluators.engines.readers import forget_prefixes
         from sweeps.core.weights import unload_networks
 
         self._network = None

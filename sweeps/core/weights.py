@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from sweeps.core.adapters import Adapter
 from sweeps.core.errors import InputError, first_line
 from sweeps.core.model import Model
+from sweeps.core.packing import Packing, can_pack, logits_at
 
 Network = Any  # a transformers causal language model, perhaps wrapped by peft
 
@@ -30,9 +31,11 @@ def load_network(model: Model, adapter: Adapter | None = None) -> Network:
         return network
     from peft import PeftModel
 
+    from sweeps.core.lora_layers import add_in_place
+
     adapter.check_fits(model)
     # In the base's precision, as vLLM does. peft's default of float32 is three times slower on a bfloat16 CPU.
-    return PeftModel.from_pretrained(network, str(adapter.folder), autocast_adapter_dtype=False).eval()
+    return add_in_place(PeftModel.from_pretrained(network, str(adapter.folder), autocast_adapter_dtype=False).eval())
 
 
 def new_network(model: Model) -> Network:
@@ -109,9 +112,13 @@ def completion_losses(network: Network, pairs: Sequence[tuple[Sequence[int], Seq
         scored[row, len(prompt) : end] = True
     tokens, scored = tokens.to(network.device), scored[:, 1:].to(network.device)
 
-    # Only scored positions reach the output layer. A hook keeps whatever the model does to its logits afterwards.
-    with network.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0][scored][None]):
-        # Padding is on the right, where causal attention cannot see it, so there is no mask.
-        logits = network(input_ids=tokens[:, :-1], use_cache=False).logits[0]
+    if can_pack(network):
+        packing = Packing([[*prompt, *completion[:-1]] for prompt, completion in pairs], network.device)
+        logits = logits_at(network, packing.tokens, packing.positions, packing.attend, packing.places[scored])
+    else:
+        # Only scored positions reach the output layer. A hook keeps whatever the model does to its logits afterwards.
+        with network.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0][scored][None]):
+            # Padding is on the right, where causal attention cannot see it, so there is no mask.
+            logits = network(input_ids=tokens[:, :-1], use_cache=False).logits[0]
     losses = torch.nn.functional.cross_entropy(logits.float(), tokens[:, 1:][scored], reduction="none")
     return torch.stack([part.mean() for part in losses.split([len(completion) for _, completion in pairs])])

@@ -15,14 +15,15 @@ from tests.models import QUESTIONS, altered_copy, user
 
 
 @pytest.mark.parametrize("adapted", [False, True])
-def test_the_decoding_loop_gives_what_generate_gives_for_each_prompt_alone(tiny, tiny_adapter, adapted):
+def test_the_decoding_loop_gives_what_generate_gives_for_each_prompt_alone(tiny, tiny_adapter, adapted, monkeypatch):
     chat, network = ChatFormat.of(tiny), load_network(tiny, tiny_adapter if adapted else None)
     prompts = [chat.prompt(user(text)) for text in [*QUESTIONS, QUESTIONS[1], "z" * 90, "?"]]
     alone = [
         network.generate(input_ids=torch.tensor([prompt], device=network.device), max_new_tokens=16)[0, len(prompt) :]
         for prompt in prompts
     ]
-    for _ in ("reads the shared prefix", "has kept it"):
+    for packs in (True, False, False):  # the second time, the padded reader has kept the shared prefix
+        monkeypatch.setattr(decoding_loop, "can_pack", lambda _, packs=packs: packs)
         together = decode_batch(network, chat, prompts, range(len(prompts)), Decoding(max_new_tokens=16))
         assert together == [tokens.tolist() for tokens in alone]
 
