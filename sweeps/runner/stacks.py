@@ -9,6 +9,9 @@ from sweeps.plan.jobs import Train
 from sweeps.runner.work import Task
 from sweeps.store.layout import PAUSED
 
+MOST_STACKED = {"cpu": 16, "gpu": 256}
+"""On a CPU, larger stacks of small runs fall out of the cache and get slower."""
+
 
 def into_stacks(tasks: Sequence[Task], workers: int, memory_bytes: float, most_members: int) -> list[list[Task]]:
     """Compatible runs in stacks of even size that fit a worker's memory, and enough stacks for every worker.

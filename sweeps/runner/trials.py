@@ -19,14 +19,12 @@ from sweeps.runner.devices import Amount, Demand
 from sweeps.runner.events import Failed, Finished
 from sweeps.runner.failures import death, failure
 from sweeps.runner.pool import Pool, Wiring
-from sweeps.runner.stacks import into_stacks
+from sweeps.runner.stacks import MOST_STACKED, into_stacks
 from sweeps.runner.trial import Parcel, run_trial
 from sweeps.runner.work import Task
 
 _STOP_WITHIN_S, _END_WITHIN_S = 4, 60
 _USABLE_MEMORY_SHARE = 0.6
-_MOST_STACKED = {"cpu": 16, "gpu": 256}
-"""On a CPU, larger stacks of small runs fall out of the cache and get slower."""
 _TRIALS_PER_WORKER = 500
 """Each step of Tune's loop looks at every trial so far, so an experiment ends after this many and another begins."""
 
@@ -64,7 +62,7 @@ class TrialPool(Pool):
     def advance(self, workers: int) -> None:
         # What is ready waits while there is other work, so that it can be stacked with what comes later.
         if workers and self.ready and len(self._queue) < workers:
-            most = _MOST_STACKED["gpu" if self.each.gpus else "cpu"]
+            most = MOST_STACKED["gpu" if self.each.gpus else "cpu"]
             self._queue += into_stacks(list(self.ready), workers, _USABLE_MEMORY_SHARE * self._memory_bytes, most)
             self.ready.clear()
         if workers and self._queue and not self._is_running:

@@ -1,5 +1,6 @@
 import json
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from sweeps.core import Pause, UnitError
 from tests.activations import ARCHITECTURES, QUICK, codes_of, sparse_rows, store, train_stack
 from trainers.sae import BatchTopKSae, JumpReluSae, MatryoshkaSae, ReluSae, TopKSae
 from trainers.sae.repairs import refit
+from trainers.sae.sparse_stack import SparseStack
 from trainers.sae.stack import Stack
 
 ROWS, FEATURES = sparse_rows()
@@ -193,3 +195,14 @@ def test_members_that_go_on_from_different_steps_end_as_without_a_break(architec
     for dictionary in resumed:
         assert all(np.array_equal(values, unbroken.weights[name]) for name, values in dictionary.weights.items())
     assert json.loads((tmp_path / "rest" / "1" / "log.jsonl").read_text().splitlines()[0])["step"] == 17
+
+
+def test_a_wide_top_k_stack_takes_the_sparse_path_and_ends_as_on_the_dense_one(data, tmp_path, monkeypatch):
+    trainers = [TopKSae(k=k, expansion=200, steps=12, batch_size=64, revive_every=5, lr=1e-2) for k in (2, 5)]
+    with mock.patch.object(SparseStack, "gradients", autospec=True, side_effect=SparseStack.gradients) as spy:
+        sparse = train_stack(trainers, data, tmp_path / "sparse", seeds=[0, 1])
+    assert spy.call_count == 12
+    monkeypatch.setattr("trainers.sae.loop.is_sparse", lambda *_: False)
+    for ours, plain in zip(sparse, train_stack(trainers, data, tmp_path / "dense", seeds=[0, 1]), strict=True):
+        for name, values in ours.weights.items():
+            np.testing.assert_allclose(values, plain.weights[name], atol=2e-3)

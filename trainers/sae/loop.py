@@ -14,7 +14,8 @@ from trainers.sae.batches import Batches
 from trainers.sae.members import Member
 from trainers.sae.repairs import refit, revive
 from trainers.sae.settings import SaeTrainer
-from trainers.sae.sparsity import per_member
+from trainers.sae.sparse_stack import SparseStack, is_sparse
+from trainers.sae.sparsity import TopK, per_member
 from trainers.sae.stack import Pass, Stack
 
 _LOGGED_STEPS = 50
@@ -82,6 +83,8 @@ def _new_stack(members: Sequence[Member], width: int, device: str) -> Stack:
     first = torch.from_numpy(np.stack([stream.standard_normal((width, atoms), np.float32) for stream in streams]))
     sparsity = shared.sparsity([one.settings for one in members], width, device)
     projects = per_member([not one.settings.raw_gradients for one in members], device)
+    if isinstance(sparsity, TopK) and is_sparse(atoms, max(map(sparsity.k, range(len(members))))):
+        return SparseStack(first.to(device), sparsity, shared.prefixes(atoms), projects)
     return Stack(first.to(device), sparsity, shared.prefixes(atoms), projects)
 
 

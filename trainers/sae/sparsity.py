@@ -88,8 +88,8 @@ class TopK(Sparsity):
         self._kept = torch.arange(max(counts), device=device) < per_member(counts, device)
 
     def codes(self, inputs: Tensor) -> Tensor:
-        values, places = inputs.topk(max(self._counts))
-        return inputs.zero_().scatter_(2, places, values.relu_().mul_(self._kept))
+        self.values, self.places = inputs.topk(max(self._counts))
+        return inputs.zero_().scatter_(2, self.places, self.values.relu_().mul_(self._kept))
 
     def k(self, member: int) -> int:
         return self._counts[member]

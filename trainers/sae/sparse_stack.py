@@ -1,0 +1,56 @@
+"""A stack of wide TopK autoencoders. Of its five matrix products, four need only the latents that fire."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from trainers.sae.sparsity import TopK
+from trainers.sae.stack import Pass, Stack
+
+_LEAST_ATOMS, _LEAST_ATOMS_PER_CODE = 1024, 32
+_GATHERED_VALUES = 1 << 19
+"""So many stay in a CPU's cache."""
+
+
+def is_sparse(atoms: int, k: int) -> bool:
+    return atoms >= max(_LEAST_ATOMS, _LEAST_ATOMS_PER_CODE * k)
+
+
+class SparseStack(Stack):
+    def __init__(self, atoms: Tensor, sparsity: TopK, prefixes: Sequence[int], projects: Tensor | int = 1) -> None:
+        super().__init__(atoms.mT.contiguous().mT, sparsity, prefixes, projects)  # an atom's values lie together
+        self._top = sparsity
+
+    def forward(self, rows: Tensor) -> Pass:
+        codes = self._top.codes(torch.baddbmm(self.encoder_bias, rows, self.encoder))
+        members, _, atoms = codes.shape
+        self._latents = self._top.places + atoms * torch.arange(members, device=rows.device).view(-1, 1, 1)
+        latents, values = self._latents.flatten(0, 1), self._top.values.flatten(0, 1)
+        rebuilt = embedding_bag(latents, self.atoms.mT.flatten(0, 1), mode="sum", per_sample_weights=values)
+        return Pass(codes, [rebuilt.view_as(rows).add_(self.decoder_bias).sub_(rows)])
+
+    def gradients(self, rows: Tensor, last: Pass) -> list[Tensor]:
+        [errors], (members, width, atoms) = last.errors, self.atoms.shape
+        latents, values, table = self._latents.flatten(0, 1), self._top.values.flatten(), self.atoms.mT.flatten(0, 1)
+        k = latents.shape[1]
+        some = len(latents) if rows.is_cuda else max(_GATHERED_VALUES // (k * width), 1)
+        of_codes = [
+            torch.bmm(table.index_select(0, own.flatten()).view(-1, k, width), error[:, :, None]).flatten()
+            for own, error in zip(latents.split(some), errors.flatten(0, 1).split(some), strict=True)
+        ]
+        of_inputs = torch.where(values > 0, torch.cat(of_codes), 0)
+
+        by_latent, order = latents.flatten().sort(stable=True)
+        starts = torch.searchsorted(by_latent, torch.arange(members * atoms, device=rows.device))
+
+        def summed(per_row: Tensor, weights: Tensor) -> Tensor:
+            """For each latent, the weighted sum over the rows on which it fires."""
+            sums = embedding_bag(
+                order // k, per_row.flatten(0, 1), starts, mode="sum", per_sample_weights=weights[order]
+            )
+            return sums.view(members, atoms, -1).mT
+
+        of_bias = summed(rows.new_ones(members, rows.shape[1], 1), of_inputs)
+        return [summed(errors, values), errors.sum(1, True), summed(rows, of_inputs), of_bias]
