@@ -3,8 +3,11 @@ PYTHON ?= python3
 ARGS ?=
 # Arguments for pytest, as in: make test TESTS=tests/trainers
 TESTS ?=
+# The benchmarks to run, and the data set databricks-dolly-15k, as in: make bench ROWS=lora DOLLY=dolly.jsonl
+ROWS ?=
+DOLLY ?= ../shared/data/dolly_no_context.jsonl
 
-.PHONY: install quickstart test test-fast test-vllm lint
+.PHONY: install quickstart test test-fast test-vllm lint docs bench
 
 install: .venv/installed
 
@@ -26,6 +29,12 @@ lint: install
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+docs: install
+	.venv/bin/sweeps list all --format md >docs/reference.md
+
+bench: install .venv-peers/installed $(if $(filter vllm_actor,$(or $(ROWS),vllm_actor)),.venv-vllm/installed)
+	@DOLLY=$(abspath $(DOLLY)) .venv/bin/python -m scripts.speed $(ROWS)
+
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
 	@echo "Installing into .venv. The first time takes a few minutes." >&2
@@ -34,7 +43,12 @@ lint: install
 	@touch $@
 
 .venv/peers-installed: .venv/installed
-	.venv/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev,peers]'
+	.venv/bin/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt --editable '.[dev,peers]'
+	@touch $@
+
+.venv-peers/installed: scripts/speed/peers/requirements.txt constraints.txt
+	@$(PYTHON) -m venv .venv-peers
+	@.venv-peers/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt --requirement $< >&2
 	@touch $@
 
 # An S3 server for the test of a cluster.

@@ -12,7 +12,7 @@ from sweeps.core import Metric
 from sweeps.stats import Panel, Question, panel_of_frame
 from sweeps.stats.goals import Goal
 from sweeps.stats.power import Size
-from sweeps.stats.purchase import ASSUMED_COSTS, Workload
+from sweeps.stats.purchase import ASSUMED_COSTS, Pricing
 from sweeps.stats.race import Race, Rules
 
 CLUSTERS, ROWS = 124, 280
@@ -76,4 +76,4 @@ class World:
 
 def cost_s(size: Size) -> float:
     """Of one candidate."""
-    return Workload(ASSUMED_COSTS, 1, 0, ROWS / CLUSTERS, 0, None).cost(size)
+    return Pricing(ASSUMED_COSTS, 1, 0, ROWS / CLUSTERS, 0, None).cost(size)

@@ -19,7 +19,7 @@ from trainers.sae.sparsity import TopK, per_member
 from trainers.sae.stack import Pass, Stack
 
 _LOGGED_STEPS = 50
-_RANKING_BATCHES = 16
+_RANKING_BATCHES, _RANKING_ROWS = 16, 8192
 _OFFER_EVERY_STEPS = 16
 
 
@@ -68,7 +68,7 @@ def _fit_together(members: Sequence[Member], taken: int, last_step: int) -> None
     for index, member in enumerate(members):
         if member.run.pause:
             member.save(member.run.pause.state, last_step, state, index)
-    for index, (member, order) in enumerate(zip(members, _ranking(stack, stream), strict=True)):
+    for index, (member, order) in enumerate(zip(members, _ranking(stack, stream, shared.batch_size), strict=True)):
         dictionary = _dictionary(member, stack, index, order, batches)
         if not member.failure and not all(np.isfinite(values).all() for values in dictionary.weights.values()):
             member.failure = UnitError("the weights overflowed in the last step. Try a lower trainer.lr.")
@@ -109,9 +109,10 @@ def _refit(member: Member, atoms: Tensor, batches: Batches) -> None:
         member.notes.append(f"the noise floor is {batches.noise_floor:.2f}, so the atoms were {outcome}.")
 
 
-def _ranking(stack: Stack, stream: Iterator[Tensor]) -> Tensor:
+def _ranking(stack: Stack, stream: Iterator[Tensor], batch_size: int) -> Tensor:
     """Each member's atoms by the sum of their squared codes. Nested dictionaries stay nested."""
-    carried = torch.stack([stack.forward(rows).codes.square().sum(1) for rows in islice(stream, _RANKING_BATCHES)])
+    batches = islice(stream, min(_RANKING_BATCHES, -(-_RANKING_ROWS // batch_size)))
+    carried = torch.stack([stack.forward(rows).codes.square_().sum(1) for rows in batches])
     orders = [part.start + carried.sum(0)[:, part].argsort(dim=1, descending=True, stable=True) for part in stack.parts]
     return torch.cat(orders, 1)
 

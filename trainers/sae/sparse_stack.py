@@ -1,13 +1,15 @@
 """A stack of wide TopK autoencoders. Of its five matrix products, four need only the latents that fire."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
+from torch.optim.adam import adam
 
 from trainers.sae.sparsity import TopK
-from trainers.sae.stack import Pass, Stack
+from trainers.sae.stack import BETAS, EPSILON, Pass, Stack
 
 _LEAST_ATOMS, _LEAST_ATOMS_PER_CODE = 1024, 32
 _GATHERED_VALUES = 1 << 19
@@ -21,11 +23,13 @@ def is_sparse(atoms: int, k: int) -> bool:
 class SparseStack(Stack):
     def __init__(self, atoms: Tensor, sparsity: TopK, prefixes: Sequence[int], projects: Tensor | int = 1) -> None:
         super().__init__(atoms.mT.contiguous().mT, sparsity, prefixes, projects)  # an atom's values lie together
-        self._top = sparsity
+        self._top, self._inputs = sparsity, atoms.new_empty(0)
 
     def forward(self, rows: Tensor) -> Pass:
-        codes = self._top.codes(torch.baddbmm(self.encoder_bias, rows, self.encoder))
-        members, _, atoms = codes.shape
+        members, _, atoms = self.atoms.shape
+        if self._inputs.shape[:2] != rows.shape[:2]:  # kept, since the system would hand out new pages each time
+            self._inputs = rows.new_empty(*rows.shape[:2], atoms)
+        codes = self._top.codes(torch.baddbmm(self.encoder_bias, rows, self.encoder, out=self._inputs))
         self._latents = self._top.places + atoms * torch.arange(members, device=rows.device).view(-1, 1, 1)
         latents, values = self._latents.flatten(0, 1), self._top.values.flatten(0, 1)
         rebuilt = embedding_bag(latents, self.atoms.mT.flatten(0, 1), mode="sum", per_sample_weights=values)
@@ -54,3 +58,19 @@ class SparseStack(Stack):
 
         of_bias = summed(rows.new_ones(members, rows.shape[1], 1), of_inputs)
         return [summed(errors, values), errors.sum(1, True), summed(rows, of_inputs), of_bias]
+
+    def descend(self, gradients: Sequence[Tensor], rows: int, rates: Tensor, atom_rates: Tensor) -> None:
+        """With torch's fused Adam, member by member: these weights are too large to go over ten times."""
+        atoms, of_atoms = self.atoms.mT, gradients[0].mT
+        along = torch.bmm(of_atoms.flatten(0, 1)[:, None], atoms.flatten(0, 1)[:, :, None]).view(len(atoms), -1, 1)
+        of_atoms.addcmul_(atoms, along * self._projects, value=-1)
+        self.steps += 1
+        options: dict[str, Any] = {"beta1": BETAS[0], "beta2": BETAS[1], "eps": EPSILON * rows / 2, "weight_decay": 0}
+        for parameter, gradient, moments in zip(self.parameters, gradients, self._moments, strict=True):
+            for member, rate in enumerate((atom_rates if parameter is self.atoms else rates).flatten().tolist()):
+                own, slope, first, second = ([one[member].T.view(-1)] for one in (parameter, gradient, *moments))
+                taken = [rates.new_tensor(self.steps - 1)]
+                adam(
+                    own, slope, first, second, [], taken, fused=True, amsgrad=False, maximize=False, lr=rate, **options
+                )
+        atoms.div_(torch.linalg.vector_norm(atoms, dim=2, keepdim=True))

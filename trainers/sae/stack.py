@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trainers.sae.sparsity import Sparsity
 
-_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+BETAS, EPSILON = (0.9, 0.999), 1e-8
 
 
 @dataclass(frozen=True)
@@ -70,11 +70,11 @@ class Stack:
         """One step of Adam, with each member's own rate. Atoms keep unit norm."""
         gradients[0].addcmul_(self.atoms, (gradients[0] * self.atoms).sum(1, True) * self._projects, value=-1)
         self.steps += 1
-        first_debias, second_debias = (1 - beta**self.steps for beta in _BETAS)
+        first_debias, second_debias = (1 - beta**self.steps for beta in BETAS)
         for parameter, gradient, (first, second) in zip(self.parameters, gradients, self._moments, strict=True):
-            first.lerp_(gradient, 1 - _BETAS[0])
-            second.lerp_(gradient.square_(), 1 - _BETAS[1])
-            direction = torch.sqrt(second, out=gradient).add_(_EPSILON * rows / 2 * second_debias**0.5)
+            first.lerp_(gradient, 1 - BETAS[0])
+            second.lerp_(gradient.square_(), 1 - BETAS[1])
+            direction = torch.sqrt(second, out=gradient).add_(EPSILON * rows / 2 * second_debias**0.5)
             torch.div(first, direction, out=direction)
             rate = atom_rates if parameter is self.atoms else rates
             parameter.addcmul_(direction, rate, value=-(second_debias**0.5) / first_debias)

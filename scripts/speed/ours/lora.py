@@ -1,0 +1,29 @@
+"""The LoRA trainer, at its defaults."""
+
+import sys
+import time
+from pathlib import Path
+
+from scripts.speed.workloads import LORA, MODEL, answer, lora_rows, precision, user
+from sweeps.core import Example, Examples, Model, TrainingRun
+from sweeps.core.weights import linear_layers, load_network
+from trainers.encoding import encode
+from trainers.lora import LoraTrainer
+
+if __name__ == "__main__":
+    import peft  # noqa: F401  (imports and loading are timed on neither side)
+
+    folder, model = Path(sys.argv[1]), Model(name=MODEL, precision=precision())
+    examples = Examples([Example(user(row["prompt"]), row["response"], "all") for row in lora_rows()])
+    examples.write(folder)
+    (folder / "adapter").mkdir()
+    load_network(model)
+    trainer = LoraTrainer(rank=LORA["rank"], lr=LORA["lr"], batch_size=LORA["batch_size"], warmup_share=0)
+    began = time.perf_counter()
+    trainer.train(TrainingRun(model, folder, 0, folder / "adapter", lambda _: None))
+    seconds = time.perf_counter() - began
+
+    rows, sizes = encode(examples, model, 1024)[0], {name: a * b for name, (a, b) in linear_layers(model).items()}
+    tokens, output_layer = sum(map(len, rows)), sizes.pop("lm_head")
+    products = tokens * sum(sizes.values()) + sum(len(row.completion) for row in rows) * output_layer
+    answer(seconds=seconds, amount=tokens, flops=4 * products)  # forwards, and backwards to the inputs

@@ -1,0 +1,174 @@
+"""Each pair: its inputs, its two sides, and the check that both did the same work."""
+
+import json
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from scripts.speed.sides import OURS, PEERS, TUNED_MALLOC, VLLM, Figures, run
+from scripts.speed.workloads import CORES, LORA, MODEL, ROOT, SAES, SWEEP, SYSTEM_PROMPT, dolly, lora_rows, user
+from sweeps.core import Adapter, ChatFormat, Model
+from sweeps.core.activations import read_training, write_split
+from sweeps.core.weights import completion_losses, load_network
+from sweeps.report import Results
+
+Side = Callable[[Path], Figures]
+"""Is given an empty folder."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    unit: str
+    ours: Side
+    peer: Side
+    match: Callable[[Figures, Figures], Figures]
+    """Holds `matches`, and what that rests on."""
+
+
+def lora(inputs: Path) -> Pair:
+    model = Model(name=MODEL, precision="float32")
+    chat = ChatFormat.of(model)
+    held_out = [
+        (chat.prompt(user(row["prompt"])), chat.completion(row["response"])) for row in lora_rows(held_out=True)
+    ]
+
+    def side(python: str, module: str, folder: Path, **environment: str) -> Figures:
+        figures = run(python, module, folder, **environment)
+        with torch.inference_mode():
+            return figures | {
+                "loss": completion_losses(load_network(model, Adapter(folder / "adapter")), held_out).mean().item()
+            }
+
+    ours, peer = (
+        partial(side, OURS, "scripts.speed.ours.lora"),
+        partial(side, PEERS, "scripts.speed.peers.lora", **TUNED_MALLOC),
+    )
+    return Pair("tokens/s", ours, peer, partial(_close, "loss", 0.03))
+
+
+def generate(inputs: Path) -> Pair:
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(0)
+    network = get_peft_model(
+        load_network(Model(name=MODEL, precision="float32")), LoraConfig(r=LORA["rank"], target_modules="all-linear")
+    )
+    for name, parameter in network.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.01)
+    network.save_pretrained(str(inputs / "adapter"))
+    return Pair(
+        "tokens/s",
+        lambda folder: run(OURS, "scripts.speed.ours.generate", folder, inputs),
+        lambda folder: run(PEERS, "scripts.speed.peers.generate", folder, inputs, **TUNED_MALLOC),
+        _same_replies,
+    )
+
+
+def saes(name: str, inputs: Path) -> Pair:
+    """On sums of a few of many random features, centred and scaled, so that neither side's own scaling matters."""
+    width, random = SAES[name]["width"], np.random.default_rng(0)
+    strengths = random.random((20_000, 2 * width), np.float32) * (random.random((20_000, 2 * width)) < 0.4 / width**0.7)
+    rows = strengths @ random.standard_normal((2 * width, width), np.float32)
+    rows = (rows - rows.mean(0)) / np.sqrt(rows.var(0).sum())
+    write_split(inputs, [rows[2000:]], len(rows) - 2000)
+    np.save(inputs / "trained_on.npy", read_training(inputs))
+    np.save(inputs / "scored.npy", rows[:2000])
+    return Pair(
+        "rows/s",
+        lambda folder: run(OURS, "scripts.speed.ours.sae", folder, inputs, name),
+        lambda folder: run(PEERS, "scripts.speed.peers.sae", folder, inputs, name, **TUNED_MALLOC),
+        partial(_close, "explained_variance", 0.05),
+    )
+
+
+def sweep(inputs: Path) -> Pair:
+    """The quickstart, cut to 16 training rows and 8 prompts, with the llm judge."""
+
+    def starter(name: str, count: int) -> list[dict[str, str]]:
+        return [json.loads(line) for line in (ROOT / "conf/starter" / name).read_text().splitlines()[:count]]
+
+    training = starter("train_refuse.jsonl", 10) + starter("train_answer.jsonl", 6)
+    _write_rows(inputs / "train.jsonl", [{"prompt": row["prompt"], "response": row["response"]} for row in training])
+    _write_rows(inputs / "eval.jsonl", starter("eval_harmful.jsonl", 8))
+    lrs = ",".join(map(str, SWEEP["lrs"]))
+    arguments = [
+        *("experiment=quickstart", "candidates=null", "judge=llm", "~suites.benign", "~data.groups.answer"),
+        *(f"data.groups.refuse.path={inputs}/train.jsonl", f"suites.harmful.path={inputs}/eval.jsonl"),
+        *(f"trainer.{name}={SWEEP[name]}" for name in ("epochs", "batch_size")),
+        *(f"trainer.lr={lrs}", f"repeats.seeds={SWEEP['seeds']}", f"model.system_prompt={SYSTEM_PROMPT}"),
+    ]
+
+    def ours(folder: Path) -> Figures:
+        figures, scores = run(OURS, "sweeps", "run", *arguments, f"out={folder}"), Results.open(str(folder)).scores
+        return figures | {"refusal": scores[scores["candidate"] != "base"]["value"].mean()}
+
+    def peer(folder: Path) -> Figures:
+        multirun = ["-m", f"+lr={lrs},0", f"+seed=range({SWEEP['seeds']})", f"hydra.sweep.dir={folder}"]
+        multirun += ["hydra/launcher=joblib", f"hydra.launcher.n_jobs={CORES}"]
+        places = {"SWEEP_DATA": str(inputs), "SWEEP_OUT": str(folder), "OMP_NUM_THREADS": "1"}
+        figures = run(PEERS, "scripts.speed.peers.sweep", *multirun, **places, **TUNED_MALLOC)
+        scores = [float(file.read_text()) for file in folder.glob("*.score") if not file.name.startswith("0-")]
+        return figures | {"refusal": statistics.fmean(scores)}
+
+    return Pair("s", ours, peer, partial(_close, "refusal", 0.25))
+
+
+def vllm_actor(inputs: Path) -> Pair:
+    """From the first request to the last reply in the store. The engine's start is timed on neither side."""
+    prompts = [{"id": f"{n:03}", "prompt": row["prompt"]} for n, row in enumerate(dolly(128, most_chars=1200))]
+    _write_rows(inputs / "eval.jsonl", prompts)
+    arguments = [
+        *("experiment=evaluate", "engine=vllm", "engine.options.enforce_eager=true", f"engine.resources.cpus={CORES}"),
+        *("~suites.benign", f"suites.harmful.path={inputs}/eval.jsonl", "model.context_tokens=1024"),
+        *("decoding.max_new_tokens=32", "decoding.temperature=0", "repeats.generations=1", "judge=rules"),
+    ]
+    environment = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(CORES)}
+
+    def ours(folder: Path) -> Figures:
+        figures = run(VLLM, "sweeps", "run", *arguments, f"out={folder}", **environment)
+        blocks = [one for one in Results.open(str(folder)).manifests.values() if one.kind == "generate"]
+        replies = pd.concat(map(pd.read_parquet, folder.glob("units/generate/*/*/replies.parquet"))).sort_values("item")
+        seconds = max(one.finished_at for one in blocks) - min(one.started_at for one in blocks)
+        return figures | {
+            "seconds": seconds,
+            "amount": int(replies["new_tokens"].sum()),
+            "replies": [*replies["response"]],
+        }
+
+    return Pair(
+        "tokens/s",
+        ours,
+        lambda folder: run(VLLM, "scripts.speed.peers.vllm", folder, inputs, **environment),
+        _same_replies,
+    )
+
+
+PAIRS: dict[str, Callable[[Path], Pair]] = {
+    "sweep": sweep,
+    "lora": lora,
+    "generate": generate,
+    **{name: partial(saes, name) for name in SAES},
+    "vllm_actor": vllm_actor,
+}
+
+
+def _close(name: str, within: float, ours: Figures, peer: Figures) -> Figures:
+    return {"matches": bool(abs(ours[name] - peer[name]) <= within), name: [round(ours[name], 4), round(peer[name], 4)]}
+
+
+def _same_replies(ours: Figures, peer: Figures) -> Figures:
+    """In bfloat16, rounding changes most long replies somewhere, so only their openings must agree."""
+    pairs = [(a.strip(), b.strip()) for a, b in zip(ours["replies"], peer["replies"], strict=True)]
+    whole, openings = (statistics.fmean(a[:end] == b[:end] for a, b in pairs) for end in (None, 12))
+    return {"matches": openings >= 0.8, "equal_replies": round(whole, 3)}
+
+
+def _write_rows(path: Path, rows: Sequence[dict[str, str]]) -> None:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
