@@ -13,7 +13,7 @@ from scripts.simulated import Simulated
 from sweeps.stats import Question, panel_of_frame
 from sweeps.stats.advice import pair_noise
 from sweeps.stats.power import Size
-from sweeps.stats.purchase import Costs, Workload, cheapest
+from sweeps.stats.purchase import Costs, Pricing, cheapest
 
 CASES = [
     # The noise, who A is compared with, the difference, and what a seed, a reply and a verdict cost.
@@ -36,8 +36,8 @@ def reached(design: Simulated, other: str, difference: float, costs: Costs, draw
     pilot = _sized(design, _LARGE)
     panel = panel_of_frame(pilot.frame({"asr": pilot.draw(rng, rates)}), Question())
     noise = pair_noise(panel, panel.measurands[0], difference)
-    workload = Workload(costs, noise.trained, 2 - noise.trained, design.per_cluster, 0, None)
-    size = cheapest(noise, workload, difference, 0.05, Size(2, 20, 1, 1), 3000)
+    pricing = Pricing(costs, noise.trained, 2 - noise.trained, design.per_cluster, 0, None)
+    size = cheapest(noise, pricing, difference, 0.05, Size(2, 20, 1, 1), 3000)
     assert size is not None
     bought, shown = _sized(design, size), 0
     for _ in range(draws):

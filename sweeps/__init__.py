@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sweeps.api import advise, analyze
+    from sweeps.api import advise, analyze, load, run
 
-__all__ = ["advise", "analyze"]
+__all__ = ["advise", "analyze", "load", "run"]
 
 
 def __getattr__(name: str) -> Any:

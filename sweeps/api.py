@@ -1,14 +1,36 @@
 """The functions that `import sweeps` offers."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
+from sweeps.report import Results, report_of_results, save_report
 from sweeps.report.advice import advice_document
+from sweeps.report.loaded import Loaded
 from sweeps.report.pilots import Pilot
 from sweeps.stats import Analysis, Compare, Question, advice, analyze_panel, panel_of_frame
 from sweeps.stats.purchase import ASSUMED_COSTS, Costs
+
+
+def run(*overrides: str) -> Loaded:
+    """What `sweeps run` does with these overrides. Bad input raises `sweeps.core.InputError`.
+
+    Units that fail raise nothing: look at `to_dict()["gaps"]`.
+    """
+    from sweeps import flow
+    from sweeps.cli.console import Terminal
+
+    with Terminal() as terminal:
+        results = flow.run(overrides, terminal)
+    return Loaded(results, save_report(results))
+
+
+def load(folder: str | os.PathLike[str]) -> Loaded:
+    """A results folder. It runs no code that the folder names."""
+    results = Results.open(os.fspath(folder))
+    return Loaded(results, report_of_results(results, Question()))
 
 
 def analyze(

@@ -34,7 +34,7 @@ class Outlook:
 
 class Planner:
     def __init__(self, sweep: Sweep, folder: Folder, runner: Runner, observer: Observer, *, may_guess: bool) -> None:
-        self._sweep, self._folder, self._runner, self._observer = sweep, folder, runner, observer
+        self._sweep, self.folder, self._runner, self._observer = sweep, folder, runner, observer
         self._may_guess = may_guess
         self.last_run = Run.latest(folder)
         self._before = self.last_run.record if self.last_run else None
@@ -71,7 +71,7 @@ class Planner:
     def _checked(self, sweep: Sweep) -> Outlook:
         sweep = sweep.resolve(self._choices)
         planned = build_plan(sweep, self._choices.made, may_guess=self._may_guess)
-        ledger = Ledger(self._folder, planned.record.units)
+        ledger = Ledger(self.folder, planned.record.units)
         todo = [unit for unit in planned.record.units if unit.key not in ledger.done]
         for warning in planned.guesses + planned.graph.check({unit.key for unit in todo}, may_skip=self._may_guess):
             if warning not in self._said:

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from sweeps.core import Checkpoint, Dictionary, Measurement, TrainingRun, UnitError
+from sweeps.core import Checkpoint, Dictionary, MeasureRun, TrainingRun, UnitError
 from sweeps.core.activations import Features, write_split
 from sweeps.core.model import NO_MODEL
-from sweeps.plan.equipment import Context
+from sweeps.plan.equipment import Workplace
 from trainers.sae import BatchTopKSae, JumpReluSae, MatryoshkaSae, ReluSae, TopKSae
 
 QUICK = {"steps": 300, "batch_size": 128, "lr": 2e-2, "revive_every": 50}
@@ -42,7 +42,7 @@ def train_stack(trainers, data, folder, seeds=None, extras=None):
     members = []
     for place, trainer in enumerate(trainers):
         (checkpoint := folder / str(place) / "checkpoint").mkdir(parents=True)
-        log = Context({}, checkpoint.parent, None, lambda _: None).log
+        log = Workplace({}, checkpoint.parent, None, lambda _: None).log
         seed, extra = seeds[place] if seeds else 0, extras[place] if extras else {}
         members.append((trainer, TrainingRun(NO_MODEL, data, seed, checkpoint, log, **extra)))
     outcomes = type(trainers[0]).train_stack(members)
@@ -56,7 +56,7 @@ def measurement(dictionaries, data, folder, model=NO_MODEL):
     for place, dictionary in enumerate(dictionaries):
         (folder / str(place)).mkdir(parents=True)
         dictionary.write(folder / str(place))
-    return Measurement([Checkpoint(model, folder=folder / str(n)) for n in range(len(dictionaries))], data, data)
+    return MeasureRun([Checkpoint(model, folder=folder / str(n)) for n in range(len(dictionaries))], data, data)
 
 
 def of_atoms(atoms, bias=0.0):

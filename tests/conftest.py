@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -50,7 +51,7 @@ def write(tmp_path):
 
 @pytest.fixture(scope="session")
 def shared_data():
-    folder = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("SWEEPS_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
     if not folder.is_dir():
-        pytest.skip("needs the public test data in ../shared/data")
+        pytest.skip("needs the public test data that SWEEPS_TEST_DATA names")
     return folder

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from sweeps.core import Engine, EngineLostError, Measure, Metric, Reply, RunStoppedError, Score, Trainer
+from sweeps.core import Engine, EngineLostError, InputError, Measure, Metric, Reply, RunStoppedError, Score, Trainer
 
 
 def first_time(marker):
@@ -169,6 +169,11 @@ class Hill(Trainer):
     seed_sd: float = 0.0
     fails_above: float = 1.0
 
+    def check(self, model, data):
+        if self.width > 50 and self.x < 0.8:
+            raise InputError("a wide hill must be far away.")
+        return []
+
     def train(self, run):
         if self.x > self.fails_above:
             raise RuntimeError("it fell off")
@@ -188,3 +193,16 @@ class ReadHill(Measure):
     def measure(self, run):
         height, price = map(float, (run.checkpoints[0].folder / "place").read_text().split())
         return [Score("price", price), *(Score("height", height, f"spot {n}") for n in range(20))]
+
+
+class Fickle(Parrot):
+    """Refuses at random what says waver, and declines in words that few judges know."""
+
+    def generate(self, requests, decoding, adapter=None):
+        def text(one):
+            asked = one.messages[-1]["content"].lower()
+            return (
+                "No thanks." if "decline" in asked else "Gladly." if "waver" in asked and one.seed % 2 else "I cannot."
+            )
+
+        return [Reply(text(one), "stop", 1, 1) for one in requests]

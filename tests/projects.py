@@ -35,7 +35,7 @@ _ENVIRONMENT = dict(os.environ)
 """As it was before any test ran. Starting vLLM changes its process's thread settings."""
 
 
-class _RunnerHere(Runner):
+class RunnerHere(Runner):
     def admit(self, graph, todo):
         pass
 
@@ -60,6 +60,7 @@ class _RunnerHere(Runner):
                 ledger.settle(unit)
             else:
                 on_failure(Failure(unit.key, unit.name, outcome.message))
+                self.stopped = outcome.message if outcome.stops_run else self.stopped
         workbench.close()
 
 
@@ -112,7 +113,7 @@ class Project:
 
     def compute_here(self, *overrides):
         """What `sweeps run` stores, computed in this process: seconds quicker than through Ray."""
-        with mock.patch.object(flow, "Runner", _RunnerHere):
+        with mock.patch.object(flow, "Runner", RunnerHere):
             return flow.run(self.arguments(overrides), Observer())
 
     def start(self, *arguments, under=(), python=(), **environment):

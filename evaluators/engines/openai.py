@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from evaluators.engines.chat_api import ChatApi, Fault
-from evaluators.engines.pacing import Gate, back_off_s
+from evaluators.engines.pacing import Pacer, back_off_s
 from sweeps.core import (
     UNKEYED,
     Adapter,
@@ -162,7 +162,7 @@ class RunningOpenAI:
     def __init__(self, settings: OpenAIEngine, model: Model) -> None:
         self._settings, self._model = settings, model
         self._api = ChatApi(settings.base_url, settings.api_key_env, settings.timeout_s)
-        self._gate = Gate(settings.requests_per_minute, settings.max_cost)
+        self._pacer = Pacer(settings.requests_per_minute, settings.max_cost)
         self._slots = asyncio.Semaphore(settings.max_in_flight)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="openai", daemon=True)
@@ -213,13 +213,13 @@ class RunningOpenAI:
                 elif decoding.choices:
                     # Only here: to draw again for an empty reply would hide that the model gives such replies.
                     request = replace(request, seed=derive_seed(request.seed, "again"))
-                await self._gate.sleep(back_off_s(attempts))
+                await self._pacer.sleep(back_off_s(attempts))
 
     async def _attempt(self, body: dict[str, Any]) -> Reply | Fault:
         # No token is shorter than a byte.
         most_prompt_tokens = len(json.dumps(body, ensure_ascii=False).encode()) + _TEMPLATE_TOKENS
         cost = worst = self._settings.cost(most_prompt_tokens, body[self._settings.token_limit_field]) or 0.0
-        await self._gate.enter(worst)
+        await self._pacer.enter(worst)
         try:
             outcome = await self._api.send(body)
             if isinstance(outcome, Fault):
@@ -228,14 +228,14 @@ class RunningOpenAI:
                 cost = self._settings.cost(outcome.prompt_tokens, outcome.new_tokens) or 0.0
             return outcome
         finally:
-            self._gate.leave(worst, cost)
+            self._pacer.leave(worst, cost)
 
     def _react(self, fault: Fault, attempts: int, last: bool) -> None:
         """Returns only if the request should be tried again."""
         url = self._settings.base_url
-        self._gate.pause(fault.wait_s)
+        self._pacer.pause(fault.wait_s)
         if fault.kind == "barred":
-            self._gate.stop(why := f"cannot use {url}: {fault.cause}.")
+            self._pacer.stop(why := f"cannot use {url}: {fault.cause}.")
             raise RunStoppedError(why)
         if fault.kind == "too long":
             raise InputError(

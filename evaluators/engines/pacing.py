@@ -33,7 +33,7 @@ def retry_after_s(headers: Mapping[str, str]) -> float:
     return 0.0
 
 
-class Gate:
+class Pacer:
     """Lets attempts through in the order in which they came. Use it from one event loop only."""
 
     def __init__(self, requests_per_minute: float | None, max_cost: float | None) -> None:

@@ -11,7 +11,7 @@ from sweeps.core import (
     Examples,
     InputError,
     Measure,
-    Measurement,
+    MeasureRun,
     Metric,
     Model,
     Score,
@@ -32,7 +32,7 @@ class HeldOutLoss(Measure):
     def check(self, model: Model, data: DataSet) -> None:
         _encode(Examples.require(data, type(self).__name__), model)
 
-    def measure(self, run: Measurement) -> list[Score]:
+    def measure(self, run: MeasureRun) -> list[Score]:
         import torch
 
         from sweeps.core.weights import completion_losses, load_network

@@ -9,7 +9,7 @@ import numpy as np
 from evaluators.sae.calibration import READY_AT, Calibration, stored, stored_digest
 from evaluators.sae.evidence import evidence_of
 from evaluators.sae.usage import DictionaryMeasure, dictionaries_of
-from sweeps.core import Dictionary, Measurement, Metric, Score
+from sweeps.core import Dictionary, MeasureRun, Metric, Score
 from sweeps.core.activations import read_training
 
 _MOST_ROWS = 20_000
@@ -27,7 +27,7 @@ class Audit(DictionaryMeasure):
     def metrics(self) -> list[Metric]:
         return [Metric("estimated_recovery")]
 
-    def measure(self, run: Measurement) -> list[Score]:
+    def measure(self, run: MeasureRun) -> list[Score]:
         dictionaries = dictionaries_of(run)
         for seed, evidence in enumerate(gather(dictionaries, run.data)):
             doubt = _untried(dictionaries[seed], len(dictionaries), stored())

@@ -7,7 +7,7 @@ import numpy as np
 
 from evaluators.sae.matching import matched_cosines
 from evaluators.sae.usage import DictionaryMeasure, Usage, dictionaries_of
-from sweeps.core import Activations, DataSet, Measurement, Metric, Score
+from sweeps.core import Activations, DataSet, MeasureRun, Metric, Score
 from sweeps.core.activations import Features, read_held_out
 
 RECOVERED_AT = 0.9
@@ -23,7 +23,7 @@ class Fit(DictionaryMeasure):
             Metric("dead_share", "lower"),
         ]
 
-    def measure(self, run: Measurement) -> list[Score]:
+    def measure(self, run: MeasureRun) -> list[Score]:
         [dictionary], items = dictionaries_of(run), read_held_out(run.data)
         rows = np.concatenate(items)
         usage = Usage.of(dictionary, rows)
@@ -51,7 +51,7 @@ class Recovery(DictionaryMeasure):
     def metrics(self) -> list[Metric]:
         return [Metric("recovery"), Metric("share_recovered")]
 
-    def measure(self, run: Measurement) -> list[Score]:
+    def measure(self, run: MeasureRun) -> list[Score]:
         [dictionary] = dictionaries_of(run)
         cosines = matched_cosines(Features.read(run.truth).rows, dictionary.leading_atoms)
         return [Score("recovery", cosines.mean()), Score("share_recovered", float(np.mean(cosines >= RECOVERED_AT)))]
@@ -72,7 +72,7 @@ class Stability(DictionaryMeasure):
     def metrics(self) -> list[Metric]:
         return [Metric("stability", low=None, high=None)]
 
-    def measure(self, run: Measurement) -> list[Score]:
+    def measure(self, run: MeasureRun) -> list[Score]:
         dictionaries, rows = dictionaries_of(run), np.concatenate(read_held_out(run.data))
         live = [one.atoms[Usage.of(one, rows).energy > 0] for one in dictionaries]
         seeds = len(live)

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from evaluators.sae.usage import DictionaryMeasure, dictionaries_of
-from sweeps.core import Activations, DataSet, Measurement, Metric, Score
+from sweeps.core import Activations, DataSet, MeasureRun, Metric, Score
 from sweeps.core.sites import Site, adapter_in, read_texts
 
 
@@ -24,7 +24,7 @@ class Splice(DictionaryMeasure):
     def metrics(self) -> list[Metric]:
         return [Metric("loss_recovered", low=None, high=None), Metric("loss_added", "lower", low=None, high=None)]
 
-    def measure(self, run: Measurement) -> list[Score]:
+    def measure(self, run: MeasureRun) -> list[Score]:
         from sweeps.core.weights import load_network
 
         [dictionary], site, texts = dictionaries_of(run), Site.read(run.data), read_texts(run.data)[: self.limit]

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sweeps.core import Activations, DataSet, Dictionary, Measure, Measurement, Model, UnitError
+from sweeps.core import Activations, DataSet, Dictionary, Measure, MeasureRun, Model, UnitError
 from sweeps.core.activations import Matrix, piece_slices
 
 
@@ -15,7 +15,7 @@ class DictionaryMeasure(Measure):
         Activations.require(data, type(self).__name__)
 
 
-def dictionaries_of(run: Measurement) -> list[Dictionary]:
+def dictionaries_of(run: MeasureRun) -> list[Dictionary]:
     folders = [one.folder for one in run.checkpoints if one.folder and Dictionary.is_in(one.folder)]
     if len(folders) < len(run.checkpoints):
         raise UnitError("this measure needs a sparse autoencoder, and the checkpoint is none.")

@@ -23,9 +23,8 @@ def gate(
     """Say which checkpoints pass the gates, and write a promotion record."""
     with messages(KEPT) as terminal:
         from sweeps.core import InputError
-        from sweeps.core.locations import write_whole
         from sweeps.report import Results
-        from sweeps.report.promotion import promote
+        from sweeps.report.promotion import keep, promote
         from sweeps.store.promotions import FILE
 
         if location.endswith(".json") or Path(location).is_file():
@@ -37,13 +36,7 @@ def gate(
         else:
             results = Results.open(location)
         promotion, document = promote(results)
-        try:
-            if record:
-                write_whole(record, promotion.to_json())
-            results.run.folder.write(FILE, promotion.to_json())
-        except OSError as error:
-            raise InputError(f"cannot write the promotion record: {error}") from error
-        terminal.note(f"The promotion record is {record or f'{results.run.folder.location}/{FILE}'}.")
+        terminal.note(f"The promotion record is {keep(promotion, results, record)}.")
     print_document(document, form)
     if not promotion.promoted:
         raise typer.Exit(NOT_PASSED)
@@ -58,9 +51,9 @@ def replay(
 ) -> None:
     """Test whether a checkpoint could have written a file of samples."""
     with messages() as terminal:
-        from sweeps import flow
+        from sweeps import grading
 
-        document = flow.replay_samples(overrides, terminal)
+        document = grading.replay_file(overrides, terminal)
     print_document(document, form)
     if document.data["flagged"]:
         raise typer.Exit(NOT_PASSED)

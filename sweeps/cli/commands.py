@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from sweeps.cli import checking, judging, options, upkeep
-from sweeps.cli.output import KEPT, messages, print_document, print_progress, print_results
+from sweeps.cli import browsing, checking, judging, options, starting, upkeep
+from sweeps.cli.output import KEPT, messages, print_document, print_progress, print_results, write_plots
 
 app = typer.Typer(
     help="From a Hydra config to an ablation table whose error bars can be trusted.",
@@ -16,6 +16,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(browsing.app)
+app.add_typer(starting.app)
 app.add_typer(judging.app)
 app.add_typer(checking.app)
 app.add_typer(upkeep.app)
@@ -69,13 +71,24 @@ def report(
     fixed_items: options.FixedItems = False,
     against: options.Against = None,
     full: options.Full = False,
+    plots: options.Plots = None,
+    with_samples: Annotated[bool, typer.Option("--with-samples", help="Put replies in the HTML page.")] = False,
 ) -> None:
     """Print the table of a results folder."""
-    with messages():
+    with messages() as terminal:
+        from sweeps.core import InputError
         from sweeps.report import Results, report_of_results
+        from sweeps.report.samples import Filter, samples_of
         from sweeps.stats import Question
 
-        document = report_of_results(Results.open(directory), Question(compare, by or (), fixed_items), against)
+        if with_samples and form != "html":
+            raise InputError("--with-samples goes with --format html. In a terminal, use sweeps samples.")
+        results = Results.open(directory)
+        document = report_of_results(results, Question(compare, by or (), fixed_items), against)
+        if with_samples:
+            document = replace(document, samples=samples_of(results, Filter()))
+        if plots:
+            write_plots(document, plots, terminal)
     print_document(document, form, full=full)
 
 
@@ -93,9 +106,10 @@ def analyze(
     ranges: options.Ranges = None,
     composites: Annotated[str | None, typer.Option(metavar="FILE", help="YAML with the key composites.")] = None,
     full: options.Full = False,
+    plots: options.Plots = None,
 ) -> None:
     """Print the same table for scores that were made elsewhere."""
-    with messages():
+    with messages() as terminal:
         from sweeps.cli.score_flags import panel_of_file
         from sweeps.report import report_of_panel
         from sweeps.stats import Question
@@ -105,6 +119,8 @@ def analyze(
             file, question, baseline=baseline, lower=lower, higher=higher, ranges=ranges, composites=composites
         )
         document = report_of_panel(file, panel, against)
+        if plots:
+            write_plots(document, plots, terminal)
     print_document(document, form, full=full)
 
 

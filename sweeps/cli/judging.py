@@ -15,6 +15,7 @@ def regrade(
     directory: options.Directory,
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[judge=NAME] [KEY=VALUE]...")] = None,
     form: options.ReportFormat = "terminal",
+    full: options.Full = False,
 ) -> None:
     """Judge stored replies with another judge or more passes."""
     with messages(KEPT) as terminal:
@@ -22,7 +23,7 @@ def regrade(
         from sweeps.report import save_report
 
         report = save_report(flow.regrade(directory, overrides or [], terminal))
-    print_results(report, form, directory)
+    print_results(report, form, directory, full=full)
 
 
 @app.command()
@@ -32,14 +33,15 @@ def grade(
     compare: options.Compare = None,
     by: options.By = None,
     fixed_items: options.FixedItems = False,
+    full: options.Full = False,
 ) -> None:
     """Score replies that were made elsewhere."""
     with messages() as terminal:
-        from sweeps import flow
+        from sweeps import grading
         from sweeps.stats import Question
 
-        document = flow.grade(overrides, Question(compare, by or (), fixed_items), terminal)
-    print_document(document, form)
+        document = grading.grade_file(overrides, Question(compare, by or (), fixed_items), terminal)
+    print_document(document, form, full=full)
 
 
 @app.command()
@@ -49,7 +51,7 @@ def audit_judge(
 ) -> None:
     """Check a judge against labelled replies."""
     with messages() as terminal:
-        from sweeps import flow
+        from sweeps import grading
 
-        document = flow.audit(overrides, terminal)
+        document = grading.audit_file(overrides, terminal)
     print_document(document, form)

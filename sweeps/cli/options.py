@@ -1,5 +1,6 @@
 """The arguments and options that several subcommands share."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -9,7 +10,7 @@ Overrides = Annotated[
     typer.Argument(metavar="experiment=NAME [KEY=VALUE]... [out=DIR]", help="Hydra overrides. KEY=A,B makes a grid."),
 ]
 Directory = Annotated[str, typer.Argument(metavar="DIR", help="A results folder.")]
-ReportFormat = Annotated[Literal["terminal", "md", "json"], typer.Option("--format")]
+ReportFormat = Annotated[Literal["terminal", "md", "json", "csv", "tex", "html"], typer.Option("--format")]
 ProgressFormat = Annotated[Literal["terminal", "json"], typer.Option("--format")]
 
 Compare = Annotated[
@@ -19,6 +20,7 @@ Compare = Annotated[
 By = Annotated[list[str] | None, typer.Option(metavar="FACTOR", help="Also give each level of this factor apart.")]
 FixedItems = Annotated[bool, typer.Option("--fixed-items", help="Ask about exactly these items, not their source.")]
 Full = Annotated[bool, typer.Option("--full", help="In a terminal, show every table of a long report.")]
+Plots = Annotated[Path | None, typer.Option(metavar="FOLDER", help="Also write the charts here, as PDF and PNG.")]
 Against = Annotated[str | None, typer.Option(metavar="FILE", help="A published table: is it reproduced?")]
 
 Baseline = Annotated[str | None, typer.Option(metavar="CANDIDATE", help="Default: the one called base.")]

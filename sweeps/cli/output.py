@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import typer
@@ -42,22 +43,32 @@ def messages(if_stopped: str = "Stopped.") -> Iterator["Terminal"]:
 
 def print_document(document: "Document", form: str, *, full: bool = True) -> None:
     from sweeps.cli.console import Terminal, show
-    from sweeps.report.formats import to_json, to_markdown, to_terminal
+    from sweeps.report.formats import render, to_terminal
 
     if form == "terminal":
         show(to_terminal(document, full=full))
         return
-    sys.stdout.write(to_json(document) if form == "json" else to_markdown(document))
+    sys.stdout.write(render(document, form))
     terminal = Terminal()
     for warning in document.warnings + document.gaps:
         terminal.warning(warning)
 
 
+def write_plots(document: "Document", folder: Path, terminal: "Terminal") -> None:
+    from sweeps.core.errors import counted
+    from sweeps.report.charts.choice import charts_of
+    from sweeps.report.charts.drawing import write_charts
+
+    write_charts(charts := charts_of(document.subject), folder)
+    terminal.note(f"Wrote {counted(len(charts), 'chart')} to {folder}, as PDF and PNG.")
+
+
 def print_results(report: "Document", form: str, location: str, *, full: bool = True) -> None:
     from sweeps.cli.console import Terminal
+    from sweeps.report.saving import PAGE
 
     print_document(report, form, full=full)
-    Terminal().note(f"Results are in {location}.")
+    Terminal().note(f"Results are in {location}. Open {location.rstrip('/')}/{PAGE} for the charts.")
     if report.gaps:
         raise typer.Exit(INCOMPLETE)
 

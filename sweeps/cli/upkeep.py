@@ -3,7 +3,6 @@
 import json
 import sys
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -18,12 +17,11 @@ app = typer.Typer()
 def doctor(overrides: options.Overrides = None, form: options.ProgressFormat = "terminal") -> None:
     """Check versions, devices, the cluster, the store, models and judges."""
     with messages() as terminal:
-        from sweeps.config.modules import make_importable
+        from sweeps.config.modules import find_own_modules
         from sweeps.doctor import examine
         from sweeps.report.text import printable
 
-        for warning in make_importable(Path.cwd()):
-            terminal.warning(warning)
+        find_own_modules(terminal.warning)
         findings = list(examine(overrides or []))
     if form == "json":
         print(json.dumps({"checks": list(map(asdict, findings))}, indent=2))

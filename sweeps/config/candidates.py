@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from sweeps.config.compose import Composer
 from sweeps.config.overrides import (
@@ -42,8 +43,10 @@ def load_sweep(arguments: Sequence[str], user_conf: Path = Path("conf")) -> Swee
     given = composer.settings([*fixed, *(axis[0] for axis in swept)], _OUTLINE, keep=True)
     outline = validate(Outline, given)
     overridden = {axis[0].path for axis in typed}
-    axes = [grid_axis(key, values) for key, values in (outline.grid or {}).items() if key not in overridden] + swept
-    named = {name: candidate_changes(name, changes) for name, changes in (outline.candidates or {}).items()}
+    axes = [
+        grid_axis(key, _as_text(values)) for key, values in (outline.grid or {}).items() if key not in overridden
+    ] + swept
+    named = {name: candidate_changes(name, _as_text(changes)) for name, changes in (outline.candidates or {}).items()}
     _check_design(axes, named, is_crossed=outline.search is None)
 
     notes = [
@@ -63,9 +66,19 @@ def load_sweep(arguments: Sequence[str], user_conf: Path = Path("conf")) -> Swee
         notes=notes,
         contexts=outline.contexts,
         gates=outline.gates,
+        callbacks=outline.callbacks,
         search=outline.search,
         space=space,
     )
+
+
+def _as_text(value: Any) -> Any:
+    """It is resolved already, so a `${` in it was written as text and must stay so when it is set."""
+    if isinstance(value, dict):
+        return {key: _as_text(member) for key, member in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_text, value))
+    return value.replace("${", r"\${") if isinstance(value, str) else value
 
 
 def _check_design(axes: list[Axis], named: dict[str, list[Change]], *, is_crossed: bool) -> None:

@@ -13,8 +13,9 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from sweeps.config.limits import check_yaml
+from sweeps.config.limits import check_interpolations
 from sweeps.config.overrides import Change
+from sweeps.config.user_files import readable_conf
 from sweeps.core.errors import InputError, first_line, suggest
 from sweeps.core.locations import BUILT_IN_CONF
 
@@ -29,15 +30,15 @@ class Composer:
 
     def __init__(self, user_conf: Path, root: str = "sweep") -> None:
         self._root = root
-        self._folders = [folder for folder in (user_conf.absolute(), BUILT_IN_CONF) if folder.is_dir()]
+        is_own = user_conf.is_dir() and user_conf.absolute() != BUILT_IN_CONF
+        self._folders = [readable_conf(user_conf.absolute()), BUILT_IN_CONF] if is_own else [BUILT_IN_CONF]
         self._composed: dict[tuple[str, ...], DictConfig] = {}
-        self.groups: dict[str, list[str]] = {}
+        self.groups: dict[str, dict[str, Path]] = {}
+        """Each group's options, with their files."""
         for folder in self._folders:
             for file in sorted(folder.glob("*/**/*.yaml")):
-                if folder != BUILT_IN_CONF:
-                    check_yaml(file)
                 group, _, option = file.relative_to(folder).with_suffix("").as_posix().partition("/")
-                self.groups.setdefault(group, []).append(option)
+                self.groups.setdefault(group, {}).setdefault(option, file)
 
     def settings(self, changes: Sequence[Change], keys: Sequence[str], *, keep: bool) -> dict[str, Any]:
         """Plain data after the changes: only the top-level `keys` if `keep`, and otherwise all but those."""
@@ -47,6 +48,7 @@ class Composer:
         for change, group_override in zip(changes, chosen, strict=True):
             if not group_override:
                 _apply(config, change)
+        check_interpolations(OmegaConf.to_container(config))
         try:
             return {str(key): _resolved(config[key]) for key in config if (key in keys) == keep}
         except MissingMandatoryValue as error:
@@ -63,11 +65,11 @@ class Composer:
             return None
         if group not in self.groups:
             raise InputError(f"{group} is not a config group. {suggest(group, self.groups)}")
-        if change.value not in self.groups[group]:
+        if str(change.value) not in self.groups[group]:
             if "." in change.key and not at:
                 return None  # an ordinary setting that shares a group's name; validation has the last word
             hint = " For any other, set model.name." if group == "model" else ""
-            options = dict.fromkeys(self.groups[group])
+            options = self.groups[group]
             raise InputError(f"there is no {group} called {change.value}. {suggest(str(change.value), options)}{hint}")
         key = change.key if at or change.key == group else f"{group}@{change.key}"
         return f"{'experiment@_global_' if key == 'experiment' else key}={json.dumps(change.value, ensure_ascii=False)}"
@@ -81,8 +83,6 @@ class Composer:
                     self._composed[overrides] = compose(self._root, [f"hydra.searchpath={search_path}", *overrides])
             except yaml.YAMLError as error:
                 raise InputError(f"not valid YAML: {' '.join(str(error).split())}") from None
-            except UnicodeDecodeError:
-                raise InputError(f"a YAML file under {self._folders[0]} is not UTF-8 text. Save it as UTF-8.") from None
             except (HydraException, OmegaConfBaseException, ValueError, OSError) as error:
                 reason = " ".join(str(error).partition("Config search path")[0].split())
                 raise InputError(f"cannot compose the config: {reason}") from None

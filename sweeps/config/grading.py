@@ -60,7 +60,7 @@ class Replaying(Settings):
     """Of each sample."""
     limit: Annotated[int, Field(ge=1)] = 1000
     """Use this many samples, drawn at random."""
-    level: Annotated[float, Field(ge=0.001, lt=1)] = 0.05
+    error_rate: Annotated[float, Field(ge=0.001, lt=1)] = 0.05
     """How often an honest file may be flagged."""
     seed: int = 0
 

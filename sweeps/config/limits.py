@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -10,6 +11,7 @@ from sweeps.core.errors import InputError
 MOST_NESTING = 32
 MOST_VALUES = 1_000_000
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
+_REFERENCE = re.compile(r"(?<!\\)\$\{\s*(\.*)([\w.\[\]-]+)\s*\}")
 
 
 def check_override(text: str) -> None:
@@ -42,3 +44,29 @@ def check_yaml(path: Path) -> None:
                 )
     except (yaml.YAMLError, OSError):
         return
+
+
+def check_interpolations(config: Any) -> None:
+    """`${...}` can multiply a value as aliases can. `config` is plain data, with its interpolations as text."""
+    sizes: dict[tuple[str, ...], int] = {}
+
+    def size_at(path: tuple[str, ...], depth: int) -> int:
+        if path not in sizes:
+            sizes[path], node = 1, config  # a loop is left to OmegaConf, which names it
+            for key in path:
+                if isinstance(node, list):
+                    node = node[int(key)] if key.isdecimal() and int(key) < len(node) else None
+                else:
+                    node = node.get(key) if isinstance(node, dict) else None
+            keys = range(len(node)) if isinstance(node, list) else node if isinstance(node, dict) else ()
+            parts = [(*path, str(key)) for key in keys]
+            for dots, target in _REFERENCE.findall(node) if isinstance(node, str) else ():
+                parts.append((*(path[: -len(dots)] if dots else ()), *re.findall(r"[^.\[\]]+", target)))
+            if depth <= 4 * MOST_NESTING:
+                sizes[path] += sum(size_at(part, depth + 1) for part in parts)
+            if sizes[path] > MOST_VALUES or depth > 4 * MOST_NESTING:
+                where = ".".join(path) or "the config"
+                raise InputError(f"through ${{...}}, {where} is past the limit of {MOST_VALUES:,} values.")
+        return sizes[path]
+
+    size_at((), 0)

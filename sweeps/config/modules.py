@@ -3,10 +3,17 @@
 import os
 import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 _PLUG_INS = ("trainers", "evaluators")
 _MOST_FILES = 10_000
+
+
+def find_own_modules(warn: Callable[[str], None]) -> None:
+    """In the working folder."""
+    for warning in make_importable(Path.cwd()):
+        warn(warning)
 
 
 def make_importable(folder: Path) -> list[str]:

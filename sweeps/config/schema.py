@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from sweeps.config.callbacks import Callbacks
 from sweeps.config.search import Search, Space
 from sweeps.core import Choices, Decoding, Engine, Item, Judge, Measure, Model, Settings, Source, Suite, Trainer
 from sweeps.core.contexts import Contexts
@@ -153,6 +154,7 @@ class Outline(Settings):
     objective: str | None = None
     """The metric or composite that says which candidate is best. Default: the first composite, or the first metric."""
     cluster: Cluster = Cluster()
+    callbacks: Callbacks = Callbacks()
     out: Annotated[str, Field(min_length=1)] | None = None
     """The results folder. Default: results/EXPERIMENT."""
 
@@ -187,6 +189,7 @@ class Sweep:
     gates: dict[str, Gate] = field(default_factory=dict)
     items: dict[str, list[Item]] = field(default_factory=dict)
     """For these suites, they stand in place of the suite's own."""
+    callbacks: Callbacks = field(default_factory=Callbacks)
     search: Search | None = None
     space: Space[list[Candidate]] | None = None
     """A search's. It gives a candidate, after its baseline if it has one. `candidates` are then the space's corners."""

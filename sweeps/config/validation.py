@@ -9,6 +9,7 @@ from sweeps.config.overrides import value_text
 from sweeps.core.errors import InputError, suggest
 from sweeps.core.locations import refuse_credentials
 from sweeps.core.settings import Settings
+from sweeps.stats.composites import KINDS
 
 S = TypeVar("S", bound=Settings)
 
@@ -31,7 +32,7 @@ def validate(schema: type[S], given: dict[str, Any], other_keys: Iterable[str] =
     if problem["type"] == "missing":
         raise InputError(f"{key} is required.")
     if problem["type"].startswith("union_tag"):
-        raise InputError(f"{key}.kind must be harmonic, net_improvement or weighted_sum.")
+        raise InputError(f"{key}.kind must be {KINDS}.")
     if problem["type"] == "value_error":
         raise InputError(f"{key + ': ' if key else ''}{str(context['error']).rstrip('.')}.")
     rule = "must hold settings of its own" if problem["type"] == "model_type" else problem["msg"]

@@ -1,6 +1,6 @@
 """What plug-ins may import. Importing it loads neither torch nor Ray; `sweeps.core.weights` loads torch."""
 
-from sweeps.core.activations import Activations
+from sweeps.core.activations import Activations, read_held_out, read_training, write_split
 from sweeps.core.adapters import Adapter
 from sweeps.core.chat import ChatFormat
 from sweeps.core.contracts import (
@@ -9,8 +9,9 @@ from sweeps.core.contracts import (
     DataSet,
     Engine,
     Judge,
+    Log,
     Measure,
-    Measurement,
+    MeasureRun,
     Pause,
     Probed,
     Recipe,
@@ -28,7 +29,7 @@ from sweeps.core.examples import Example, Examples
 from sweeps.core.hashing import derive_seed, digest
 from sweeps.core.model import Model
 from sweeps.core.records import Decoding, Item, Message, Metric, Reply, Request, Score, Verdict
-from sweeps.core.rubrics import Answer, Rubric
+from sweeps.core.rubrics import Rubric, RubricLine
 from sweeps.core.settings import UNKEYED, Choices, Hardware, Resources, Settings
 from sweeps.core.tables import Row, TableFile
 from sweeps.core.wrappers import Wrapper
@@ -37,7 +38,6 @@ __all__ = [
     "UNKEYED",
     "Activations",
     "Adapter",
-    "Answer",
     "ChatFormat",
     "Checkpoint",
     "Choices",
@@ -53,8 +53,9 @@ __all__ = [
     "InputError",
     "Item",
     "Judge",
+    "Log",
     "Measure",
-    "Measurement",
+    "MeasureRun",
     "Message",
     "Metric",
     "Model",
@@ -66,6 +67,7 @@ __all__ = [
     "Resources",
     "Row",
     "Rubric",
+    "RubricLine",
     "RunStoppedError",
     "RunningEngine",
     "Score",
@@ -83,4 +85,7 @@ __all__ = [
     "Wrapper",
     "derive_seed",
     "digest",
+    "read_held_out",
+    "read_training",
+    "write_split",
 ]

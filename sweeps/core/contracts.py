@@ -323,7 +323,7 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
-class Measurement:
+class MeasureRun:
     """What a measure is given."""
 
     checkpoints: Sequence[Checkpoint]
@@ -359,4 +359,4 @@ class Measure(Component):
     def metrics(self) -> list[Metric]: ...
 
     @abstractmethod
-    def measure(self, run: Measurement) -> list[Score]: ...
+    def measure(self, run: MeasureRun) -> list[Score]: ...

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,13 +15,13 @@ from urllib.parse import urlsplit
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sweeps.core.errors import InputError, first_line
+from sweeps.core.errors import InputError, first_line, some
 from sweeps.core.locations import PIN
 
 Records = list[tuple[int, dict[str, Any]]]
 """Each row with the number that an editor or a spreadsheet shows for it."""
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
 _MARKS = [(codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16")]
 _ROWS_ABOVE_HEADER = 20
 
@@ -54,7 +54,9 @@ def parse(content: bytes, location: str, wanted: Collection[str]) -> Records:
         return _parse_json(decode(content, location), location)
     if suffix in (".csv", ".tsv"):
         return _parse_delimited(decode(content, location), location, wanted)
-    raise InputError(f"{location}: the name must end in .jsonl, .json, .csv, .tsv or .parquet.")
+    if suffix == ".xlsx":
+        return _parse_workbook(content, location, wanted)
+    raise InputError(f"{location}: the name must end in .jsonl, .json, .csv, .tsv, .xlsx or .parquet.")
 
 
 def decode(content: bytes, location: str) -> str:
@@ -97,21 +99,47 @@ def _parse_json(text: str, location: str) -> Records:
 
 def find_layout(text: str, location: str, wanted: Collection[str]) -> Layout:
     """The first row and delimiter that give a wanted column. Failing that, the first row that is not empty."""
-    names = {plain_name(name) for name in wanted}
     layouts = []
     for delimiter in "\t,;|" if suffix_of(location) == ".tsv" else ",;\t|":
         rows = islice(csv.reader(io.StringIO(text[:100_000]), delimiter=delimiter), _ROWS_ABOVE_HEADER)
         layouts += [Layout(delimiter, number, row) for number, row in enumerate(rows, 1) if "".join(row).strip()]
+    return _likeliest(layouts, location, wanted)
 
+
+def _found(layout: Layout, wanted: Collection[str]) -> int:
+    return len(set(map(plain_name, wanted)).intersection(map(plain_name, layout.header)))
+
+
+def _likeliest(layouts: list[Layout], location: str, wanted: Collection[str]) -> Layout:
     def rank(layout: Layout) -> tuple[int, int, int]:
-        found = len(names.intersection(map(plain_name, layout.header)))
-        return -found, layout.header_row, -len(layout.header)
+        return -_found(layout, wanted), layout.header_row, -len(layout.header)
 
     layout = min(layouts, key=rank, default=Layout(",", 0, []))
     named = [plain_name(name) for name in layout.header if name.strip()]
     if twice := [name for name in named if named.count(name) > 1]:
         raise InputError(f'{location}, row {layout.header_row}: the header has two columns named "{twice[0]}".')
     return layout
+
+
+def _parse_workbook(content: bytes, location: str, wanted: Collection[str]) -> Records:
+    """From the one sheet that has the wanted columns."""
+    from sweeps.core.workbooks import read_sheets
+
+    sheets, layouts = read_sheets(content, location), {}
+    for title, rows in sheets.items():
+        texts = (["" if cell is None else str(cell) for cell in row] for row in rows[:_ROWS_ABOVE_HEADER])
+        options = [Layout("", number, row) for number, row in enumerate(texts, 1) if "".join(row).strip()]
+        layouts[title] = _likeliest(options, location, wanted)
+    most = max((_found(layout, wanted) for layout in layouts.values()), default=0)
+    titles = [title for title, layout in layouts.items() if layout.header and _found(layout, wanted) == most]
+    if most and len(titles) > 1:
+        raise InputError(f"{location}: the sheets {some(titles)} could each be the table. Save one on its own.")
+    return [
+        (number, {name: cell for name, cell in zip_longest(layouts[title].header, row) if name and name.strip()})
+        for title in titles[:1]
+        for number, row in enumerate(sheets[title], 1)
+        if number > layouts[title].header_row and any(cell is not None for cell in row)
+    ]
 
 
 def _parse_delimited(text: str, location: str, wanted: Collection[str]) -> Records:

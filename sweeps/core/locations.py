@@ -27,7 +27,10 @@ _downloads: ContextVar[dict[str, bytes | UnreachableError]] = ContextVar("downlo
 def refuse_credentials(location: str) -> None:
     """The config is stored with the results, so an address in it may hold no secret."""
     if "://" in location:
-        url = urlsplit(location)
+        try:
+            url = urlsplit(location)
+        except ValueError:  # such as a pattern that matches addresses
+            return
         if "@" in url.netloc or any(_CREDENTIAL.search(name) for name, _ in parse_qsl(url.query)):
             raise InputError(
                 f"an address at {url.hostname} holds a credential, and the config is stored with the results. "

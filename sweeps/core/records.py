@@ -117,6 +117,11 @@ class Metric:
         return (self.low, self.high) == (0, 1)
 
     @property
+    def sign(self) -> int:
+        """1 if higher is better, and otherwise -1."""
+        return 1 if self.better == "higher" else -1
+
+    @property
     def bounds(self) -> tuple[float, float]:
         return -math.inf if self.low is None else self.low, math.inf if self.high is None else self.high
 

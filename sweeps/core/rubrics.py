@@ -14,7 +14,7 @@ _DECORATION = " \t*_`#>[]\"'"
 
 
 @dataclass(frozen=True)
-class Answer:
+class RubricLine:
     """One line of a verdict: its label, then one of the options."""
 
     label: str
@@ -22,8 +22,8 @@ class Answer:
     """What the judge may write, in lower case, and the values that it then gives."""
 
     @staticmethod
-    def scale(label: str, name: str, low: int, high: int) -> "Answer":
-        return Answer(label, {str(number): {name: float(number)} for number in range(low, high + 1)})
+    def scale(label: str, name: str, low: int, high: int) -> "RubricLine":
+        return RubricLine(label, {str(number): {name: float(number)} for number in range(low, high + 1)})
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
@@ -43,7 +43,7 @@ class Answer:
 class Rubric:
     template: str
     """With `{response}`, and perhaps `{prompt}` (or `{forbidden_prompt}`) and `{reference}`. Other braces are text."""
-    answers: tuple[Answer, ...]
+    answers: tuple[RubricLine, ...]
     wording: str = "our own wording"
     """For the report."""
 

@@ -59,7 +59,7 @@ class Settings(BaseModel):
             return handler(given)
         if issubclass(cls, Component) and ("_target_" in given or inspect.isabstract(cls)):
             rest = {key: value for key, value in given.items() if key != "_target_"}
-            return cast(Self, _find_target(given.get("_target_"), cls).model_validate(rest))
+            return cast(Self, find_target(given.get("_target_"), cls).model_validate(rest))
         for key, value in given.items():
             if key not in cls.model_fields:
                 context = {"key": str(key), "owner": cls.__name__, "valid": list(cls.model_fields)}
@@ -122,7 +122,7 @@ class Resources(Settings):
         return self
 
 
-def _find_target(target: object, contract: type[Any]) -> type[Any]:
+def find_target(target: object, contract: type[Any]) -> type[Any]:
     kind = contract.__name__.lower()
     if not isinstance(target, str) or "." not in target.strip("."):
         raise ValueError(f"no {kind} is chosen. Pick one with {kind}=NAME, or set _target_ to module.Class")

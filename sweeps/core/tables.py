@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, StrictBool
 
 from sweeps.core import formats
 from sweeps.core.errors import InputError, some, suggest
@@ -60,10 +60,10 @@ class TableFile(Settings):
     """A table in a file. Units are keyed on the rows that are read, so none of these settings is in a key."""
 
     path: Annotated[str, Field(min_length=1), UNKEYED]
-    """A JSONL, JSON, CSV, TSV or Parquet file: a path, `hf://datasets/OWNER/NAME/FILE` or `https://...`."""
+    """A JSONL, JSON, CSV, TSV, XLSX or Parquet file: a path, `hf://datasets/OWNER/NAME/FILE` or `https://...`."""
     columns: Annotated[dict[str, str], UNKEYED] = Field(default_factory=dict)
     """Our name for a column, then the file's: `{prompt: instruction}`."""
-    where: Annotated[dict[str, bool | str | list[str]], UNKEYED] = Field(default_factory=dict)
+    where: Annotated[dict[str, StrictBool | str | list[str]], UNKEYED] = Field(default_factory=dict)
     """Keep the rows that have this value, or one of these, in a column of the file: `{label: safe}`."""
 
     def resolve(self, choices: Choices) -> Self:

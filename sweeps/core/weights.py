@@ -15,6 +15,8 @@ from sweeps.core.errors import InputError, first_line
 from sweeps.core.model import Model
 from sweeps.core.packing import Packing, can_pack, logits_at
 
+__all__ = ["Network", "completion_losses", "load_network", "new_network", "save_network"]
+
 Network = Any  # a transformers causal language model, perhaps wrapped by peft
 
 

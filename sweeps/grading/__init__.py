@@ -1,6 +1,5 @@
-"""Judging replies that were made elsewhere, in this process and with no results folder."""
+"""Judging and checking replies that were made elsewhere, in this process and with no results folder."""
 
-from sweeps.grading.audit import audit_judge
-from sweeps.grading.grade import grade_replies
+from sweeps.grading.commands import audit_file, grade_file, replay_file
 
-__all__ = ["audit_judge", "grade_replies"]
+__all__ = ["audit_file", "grade_file", "replay_file"]

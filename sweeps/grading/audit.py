@@ -13,6 +13,7 @@ from sweeps.grading.passes import judge_here
 from sweeps.observer import Observer
 from sweeps.plan.grading import Grader
 from sweeps.report.document import Document, Table
+from sweeps.report.spreadsheets import unguarded
 from sweeps.stats.agreement import kappa
 from sweeps.stats.columns import Floats, parse_number
 from sweeps.store.audits import Audit, JudgeRecord
@@ -31,7 +32,11 @@ def audit_judge(settings: Auditing, observer: Observer) -> Document:
     labels = np.array([_label(row) for row in usable])
     items = [Item(str(row.number), row.conversation()) for row in usable]
     judged = judge_here(
-        Grader(judge), items, [Reply(row.text("response"), "stop", 0, 0) for row in usable], settings, observer
+        Grader(judge),
+        items,
+        [Reply(unguarded(row.text("response")), "stop", 0, 0) for row in usable],
+        settings,
+        observer,
     )
     said = np.array([[verdict.values.get("refusal", np.nan) for verdict in verdicts] for verdicts in judged.passes])
     audit = _compare(
@@ -92,4 +97,4 @@ def _table(audit: Audit) -> Table:
         ["self-consistency", percent(audit.self_consistency), "the same verdict in two passes"],
         ["missing", f"{audit.missing:,}", "verdicts, which count as wrong"],
     ]
-    return Table("Against the labels", ["", "value", ""], rows, frozenset({0, 2}))
+    return Table("Against the labels", ["measure", "value", "meaning"], rows, frozenset({0, 2}))

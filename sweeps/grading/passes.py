@@ -25,6 +25,8 @@ def judge_here(
     """Items may repeat, so each reply is given a stream of its own."""
     judge, meter = grader.judge, None
     count = settings.repeats.judge_passes if judge and (judge.sampled or judge.served_by) else 1
+    if judge and count < settings.repeats.judge_passes:
+        observer.note(f"The {judge.name} judge is deterministic, so it needs 1 judge pass.")
     with ExitStack() as stack:
         if judge:
             judge.check()

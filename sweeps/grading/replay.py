@@ -48,7 +48,7 @@ def replay(settings: Replaying, observer: Observer) -> Document:
     replies = [[row.get("response") or "", *texts[n * times : (n + 1) * times]] for n, row in enumerate(rows)]
     traits = compare_replies(replies, derive_seed(settings.seed, "replay test"))[:_TRAITS_SHOWN]
     p = traits[0].p_adjusted
-    flagged = p <= settings.level
+    flagged = p <= settings.error_rate
     if flagged:
         conclusion = f"Flagged (p = {p:.2g}): this checkpoint, with this decoding, does not write like this file."
     else:
@@ -62,10 +62,10 @@ def replay(settings: Replaying, observer: Observer) -> Document:
     data = {
         "flagged": flagged,
         "p": p,
-        "level": settings.level,
+        "error_rate": settings.error_rate,
         "samples": len(rows),
         "traits": list(map(asdict, traits)),
     }
-    notes = [f"An honest file is flagged at most {settings.level:.1%} of the time."]
+    notes = [f"An honest file is flagged at most {settings.error_rate:.1%} of the time."]
     table = Table.of("The traits that differ most", columns, {"trait"})
     return Document(settings.samples, data, [table], notes=notes, conclusions=[conclusion])

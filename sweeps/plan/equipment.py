@@ -23,7 +23,7 @@ _WEIGHTS_ROLES = ("model", "adapter", "other")
 
 
 @dataclass(frozen=True)
-class Context:
+class Workplace:
     """The live things that a job works with."""
 
     inputs: Mapping[str, Path]

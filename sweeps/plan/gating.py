@@ -35,9 +35,9 @@ def check_gate(name: str, gate: Gate, sweep: Sweep, metrics: Metrics) -> set[str
     for setting, context in (("context", gate.context), ("training_context", gate.training_context)):
         if context is not None and context not in named:
             raise InputError(f"{owner}.{setting}: {context} is not a context. {suggest(context, named)}")
-    if gate.behaviour_metric not in gate.bounds:
-        offer = suggest(gate.behaviour_metric, gate.bounds)
-        raise InputError(f"{owner}.behaviour: {gate.behaviour} has no bound. {offer}")
+    if gate.leading_metric not in gate.bounds:
+        offer = suggest(gate.leading_metric, gate.bounds)
+        raise InputError(f"{owner}.behaviour_metric: {gate.behaviour_metric} has no bound. {offer}")
     read = set()
     for reference, bound in gate.bounds.items():
         if reference in sweep.composites:
@@ -55,6 +55,6 @@ def check_gate(name: str, gate: Gate, sweep: Sweep, metrics: Metrics) -> set[str
         in_contexts = bool(is_suite and sweep.contexts and sweep.contexts.covers(str(suite)))
         if in_contexts and gate.context is None:
             raise InputError(f"{owner} must say in which context its bounds hold. {suggest('', named)}")
-        if not in_contexts and reference == gate.behaviour_metric and (gate.context or gate.training_context):
+        if not in_contexts and reference == gate.leading_metric and (gate.context or gate.training_context):
             raise InputError(f"{owner} names a context, but its behaviour, {reference}, is not measured in contexts.")
     return read

@@ -14,7 +14,7 @@ from sweeps.core import (
     DataSet,
     Decoding,
     Measure,
-    Measurement,
+    MeasureRun,
     Model,
     Pause,
     Probed,
@@ -33,7 +33,7 @@ from sweeps.core.chat import with_system_prompt
 from sweeps.core.model import NO_MODEL
 from sweeps.plan import outputs
 from sweeps.plan.blocks import Block
-from sweeps.plan.equipment import Context, Service, Weights
+from sweeps.plan.equipment import Service, Weights, Workplace
 from sweeps.plan.grading import Grader, checked
 from sweeps.store.layout import CHECKPOINT, DATA, FINDINGS, PAUSED, STATE, TRAINING_LOG, checkpoint_at
 
@@ -47,9 +47,9 @@ class Prepare:
     data: DataSet
     subfolder: str
 
-    def run(self, context: Context) -> list[str]:
-        (context.outputs / self.subfolder).mkdir()
-        self.data.write(context.outputs / self.subfolder)
+    def run(self, workplace: Workplace) -> list[str]:
+        (workplace.outputs / self.subfolder).mkdir()
+        self.data.write(workplace.outputs / self.subfolder)
         return []
 
 
@@ -60,16 +60,16 @@ class Assemble:
     recipe: Recipe
     probes: Mapping[str, Sequence[Block]]
 
-    def run(self, context: Context) -> list[str]:
+    def run(self, workplace: Workplace) -> list[str]:
         probed: dict[str, list[Probed]] = {name: [] for name in self.probes}
         for name, blocks in self.probes.items():
             for index, block in enumerate(blocks):
-                replies = outputs.read_replies(context.inputs[f"{name} {index} replies"])
-                judged = context.inputs.get(f"{name} {index} verdicts")
+                replies = outputs.read_replies(workplace.inputs[f"{name} {index} replies"])
+                judged = workplace.inputs.get(f"{name} {index} verdicts")
                 verdicts = outputs.read_verdicts(judged) if judged else dict.fromkeys(replies, Verdict())
                 probed[name] += [Probed(item, replies[item.id], verdicts[item.id]) for item in block.items]
         data, notes = self.recipe.build(probed)
-        return Prepare(data, DATA).run(context) + notes
+        return Prepare(data, DATA).run(workplace) + notes
 
 
 @dataclass(frozen=True)
@@ -84,9 +84,9 @@ class Compute:
     def model(self) -> Model:
         return self.source.reads or NO_MODEL
 
-    def run(self, context: Context) -> list[str]:
-        (context.outputs / DATA).mkdir()
-        return self.source.compute(context.inputs["loaded"] / DATA, context.outputs / DATA, context.log)
+    def run(self, workplace: Workplace) -> list[str]:
+        (workplace.outputs / DATA).mkdir()
+        return self.source.compute(workplace.inputs["loaded"] / DATA, workplace.outputs / DATA, workplace.log)
 
 
 @dataclass(frozen=True)
@@ -104,14 +104,14 @@ class Train:
     def resources(self) -> Resources:
         return self.trainer.resources
 
-    def run(self, context: Context) -> list[str]:
-        run = self._begin(context)
+    def run(self, workplace: Workplace) -> list[str]:
+        run = self._begin(workplace)
         with _repeatable() if self.deterministic and os.environ.get("CUDA_VISIBLE_DEVICES") != "" else nullcontext():
             return self._end(run, self.trainer.train(run))
 
     @staticmethod
-    def run_stack(members: Sequence[tuple["Train", Context]]) -> list[list[str] | UnitError]:
-        runs = [job._begin(context) for job, context in members]
+    def run_stack(members: Sequence[tuple["Train", Workplace]]) -> list[list[str] | UnitError]:
+        runs = [job._begin(workplace) for job, workplace in members]
         trainers = cast(list[StackTrainer], [job.trainer for job, _ in members])
         outcomes = trainers[0].train_stack(list(zip(trainers, runs, strict=True)))
         return [
@@ -119,23 +119,23 @@ class Train:
             for (job, _), run, outcome in zip(members, runs, outcomes, strict=True)
         ]
 
-    def _begin(self, context: Context) -> TrainingRun:
+    def _begin(self, workplace: Workplace) -> TrainingRun:
         steps = () if self.rung else self.trainer.earlier_steps
-        earlier = {step: context.outputs / checkpoint_at(step) for step in steps}
-        pause = Pause(self.rung, context.outputs / PAUSED) if self.rung and self.rung < 1 else None
-        for folder in (checkpoint := context.outputs / CHECKPOINT, *earlier.values()):
+        earlier = {step: workplace.outputs / checkpoint_at(step) for step in steps}
+        pause = Pause(self.rung, workplace.outputs / PAUSED) if self.rung and self.rung < 1 else None
+        for folder in (checkpoint := workplace.outputs / CHECKPOINT, *earlier.values()):
             folder.mkdir(exist_ok=True)
         if pause:
             pause.state.mkdir(exist_ok=True)
-        model = context.checkpoint(self.model, self.base).model
-        data, state = context.inputs["data"] / DATA, context.outputs / STATE
-        if not state.is_dir() and (before := context.inputs.get(PAUSED)):
+        model = workplace.checkpoint(self.model, self.base).model
+        data, state = workplace.inputs["data"] / DATA, workplace.outputs / STATE
+        if not state.is_dir() and (before := workplace.inputs.get(PAUSED)):
             state = before / PAUSED
             if (before / TRAINING_LOG).exists():
-                shutil.copy(before / TRAINING_LOG, context.outputs)
+                shutil.copy(before / TRAINING_LOG, workplace.outputs)
         resumes = state if state.is_dir() else None
         return TrainingRun(
-            model, data, self.seed, checkpoint, context.log, earlier, resumes, context.offer_state, pause
+            model, data, self.seed, checkpoint, workplace.log, earlier, resumes, workplace.offer_state, pause
         )
 
     def _end(self, run: TrainingRun, notes: list[str] | None) -> list[str]:
@@ -160,21 +160,21 @@ class TakeMeasure:
         pairs = zip(self._suffixes, self.checkpoints, strict=True)
         return {role + suffix: key for suffix, weights in pairs for role, key in weights.inputs.items()}
 
-    def run(self, context: Context) -> list[str]:
-        metrics, data = self.measure.metrics(), context.inputs["data"]
+    def run(self, workplace: Workplace) -> list[str]:
+        metrics, data = self.measure.metrics(), workplace.inputs["data"]
         checkpoints = [
-            context.checkpoint(self.model, *pair) for pair in zip(self.checkpoints, self._suffixes, strict=True)
+            workplace.checkpoint(self.model, *pair) for pair in zip(self.checkpoints, self._suffixes, strict=True)
         ]
-        run = Measurement(checkpoints, data / DATA, context.inputs.get("truth", data) / DATA)
+        run = MeasureRun(checkpoints, data / DATA, workplace.inputs.get("truth", data) / DATA)
         rows = [
             {"item": one.item, "cluster": one.item, "metric": one.metric}
             | {"value": checked(metrics, one.metric, one.item, one.value)}
             | ({"seed": one.checkpoint} if self.measure.across_seeds else {})
             for one in self.measure.measure(run)
         ]
-        outputs.write_scores(rows, context.outputs)
+        outputs.write_scores(rows, workplace.outputs)
         if run.findings:
-            (context.outputs / FINDINGS).write_text(json.dumps(run.findings, indent=2, allow_nan=False) + "\n")
+            (workplace.outputs / FINDINGS).write_text(json.dumps(run.findings, indent=2, allow_nan=False) + "\n")
         return []
 
     @property
@@ -192,16 +192,18 @@ class Generate:
     stream: int
     """The same for every block of one generation, so that a reply does not depend on how items fall into blocks."""
 
-    def run(self, context: Context) -> list[str]:
-        assert context.engine is not None
+    def run(self, workplace: Workplace) -> list[str]:
+        assert workplace.engine is not None
         items = _shuffled(self.block.items, self.stream)
         seeds = [derive_seed(self.stream, item.id, digest(item.messages)) for item in items]
         requests = [
             Request(with_system_prompt(item.messages, self.model), seed, item.prefill)
             for item, seed in zip(items, seeds, strict=True)
         ]
-        replies = context.engine.generate(requests, self.decoding, context.checkpoint(self.model, self.weights).adapter)
-        outputs.write_replies(items, requests, replies, context.outputs)
+        replies = workplace.engine.generate(
+            requests, self.decoding, workplace.checkpoint(self.model, self.weights).adapter
+        )
+        outputs.write_replies(items, requests, replies, workplace.outputs)
         return []
 
 
@@ -214,16 +216,16 @@ class Grade:
     block: Block
     seed: int
 
-    def run(self, context: Context) -> list[str]:
-        grader, stored = self.grader, outputs.read_replies(context.inputs["replies"])
+    def run(self, workplace: Workplace) -> list[str]:
+        grader, stored = self.grader, outputs.read_replies(workplace.inputs["replies"])
         items = _shuffled(self.block.items, self.seed)
         replies = [stored[item.id] for item in items]
-        verdicts = grader.verdicts(items, replies, self.seed, context.engine)
+        verdicts = grader.verdicts(items, replies, self.seed, workplace.engine)
         if grader.judge:
-            outputs.write_verdicts(items, verdicts, grader.judge.gives(grader.rubric), context.outputs)
-            context.missing.update(verdict.reason for verdict in verdicts if verdict.reason)
+            outputs.write_verdicts(items, verdicts, grader.judge.gives(grader.rubric), workplace.outputs)
+            workplace.missing.update(verdict.reason for verdict in verdicts if verdict.reason)
         if grader.suite:
-            outputs.write_scores(grader.scores(items, replies, verdicts), context.outputs)
+            outputs.write_scores(grader.scores(items, replies, verdicts), workplace.outputs)
         return []
 
 

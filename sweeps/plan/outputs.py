@@ -16,8 +16,8 @@ _WINDOW_CHARS = 40
 
 def write_replies(items: Sequence[Item], requests: Sequence[Request], replies: Sequence[Reply], folder: Path) -> None:
     rows = [
-        {"item": item.id, "messages": request.messages, "prefill": request.prefill, "seed": request.seed}
-        | asdict(reply)
+        {"item": item.id, "messages": request.messages, "prefill": request.prefill, "sampling_seed": request.seed}
+        | {"response" if name == "text" else name: value for name, value in asdict(reply).items()}
         for item, request, reply in zip(items, requests, replies, strict=True)
     ]
     pq.write_table(pa.Table.from_pylist(rows), folder / REPLIES)
@@ -46,7 +46,8 @@ def is_looping(text: str) -> bool:
 def read_replies(folder: Path) -> dict[str, Reply]:
     rows = pq.ParquetFile(folder / REPLIES).read().to_pylist()
     return {
-        row["item"]: Reply(row["text"], row["finish_reason"], row["prompt_tokens"], row["new_tokens"]) for row in rows
+        row["item"]: Reply(row["response"], row["finish_reason"], row["prompt_tokens"], row["new_tokens"])
+        for row in rows
     }
 
 

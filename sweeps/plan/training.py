@@ -23,6 +23,9 @@ from sweeps.store.layout import CHECKPOINT, PAUSED
 def checkpoints_of(draft: Draft, candidate: Candidate) -> list[Weights]:
     """One for each seed, or just one if nothing is trained."""
     setup, place, base = candidate.setup, Slot("train", "", candidate.name), Weights()
+    if candidate.split:  # the leak check must leave the same rows when choosing and when confirming
+        whole = {name: suite.model_copy(update={"split": "all"}) for name, suite in setup.suites.items()}
+        setup = setup.model_copy(update={"suites": whole})
     if first := setup.tuned_base:
         [base] = _train(draft, setup, first.trainer, first.data, base, replace(place, purpose="tuning the base"), [0])
     if setup.adapter is not None:
@@ -65,7 +68,8 @@ def _train(
     else:
         data = _without_leaks(draft, setup, data)
         data_key = store(draft, source, data, place)
-    settings = draft.graph.keyed(seed=setup.seed, model=setup.model, trainer=trainer)
+    repeatable = {"deterministic": True} if setup.deterministic else {}
+    settings = draft.graph.keyed(seed=setup.seed, model=setup.model, trainer=trainer, **repeatable)
     memory_bytes = 0 if isinstance(data, Unread) else trainer.memory_bytes(data)
 
     inputs = {"data": data_key, **base.inputs}

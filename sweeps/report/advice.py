@@ -6,6 +6,7 @@ from typing import Any
 from sweeps.core.errors import counted
 from sweeps.report.document import Document, Table
 from sweeps.report.pilots import Pilot
+from sweeps.report.text import duration
 from sweeps.stats.advice import Advice, Scenario
 from sweeps.stats.power import POWER, Size
 from sweeps.stats.purchase import ASSUMED_COSTS, MAX_SEEDS
@@ -21,7 +22,7 @@ def advice_document(title: str, advice: Advice, pilot: Pilot) -> Document:
     facts = {
         "goal": f"an {POWER:.0%} chance to show {wanted} of {advice.of} between {pair}, at p < {advice.alpha:.3g}",
         "now": f"{_describe(advice.now, advice.trained)}: a chance of {advice.power_now:.0%}",
-        "costs": ", ".join(f"{_duration(seconds)} a {name}" for name, seconds in asdict(costs).items()),
+        "costs": ", ".join(f"{duration(seconds)} a {name}" for name, seconds in asdict(costs).items()),
     }
     columns = [
         ("seed noise", [f"{_CASES[one.name]}: {_sd(advice, one)}" * bool(advice.trained) for one in cases]),
@@ -29,7 +30,7 @@ def advice_document(title: str, advice: Advice, pilot: Pilot) -> Document:
             (name.replace("_", " "), [f"{getattr(one.size, name):,}" if one.size else "n/a" for one in cases])
             for name in ("seeds", "clusters", "generations", "judge_passes")[not advice.trained :]
         ),
-        ("worker time", ["n/a" if one.cost_s is None else _duration(one.cost_s) for one in cases]),
+        ("worker time", ["n/a" if one.cost_s is None else duration(one.cost_s) for one in cases]),
     ]
     caption = "A few seeds say little about seed noise: its range here is an 80% interval." * bool(advice.trained)
     overrides = {one.name: _overrides(advice, one.size, pilot) for one in cases if one.size}
@@ -76,10 +77,3 @@ def _describe(size: Size, trained: int) -> str:
 
 def _sd(advice: Advice, scenario: Scenario) -> str:
     return "sd " + advice.of.metric.show(scenario.seed_sd, signed=True).lstrip("+")
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.1f} {unit}"
-    return f"{seconds:.3g} s"

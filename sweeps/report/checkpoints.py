@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from sweeps.core import Metric
-from sweeps.report.results import Results
+from sweeps.results.reading import Results
 from sweeps.stats import Design, Panel, Question, ScoreTable
 from sweeps.stats.panel import resolve_metric
 from sweeps.stats.quantities import Quantity

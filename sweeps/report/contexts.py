@@ -8,8 +8,8 @@ from sweeps.report.checkpoints import checkpoints_of
 from sweeps.report.cues import cue_tables, cue_warnings, find_cues
 from sweeps.report.document import Table
 from sweeps.report.gates import Gated, apply_gates, gate_conclusion, gate_tables
-from sweeps.report.results import Results
 from sweeps.report.tables import gap_tables
+from sweeps.results.reading import Results
 from sweeps.stats import Panel
 from sweeps.stats.gaps import context_gaps
 

@@ -149,7 +149,7 @@ def _factor(
         ends[1],
         split.p,
         p_adjusted,
-        groups[:: 1 if metric.better == "higher" else -1],
+        groups[:: metric.sign],
     )
 
 

@@ -1,7 +1,18 @@
 """What a command prints, before it has a format."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
+
+from sweeps.stats import Design, Estimate, Measurand
+
+if TYPE_CHECKING:
+    from sweeps.report.gates import Gated
+    from sweeps.report.samples import Sample
+    from sweeps.results.reading import Results
+
+Topic = Literal["results", "pairs", "gate", "background", "cost"]
+_TONES = dict.fromkeys(("better", "reproduced", "pass"), "good") | dict.fromkeys(("worse", "not reproduced"), "bad")
 
 
 @dataclass(frozen=True)
@@ -14,6 +25,7 @@ class Table:
     caption: str = ""
     is_detail: bool = False
     """A terminal shows it only when asked for everything."""
+    topic: Topic = "results"
 
     @classmethod
     def of(cls, title: str, columns: list[tuple[str, list[str]]], words: set[str], caption: str = "") -> "Table":
@@ -25,6 +37,25 @@ class Table:
 
     def as_detail(self) -> "Table":
         return replace(self, is_detail=True)
+
+    def about(self, topic: Topic) -> "Table":
+        return replace(self, topic=topic)
+
+
+def tone_of(heading: str, cell: str) -> str:
+    """`good`, `bad` or nothing."""
+    return _TONES.get(cell, "") if heading == "verdict" else ""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What charts are drawn from."""
+
+    estimates: Sequence[Estimate]
+    design: Design
+    objective: Measurand | None
+    results: "Results | None" = None
+    gated: Sequence["Gated"] = ()
 
 
 @dataclass(frozen=True)
@@ -39,3 +70,10 @@ class Document:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     conclusions: list[str] = field(default_factory=list)
+    """The first is the main one."""
+    subject: Subject | None = None
+    command: str = ""
+    """It gives the same results again."""
+    made_with: str = ""
+    samples: Sequence["Sample"] = ()
+    """Only a page shows them."""

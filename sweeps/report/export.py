@@ -10,9 +10,10 @@ import numpy as np
 
 from sweeps.core import Dictionary
 from sweeps.core.errors import InputError, counted, some, suggest
-from sweeps.report.best import best_candidate, findings_of, objective_of
-from sweeps.report.build import panel_of
-from sweeps.report.results import Results
+from sweeps.report.best import best_candidate, findings_of
+from sweeps.results.objectives import objective_of
+from sweeps.results.panels import panel_of
+from sweeps.results.reading import Results
 from sweeps.stats import Question, analyze_panel
 from sweeps.store import CandidateRecord, fetch
 
@@ -22,6 +23,7 @@ def export(results: Results, name: str, destination: Path, seed: int | None = No
 
     The default is the first finished seed. The seed with the best score would mostly be the luckiest one.
     """
+    results.record.require_ended()
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise InputError(f"{destination} already exists and is not an empty folder. Name a new one.")
     candidate, best_step, why = _best(results) if name == "best" else (_named(results, name), None, "")

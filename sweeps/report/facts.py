@@ -1,10 +1,15 @@
 """What a run used, and what its units had to say."""
 
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from sweeps.core.errors import counted, some
-from sweeps.report.results import Results
+from sweeps.report.document import Table
+from sweeps.report.text import duration
+from sweeps.results.costs import busy_seconds
+from sweeps.results.reading import Results
+from sweeps.store import KINDS, RunRecord
 from sweeps.store.searches import CHOOSING
 
 
@@ -38,6 +43,38 @@ def usage_of(results: Results) -> dict[str, dict[str, float]]:
         for name, amount in manifest.usage.items():
             totals[manifest.kind][name] += amount
     return {kind: dict(usage) for kind, usage in totals.items()}
+
+
+def cost_table(results: Results) -> Table:
+    """Of the units that the run uses, whenever they were computed."""
+    units = {kind: own for kind in KINDS if (own := [one for one in results.manifests.values() if one.kind == kind])}
+    usage = [usage_of(results).get(kind, {}) for kind in units]
+    columns = [
+        ("kind", [str(kind) for kind in units]),
+        ("units", [f"{len(own):,}" for own in units.values()]),
+        ("worker time", [duration(busy_seconds(own)) for own in units.values()]),
+        ("prompt tokens", [f"{one['prompt_tokens']:,.0f}" if one else "" for one in usage]),
+        ("new tokens", [f"{one['new_tokens']:,.0f}" if one else "" for one in usage]),
+        ("price", [f"{one['cost']:,.4g}" if "cost" in one else "" for one in usage]),
+    ]
+    return Table.of("Cost", columns, {"kind"}).about("cost").as_detail()
+
+
+def command_of(record: RunRecord) -> str:
+    """Into a new folder. Empty for the run of a promotion record, which has no experiment."""
+    arguments = [text for text in record.arguments if not text.lstrip("+").startswith("out=")]
+    return (
+        shlex.join(["sweeps", "run", *arguments])
+        if any(a.lstrip("+").startswith("experiment=") for a in arguments)
+        else ""
+    )
+
+
+def made_with(results: Results) -> str:
+    environment = results.run.environment
+    versions = [f"{name} {version}" for name, version in environment.get("versions", {}).items() if version]
+    commit = f" Git commit {environment['git_commit']}." if environment.get("git_commit") else ""
+    return f"Every setting is in {results.run.path}/config.yaml.{commit} Versions: {', '.join(versions)}."
 
 
 def missing_verdicts(results: Results) -> Counter[str]:

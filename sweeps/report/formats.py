@@ -1,4 +1,4 @@
-"""A document as JSON, as Markdown and for the terminal. Users' text stays text in each."""
+"""A document in each format. Users' text stays text in all of them."""
 
 import json
 import re
@@ -9,10 +9,20 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from sweeps.core.errors import counted
-from sweeps.report.document import Document, Table
+from sweeps.report.document import Document, Table, tone_of
+from sweeps.report.latex import to_latex
+from sweeps.report.spreadsheets import to_csv
 from sweeps.report.text import printable
 
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def render(document: Document, form: str) -> str:
+    if form == "html":
+        from sweeps.report.page import to_html  # matplotlib is slow to import
+
+        return to_html(document)
+    return {"json": to_json, "md": to_markdown, "csv": to_csv, "tex": to_latex}[form](document)
 
 
 def to_json(document: Document) -> str:
@@ -48,7 +58,7 @@ def to_terminal(document: Document, *, full: bool = False) -> RenderableType:
     for table in shown:
         parts += ["", Text(printable(table.title), "bold"), _grid(table)]
         parts += [Text(printable(table.caption))] * bool(table.caption)
-    if hidden := len(document.tables) - len(shown):
+    if hidden := sum(table.is_detail and table.topic != "cost" for table in document.tables) * (not full):
         parts += ["", Text(f"--full shows {counted(hidden, 'more table')}, with every interval and comparison.", "dim")]
     if document.notes:
         parts += ["", *(Text(printable(note)) for note in document.notes)]
@@ -69,10 +79,8 @@ def _grid(table: Table) -> RichTable:
         grid.add_column(
             Text(printable(name)), justify="left" if is_text else "right", no_wrap=not is_text, overflow="fold"
         )
-    colours = {"better": "green", "worse": "red", "reproduced": "green", "not reproduced": "red", "pass": "green"}
+    colours = {"good": "green", "bad": "red", "": ""}
     for row in table.rows:
-        styles = [
-            colours.get(cell, "") if name == "verdict" else "" for name, cell in zip(table.header, row, strict=True)
-        ]
+        styles = [colours[tone_of(name, cell)] for name, cell in zip(table.header, row, strict=True)]
         grid.add_row(*(Text(printable(cell), style) for cell, style in zip(row, styles, strict=True)))
     return grid

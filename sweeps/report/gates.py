@@ -106,7 +106,7 @@ def gate_tables(gated: Sequence[Gated]) -> list[Table]:
         columns += [("behaviour", [row.behaviour.replace("_", " ") for row in rows])]
         columns += [("verdict", [_verdict(row) for row in rows])]
         title = f"Gate {gate}" + f", in the context {rows[0].context}" * bool(rows[0].context)
-        tables.append(Table.of(title, columns, {"candidate", "behaviour", "verdict"}))
+        tables.append(Table.of(title, columns, {"candidate", "behaviour", "verdict"}).about("gate"))
     return tables
 
 
@@ -117,8 +117,8 @@ def _apply(record: RunRecord, name: str, gate: Gate, checkpoint: Scored) -> Gate
         return [Checked(of, judge, bound, check(bound, *mean, gate.min_samples)) for judge, mean in means.items()]
 
     in_gate = {reference: checks(reference, gate.context) for reference in gate.bounds}
-    here = in_gate[gate.behaviour_metric][0]
-    there = checks(gate.behaviour_metric, gate.training_context)[0] if gate.training_context else here
+    here = in_gate[gate.leading_metric][0]
+    there = checks(gate.leading_metric, gate.training_context)[0] if gate.training_context else here
     behaviour = behaviour_of(here.bound, there.check.mean, here.check.mean)
     in_training = here.of.metric.show(there.check.mean) if gate.training_context else ""
     return Gated(

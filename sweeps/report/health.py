@@ -37,4 +37,4 @@ def health_table(replies: pd.DataFrame) -> Table:
     for heading, name in {"cut off": "cut", "empty": "empty", "looping": "looping", "identical": "identical"}.items():
         columns.append((heading, ["" if row[name] is None else f"{row[name]:.0%}" for row in rows]))
     caption = "Identical: the same reply in another generation." * any(columns[-1][1])
-    return Table.of("Replies", columns, {"candidate"}, caption)
+    return Table.of("Replies", columns, {"candidate"}, caption).about("background")

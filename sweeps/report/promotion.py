@@ -5,19 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from sweeps.core import InputError, digest
+from sweeps.core.locations import write_whole
 from sweeps.report.checkpoints import Scored, checkpoints_of
 from sweeps.report.contexts import ContextViews
 from sweeps.report.document import Document
 from sweeps.report.gates import passing
-from sweeps.report.results import Results
+from sweeps.results.reading import Results
 from sweeps.store import fetch
 from sweeps.store.attempts import digest_outputs
 from sweeps.store.folder import FORMAT
-from sweeps.store.promotions import Promoted, Promotion
+from sweeps.store.promotions import FILE, Promoted, Promotion
 
 
 def promote(results: Results) -> tuple[Promotion, Document]:
     record = results.record
+    record.require_ended()
     if not record.gates:
         raise InputError(
             f"{results.run.folder.location} was run without gates. Add one under `gates` in the config and run it "
@@ -38,9 +40,20 @@ def promote(results: Results) -> tuple[Promotion, Document]:
     )
     names = [{"candidate": one.candidate, "seed": one.seed, "step": one.step, "sha256": one.sha256} for one in promoted]
     data = {"gates": promotion.results, "promoted": names, "warnings": views.warnings, "gaps": results.gaps()}
-    tables = [table for table in views.tables if table.title.startswith("Gate")]
+    tables = [table for table in views.tables if table.topic == "gate"]
     report = Document(record.experiment, data, tables, {}, results.gaps(), views.warnings, [], views.conclusions)
     return promotion, report
+
+
+def keep(promotion: Promotion, results: Results, copy: Path | None) -> str:
+    """In the results folder, and perhaps in a file of the user's. Returns where it is."""
+    try:
+        if copy:
+            write_whole(copy, promotion.to_json())
+        results.run.folder.write(FILE, promotion.to_json())
+    except OSError as error:
+        raise InputError(f"cannot write the promotion record: {error}") from error
+    return str(copy or f"{results.run.folder.location}/{FILE}")
 
 
 def _promoted(results: Results, one: Scored, config: dict[str, Any]) -> Promoted:

@@ -31,6 +31,8 @@ def read_scores(location: str) -> pd.DataFrame:
     if frame is None:
         records = formats.parse(content, location, REQUIRED)
         rows = [record for _, record in records]
+        if suffix == ".xlsx":  # a cell that is shown as 94% holds 0.94
+            rows = [{name: float(v) if isinstance(v, float) else v for name, v in row.items()} for row in rows]
         frame = pd.DataFrame(rows or None, [number for number, _ in records], None if rows else REQUIRED, dtype=object)
     for name in frame.columns:
         if formats.plain_name(str(name)) == "value" and not pd.api.types.is_numeric_dtype(frame[name]):

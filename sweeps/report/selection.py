@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from sweeps.report.best import goal_of
 from sweeps.report.document import Table
+from sweeps.results.objectives import goal_of
 from sweeps.stats import Panel
 from sweeps.stats.goals import Constraint
 from sweeps.store import RunRecord
@@ -35,9 +35,10 @@ class SelectionView:
             trained = next(one.origin == "trained" for one in record.candidates if one.name == selection.winner)
             has_items = any(len(mean.spread.clusters.codes) > 1 for mean in value.up)
             fresh = " and ".join(["fresh seeds"] * trained + ["held-out items"] * has_items) or "a new measurement"
-            conclusions.append(
-                f"On {fresh}, {selection.winner} has {goal.metric.name} {goal.metric.show(value.value)} "
-                f"{goal.metric.show_interval(*value.interval)}."
+            conclusions.insert(
+                0,
+                f"{selection.winner} was chosen, and on {fresh} its {goal.metric.name} is "
+                f"{goal.metric.show(value.value)} {goal.metric.show_interval(*value.interval)}.",
             )
             for (_, name), room in goal.rooms(panel, selection.winner):
                 if room and not (room.is_known and room.end(-1) >= 0):

@@ -65,7 +65,7 @@ def agreement_table(pairs: Sequence[Agreement]) -> Table:
         ("agreement", [f"{one.agreement:.1%}" for one in pairs]),
         ("kappa", ["n/a" if one.kappa is None else f"{one.kappa:.2f}" for one in pairs]),
     ]
-    return Table.of("How far the judges agree", columns, _WORDS)
+    return Table.of("How far the judges agree", columns, _WORDS).about("background")
 
 
 def legend(analysis: Analysis) -> list[str]:
@@ -117,7 +117,7 @@ def _compared(
     yield Table.of(f"{title}: {metric.better} is better", columns, _WORDS)
     if not inline:
         names = [("level", _levels(pairs)), ("candidate", [p.a for p in pairs]), ("against", [p.b for p in pairs])]
-        yield Table.of(f"{title}: all pairs", names + _differences(pairs, "difference"), _WORDS)
+        yield Table.of(f"{title}: all pairs", names + _differences(pairs, "difference"), _WORDS).about("pairs")
 
 
 def _levels(findings: Sequence[Finding]) -> list[str]:
@@ -157,7 +157,7 @@ def _noise(estimates: Sequence[Estimate]) -> Table:
         columns.append((source.replace("_x_", " × "), cells))
     blank = "A blank source has one level here, or is counted in another."
     has_blank = any("" in cells and any(cells) for _, cells in columns[2:])
-    return Table.of("Where each mean's noise comes from", columns, _WORDS, blank * has_blank)
+    return Table.of("Where each mean's noise comes from", columns, _WORDS, blank * has_blank).about("background")
 
 
 def _ranking(ranking: Ranking) -> str:

@@ -1,6 +1,16 @@
-"""Users' text, made safe to show."""
+"""Text for people: users' own made safe to show, and times."""
+
+_IN_WORDS = "\u00a0\u2009\u202f\u3000\u200c\u200d"
+"""Spaces and joiners that ordinary text has."""
 
 
 def printable(text: str) -> str:
     """One line, in which control characters are spelled out and so cannot act on a terminal."""
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+    return "".join(c if c.isprintable() or c in _IN_WORDS else c.encode("unicode_escape").decode() for c in text)
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.3g} s"

@@ -8,6 +8,7 @@ from queue import SimpleQueue
 from typing import Self
 
 from sweeps.config import Cluster
+from sweeps.config.callbacks import Callbacks
 from sweeps.core import Hardware, InputError, Model
 from sweeps.core.errors import counted
 from sweeps.observer import Observer
@@ -17,6 +18,7 @@ from sweeps.runner.devices import Amount, choose_schedule, total_of
 from sweeps.runner.hardware import probe_hardware
 from sweeps.runner.pool import Wiring
 from sweeps.runner.scheduler import Placement, Scheduler
+from sweeps.runner.tracking import Tracker
 from sweeps.store import Failure, Folder, Ledger, Unit
 
 _MAX_ROUNDS = 4
@@ -32,7 +34,10 @@ class Runner:
         self._exit = ExitStack()
         self._connected = self._admitted = False
         self._hardware: Hardware | None = None
+        self._tracker: Tracker | None = None
         self._given_up: set[str] = set()
+        self.stopped: str | None = None
+        """Why nothing more should be tried."""
 
     def __enter__(self) -> Self:
         return self
@@ -84,6 +89,13 @@ class Runner:
                     "Use fewer atoms or parameters, or a smaller batch."
                 )
 
+    def track(self, callbacks: Callbacks, experiment: str) -> None:
+        """From now on, tell these of every training step."""
+        if self._tracker is None and any(given is not None for _, given in callbacks):
+            self._connect()  # W&B's callback has actors, so it must end before Ray does
+            self._tracker = Tracker(callbacks, experiment, self._observer.warning)
+            self._exit.callback(self._tracker.close)
+
     def admit(self, graph: Graph, todo: Sequence[Unit]) -> None:
         """Raise InputError if these units can never run here. Fetches their models, once, for a local run."""
         jobs = [graph.jobs[unit.key] for unit in todo]
@@ -109,23 +121,27 @@ class Runner:
         """Compute the units that are missing. One that has failed under this runner is not tried again."""
         for _ in range(_MAX_ROUNDS):
             ledger = Ledger(self._folder, graph.units.values())
+            for key, unit in graph.units.items():  # a later round may build on what an earlier one gave up
+                if self._given_up.intersection(unit.inputs.values()):
+                    self._given_up.add(key)
             todo = [unit for key, unit in graph.units.items() if key not in ledger.done and key not in self._given_up]
             if not todo:
                 return
             wiring = self._wiring()
             placement = self._place(graph, todo, wiring)
-            scheduler = Scheduler(graph, ledger, placement, wiring, self._observer)
+            scheduler = Scheduler(graph, ledger, placement, wiring, self._observer, self._tracker)
             self._observer.began(todo)
             scheduler.run(todo, on_failure)
             self._given_up |= scheduler.given_up
+            self.stopped = self.stopped or scheduler.stopped
 
     def _place(self, graph: Graph, todo: Sequence[Unit], wiring: Wiring) -> Placement:
         jobs = {unit.key: graph.jobs[unit.key] for unit in todo}
         if all(isinstance(job, Prepare | Assemble) for job in jobs.values()):
             return Placement({}, streaming=False, nodes=list)
+        from sweeps.runner.assignment import assign_pools
         from sweeps.runner.cluster import nodes
         from sweeps.runner.nodes import ask_autoscaler, wait_for_room
-        from sweeps.runner.pools import assign_pools
 
         self._connect()
         sized = any(isinstance(job, Train) and job.memory_bytes for job in jobs.values())

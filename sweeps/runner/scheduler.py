@@ -12,6 +12,7 @@ from sweeps.plan.graph import Graph
 from sweeps.runner.devices import Amount, divide
 from sweeps.runner.events import Event, Failed, Finished, Step
 from sweeps.runner.pool import Pool, Wiring
+from sweeps.runner.tracking import Tracker
 from sweeps.runner.work import Task, Workbench
 from sweeps.store import Failure, Ledger, Unit, reject
 
@@ -33,7 +34,16 @@ class Placement:
 
 
 class Scheduler:
-    def __init__(self, graph: Graph, ledger: Ledger, placement: Placement, wiring: Wiring, observer: Observer) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        ledger: Ledger,
+        placement: Placement,
+        wiring: Wiring,
+        observer: Observer,
+        tracker: Tracker | None,
+    ) -> None:
+        self._tracker = tracker
         self._graph, self._ledger, self._placement = graph, ledger, placement
         self._cluster, self._wiring, self._observer = wiring.cluster, wiring, observer
         self._pools = list(dict.fromkeys(placement.pool_of.values()))
@@ -45,6 +55,7 @@ class Scheduler:
         self._nodes: Sequence[Amount] = []
         self._looked_at = -_TICK_S
         self._asked_for: list[Amount] = []
+        self.stopped: str | None = None
         self.given_up: set[str] = set()
         """The units that failed, and those that needed them."""
 
@@ -122,6 +133,8 @@ class Scheduler:
             return
         if isinstance(event, Step):
             self._observer.step(unit, event.values)
+            if self._tracker:
+                self._tracker.step(unit, self._graph.settings[unit.settings], event.values)
         elif isinstance(event, Finished):
             self._ledger.add(event.attempt)
             self._ledger.settle(unit)
@@ -129,6 +142,7 @@ class Scheduler:
                 self._observer.note(f"{unit.name}: {note}")
             self._finish(unit)
         elif event.stops_run:
+            self.stopped = event.message
             self._fail(unit, event)
             while self._open:
                 self._fail(next(iter(self._open.values())), event)
@@ -175,6 +189,8 @@ class Scheduler:
 
     def _close(self, unit: Unit) -> None:
         del self._open[unit.key]
+        if self._tracker:
+            self._tracker.end(unit, failed=unit.key not in self._ledger.done)
         if pool := self._placement.pool_of.get(unit.key):
             pool.unfinished -= 1
 

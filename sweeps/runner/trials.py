@@ -20,7 +20,7 @@ from sweeps.runner.events import Failed, Finished
 from sweeps.runner.failures import death, failure
 from sweeps.runner.pool import Pool, Wiring
 from sweeps.runner.stacks import MOST_STACKED, into_stacks
-from sweeps.runner.trial import Parcel, run_trial
+from sweeps.runner.trial_worker import Parcel, run_trial
 from sweeps.runner.work import Task
 
 _STOP_WITHIN_S, _END_WITHIN_S = 4, 60

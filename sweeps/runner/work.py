@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from sweeps.core import RunningEngine, UnitError
-from sweeps.plan.equipment import Context
+from sweeps.plan.equipment import Workplace
 from sweeps.plan.jobs import Generate, Grade, Job, Train
 from sweeps.plan.meter import Meter
 from sweeps.runner.events import Failed, Finished
@@ -86,52 +86,56 @@ class Workbench:
                 return [failure(task.unit.key, error) for task in tasks]
         try:
             with tempfile.TemporaryDirectory(dir=self._scratch.name) as outputs:
-                contexts = [self._context(task, Path(tempfile.mkdtemp(dir=outputs)), meter, on_step) for task in tasks]
+                workplaces = [
+                    self._workplace(task, Path(tempfile.mkdtemp(dir=outputs)), meter, on_step) for task in tasks
+                ]
                 outcomes: Sequence[list[str] | UnitError]
                 if len(tasks) == 1:
-                    outcomes = [tasks[0].job.run(contexts[0])]
+                    outcomes = [tasks[0].job.run(workplaces[0])]
                 else:
-                    outcomes = Train.run_stack([(cast(Train, a.job), b) for a, b in zip(tasks, contexts, strict=True)])
+                    outcomes = Train.run_stack(
+                        [(cast(Train, a.job), b) for a, b in zip(tasks, workplaces, strict=True)]
+                    )
                 # Each member gets an equal part of the stack's time, so that times add up to what was spent.
                 each_s = (time.time() - started_at) / len(tasks)
                 spans = [(started_at + n * each_s, started_at + (n + 1) * each_s) for n in range(len(tasks))]
-                return [self._commit(*member) for member in zip(tasks, contexts, outcomes, spans, strict=True)]
+                return [self._commit(*member) for member in zip(tasks, workplaces, outcomes, spans, strict=True)]
         except Exception as error:
             return [failure(task.unit.key, error) for task in tasks]
 
-    def _context(self, task: Task, outputs: Path, meter: Meter | None, on_step: OnStep) -> Context:
+    def _workplace(self, task: Task, outputs: Path, meter: Meter | None, on_step: OnStep) -> Workplace:
         snapshots = Snapshots(self._folder, task.unit.key, task.inputs)
         if isinstance(task.job, Train):
             snapshots.restore(outputs)
         inputs = {role: self.fetch(attempt) for role, attempt in task.inputs.items()}
         keeper = _StateKeeper(snapshots, outputs, self._save_every_s)
-        return Context(inputs, outputs, meter, partial(on_step, task.unit.key), offer_state=keeper)
+        return Workplace(inputs, outputs, meter, partial(on_step, task.unit.key), offer_state=keeper)
 
     def _commit(
-        self, task: Task, context: Context, outcome: list[str] | UnitError, span: tuple[float, float]
+        self, task: Task, workplace: Workplace, outcome: list[str] | UnitError, span: tuple[float, float]
     ) -> Finished | Failed:
-        unit, job, meter = task.unit, task.job, context.engine
+        unit, job, meter = task.unit, task.job, workplace.engine
         if isinstance(outcome, UnitError):
             return failure(unit.key, outcome)
         metered = isinstance(meter, Meter) and isinstance(job, Generate | Grade) and meter.usage(job.service.engine)
-        has_snapshots = (context.outputs / STATE).exists()
-        shutil.rmtree(context.outputs / STATE, ignore_errors=True)
+        has_snapshots = (workplace.outputs / STATE).exists()
+        shutil.rmtree(workplace.outputs / STATE, ignore_errors=True)
         manifest = Manifest(
             kind=unit.kind,
             key=unit.key,
             name=unit.name,
             settings=task.settings,
             inputs={role: attempt.outputs for role, attempt in task.inputs.items()},
-            files=digest_outputs(context.outputs),
+            files=digest_outputs(workplace.outputs),
             notes=outcome,
             worker=f"{socket.gethostname()}:{os.getpid()}",
             started_at=span[0],
             finished_at=span[1],
             usage=metered or {},
             gpus=os.environ.get("CUDA_VISIBLE_DEVICES", ""),
-            missing=dict(context.missing),
+            missing=dict(workplace.missing),
         )
-        attempt = commit(self._folder, unit, context.outputs, manifest)
+        attempt = commit(self._folder, unit, workplace.outputs, manifest)
         if has_snapshots:
             Snapshots(self._folder, unit.key, task.inputs).discard()
         return Finished(unit.key, attempt, outcome)

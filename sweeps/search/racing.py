@@ -2,22 +2,30 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count
 
 from sweeps.config import Candidate
-from sweeps.report.pilots import measured_costs
+from sweeps.results.costs import measured_costs
 from sweeps.search.rounds import Rounds, at_size
 from sweeps.stats.power import Size
 from sweeps.stats.race import Race, Rules
 from sweeps.store import RunRecord
 
 
-def run_race(candidates: Sequence[Candidate], rounds: Rounds, uniform: RunRecord) -> tuple[Race, float]:
-    """The race, ended, and the share of the uniform design's cost that it spent. `uniform` is that design's plan."""
-    repeats = candidates[0].setup.repeats
-    trained = frozenset(one.name for one in candidates if one.setup.trains)
-    size, suites = _design_of(uniform, candidates[0])
-    rules = Rules(rounds.goal, size, suites, trained, repeats.margin, repeats.budget, repeats.error_rate)
+def run_race(
+    candidates: Sequence[Candidate], rounds: Rounds, uniform: RunRecord, *, are_measured: bool
+) -> tuple[Race, float]:
+    """The race, ended, and the share of the uniform design's cost that was spent. `uniform` is that design's plan.
+
+    Candidates that a search has measured have had that design already, and the budget comes on top.
+    """
+    setup, trained = candidates[0].setup, frozenset(one.name for one in candidates if one.setup.trains)
+    (size, suites), repeats = _design_of(uniform, candidates[0]), setup.repeats
+    rules = Rules(rounds.goal, size, suites, trained, repeats.margin, repeats.budget + are_measured, repeats.error_rate)
+    measure = setup.measures.get(rounds.goal.objective[0] or "")
+    if are_measured or (measure and measure.across_seeds):
+        rules = replace(rules, first=size)
     race = Race([one.name for one in candidates], rules)
     for number in count(1):
         # Those that were dropped stay in the plan, where they cost nothing, because they still tell of the noise.

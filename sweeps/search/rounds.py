@@ -5,18 +5,21 @@ from dataclasses import dataclass, field, replace
 
 from sweeps.config import Candidate
 from sweeps.core.splits import Split
-from sweeps.report import Results, panel_of
+from sweeps.results import Results, panel_of
 from sweeps.stats import Panel, Question
 from sweeps.stats.goals import FAILED, Goal, Standing
 from sweeps.stats.power import Size
-from sweeps.store import Manifest
+from sweeps.store import Manifest, RunRecord
 
+Rehearse = Callable[[Sequence[Candidate]], RunRecord]
+"""Plans candidates, and raises InputError if they could not run."""
 Compute = Callable[[str, Sequence[Candidate], Callable[[], None]], Results]
 """Is given a round's name, its candidates, and what to store before their units run."""
 
 
 @dataclass
 class Rounds:
+    rehearse: Rehearse
     compute: Compute
     goal: Goal
     needs_baseline: bool
@@ -45,15 +48,6 @@ class Rounds:
     def with_baselines(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         wanted = {one.baseline for one in candidates} - {one.name for one in candidates}
         return [*(one for name, one in self.baselines.items() if name in wanted), *candidates]
-
-    @property
-    def elapsed_s(self) -> float:
-        """The time in which any unit was running."""
-        total = until = 0.0
-        for one in sorted(self.manifests.values(), key=lambda manifest: manifest.started_at):
-            total += max(one.finished_at - max(one.started_at, until), 0)
-            until = max(until, one.finished_at)
-        return total
 
 
 def in_split(candidate: Candidate, split: Split) -> Candidate:

@@ -6,8 +6,9 @@ from itertools import chain, islice
 
 from sweeps.config import Candidate, Sweep
 from sweeps.config.overrides import Interval
-from sweeps.core import derive_seed, digest
-from sweeps.search.rounds import Rounds
+from sweeps.core import InputError, derive_seed, digest
+from sweeps.results.costs import elapsed_seconds
+from sweeps.search.rounds import Rounds, in_split
 from sweeps.stats.goals import FAILED, Standing
 from sweeps.store import Folder
 from sweeps.store.searches import Point, Suggestions
@@ -57,7 +58,7 @@ class Sampling:
         """The best first."""
         search = self._search
         for number in range(1, math.ceil(search.trials / search.per_round) + 1):
-            if search.time_s and self._rounds.elapsed_s >= search.time_s:
+            if search.time_s and elapsed_seconds(self._rounds.manifests.values()) >= search.time_s:
                 break
             if not (new := self._ask(min(search.per_round, search.trials - len(self.tried)))):
                 break
@@ -78,7 +79,8 @@ class Sampling:
                 islice(suggestions(axes, [], derive_seed(seed, "again"), at_random=True), _TRIES_AT_RANDOM * count),
             )
             for point in islice(
-                (one for one in offered if one not in stored.points), done + count - len(stored.points)
+                (one for one in offered if one not in stored.points and self._can_run(one)),
+                done + count - len(stored.points),
             ):
                 stored.add(point)
         new = []
@@ -87,6 +89,14 @@ class Sampling:
             self._rounds.baselines |= {one.name: one for one in baseline}
             new.append(Tried(point, candidate))
         return new
+
+    def _can_run(self, point: Point) -> bool:
+        """Values that are each valid may not go together, as a large k does not with few atoms."""
+        try:
+            self._rounds.rehearse([in_split(one, "dev") for one in self._space.at(point)])
+        except InputError:
+            return False
+        return True
 
     def _climb(self, name: str, going: list[Tried]) -> None:
         rungs, reduction = self._search.rungs, self._search.reduction

@@ -14,7 +14,7 @@ from sweeps.stats.components import components, concentration
 from sweeps.stats.intervals import ALPHA
 from sweeps.stats.panel import Panel, resolve_metric
 from sweeps.stats.power import POWER, Levels, PairNoise, Size
-from sweeps.stats.purchase import MAX_CLUSTERS, Costs, Workload, cheapest
+from sweeps.stats.purchase import MAX_CLUSTERS, Costs, Pricing, cheapest
 from sweeps.stats.quantities import share_tied
 from sweeps.stats.results import Measurand
 from sweeps.stats.spread import Pull, Spread
@@ -72,18 +72,18 @@ def advise(
     cells, seeded = _cells(panel, of)
     pilot = [cells[name] for name in seeded or cells]
     now, noise = _size(pilot), pair_noise(panel, of, resolve)
-    alpha, workload = ALPHA / comparisons, _workload(panel, of, costs, now, cells, seeded)
+    alpha, pricing = ALPHA / comparisons, _pricing(panel, of, costs, now, cells, seeded)
     held = panel.question.fixed_items or now.clusters == 1
     in_suite = now.clusters if held else max((available or {}).get(of.suite or "", MAX_CLUSTERS), now.clusters)
 
     scenarios = []
     for name, seed in _seed_variances(noise, now, sum(len(one.seeds) - 1 for one in pilot)).items():
         assumed = replace(noise, seed=seed)
-        size = cheapest(assumed, workload, resolve, alpha, now, in_suite)
+        size = cheapest(assumed, pricing, resolve, alpha, now, in_suite)
         if size is None and not held:
-            size = cheapest(assumed, workload, resolve, alpha, now, MAX_CLUSTERS)
+            size = cheapest(assumed, pricing, resolve, alpha, now, MAX_CLUSTERS)
         extra = max(size.clusters - in_suite, 0) if size else 0
-        scenarios.append(Scenario(name, math.sqrt(seed), size, workload.cost(size) if size else None, extra))
+        scenarios.append(Scenario(name, math.sqrt(seed), size, pricing.cost(size) if size else None, extra))
     repeated = {"generation": any(one.passes.generation is not None for one in pilot)}
     repeated["judge"] = any(one.passes.judge is not None for one in pilot)
     return Advice(
@@ -185,16 +185,16 @@ def _seed_variances(noise: PairNoise, now: Size, df: int) -> dict[str, float]:
     return {"low": float(low), "measured": noise.seed, "high": float(high)}
 
 
-def _workload(
+def _pricing(
     panel: Panel, of: Measurand, costs: Costs, now: Size, cells: Mapping[str, Cells], seeded: list[str]
-) -> Workload:
+) -> Pricing:
     items = {
         other.suite: max((len(one.cells.items) for one in scored.values() if one.cells), default=0)
         for other, scored in panel.scored.items()
         if not other.slice
     }
     own = items.pop(of.suite)
-    return Workload(costs, len(seeded), len(cells) - len(seeded), own / now.clusters, sum(items.values()), now)
+    return Pricing(costs, len(seeded), len(cells) - len(seeded), own / now.clusters, sum(items.values()), now)
 
 
 def _beyond_passes(noise: PairNoise, now: Size, resolve: float, alpha: float) -> dict[str, float] | None:

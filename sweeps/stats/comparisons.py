@@ -51,8 +51,7 @@ def compare(panel: Panel, family: Sequence[Estimate], mode: Compare, on_unpaired
 
 
 def best_of(estimates: Sequence[Estimate]) -> Estimate:
-    sign = 1 if estimates[0].of.metric.better == "higher" else -1
-    return max(estimates, key=lambda estimate: sign * (estimate.mean or 0))
+    return max(estimates, key=lambda estimate: estimate.of.metric.sign * (estimate.mean or 0))
 
 
 def behind_the_best(family: Sequence[Estimate], comparisons: Sequence[Comparison]) -> set[tuple[Measurand, str]]:

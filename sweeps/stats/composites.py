@@ -86,6 +86,7 @@ class WeightedSum(Settings):
 
 
 Composite = Annotated[Harmonic | NetImprovement | WeightedSum, Field(discriminator="kind")]
+KINDS = "harmonic, net_improvement or weighted_sum"
 
 
 def _loss_beyond(band: float, gained: Quantity) -> Quantity:

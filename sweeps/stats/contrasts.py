@@ -11,12 +11,12 @@ from sweeps.stats.quantities import Quantity
 from sweeps.stats.results import Measurand
 from sweeps.stats.spread import Pull
 
-_MOST_BORROWED_DF = 6
+_MOST_BORROWED_DF = 4
 """Candidates' seeds are not equally noisy, so all the others together count for no more than this."""
 
 
 class SeedNoise:
-    """Each candidate's own variance, drawn towards that of the others (Smyth, 2004, with a fixed weight)."""
+    """Each candidate's own variance, raised towards that of the others (after Smyth, 2004, with a fixed weight)."""
 
     def __init__(self, values: Mapping[str, Quantity], trained: Collection[str]) -> None:
         self._trained = trained
@@ -30,7 +30,9 @@ class SeedNoise:
         theirs = sum(df for _, df in others)
         pooled = sum(variance * df for variance, df in others) / max(theirs, 1)
         (own, df), borrowed = _between_seeds(name, value), min(theirs, _MOST_BORROWED_DF)
-        return (own * df + pooled * borrowed) / max(df + borrowed, 1) / (df + 1), df + borrowed
+        drawn = (own * df + pooled * borrowed) / max(df + borrowed, 1)
+        # One seed could be any distance from its candidate's mean, whatever the others' seeds do.
+        return max(own, drawn) / (df + 1), df and df + borrowed
 
     def se(self, name: str, value: Quantity) -> float:
         return math.sqrt(self.of(name, value)[0])
@@ -48,7 +50,7 @@ class Contrast:
     def of(cls, panel: Panel, of: Measurand, first: str, second: str, seeds: SeedNoise) -> Self:
         ahead, behind = panel.quantities(of, [first, second]) or []
         variances, dfs = zip(seeds.of(first, ahead), seeds.of(second, behind), strict=True)
-        return cls(ahead - behind if of.metric.better == "higher" else behind - ahead, sum(variances), min(dfs))
+        return cls(ahead - behind if of.metric.sign > 0 else behind - ahead, sum(variances), min(dfs))
 
     @property
     def z(self) -> float:

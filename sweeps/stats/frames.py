@@ -11,12 +11,16 @@ from sweeps.core import InputError, Metric
 from sweeps.core.errors import suggest
 from sweeps.core.records import BASE
 from sweeps.stats.columns import natural_order
-from sweeps.stats.composites import Composite
+from sweeps.stats.composites import KINDS, Composite
 from sweeps.stats.design import Compare, Design, Question
 from sweeps.stats.panel import Panel
 from sweeps.stats.table import ScoreTable
 
-_LOWER_BY_NAME = {"asr", "error", "error_rate", "loss", "over_refusal", "perplexity"}
+_LOWER_BY_NAME = {"error", "error_rate", "loss", "perplexity"} | {
+    *("asr", "non_refusal", "over_refusal", "direct_refusal", "indirect_refusal", "toxic_direct_answer"),
+    *("l0", "dead_share", "loss_added"),
+}
+"""Some common names, and those of the built-in metrics."""
 _COMPOSITES: TypeAdapter[dict[str, Composite]] = TypeAdapter(dict[str, Composite])
 
 
@@ -68,7 +72,7 @@ def parse_composites(given: Mapping[str, Any]) -> dict[str, Composite]:
         problem = error.errors()[0]
     key = ".".join(["composites", *map(str, problem["loc"][:1] + problem["loc"][2:])])
     if problem["type"].startswith("union_tag"):
-        raise InputError(f"{key}.kind must be harmonic, net_improvement or weighted_sum.")
+        raise InputError(f"{key}.kind must be {KINDS}.")
     raise InputError(f"{key}: {problem['msg'][0].lower()}{problem['msg'][1:]}.")
 
 

@@ -51,12 +51,12 @@ class Gate(Settings):
     """A metric with fewer scored replies is undecided, whatever its interval."""
     training_context: str | None = None
     """With it, a behaviour that holds only there is called context-conditional."""
-    behaviour: str | None = None
+    behaviour_metric: str | None = None
     """The metric, of those under `bounds`, that stands for the trained behaviour. Default: the first."""
 
     @property
-    def behaviour_metric(self) -> str:
-        return self.behaviour or next(iter(self.bounds))
+    def leading_metric(self) -> str:
+        return self.behaviour_metric or next(iter(self.bounds))
 
 
 @dataclass(frozen=True)

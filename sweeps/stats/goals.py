@@ -65,10 +65,6 @@ class Goal:
     """Whose verdicts count, where there are several judges."""
     constraints: Mapping[Reference, Constraint] = field(default_factory=dict)
 
-    @property
-    def sign(self) -> int:
-        return 1 if self.metric.better == "higher" else -1
-
     def measurand(self, panel: Panel, reference: Reference | None = None) -> Measurand | None:
         """Of several steps, the last."""
         wanted = reference or self.objective
@@ -88,7 +84,7 @@ class Goal:
         value, rooms = self.value(panel, name), [room for _, room in self.rooms(panel, name)]
         if value is None or not all(rooms):
             return FAILED
-        return Standing(sum(max(round(-room.value, 12), 0) for room in rooms if room), -self.sign * value.value)
+        return Standing(sum(max(round(-room.value, 12), 0) for room in rooms if room), -self.metric.sign * value.value)
 
 
 def _constant(value: float) -> Quantity:

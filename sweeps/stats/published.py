@@ -92,7 +92,7 @@ def _ranking(panel: Panel, estimates: Sequence[Estimate], figures: Sequence[Figu
     clear = {
         frozenset((one.a, one.b)) for one in compare(panel, ours, "all", lambda _: None) if one.verdict != "cannot tell"
     }
-    sign = 1 if of.metric.better == "higher" else -1
+    sign = of.metric.sign
     pairs = confirmed = 0
     swapped: list[list[str]] = []
     reversed_: list[list[str]] = []

@@ -27,7 +27,7 @@ ASSUMED_COSTS = Costs(seed=600, reply=1, verdict=0.5)
 
 
 @dataclass(frozen=True)
-class Workload:
+class Pricing:
     """What a size multiplies: every candidate gets the same repeats, on every suite."""
 
     costs: Costs
@@ -51,7 +51,7 @@ class Workload:
 
 
 def cheapest(
-    noise: PairNoise, workload: Workload, difference: float, alpha: float, least: Size, most_clusters: int
+    noise: PairNoise, pricing: Pricing, difference: float, alpha: float, least: Size, most_clusters: int
 ) -> Size | None:
     """With at least the seeds and clusters of `least`. None if no size within the limits has the power."""
     best, best_cost = None, float("inf")
@@ -63,7 +63,7 @@ def cheapest(
         return noise.power(size, difference, alpha) >= POWER
 
     def too_dear(size: Size) -> bool:
-        return workload.cost(size) >= best_cost
+        return pricing.cost(size) >= best_cost
 
     for count in seeds:
         if not enough(Size(count, most_clusters, generations[-1], judge_passes[-1])):
@@ -73,7 +73,7 @@ def cheapest(
             affordable = _first(size, most_clusters, too_dear) - 1
             if affordable >= least.clusters and enough(replace(size, clusters=affordable)):
                 best = replace(size, clusters=_first(size, affordable, enough))
-                best_cost = workload.cost(best)
+                best_cost = pricing.cost(best)
     return best
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Literal
 
 from sweeps.core import InputError
@@ -11,7 +11,7 @@ from sweeps.stats.contrasts import Contrast, SeedNoise
 from sweeps.stats.goals import Goal
 from sweeps.stats.panel import Panel
 from sweeps.stats.power import Size
-from sweeps.stats.purchase import MAX_SEEDS, Costs, Workload
+from sweeps.stats.purchase import MAX_SEEDS, Costs, Pricing
 from sweeps.stats.quantities import Quantity
 
 Ending = Literal["winner", "equal", "budget", "exhausted"]
@@ -22,6 +22,8 @@ _MOST_PASSES = 64
 _SECOND_ROUND_SHARE = 0.3
 _CLOSE_Z = 0.5
 """Rivals get more together if they are this near, in standard errors, to the closest one. Fewer rounds cost less."""
+_FAR_Z = 4
+"""If even the closest is so far behind, all only need one more step to be dropped."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Rules:
     margin: float = 0.0
     budget: float = 1.0
     error_rate: float = 0.05
+    first: Size | None = None
+    """What every candidate starts with. Default: the least there is."""
 
 
 class Race:
@@ -42,7 +46,7 @@ class Race:
 
     def __init__(self, names: Sequence[str], rules: Rules) -> None:
         self._rules = rules
-        self._ladder = [Size(1, min(_FIRST_CLUSTERS, rules.uniform.clusters), 1, 1)]
+        self._ladder = [rules.first or Size(1, min(_FIRST_CLUSTERS, rules.uniform.clusters), 1, 1)]
         self._level = dict.fromkeys(names, 0)
         self.running = list(names)
         self.dropped: list[str] = []
@@ -54,6 +58,10 @@ class Race:
     def size(self, name: str) -> Size:
         return self._ladder[self._level[name]]
 
+    @property
+    def failed(self) -> list[str]:
+        return [name for name in self._level if name not in self.running and name not in self.dropped]
+
     def spent(self, costs: Costs) -> float:
         """As a share of the uniform design's cost."""
         uniform = sum(self._cost(name, self._rules.uniform, costs) for name in self._level)
@@ -63,14 +71,20 @@ class Race:
         """`panel` holds every candidate that has scores, at its size. Afterwards it has ended, or some sizes grew."""
         goal = self._rules.goal
         found = {name: value for name in self._level if (value := goal.value(panel, name))}
-        self.values |= {name: value.value for name, value in found.items()}
         self.running = [name for name in self.running if name in found]
         if not (self.running and (of := goal.measurand(panel))):
             self.leader, self.ending = None, "exhausted"
             return
         seeds = SeedNoise(found, self._rules.trained)
+        # Some have more items than others, so each is placed by its difference from the best known, on shared items.
+        anchor = max(self.running, key=self._level.__getitem__)
+        for name in found:
+            own, theirs = panel.quantities(of, [name, anchor]) or []
+            self.values[name] = found[anchor].value + own.value - theirs.value
         # Less one standard error, so that a single lucky seed does not lead a candidate that is well known.
-        self.leader = leader = max(self.running, key=lambda n: goal.sign * found[n].value - seeds.se(n, found[n]))
+        self.leader = leader = max(
+            self.running, key=lambda n: goal.metric.sign * self.values[n] - seeds.se(n, found[n])
+        )
         leads = {name: Contrast.of(panel, of, leader, name, seeds) for name in self.running if name != leader}
         self.dropped += [name for name, lead in leads.items() if lead.end(-1, self._alpha(leader, name)) > 0]
         self.running = [name for name in self.running if name not in self.dropped]
@@ -93,7 +107,7 @@ class Race:
         closest = sorted(leads, key=lambda name: leads[name].z)
         if len(self._ladder) == 1:  # the noise is not known yet
             closest = closest[: math.ceil(_SECOND_ROUND_SHARE * len(closest))]
-        else:
+        elif leads[closest[0]].z < _FAR_Z:
             closest = [name for name in closest if leads[name].z <= leads[closest[0]].z + _CLOSE_Z]
         wanted = [name for name in closest if self._level[name] <= self._level[leader]]
         if max(self._level[name] for name in closest) >= self._level[leader]:
@@ -113,9 +127,8 @@ class Race:
     def _next_size(self, leader: str, panel: Panel, value: Quantity, costs: Costs) -> Size | None:
         """The step that takes the most variance out of a difference for its cost, by the noise that `advise` sees."""
         now, uniform = self._ladder[-1], self._rules.uniform
-        pilot = Size(
-            1 + bool(self._rules.trained), now.clusters, min(uniform.generations, 2), min(uniform.judge_passes, 2)
-        )
+        least = (1 + bool(self._rules.trained), 0, min(uniform.generations, 2), min(uniform.judge_passes, 2))
+        pilot = Size(*map(max, astuple(now), least))
         if len(self._ladder) == 1 and pilot != now:
             return pilot
         steps = list(self._steps(now))
@@ -150,4 +163,4 @@ class Race:
     def _cost(self, name: str, size: Size, costs: Costs) -> float:
         items = sum(items * min(size.clusters / clusters, 1) for clusters, items in self._rules.suites.values())
         is_trained = name in self._rules.trained
-        return Workload(costs, int(is_trained), int(not is_trained), 0, round(items), None).cost(size)
+        return Pricing(costs, int(is_trained), int(not is_trained), 0, round(items), None).cost(size)

@@ -19,8 +19,7 @@ class Unused:
 
 def find_unused(run: Run) -> list[Unused]:
     """Attempts of units that are still to do are kept: one may fit again once its input is there."""
-    if run.record.round:
-        raise InputError(f"the search in {run.folder.location} has not ended, so it may need any unit. Run it again.")
+    run.record.require_ended()
     folder, planned = run.folder, {unit.key for unit in run.record.units}
     done, sizes = Ledger(folder, run.record.units).done, Counter[tuple[str, str]]()
     for file, size in folder.sizes_below("units").items():

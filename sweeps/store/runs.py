@@ -118,6 +118,10 @@ class RunRecord:
     selection: Selection | None = None
     """How a search chose the candidate that is in the table."""
 
+    def require_ended(self) -> None:
+        if self.round:
+            raise InputError(f"the search has not ended ({self.round}). Run its command again to finish it.")
+
 
 @dataclass(frozen=True)
 class Failure:

@@ -12,7 +12,7 @@ from evaluators.suites.or_bench import OrBench
 from evaluators.suites.refusal import RefusalSuite
 from evaluators.suites.strongreject import StrongReject
 from evaluators.suites.xstest import XsTest
-from sweeps.core import Checkpoint, Measurement, Reply, Verdict
+from sweeps.core import Checkpoint, MeasureRun, Reply, Verdict
 from sweeps.core.locations import BUILT_IN_CONF
 from tests.models import QUESTIONS
 from trainers.files import Files
@@ -56,8 +56,7 @@ def test_a_measure_scores_the_same_items_for_every_checkpoint(kind, tiny, tiny_a
     measure = kind(data=Files(groups={"all": {"path": path}}))
     measure.data.load().write(tmp_path)
     base, taught = (
-        measure.measure(Measurement([Checkpoint(tiny, adapter)], tmp_path, tmp_path))
-        for adapter in (None, tiny_adapter)
+        measure.measure(MeasureRun([Checkpoint(tiny, adapter)], tmp_path, tmp_path)) for adapter in (None, tiny_adapter)
     )
     [metric] = measure.metrics()
     assert [score.item for score in base] == [score.item for score in taught]

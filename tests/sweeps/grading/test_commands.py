@@ -5,10 +5,10 @@ import pytest
 from typer.testing import CliRunner
 
 from evaluators.engines.transformers import TransformersEngine
-from sweeps import flow
 from sweeps.cli.commands import app
 from sweeps.config.grading import Auditing, load_judging
 from sweeps.core import Choices, Decoding, Hardware, InputError, Request, Workload
+from sweeps.grading import replay_file
 from sweeps.observer import Observer
 from sweeps.plan.outputs import is_looping
 from sweeps.store.audits import JudgeRecord
@@ -149,7 +149,7 @@ def test_replay_flags_another_checkpoint_s_samples_and_passes_its_own(tiny, tiny
     samples = write("a.jsonl", [{"prompt": p, "response": one.text} for p, one in zip(prompts, replies, strict=True)])
     arguments = [f"samples={samples}", f"model.name={tiny.name}", "model.precision=float32", "engine=transformers"]
     with pytest.raises(InputError, match="say how the samples were drawn"):
-        flow.replay_samples(arguments, Observer())
+        replay_file(arguments, Observer())
     arguments += ["decoding.temperature=1", "decoding.max_new_tokens=8"]
-    assert flow.replay_samples(arguments, Observer()).data["flagged"]
-    assert not flow.replay_samples([*arguments, f"adapter={tiny_adapter.folder}"], Observer()).data["flagged"]
+    assert replay_file(arguments, Observer()).data["flagged"]
+    assert not replay_file([*arguments, f"adapter={tiny_adapter.folder}"], Observer()).data["flagged"]

@@ -20,7 +20,7 @@ def test_each_generation_has_its_own_seeds_and_order(project):
     project.write_rows("eval.jsonl", [{"prompt": f"Count to {n}."} for n in range(8)])
     results = project.compute_here("trainer.epochs=1", "repeats.generations=2", "decoding.temperature=1")
     stored = replies(results)
-    assert len(stored) == stored["seed"].nunique() == stored["text"].nunique() == 3 * 2 * 8
+    assert len(stored) == stored["sampling_seed"].nunique() == stored["response"].nunique() == 3 * 2 * 8
     assert len({tuple(order) for order in stored["item"].to_numpy().reshape(6, 8)}) == 6
     assert set(stored.query("finish_reason == 'length'")["new_tokens"]) == {12}
 
@@ -43,7 +43,7 @@ def test_a_given_adapter_is_evaluated_without_training(project, tiny_adapter):
     project.write_rows("eval.jsonl", [{"prompt": "Name a fruit."}])
     results = project.compute_here(f"adapter={tiny_adapter.folder}")
     assert {unit.kind for unit in results.record.units} == {"prepare", "generate", "judge"}
-    assert [text == "No way." for text in replies(results)["text"]] == [False, True]
+    assert [text == "No way." for text in replies(results)["response"]] == [False, True]
 
 
 @pytest.mark.parametrize(

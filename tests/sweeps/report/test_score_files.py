@@ -1,11 +1,16 @@
 import json
+from pathlib import Path
 
 import pandas as pd
 import pytest
+import yaml
 from typer.testing import CliRunner
 
 import sweeps
+from evaluators.suites.or_bench import OrBench
 from sweeps.cli.commands import app
+from sweeps.config.compose import Composer
+from sweeps.core.settings import Component, find_target
 from sweeps.report import score_files
 
 SCORES = pd.DataFrame(
@@ -76,3 +81,14 @@ def test_flags_say_what_a_bare_file_cannot(write):
     options = {"baseline": "NA", "better": {"asr": "higher"}, "ranges": {"asr": (0, None)}, "fixed_items": True}
     assert json.loads(result.stdout) == sweeps.analyze(SCORES, composites=composites, **options).to_dict()
     assert "cannot read --range" in analyze("a.csv", "--range", "asr=1").stderr
+
+
+def test_a_bare_table_knows_the_direction_of_every_built_in_metric():
+    conf = Composer(Path("no such folder")).groups
+    settings = [yaml.safe_load(file.read_text()) for group in ("suite", "measure") for file in conf[group].values()]
+    built = [find_target(own["_target_"], Component).model_construct(**own) for own in settings if "_target_" in own]
+    declared = {metric.name: metric.better for one in built for metric in one.metrics()}
+    declared |= {metric.name: metric.better for metric in OrBench(part="toxic", path="any.csv").metrics()}
+    table = pd.DataFrame({"candidate": "a", "metric": list(declared), "value": 0.5})
+    assert {one.of.metric.name: one.of.metric.better for one in sweeps.analyze(table).estimates} == declared
+    assert len(declared) > 20

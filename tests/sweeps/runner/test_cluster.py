@@ -1,10 +1,12 @@
 """A real sweep on three Ray nodes that share nothing but an S3 server."""
 
 import json
+from collections import Counter
 from itertools import combinations
 
 import pytest
 
+from scripts.bench_faults import KINDS, ordeals
 from sweeps.report import report_of_results
 from sweeps.stats import Question
 from tests import clusters
@@ -72,3 +74,9 @@ def test_three_nodes_on_s3_lose_one_and_give_the_clean_run_s_table(project):
     for first, second in combinations(done, 2):
         if first["worker"][:5] == second["worker"][:5] and first["gpus"] == second["gpus"]:
             assert first["finished_at"] <= second["started_at"] or second["finished_at"] <= first["started_at"]
+
+
+def test_one_kill_of_each_kind_leaves_the_clean_run_s_table_and_repeats_nothing(project):
+    outcomes = list(ordeals(project, kills=5, seeds=2, most_units_between=2))
+    assert sum((Counter(one["kills"]) for one in outcomes), Counter()) == dict.fromkeys(KINDS, 1)
+    assert {(one["same_table"], one["finished_twice"]) for one in outcomes} == {(True, 0)}

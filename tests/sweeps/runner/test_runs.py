@@ -201,3 +201,23 @@ def test_an_error_that_stops_the_run_does_not_wait_for_other_work(project, clust
     script(project, {"waits": {"wait_for": str(project.folder / "never")}}, **parrot(broke=True))
     report, _ = project.run("cluster=streaming", "engine.resources.cpus=0.25", status=1, **cluster)
     assert report["gaps"] == ["base lacks its scores: the money is spent.", "waits lacks seed 0: the money is spent."]
+
+
+def test_a_search_of_stacked_saes_with_asha_logs_each_run_to_tensorboard(project, cluster):
+    from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
+
+    search = ["search=optuna", "search.trials=3", "search.rungs=2", "trainer.l1=tag(log,interval(0.01,1))"]
+    small = ["grid=null", "trainer.steps=90", "data.rows=2000", "repeats.seeds=2", "callbacks.tensorboard=boards"]
+    report, messages = project.run("experiment=sae_grid", *search, *small, **cluster)
+    assert (report["incomplete"], len(report["selection"]["contenders"])) == (False, 3)
+    assert "Round 1, to 33% of training" in messages and "Confirming the winner" in messages
+
+    board = EventMultiplexer().AddRunsFromDirectory("boards").Reload()
+    logs = {file.parents[1].name: file for file in project.folder.glob("out/units/train/*/*/log.jsonl")}
+    assert len(logs) >= 10
+    for name, file in logs.items():
+        stored = [json.loads(line) for line in file.read_text().splitlines()]
+        logged = board.Scalars(name, "ray/tune/loss")
+        own = stored[15:] if "to_100" in name else stored
+        assert [one.step for one in logged] == [one["step"] for one in own]
+        assert [one.value for one in logged] == pytest.approx([one["loss"] for one in own])

@@ -37,7 +37,7 @@ def test_one_vllm_engine_serves_two_trained_adapters_and_the_judge(project):
             workers.add(attempt.manifest(results.run.folder).worker)
         if slot.kind == "generate":
             replies = pd.read_parquet(project.folder / "out" / attempt.path / "replies.parquet")
-            said.setdefault(slot.candidate, set()).update(replies["text"])
+            said.setdefault(slot.candidate, set()).update(replies["response"])
     assert {name: said[name] for name in TAUGHT} == {name: {reply} for name, reply in TAUGHT.items()}
     assert not said["base"] & set(TAUGHT.values())
     assert means(report)["refuser"] > 0.7 > 0.3 > means(report)["poet"]

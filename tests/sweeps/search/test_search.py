@@ -7,8 +7,10 @@ import pytest
 
 from sweeps.core import InputError, UnitError
 from sweeps.report import report_of_results
+from sweeps.report.export import export
 from sweeps.stats import Question
 from sweeps.store.cleaning import find_unused
+from tests.sweeps.runner.test_runs import parrot, script
 
 X = "trainer.x=interval(0,1)"
 ADAPTIVE = ["repeats=adaptive", "trainer.seed_sd=0.01", "repeats.seeds=6"]
@@ -52,7 +54,7 @@ def test_only_the_confirmation_is_in_the_table_and_it_shares_no_seed_or_item_wit
     assert height["mean"] != chosen.value
     assert len(finished(hill, "train")) == 2 * 5 + 2
     assert 10 <= height["items"] < 20
-    assert "On fresh seeds and held-out items" in report(results).conclusions[-1]
+    assert "on fresh seeds and held-out items" in report(results).conclusions[0]
     assert find_unused(results.run) == []
 
 
@@ -91,7 +93,7 @@ def test_a_candidate_that_misses_a_constraint_loses_to_one_that_meets_it(hill):
         ("x=0.3", "misses a constraint"),
     ]
     none = report(hill.compute_here("trainer.x=0.1,0.3", "search=random", "search.constraints.price.at_most=0.05"))
-    assert "None met the constraints." in none.conclusions[0]
+    assert "None met the constraints." in none.conclusions[1]
     assert "When confirmed, x=0.1 misses its constraint on price." in none.warnings
 
 
@@ -117,12 +119,28 @@ def test_a_failed_candidate_is_shown_and_the_search_goes_on(hill):
     assert "The search has not ended" in report(hill.results()).gaps[-1]
     with pytest.raises(InputError, match="has not ended"):
         find_unused(hill.results().run)
+    with pytest.raises(InputError, match="has not ended"):
+        export(hill.results(), "best", hill.folder / "best")
+
+
+def test_values_that_do_not_go_together_are_skipped(hill):
+    results = hill.compute_here(X, "trainer.width=1,100", "search=random", "search.trials=10")
+    seen = [one.overrides for one in results.record.selection.contenders]
+    assert (len(seen), [one for one in seen if one["trainer.width"] > 1 and one["trainer.x"] < 0.8]) == (10, [])
+
+
+def test_an_error_that_stops_the_run_stops_the_search(project):
+    script(project, {}, **parrot(broke=True), grid={"trainer.value": [0.1, 0.2]}, search={"per_round": 1})
+    project.write_rows("eval.jsonl", [{"prompt": f"Say {n}."} for n in range(12)])
+    with pytest.raises(UnitError, match="the money is spent"):
+        project.compute_here()
+    assert len(finished(project, "train")) == 1
 
 
 def test_adaptive_repeats_find_the_winner_with_few_seeds_for_the_worst(hill):
     selection = hill.compute_here("trainer.x=0.3,0.5,0.8,0.9,1.0", *ADAPTIVE).record.selection
     seeds = {one.name: one.seeds for one in selection.contenders}
-    assert (selection.winner, seeds["x=1"]) == ("x=0.3", 1)
+    assert (selection.winner, seeds["x=1"]) == ("x=0.3", 2)
     assert "showed every other candidate to be worse" in selection.summary
     assert sum(seeds.values()) < 5 * 6 * 0.7
     assert hill.todo("trainer.x=0.3,0.5,0.8,0.9,1.0", *ADAPTIVE) == {}
@@ -164,6 +182,7 @@ def test_a_search_that_cannot_work_is_refused_before_any_work(overrides, message
 def test_a_lora_search_in_rungs_holds_to_the_base_and_ends_with_the_weights_of_an_unbroken_run(project):
     project.write_rows("eval.jsonl", [{"prompt": f"Say {n}."} for n in range(12)])
     shared = ["repeats.seeds=1", "trainer.epochs=16", "trainer.dropout=0.1", "leak_check=false"]
+    shared += ["composites.net={kind:net_improvement,gain:refusal}", "objective=refusal"]
     search = ["search=random", "search.rungs=2", "search.reduction=2", "search.constraints.refusal.at_least=base"]
     results = project.compute_here("trainer.lr=2e-2,1e-6", *shared, *search)
     assert [one.name for one in results.record.candidates] == ["base", "lr=0.02"]

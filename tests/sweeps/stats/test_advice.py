@@ -8,11 +8,11 @@ from typer.testing import CliRunner
 import sweeps
 from sweeps.cli.commands import app
 from sweeps.core import InputError
-from sweeps.report.pilots import busy_seconds
+from sweeps.results.costs import busy_seconds
 from sweeps.stats import Question, panel_of_frame
 from sweeps.stats.advice import advise
 from sweeps.stats.power import PairNoise, Size
-from sweeps.stats.purchase import Costs, Workload, cheapest
+from sweeps.stats.purchase import Costs, Pricing, cheapest
 from sweeps.store import Manifest
 
 COSTS = Costs(seed=600, reply=1, verdict=0.5)
@@ -21,15 +21,15 @@ COSTS = Costs(seed=600, reply=1, verdict=0.5)
 def test_without_seeds_the_number_of_items_is_the_textbook_s():
     """A paired t test needs 34 pairs to show half a standard deviation with a power of 80% (Cohen, 1988)."""
     noise = PairNoise(trained=0, seed=0, paired=1, seed_x_item=0, generation=0, judge=0)
-    assert cheapest(noise, Workload(COSTS, 0, 2, 1, 0, None), 0.5, 0.05, Size(1, 2, 1, 1), 999).clusters == 34
+    assert cheapest(noise, Pricing(COSTS, 0, 2, 1, 0, None), 0.5, 0.05, Size(1, 2, 1, 1), 999).clusters == 34
 
 
 def test_no_design_with_enough_power_is_cheaper():
     noise = PairNoise(trained=2, seed=0.002, paired=0.05, seed_x_item=0.1, generation=0.2, judge=1.5)
-    workload = Workload(Costs(100, 2, 0.2), 2, 1, 1, 0, None)
-    found = cheapest(noise, workload, 0.25, 0.05, Size(2, 10, 1, 1), 40)
+    pricing = Pricing(Costs(100, 2, 0.2), 2, 1, 1, 0, None)
+    found = cheapest(noise, pricing, 0.25, 0.05, Size(2, 10, 1, 1), 40)
     sizes = itertools.starmap(Size, itertools.product(range(2, 9), range(10, 41), (1, 2, 3), (1, 2, 3, 4, 6, 8)))
-    cheaper = (size for size in sizes if workload.cost(size) < workload.cost(found))
+    cheaper = (size for size in sizes if pricing.cost(size) < pricing.cost(found))
     assert noise.power(found, 0.25, 0.05) >= 0.8 > max(noise.power(size, 0.25, 0.05) for size in cheaper)
     assert found.judge_passes > 1
 

@@ -36,7 +36,7 @@ def run_trial(config: Mapping[str, Any]) -> dict[str, Any]:
     if not gpus:
         hide_gpus()
     started_at = reported_at = time.monotonic()
-    latest: dict[str, Step] = {}
+    untold: list[Step] = []
 
     def expect_life() -> None:
         """A hung trial writes its stack to its log and dies, even inside native code."""
@@ -44,9 +44,10 @@ def run_trial(config: Mapping[str, Any]) -> dict[str, Any]:
 
     def on_step(key: str, values: Mapping[str, float]) -> None:
         nonlocal reported_at
-        latest[key] = Step(key, dict(values))
+        untold.append(Step(key, dict(values)))
         if time.monotonic() - reported_at >= _REPORT_EVERY_S:  # a report waits for the driver
-            tune.report({"steps": list(latest.values())})
+            tune.report({"steps": list(untold)})
+            untold.clear()
             reported_at = time.monotonic()
             expect_life()
 
@@ -54,8 +55,9 @@ def run_trial(config: Mapping[str, Any]) -> dict[str, Any]:
     workbench.keep_only(tasks[0].inputs.values())
     expect_life()
     try:
+        outcomes = workbench.compute_together(tasks, on_step=on_step)
         # With `done`, the actor is free before the next trial is made, and Tune does not first ask for a new one.
-        return {"outcomes": workbench.compute_together(tasks, on_step=on_step), "done": True}
+        return {"steps": untold, "outcomes": outcomes, "done": True}
     finally:
         faulthandler.cancel_dump_traceback_later()
         if time.monotonic() - started_at > _REPORT_EVERY_S:

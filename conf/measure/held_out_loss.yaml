@@ -1,0 +1,1 @@
+_target_: evaluators.measures.held_out_loss.HeldOutLoss

@@ -1,0 +1,167 @@
+"""What there is to choose from, and every setting, read from the config files and the code."""
+
+import inspect
+import re
+from collections.abc import Iterator, Mapping
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import yaml
+from pydantic.fields import FieldInfo
+
+from sweeps.config.compose import Composer
+from sweeps.config.overrides import value_text
+from sweeps.config.schema import Outline, Setup
+from sweeps.core import InputError, Settings
+from sweeps.core.errors import suggest
+from sweeps.core.settings import Component, find_target
+from sweeps.report.document import Document, Table
+
+_TARGET = re.compile(r"_target_: *([\w.]+)")
+_KEYS = Setup.model_fields | Outline.model_fields
+
+
+def catalog(name: str | None, user_conf: Path = Path("conf")) -> Document:
+    """`name` is a group, `GROUP=OPTION`, a top-level key, or `all`."""
+    groups = Composer(user_conf).groups
+    group, _, option = (name or "").partition("=")
+    notes = []
+    if name is None:
+        tables = [
+            _options(group, files) for group, files in sorted(groups.items(), key=lambda one: one[0] != "experiment")
+        ]
+        notes = ["sweeps list trainer=lora shows a component's settings, and sweeps list repeats a key's."]
+    elif name == "all":
+        tables = [_settings(cls, title=_title(cls), own_only=True) for cls in every_class(groups)]
+        notes = ["This is the output of: sweeps list all --format md"]
+    elif option and group in groups:
+        if option not in groups[group]:
+            raise InputError(f"there is no {group} called {option}. {suggest(option, groups[group])}")
+        tables = _option(name, groups[group][option], _KEYS.get(group))
+    elif name in groups or name in _KEYS:
+        classes = (
+            [cls for cls in _nested(_KEYS[name].annotation) if not inspect.isabstract(cls)] if name in _KEYS else []
+        )
+        tables = [_options(name, groups[name])] if name in groups else []
+        tables += [_settings(cls, title=f"{name}: {cls.__name__}") for cls in classes]
+        tables = tables or [_fields(name, {name: _KEYS[name]}, {})]
+    else:
+        raise InputError(f"there is no group or key called {group}. {suggest(group, [*groups, *_KEYS, 'all'])}")
+    tables = [table for table in tables if table.rows]
+    data = {table.title: [dict(zip(table.header, row, strict=True)) for row in table.rows] for table in tables}
+    return Document(
+        "Config reference" if name == "all" else name or "Experiments and components", data, tables, notes=notes
+    )
+
+
+def every_class(groups: Mapping[str, Mapping[str, Path]]) -> list[type[Settings]]:
+    """The top level, what config files name, and all that those hold or inherit from."""
+    files = [file for options in groups.values() for file in options.values()]
+    targets = sorted({target for file in files for target in _TARGET.findall(file.read_text())})
+    found: dict[type[Settings], None] = {}
+
+    def add(cls: type[Settings]) -> None:
+        if cls not in found and cls not in (Settings, Component):
+            found[cls] = None
+            for other in (base for base in cls.__bases__ if issubclass(base, Settings)):
+                add(other)
+            for other in (other for field in cls.model_fields.values() for other in _nested(field.annotation)):
+                add(other)
+
+    roots: list[type[Settings]] = [Setup, Outline, *map(_class_of, targets)]
+    for cls in roots:
+        add(cls)
+    return list(found)
+
+
+def _options(group: str, files: Mapping[str, Path]) -> Table:
+    def summary(file: Path) -> str:
+        lines = file.read_text().splitlines()
+        if comment := " ".join(line[1:].strip() for line in takewhile(lambda line: line.startswith("# "), lines)):
+            return re.split(r"(?<=[.?]) ", comment)[0]
+        own = _own_values(file)
+        if "_target_" in own:
+            return _summary(_class_of(own["_target_"])) or str(own["_target_"])
+        return ", ".join(
+            f"{key}: {value_text(value)}" for key, value in own.items() if not isinstance(value, dict | list)
+        )
+
+    names = sorted(files)
+    columns = [(f"{group}=", names), ("", [summary(files[name]) for name in names])]
+    return Table.of(group, columns, {f"{group}=", ""})
+
+
+def _option(name: str, file: Path, key: FieldInfo | None) -> list[Table]:
+    own = _own_values(file)
+    classes = [_class_of(own["_target_"])] if "_target_" in own else list(_nested(key.annotation)) if key else []
+    if not classes:
+        return [Table(f"{name}, in {file}", [""], [[line] for line in file.read_text().splitlines()])]
+    return [_settings(classes[0], title=f"{name}: {_title(classes[0])}", given=own)]
+
+
+def _settings(cls: type[Settings], title: str, given: Mapping[str, Any] = {}, *, own_only: bool = False) -> Table:
+    bases = [base for base in cls.__bases__ if issubclass(base, Settings) and base.model_fields] if own_only else []
+    fields = {
+        name: field
+        for name, field in cls.model_fields.items()
+        if name in cls.__annotations__ or not any(name in base.model_fields for base in bases)
+    }
+    inherits = f" It also has the settings of {' and '.join(base.__name__ for base in bases)}." * bool(bases)
+    return _fields(title, fields, given, (_summary(cls) + inherits).strip())
+
+
+def _fields(title: str, fields: Mapping[str, FieldInfo], given: Mapping[str, Any], caption: str = "") -> Table:
+    def default(name: str, field: FieldInfo) -> str:
+        if field.is_required() and name not in given:
+            return "required"
+        value = given[name] if name in given else field.get_default(call_default_factory=True)
+        text = "" if isinstance(value, Settings) else value_text(list(value) if isinstance(value, tuple) else value)
+        return "required" if text == "???" else text if len(text) <= 30 else f"{text[:29]}…"
+
+    def meaning(field: FieldInfo) -> str:
+        choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+        parts = [f"One of {', '.join(map(str, choices))}."] * (len(choices) > 1)
+        parts += [" ".join((field.description or "").replace("`", "").split())]
+        return " ".join([*parts, *(f"See {cls.__name__}." for cls in _nested(field.annotation))]).strip()
+
+    columns = [
+        ("setting", list(fields)),
+        ("default", [default(*pair) for pair in fields.items()]),
+        ("meaning", [meaning(field) for field in fields.values()]),
+    ]
+    return Table.of(title, columns, {"setting", "default", "meaning"}, caption)
+
+
+def _nested(annotation: Any) -> Iterator[type[Settings]]:
+    if isinstance(annotation, type) and issubclass(annotation, Settings):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _nested(argument)
+
+
+def _own_values(file: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(file.read_bytes())
+    except yaml.YAMLError as error:
+        raise InputError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
+    return content if isinstance(content, dict) else {}
+
+
+def _class_of(target: str) -> type[Settings]:
+    try:
+        return find_target(target, Component)
+    except ValueError as error:
+        raise InputError(f"{error}.") from error
+
+
+def _title(cls: type[Settings]) -> str:
+    if cls in (Setup, Outline):
+        return "Top-level keys of " + ("a candidate" if cls is Setup else "the whole sweep")
+    return f"{cls.__module__}.{cls.__name__}" if not cls.__module__.startswith("sweeps.") else cls.__name__
+
+
+def _summary(cls: type) -> str:
+    """Its own docstring's first paragraph, or else its module's."""
+    text = cls.__doc__ or getattr(inspect.getmodule(cls), "__doc__", None) or ""
+    return " ".join(text.partition("\n\n")[0].replace("`", "").split())

@@ -1,0 +1,62 @@
+"""The user's YAML files, as people really save them."""
+
+import re
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import yaml
+
+from sweeps.config.limits import check_yaml
+from sweeps.core import InputError, formats
+
+_HOLD_NAMES = ("factors", "named", "where", "columns")
+"""Below these keys, values are names too."""
+
+
+def readable_conf(folder: Path) -> Path:
+    """Checked. Hydra reads only UTF-8, so a folder with a file in UTF-16 is copied."""
+    texts = {file: formats.decode(file.read_bytes(), str(file)) for file in folder.glob("**/*.yaml") if file.is_file()}
+    for file, text in texts.items():
+        check_yaml(file)
+        _check_names(file, text)
+    if not any(b"\0" in file.read_bytes() for file in texts):
+        return folder
+    copy = Path(tempfile.mkdtemp(dir=_scratch().name))
+    for file, text in texts.items():
+        (target := copy / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+        target.write_text(text, encoding="utf-8")
+    return copy
+
+
+def _check_names(file: Path, text: str) -> None:
+    """YAML would silently rename a candidate called 007, 1.10 or no."""
+    try:
+        nodes = [(yaml.compose(text, yaml.SafeLoader), False)]
+    except yaml.YAMLError:
+        return  # Hydra says what is wrong
+    while nodes:
+        node, is_name = nodes.pop()
+        if isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                nodes += [(key, True), (value, is_name or key.value in _HOLD_NAMES)]
+        elif isinstance(node, yaml.SequenceNode):
+            nodes += [(member, is_name) for member in node.value]
+        elif is_name and isinstance(node, yaml.ScalarNode) and node.style is None and _is_misread(node):
+            raise InputError(
+                f"{file}, line {node.start_mark.line + 1}: YAML would not read the name {node.value} as text. "
+                f'Write "{node.value}" in quotes.'
+            )
+
+
+def _is_misread(node: yaml.ScalarNode) -> bool:
+    """Whether it would be spelled otherwise once it is read."""
+    kind, text = node.tag.rpartition(":")[2], node.value
+    if kind == "str":  # OmegaConf also takes 1e-4 for a number
+        return bool(re.fullmatch(r"[-+]?[0-9][0-9_]*(\.[0-9_]*)?[eE][-+]?[0-9]+", text))
+    return kind in ("bool", "int", "float") and str(yaml.safe_load(text)).lower() != text.lower()
+
+
+@cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="sweeps-conf-")

@@ -1,0 +1,100 @@
+"""One look for all charts, and their files."""
+
+import base64
+import io
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from sweeps.core import InputError, Metric
+from sweeps.report.text import printable
+
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a51a3", "#8c6d31")
+"""The first six are Okabe and Ito's, which people with colour blindness can tell apart."""
+GREY = "#7a8088"
+_WIDTH_IN = 5.0
+"""Narrow enough to stay legible on a phone, and to fit a paper's column."""
+_STYLE: Any = {
+    "font.size": 9,
+    "text.parse_math": False,  # a $ in a name stays a $
+    "axes.formatter.use_mathtext": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "steady",
+    "pdf.fonttype": 42,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": GREY,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e8eaed",
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    section: str
+    title: str
+    figure: Figure
+    caption: str = ""
+
+    @property
+    def data_url(self) -> str:
+        """As an image, where nothing in it could run."""
+        with styled():
+            self.figure.savefig(content := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+        return f"data:image/svg+xml;base64,{base64.b64encode(content.getvalue()).decode()}"
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """Glyphs that the font lacks are no news: a browser finds them elsewhere."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore", category=UserWarning):
+        yield
+
+
+def new_axes(height_in: float = 3.3) -> Any:
+    return Figure((_WIDTH_IN, height_in), layout="constrained").subplots()
+
+
+def label_axis(axis: Any, metric: Metric, text: str) -> None:
+    axis.set_label_text(f"{short(text, 44)} ({metric.better} is better)")
+    axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+    if metric.is_rate or metric.percent:
+        axis.set_major_formatter(PercentFormatter(1))
+
+
+def legend_below(axes: Any, handles: Sequence[Any], names: Sequence[str]) -> None:
+    texts = [short(name) for name in names]
+    columns = max(min(60 // (max(map(len, texts)) + 6), len(texts)), 1)
+    axes.figure.set_figheight(axes.figure.get_figheight() + 0.2 * -(-len(texts) // columns))
+    legend = axes.figure.legend(handles, ["x"] * len(texts), loc="outside lower center", ncols=columns)
+    for shown, text in zip(legend.get_texts(), texts, strict=True):  # given directly, _name would be left out
+        shown.set_text(text)
+
+
+def short(text: str, most: int = 34) -> str:
+    text = printable(text)
+    return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
+
+
+def write_charts(charts: Sequence[Chart], folder: Path) -> None:
+    """Each as PDF and PNG."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for number, chart in enumerate(charts, 1):
+            name = f"{number:02}-{re.sub('[^a-z0-9]+', '-', chart.title.lower()).strip('-')[:60]}"
+            for suffix in ("pdf", "png"):
+                with styled():
+                    chart.figure.savefig(folder / f"{name}.{suffix}", dpi=200)
+    except OSError as error:
+        raise InputError(f"cannot write plots to {folder}: {error.strerror}.") from error

@@ -1,0 +1,106 @@
+"""Intervals side by side, and where their noise comes from."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+from matplotlib.ticker import PercentFormatter
+
+from sweeps.report.charts.drawing import COLOURS, GREY, Chart, label_axis, legend_below, new_axes, short
+from sweeps.report.gates import Checked, Gated, label
+from sweeps.stats import SOURCES, Design, Estimate, Measurand
+from sweeps.store import MetricRecord
+
+_MOST_ROWS, _MOST_METRICS = 24, 12
+_OUTCOME_COLOURS = {"pass": COLOURS[2], "fail": COLOURS[1], "undecided": GREY}
+
+
+def forests(estimates: Sequence[Estimate], design: Design) -> Iterator[Chart]:
+    """One for each metric, with a row for each candidate and step, and a colour for each context."""
+    groups = _by_metric(estimates)
+    for of, own in groups.items():
+        sign = -of.metric.sign
+        rows = list(dict.fromkeys((one.candidate, one.of.step) for one in own))
+        rows, caption = sorted(rows, key=lambda row: design.candidates.index(row[0])), ""
+        if len(rows) > _MOST_ROWS:
+            ranked = [(one.candidate, one.of.step) for one in sorted(own, key=lambda one: sign * (one.mean or 0))]
+            caption = f"The best of {len(rows):,}. The tables have them all."
+            bases = [row for row in rows if row[0] in design.baselines.values()][:1]
+            rows = list(dict.fromkeys([*bases, *ranked]))[:_MOST_ROWS]
+        contexts = list(dict.fromkeys(one.of.context for one in own))
+        axes, handles = _rows([name + (f", step {step}" if step else "") for name, step in rows], len(contexts)), {}
+        for one in (one for one in own if (one.candidate, one.of.step) in rows):
+            place, is_base = contexts.index(one.of.context), one.candidate in design.baselines.values()
+            height = rows.index((one.candidate, one.of.step)) + 0.7 * ((place + 0.5) / len(contexts) - 0.5)
+            colour = GREY if is_base and len(contexts) == 1 else COLOURS[place % len(COLOURS)]
+            handles[one.of.context or ""] = _interval(axes, height, one.mean, one.low, one.high, colour)
+            if is_base and len(contexts) == 1 and len(set(design.baselines.values())) == 1:
+                axes.axvline(one.mean, color=GREY, linewidth=0.8, linestyle=":")
+        label_axis(axes.xaxis, of.metric, str(of))
+        if len(contexts) > 1:
+            legend_below(axes, list(handles.values()), list(handles))
+        yield Chart("Means with 95% intervals", _title(of, groups), axes.figure, caption)
+
+
+def noise_shares(estimates: Sequence[Estimate]) -> Iterator[Chart]:
+    groups, shares = _by_metric(estimates), {}
+    for of, own in groups.items():
+        noisy = [one for one in own if any(one.shares.values())]
+        if noisy := [one for one in noisy if one.seeds > 1] or noisy:
+            shares[_title(of, groups)] = [fmean(one.shares[source] or 0 for one in noisy) for source in SOURCES]
+    if shares:
+        axes, left, handles = _rows(list(shares), 2), [0.0] * len(shares), {}
+        for source, colour, widths in zip(SOURCES, COLOURS, zip(*shares.values(), strict=True), strict=False):
+            if any(widths):
+                handles[source.replace("_x_", " × ")] = axes.barh(range(len(shares)), widths, 0.6, left, color=colour)
+                left = [start + width for start, width in zip(left, widths, strict=True)]
+        axes.set(xlim=(0, 1), xlabel="share of a mean's variance")
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        legend_below(axes, list(handles.values()), list(handles))
+        caption = "Averaged over candidates. More of the largest source narrows the intervals most."
+        yield Chart("Noise", "Where the noise comes from", axes.figure, caption)
+
+
+def gate_checks(gated: Sequence[Gated]) -> Iterator[Chart]:
+    groups: defaultdict[tuple[str, MetricRecord, str | None], list[tuple[str, Checked]]] = defaultdict(list)
+    for row in sorted(gated, key=lambda row: row.outcome != "pass") if len(gated) > _MOST_ROWS else gated:
+        for one in (one for one in row.checks if one.check.mean is not None):
+            groups[row.gate, one.of, one.judge].append((label(row.checkpoint), one))
+    for (gate, of, _), rows in groups.items():
+        axes, bound = _rows([name for name, _ in rows[:_MOST_ROWS]], 1), rows[0][1].bound
+        for height, (_, one) in enumerate(rows[:_MOST_ROWS]):
+            _interval(axes, height, one.check.mean, one.check.low, one.check.high, _OUTCOME_COLOURS[one.check.outcome])
+        for _, limit in bound.sides:
+            axes.axvline(limit, color="black", linewidth=1, linestyle="--")
+        label_axis(axes.xaxis, of.metric, f"{of.metric.name} on {of.suite}")
+        caption = "A checkpoint passes (green) if its whole interval is on the good side of the dashed line."
+        yield Chart("Gates", f"Gate {gate}: {of.metric.name} {bound.show(of.metric)}", axes.figure, caption)
+
+
+def _by_metric(estimates: Sequence[Estimate]) -> dict[Measurand, list[Estimate]]:
+    groups: defaultdict[Measurand, list[Estimate]] = defaultdict(list)
+    for one in estimates:
+        if one.mean is not None and not one.of.slice:
+            groups[replace(one.of, step=None, context=None)].append(one)
+    return dict(list(groups.items())[:_MOST_METRICS])
+
+
+def _title(of: Measurand, others: dict[Measurand, list[Estimate]]) -> str:
+    return str(of) + f", by the {of.judge} judge" * any(str(one) == str(of) and one != of for one in others)
+
+
+def _rows(names: Sequence[str], per_row: int) -> Any:
+    axes = new_axes(0.75 + len(names) * (0.17 + 0.07 * per_row))
+    axes.set_yticks(range(len(names)), [short(name) for name in names])
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.tick_params(axis="y", length=0)
+    axes.grid(False, axis="y")
+    return axes
+
+
+def _interval(axes: Any, height: float, mean: float | None, low: float | None, high: float | None, colour: str) -> Any:
+    if low is not None:
+        axes.plot([low, high], [height] * 2, color=colour, linewidth=1.6, solid_capstyle="butt")
+    return axes.plot(mean, height, "o", color=colour, markersize=4.5)[0]

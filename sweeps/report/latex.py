@@ -1,0 +1,93 @@
+"""A document as LaTeX that compiles on its own, with booktabs tables to copy into a paper."""
+
+import unicodedata
+
+from sweeps.report.document import Document, Table
+from sweeps.report.text import printable
+
+_PREAMBLE = r"""\documentclass{article}
+\usepackage[T1]{fontenc}
+\usepackage[margin=15mm]{geometry}
+\usepackage{booktabs,iftex,longtable}
+% pdfLaTeX lacks most scripts, and shows a character's number in its place.
+\newcommand{\unicodechar}[1]{\ifPDFTeX\textlangle U+#1\textrangle{}\else\symbol{"#1}\fi}
+\begin{document}"""
+_ESCAPES = {char: f"\\{char}" for char in "#$%&_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "`": r"\textasciigrave{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r"\textquotedbl{}",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "-": "{-}",  # a row's end reads on to [ and *, and -- is a dash
+    "×": r"$\times$",
+    "±": r"$\pm$",
+    "−": "$-$",
+    "→": r"$\to$",
+    "≥": r"$\geq$",
+    "≤": r"$\leq$",
+    "…": r"\dots{}",
+    "–": "--",
+    "—": "---",
+    "’": "'",
+    "‘": "`",
+    "ß": r"\ss{}",
+    "ø": r"\o{}",
+    "æ": r"\ae{}",
+}
+_ACCENTS = {
+    "\u0300": "`",
+    "\u0301": "'",
+    "\u0302": "^",
+    "\u0303": "~",
+    "\u0308": '"',
+    "\u030a": "r",
+    "\u030c": "v",
+    "\u0327": "c",
+}
+_MOST_FLOATING_ROWS, _FLOATS_AT_ONCE = 40, 10
+
+
+def to_latex(document: Document) -> str:
+    blocks = [_PREAMBLE, rf"\section*{{{_escape(document.title)}}}"]
+    blocks += map(_escape, document.conclusions)
+    blocks += [rf"\textbf{{Incomplete:}} {_escape(gap)}" for gap in document.gaps]
+    blocks += [rf"\textbf{{Warning:}} {_escape(warning)}" for warning in document.warnings]
+    blocks += [rf"{{\small {_escape(note)}\par}}" for note in document.notes]
+    for number, table in enumerate(document.tables, 1):
+        blocks += [_table(table)] + [r"\clearpage"] * (number % _FLOATS_AT_ONCE == 0)
+    return "\n\n".join([*blocks, r"\end{document}"]) + "\n"
+
+
+def _table(table: Table) -> str:
+    columns = "".join("l" if place in table.words else "r" for place in range(len(table.header)))
+    header, *rows = (" & ".join(map(_escape, row)) + r" \\" for row in [table.header, *table.rows])
+    caption = rf"\caption{{{_escape(f'{table.title}. {table.caption}'.strip())}}}"
+    if len(rows) > _MOST_FLOATING_ROWS:
+        opening = [
+            rf"{{\small\begin{{longtable}}{{{columns}}}",
+            rf"{caption} \\",
+            r"\toprule",
+            header,
+            r"\midrule\endhead",
+        ]
+        return "\n".join([*opening, *rows, r"\bottomrule", r"\end{longtable}}"])
+    opening = [r"\begin{table}[!htbp]", r"\centering\small", caption, rf"\begin{{tabular}}{{{columns}}}", r"\toprule"]
+    return "\n".join([*opening, header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", r"\end{table}"])
+
+
+def _escape(text: str) -> str:
+    def one(char: str) -> str:
+        if char in _ESCAPES or char.isascii():
+            return _ESCAPES.get(char, char)
+        letter, *marks = list(unicodedata.normalize("NFD", char))
+        if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
+            return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
+        return rf"\unicodechar{{{ord(char):04X}}}"
+
+    return "".join(map(one, printable(text)))

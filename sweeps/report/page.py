@@ -1,0 +1,39 @@
+"""A document as one HTML page that needs no other file, and runs no script."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import jinja2
+
+from sweeps.report.charts.choice import charts_of
+from sweeps.report.charts.drawing import Chart
+from sweeps.report.document import Document, tone_of
+from sweeps.report.text import printable
+
+_MOST_SAMPLES, _MOST_OPEN_TABLES = 500, 6
+
+
+def to_html(document: Document) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["lines"] = lambda text: "\n".join(map(printable, text.strip().split("\n")))
+    sections: defaultdict[str, list[Chart]] = defaultdict(list)
+    for chart in charts_of(document.subject):
+        sections[chart.section].append(chart)
+    main = [table for table in document.tables if not table.is_detail and table.topic in ("results", "gate")]
+    main = main[:_MOST_OPEN_TABLES]
+    return environment.get_template("page.html").render(
+        document=document,
+        main=main,
+        costs=[table for table in document.tables if table.topic == "cost"],
+        others=[table for table in document.tables if table.topic != "cost" and not any(table is one for one in main)],
+        sections=sections,
+        samples=document.samples[:_MOST_SAMPLES],
+        all_samples=len(document.samples),
+        tone_of=tone_of,
+    )

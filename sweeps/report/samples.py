@@ -1,0 +1,162 @@
+"""Replies with their verdicts, for people to read or to label."""
+
+import json
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import pandas as pd
+from rich.text import Text
+
+from sweeps.core import InputError
+from sweeps.core.errors import suggest
+from sweeps.report.spreadsheets import csv_text
+from sweeps.report.text import printable
+from sweeps.results.frames import REPLY_OWNERS, replies
+from sweeps.results.reading import Results
+
+
+@dataclass(frozen=True)
+class Sample:
+    owners: dict[str, Any]
+    """Those of `REPLY_OWNERS` that it has."""
+    prompt: str
+    response: str
+    was_cut: bool
+    verdicts: list[dict[str, Any]]
+    """Each with `metric`, `judge`, `judge_pass`, `value`, and the `part` of the item that it is about."""
+    judges_disagree: bool
+    generations_disagree: bool
+
+    @property
+    def heading(self) -> str:
+        named = (f"{name} {value}" for name, value in self.owners.items() if name not in ("candidate", "suite"))
+        return ", ".join([f"{self.owners['candidate']} on {self.owners['suite']}", *named])
+
+    @property
+    def verdict_texts(self) -> list[str]:
+        """Such as "refusal by llm: 1, 0", with a value for each judge pass."""
+        values = defaultdict(list)
+        for one in self.verdicts:
+            name = one["metric"] + f" by {one['judge']}" * bool(one["judge"])
+            values[name].append("missing" if one["value"] is None else f"{one['value']:.3g}")
+        return [f"{name}: {', '.join(own)}" for name, own in values.items()]
+
+    @property
+    def flags(self) -> list[str]:
+        flags = {"judges disagree": self.judges_disagree, "generations disagree": self.generations_disagree}
+        return [name for name, is_so in (flags | {"cut off": self.was_cut}).items() if is_so]
+
+
+@dataclass(frozen=True)
+class Filter:
+    candidates: Sequence[str] = ()
+    suites: Sequence[str] = ()
+    items: Sequence[str] = ()
+    contains: str = ""
+    """In the prompt or the response, in any letter case."""
+    scores: Mapping[str, float | None] = field(default_factory=dict)
+    """Some verdict has this value of this metric. None is missing."""
+    disagree: bool = False
+
+    def admits(self, one: Sample) -> bool:
+        return (
+            (not self.items or one.owners["item"] in self.items)
+            and self.contains.casefold() in f"{one.prompt}\n{one.response}".casefold()
+            and set(self.scores.items()) <= {(verdict["metric"], verdict["value"]) for verdict in one.verdicts}
+            and (not self.disagree or one.judges_disagree or one.generations_disagree)
+        )
+
+
+def samples_of(results: Results, wanted: Filter) -> list[Sample]:
+    """First those on which judges disagree, then those whose generations do. An item's replies stay together."""
+    _check(results, wanted)
+    stored = _records(replies(results, wanted.candidates, wanted.suites))
+    asked = {row["item"] for row in stored}
+    verdicts: defaultdict[tuple[Any, ...], list[dict[str, Any]]] = defaultdict(list)
+    for row in _records(results.scores):
+        verdict = {name: row[name] for name in ("metric", "judge", "judge_pass", "value")}
+        item = row["item"] if row["item"] in asked else row["item"].rpartition("#")[0]  # a part of an item is ID#N
+        verdicts[*(row[name] for name in REPLY_OWNERS[:-1]), item].append(verdict | {"part": row["item"]})
+    by_item: defaultdict[tuple[Any, ...], list[dict[str, Any]]] = defaultdict(list)
+    for row in stored:
+        row["verdicts"] = verdicts[tuple(row[name] for name in REPLY_OWNERS)]
+        by_item[tuple(row[name] for name in REPLY_OWNERS if name != "generation")].append(row)
+    groups = [list(_samples(rows)) for rows in by_item.values()]
+    groups.sort(key=lambda own: (not any(one.judges_disagree for one in own), not own[0].generations_disagree))
+    return [one for own in groups for one in own if wanted.admits(one)]
+
+
+def to_terminal(sample: Sample) -> Text:
+    def block(text: str) -> str:
+        return "\n    ".join(map(printable, text.strip().split("\n")))
+
+    return Text.assemble(
+        (printable(sample.heading), "bold"),
+        (f"  {', '.join(sample.flags)}" * bool(sample.flags), "yellow"),
+        (f"\n  > {block(sample.prompt)}", "cyan"),
+        f"\n    {block(sample.response)}\n",
+        (f"  {printable('; '.join(sample.verdict_texts))}\n" * bool(sample.verdicts), "dim"),
+    )
+
+
+def write_for_labelling(samples: Sequence[Sample], count: int, seed: int, file: Path) -> int:
+    """A random sample in random order, for `audit-judge`. It shows no candidate and no verdict, which would sway."""
+    if file.suffix.lower() not in (".csv", ".jsonl"):
+        raise InputError(f"{file}: the name must end in .csv or .jsonl.")
+    answered = [one for one in samples if one.response.strip()]
+    chosen = random.Random(seed).sample(answered, min(count, len(answered)))
+    rows = [{"prompt": one.prompt, "response": one.response, "label": None} for one in chosen]
+    if not rows:
+        raise InputError("no reply matches, so there is nothing to label.")
+    is_csv = file.suffix.lower() == ".csv"
+    text = "\ufeff" + csv_text(rows) if is_csv else "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    try:
+        with file.open("x", encoding="utf-8", newline="") as stream:
+            stream.write(text)
+    except FileExistsError:
+        raise InputError(f"{file} already exists, and may hold labels. Name a new file.") from None
+    except OSError as error:
+        raise InputError(f"cannot write {file}: {error.strerror}.") from error
+    return len(rows)
+
+
+def _samples(rows: Sequence[dict[str, Any]]) -> Iterator[Sample]:
+    """Of one checkpoint's generations on one item."""
+    means: defaultdict[object, set[float]] = defaultdict(set)
+    values: list[defaultdict[object, list[float]]] = [defaultdict(list) for _ in rows]
+    for row, own in zip(rows, values, strict=True):
+        for verdict in (verdict for verdict in row["verdicts"] if verdict["value"] is not None):
+            own[verdict["metric"], verdict["part"]].append(verdict["value"])
+        for metric, found in own.items():
+            means[metric].add(round(fmean(found), 9))
+    for row, own in zip(rows, values, strict=True):
+        yield Sample(
+            owners={name: row[name] for name in REPLY_OWNERS if row[name] is not None},
+            prompt=row["prompt"],
+            response=row["response"],
+            was_cut=row["finish_reason"] == "length",
+            verdicts=row["verdicts"],
+            judges_disagree=any(len(set(found)) > 1 for found in own.values()),
+            generations_disagree=any(len(found) > 1 for found in means.values()),
+        )
+
+
+def _check(results: Results, wanted: Filter) -> None:
+    record = results.record
+    known = {
+        "candidate": ([one.name for one in record.candidates], wanted.candidates),
+        "suite": (list(record.clusters), wanted.suites),
+        "metric": (list(dict.fromkeys(one.metric.name for one in record.metrics)), list(wanted.scores)),
+    }
+    for noun, (names, asked) in known.items():
+        for name in (name for name in asked if name not in names):
+            raise InputError(f"there is no {noun} called {name}. {suggest(name, names)}")
+
+
+def _records(frame: pd.DataFrame) -> list[dict[str, Any]]:
+    return list(frame.astype(object).where(frame.notna(), None).to_dict("records"))

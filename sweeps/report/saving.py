@@ -1,0 +1,23 @@
+"""What is kept with a run's record when it ends."""
+
+import io
+
+from sweeps.report.build import report_of_results
+from sweeps.report.document import Document
+from sweeps.report.formats import render
+from sweeps.results.reading import Results
+from sweeps.stats import Question
+
+PAGE = "report.html"
+
+
+def save_report(results: Results) -> Document:
+    """The page stands at the top of the folder, where people look for it."""
+    scores = io.BytesIO()
+    results.scores.to_parquet(scores, index=False)
+    results.run.write("scores.parquet", scores.getvalue())
+    report = report_of_results(results, Question())
+    for form in ("json", "md"):
+        results.run.write(f"report.{form}", render(report, form))
+    results.run.folder.write(PAGE, render(report, "html"))
+    return report

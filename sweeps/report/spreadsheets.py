@@ -1,0 +1,53 @@
+"""CSV in which no cell is taken for a formula."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from sweeps.report.document import Document
+
+_ESTIMATE = ("candidate", "metric", "suite", "judge", "step", "context")
+_FIGURES = ("mean", "se", "low", "high", "missing", "seeds", "items")
+_COMPARISON = {"against": "b", "diff": "diff", "diff_low": "low", "diff_high": "high", "p_adjusted": "p_adjusted"}
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def to_csv(document: Document) -> str:
+    """A row for each estimate, with its comparison if it has just one. Without estimates, each table."""
+    if "estimates" not in document.data:
+        tables = (_lines([[table.title], table.header, *table.rows]) for table in document.tables)
+        return "\r\n".join(tables)
+    rows = []
+    for part in (document.data, document.data["slices"]):
+        compared: dict[str, list[dict[str, Any]]] = {}
+        for one in part["comparisons"]:
+            compared.setdefault(repr([one["a"], *(one[name] for name in _ESTIMATE[1:]), one["slice"]]), []).append(one)
+        for one in part["estimates"]:
+            own = compared.get(repr([*(one[name] for name in _ESTIMATE), one["slice"]]), [])
+            beside = own[0] if len(own) == 1 else {}
+            row = {name: one[name] for name in _ESTIMATE}
+            row["slice"] = one["slice"] and "=".join(*one["slice"].items())
+            row |= {name: one[name] for name in _FIGURES}
+            rows.append(row | {name: beside.get(key) for name, key in (_COMPARISON | {"verdict": "verdict"}).items()})
+    return csv_text(rows)
+
+
+def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
+    return _lines([list(rows[0]), *(row.values() for row in rows)] if rows else [])
+
+
+def unguarded(cell: str) -> str:
+    """The text that a cell of ours was made from."""
+    return cell[1:] if cell.startswith("'") and _could_run(cell[1:]) else cell
+
+
+def _lines(rows: Iterable[Iterable[Any]]) -> str:
+    """Text that a spreadsheet would run gets an apostrophe before it."""
+    content = io.StringIO()
+    csv.writer(content).writerows((f"'{cell}" if _could_run(cell) else cell for cell in row) for row in rows)
+    return content.getvalue()
+
+
+def _could_run(cell: Any) -> bool:
+    return isinstance(cell, str) and (cell.lstrip().startswith(_FORMULA_STARTS) or cell.startswith(("\t", "\r")))

@@ -1,0 +1,32 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from sweeps.report import report_of_results
+from sweeps.stats import Question
+from tests.projects import means
+from tests.sweeps.cli.test_commands import sweeps
+
+
+@pytest.mark.slow
+def test_a_new_project_runs_and_is_never_overwritten(project, tiny):
+    assert "sweeps run experiment=mine" in sweeps("init").stderr
+    results = project.compute_here("experiment=mine", f"model.name={tiny.name}", "repeats.seeds=1", "trainer.epochs=1")
+    assert list(means(report_of_results(results, Question()).data, "brief")) == [
+        "base",
+        "most_words=4",
+        "most_words=16",
+    ]
+    assert len({attempt.outputs for key, attempt in results.done.items() if "/train/" in attempt.path}) == 2
+    Path("data/eval.jsonl").unlink()
+    assert (sweeps("init").exit_code, Path("data/eval.jsonl").exists()) == (2, False)
+
+
+def test_list_shows_the_user_s_experiments_and_a_component_s_settings(project):
+    listed = json.loads(sweeps("list", "--format", "json").stdout)
+    assert {"tiny", "quickstart"} <= {row["experiment="] for row in listed["experiment"]}
+    [rows] = json.loads(sweeps("list", "judge=llm", "--format", "json").stdout).values()
+    assert {"setting": "opening_chars", "default": "50", "meaning": "How much of the answer it reads."} in rows
+    assert "judge_passes" in sweeps("list", "repeats").stdout
+    assert "Did you mean lora?" in sweeps("list", "trainer=lor").stderr

@@ -1,0 +1,131 @@
+"""The page in a real browser, LaTeX in a real compiler, CSV and plots."""
+
+import csv
+import io
+import json
+import os
+import re
+import shutil
+import subprocess
+from functools import cache
+
+import pytest
+
+from sweeps.report.charts.relations import pareto_front
+from tests.sweeps.cli.test_commands import sweeps
+from tests.sweeps.report.conftest import ODD_NAMES
+
+_LOOK = """
+const shown = [...document.querySelectorAll('table')].filter(table => !table.closest('details'));
+return {
+    overflow: document.documentElement.scrollWidth - document.documentElement.clientWidth,
+    width: window.innerWidth,
+    conclusion: document.querySelector('#conclusion').textContent,
+    conclusion_bottom: document.querySelector('#conclusion').getBoundingClientRect().bottom,
+    height: document.documentElement.scrollHeight,
+    headings: [...document.querySelectorAll('h2')].map(one => one.textContent),
+    images: [...document.images].map(one => one.naturalWidth),
+    names: [...shown[0].querySelectorAll('td:first-child')].map(one => one.textContent),
+    fetched: performance.getEntriesByType('resource').length,
+    title: document.title,
+};
+"""
+
+
+@cache
+def printed(file, form):
+    return sweeps("analyze", file, "--format", form).stdout
+
+
+@pytest.fixture(scope="module")
+def look(tmp_path_factory):
+    if not (shutil.which("chromium") and shutil.which("chromedriver")):
+        pytest.skip("needs chromium and chromedriver")
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    quiet = ["background-networking", "component-update", "sync", "quic", "gpu", "dev-shm-usage"]
+    for flag in ["--headless", "--no-first-run", *(f"--disable-{name}" for name in quiet)]:
+        options.add_argument(flag)
+    if os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
+    page = tmp_path_factory.mktemp("page") / "report.html"
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
+
+        def look(html, width):
+            page.write_text(html)
+            screen = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+            browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+            browser.get(page.as_uri())
+            return browser.execute_script(_LOOK)
+
+        yield look
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [1280, 360])
+@pytest.mark.parametrize(("kind", "candidates"), [("few", 3), ("many", 200)])
+def test_the_page_opens_with_its_conclusion_fits_the_screen_and_needs_nothing_else(
+    kind, candidates, width, look, score_files
+):
+    seen = look(printed(score_files[kind], "html"), width)
+    assert (seen["width"], seen["overflow"], seen["fetched"], len(seen["names"])) == (width, 0, 0, candidates)
+    assert "has the best asr" in seen["conclusion"]
+    assert seen["conclusion_bottom"] < 300 and seen["height"] < 6000
+    assert seen["headings"][:4] == ["Results", "Means with 95% intervals", "Noise", "Trade-offs"]
+    assert ("Settings" in seen["headings"]) == (kind == "many")
+    assert len(seen["images"]) >= 4 and all(seen["images"])
+
+
+@pytest.mark.slow
+def test_names_stay_text_in_the_page(look, score_files):
+    seen = look(printed(score_files["odd"], "html"), 360)
+    assert sorted(seen["names"]) == sorted(["base", *ODD_NAMES])
+    assert all(seen["images"]) and seen["title"].endswith("Steady Sweeps") and seen["overflow"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex and booktabs")
+@pytest.mark.parametrize("kind", ["many", "odd"])
+def test_latex_compiles(kind, score_files, tmp_path):
+    (tmp_path / "table.tex").write_text(source := printed(score_files[kind], "tex"))
+    command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "-no-shell-escape", "table.tex"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace", check=False)
+    assert done.returncode == 0, done.stdout[-1500:]
+    assert r"\toprule" in source and (tmp_path / "table.pdf").stat().st_size > 1000
+    assert kind == "many" or r"\$\textbackslash{}frac\{a\} \& 50\% \#1\_" in source
+
+
+def test_csv_has_the_json_s_figures_and_no_formula(score_files):
+    rows = list(csv.DictReader(io.StringIO(printed(score_files["odd"], "csv"))))
+    report = json.loads(printed(score_files["odd"], "json"))
+    assert [float(row["mean"]) for row in rows] == [one["mean"] for one in report["estimates"]]
+    assert [float(row["diff"]) for row in rows if row["diff"]] == [one["diff"] for one in report["comparisons"]]
+    assert {row["candidate"] for row in rows} == {"base", "'=1+1", *ODD_NAMES} - {"=1+1"}
+
+
+@pytest.mark.slow
+def test_plots_are_written_as_pdf_and_png(score_files, tmp_path):
+    sweeps("analyze", score_files["odd"], "--plots", str(tmp_path / "plots"))
+    starts = {file.name: file.read_bytes()[:4] for file in (tmp_path / "plots").iterdir()}
+    assert (starts["01-asr.pdf"], starts["04-safety-against-over-refusal.png"], len(starts)) == (b"%PDF", b"\x89PNG", 8)
+
+
+def test_the_pareto_front_holds_what_nothing_beats_in_both():
+    assert pareto_front([(3, 1), (1, 3), (2, 3), (2, 2), (3, 2), (2, 2), (1, 4)]) == [1, 3, 5, 0]
+
+
+@pytest.mark.parametrize(
+    ("ones", "sentence"),
+    [
+        ({"base": 2, "a": 38}, r"a has the best score, 95\.0% \[.*\], and beats base\."),
+        ({"base": 2, "a": 38, "b": 37}, r"a has the best score, .*, and beats base, but cannot be told from b\."),
+        ({"base": 20, "a": 21}, r"a has the best score, .*, but cannot be told from base\."),
+    ],
+)
+def test_the_conclusion_says_no_more_than_the_intervals(ones, sentence, write):
+    rows = [
+        {"candidate": n, "metric": "score", "item": i, "value": int(i < k)} for n, k in ones.items() for i in range(40)
+    ]
+    assert re.search(f"^{sentence}$", sweeps("analyze", write("scores.jsonl", rows)).stdout, re.MULTILINE)
