@@ -12,8 +12,6 @@ from trainers.sae.sparsity import TopK
 from trainers.sae.stack import BETAS, EPSILON, Pass, Stack
 
 _LEAST_ATOMS, _LEAST_ATOMS_PER_CODE = 1024, 32
-_GATHERED_VALUES = 1 << 19
-"""So many stay in a CPU's cache."""
 
 
 def is_sparse(atoms: int, k: int) -> bool:
@@ -36,15 +34,13 @@ class SparseStack(Stack):
         return Pass(codes, [rebuilt.view_as(rows).add_(self.decoder_bias).sub_(rows)])
 
     def gradients(self, rows: Tensor, last: Pass) -> list[Tensor]:
-        [errors], (members, width, atoms) = last.errors, self.atoms.shape
+        [errors], (members, _, atoms) = last.errors, self.atoms.shape
         latents, values, table = self._latents.flatten(0, 1), self._top.values.flatten(), self.atoms.mT.flatten(0, 1)
-        k = latents.shape[1]
-        some = len(latents) if rows.is_cuda else max(_GATHERED_VALUES // (k * width), 1)
-        of_codes = [
-            torch.bmm(table.index_select(0, own.flatten()).view(-1, k, width), error[:, :, None]).flatten()
-            for own, error in zip(latents.split(some), errors.flatten(0, 1).split(some), strict=True)
-        ]
-        of_inputs = torch.where(values > 0, torch.cat(of_codes), 0)
+        k, places = latents.shape[1], torch.arange(latents.numel(), device=rows.device)
+        of_codes = torch.ops.aten._embedding_bag_per_sample_weights_backward(  # each code's atom times its row's error
+            errors.flatten(0, 1), table, latents.flatten(), places[::k].contiguous(), places // k, 0
+        )
+        of_inputs = torch.where(values > 0, of_codes, 0)
 
         by_latent, order = latents.flatten().sort(stable=True)
         starts = torch.searchsorted(by_latent, torch.arange(members * atoms, device=rows.device))

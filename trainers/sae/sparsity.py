@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _THRESHOLD_MEMORY_STEPS = 20
+_GROUP, _LEAST_GROUPS = 8, 128
 
 
 def per_member(values: Sequence[float], device: str | torch.device) -> Tensor:
@@ -88,11 +89,23 @@ class TopK(Sparsity):
         self._kept = torch.arange(max(counts), device=device) < per_member(counts, device)
 
     def codes(self, inputs: Tensor) -> Tensor:
-        self.values, self.places = inputs.topk(max(self._counts))
+        self.values, self.places = _largest(inputs, max(self._counts))
         return inputs.zero_().scatter_(2, self.places, self.values.relu_().mul_(self._kept))
 
     def k(self, member: int) -> int:
         return self._counts[member]
+
+
+def _largest(inputs: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`topk`. The k largest lie in the k groups with the largest maxima, which are far quicker to find."""
+    groups, rest = divmod(inputs.shape[2], _GROUP)
+    if rest or groups < max(8 * k, _LEAST_GROUPS) or inputs.is_cuda:
+        values, places = inputs.topk(k)
+        return values, places
+    best = inputs.unflatten(2, (_GROUP, groups)).amax(2).topk(k, sorted=False).indices
+    near = (best[:, :, None] + groups * torch.arange(_GROUP)[:, None]).flatten(2)
+    values, places = inputs.gather(2, near).topk(k)
+    return values, near.gather(2, places)
 
 
 class BatchTopK(Sparsity):
