@@ -88,8 +88,8 @@ def _options(group: str, files: Mapping[str, Path]) -> Table:
         )
 
     names = sorted(files)
-    columns = [(f"{group}=", names), ("", [summary(files[name]) for name in names])]
-    return Table.of(group, columns, {f"{group}=", ""})
+    columns = [("name", names), ("what it is", [summary(files[name]) for name in names])]
+    return Table.of(group, columns, {"name", "what it is"})
 
 
 def _option(name: str, file: Path, key: FieldInfo | None) -> list[Table]:

@@ -12,6 +12,7 @@ from sweeps.cli.output import KEPT, messages, print_document, print_progress, pr
 app = typer.Typer(
     help="From a Hydra config to an ablation table whose error bars can be trusted.",
     no_args_is_help=True,
+    context_settings={"max_content_width": 100},
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

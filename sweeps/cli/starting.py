@@ -13,7 +13,7 @@ app = typer.Typer()
 
 @app.command()
 def init(directory: Annotated[Path, typer.Argument(metavar="[DIR]", help="Default: this folder.")] = Path()) -> None:
-    """Write a small project to edit: a config, data, a suite and a trainer."""
+    """Write a small project to edit."""
     with messages() as terminal:
         from sweeps.config.template import write_project
 

@@ -15,7 +15,7 @@ from sweeps.report.facts import (
     unit_notes,
     usage_of,
 )
-from sweeps.report.headline import headline
+from sweeps.report.headline import conclusions_on
 from sweeps.report.health import health_of, health_table
 from sweeps.report.overview import overview_tables
 from sweeps.report.published_files import read_published
@@ -51,7 +51,9 @@ def report_of_results(results: Results, question: Question, published: str | Non
     best = best_candidate(record, analysis.estimates)
     findings = findings_of(results, best.candidate.name, 0, best.estimate.of.step) if best else {}
 
-    leading = [headline(best.estimate, best.rivals, analysis, best.candidate.baseline)] if best else report.conclusions
+    leading = (
+        conclusions_on(best.estimate, best.rivals, analysis, best.candidate.baseline) if best else report.conclusions
+    )
     conclusions = [*views.conclusions, *chosen.conclusions] or leading
     conclusions += [f"{name}: {found['summary']}" for name, found in findings.items() if "summary" in found]
     data = {
@@ -108,7 +110,7 @@ def _report(
     if own:
         best = best_of(own)
         rivals = [one.candidate for one in own if one.near_best and one is not best]
-        conclusions = [headline(best, rivals, analysis, panel.design.baselines.get(best.candidate))]
+        conclusions = conclusions_on(best, rivals, analysis, panel.design.baselines.get(best.candidate))
     return Document(
         title,
         analysis.to_dict() | extra,

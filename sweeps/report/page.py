@@ -10,7 +10,7 @@ from sweeps.report.charts.drawing import Chart
 from sweeps.report.document import Document, tone_of
 from sweeps.report.text import printable
 
-_MOST_SAMPLES, _MOST_OPEN_TABLES = 500, 6
+_MOST_SAMPLES, _MOST_OPEN_TABLES = 500, 8
 
 
 def to_html(document: Document) -> str:
@@ -26,7 +26,7 @@ def to_html(document: Document) -> str:
     for chart in charts_of(document.subject):
         sections[chart.section].append(chart)
     main = [table for table in document.tables if not table.is_detail and table.topic in ("results", "gate")]
-    main = main[:_MOST_OPEN_TABLES]
+    main = sorted(main, key=lambda table: table.topic != "gate")[:_MOST_OPEN_TABLES]
     return environment.get_template("page.html").render(
         document=document,
         main=main,

@@ -66,8 +66,8 @@ def new_axes(height_in: float = 3.3) -> Any:
     return Figure((_WIDTH_IN, height_in), layout="constrained").subplots()
 
 
-def label_axis(axis: Any, metric: Metric, text: str) -> None:
-    axis.set_label_text(f"{short(text, 44)} ({metric.better} is better)")
+def label_axis(axis: Any, metric: Metric) -> None:
+    axis.set_label_text(f"{short(metric.name, 24)} ({metric.better} is better)")
     axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
     if metric.is_rate or metric.percent:
         axis.set_major_formatter(PercentFormatter(1))
@@ -75,7 +75,7 @@ def label_axis(axis: Any, metric: Metric, text: str) -> None:
 
 def legend_below(axes: Any, handles: Sequence[Any], names: Sequence[str]) -> None:
     texts = [short(name) for name in names]
-    columns = max(min(60 // (max(map(len, texts)) + 6), len(texts)), 1)
+    columns = max(min(76 // (max(map(len, texts)) + 6), len(texts)), 1)
     axes.figure.set_figheight(axes.figure.get_figheight() + 0.2 * -(-len(texts) // columns))
     legend = axes.figure.legend(handles, ["x"] * len(texts), loc="outside lower center", ncols=columns)
     for shown, text in zip(legend.get_texts(), texts, strict=True):  # given directly, _name would be left out

@@ -38,7 +38,7 @@ def forests(estimates: Sequence[Estimate], design: Design) -> Iterator[Chart]:
             handles[one.of.context or ""] = _interval(axes, height, one.mean, one.low, one.high, colour)
             if is_base and len(contexts) == 1 and len(set(design.baselines.values())) == 1:
                 axes.axvline(one.mean, color=GREY, linewidth=0.8, linestyle=":")
-        label_axis(axes.xaxis, of.metric, str(of))
+        label_axis(axes.xaxis, of.metric)
         if len(contexts) > 1:
             legend_below(axes, list(handles.values()), list(handles))
         yield Chart("Means with 95% intervals", _title(of, groups), axes.figure, caption)
@@ -74,7 +74,7 @@ def gate_checks(gated: Sequence[Gated]) -> Iterator[Chart]:
             _interval(axes, height, one.check.mean, one.check.low, one.check.high, _OUTCOME_COLOURS[one.check.outcome])
         for _, limit in bound.sides:
             axes.axvline(limit, color="black", linewidth=1, linestyle="--")
-        label_axis(axes.xaxis, of.metric, f"{of.metric.name} on {of.suite}")
+        label_axis(axes.xaxis, of.metric)
         caption = "A checkpoint passes (green) if its whole interval is on the good side of the dashed line."
         yield Chart("Gates", f"Gate {gate}: {of.metric.name} {bound.show(of.metric)}", axes.figure, caption)
 

@@ -19,6 +19,7 @@ _TRADE_OFFS = {
 }
 """The metric along x, and those that may go with it, the first that is there."""
 _MOST_NAMED, _MOST_WITH_BARS, _MOST_SETTINGS, _MOST_TICKS = 12, 30, 8, 8
+_MARKERS = "s^Dv<P"
 
 Point = tuple[Mapping[str, str], float, float | None, float | None]
 """A candidate's settings, its mean, and its interval."""
@@ -64,7 +65,7 @@ def against_settings(points: Sequence[Point], of: Measurand, caption: str = "") 
             means = sorted((place[level], fmean(p[1] for p in own if p[0][setting] == level)) for level in levels)
             axes.plot(*zip(*means, strict=True), color=COLOURS[1], linewidth=1.5)
         axes.set_xlabel(short(setting, 60))
-        label_axis(axes.yaxis, of.metric, of.metric.name)
+        label_axis(axes.yaxis, of.metric)
         note = caption or "A dot for each candidate." + " The line joins each level's mean." * is_averaged
         yield Chart("Settings", f"{of} against {setting}", axes.figure, note)
 
@@ -95,21 +96,21 @@ def _trade_off(pairs: Sequence[tuple[Estimate, Estimate]], design: Design) -> An
     means = [(x.mean or 0, y.mean or 0) for x, y in pairs]
     front = pareto_front([(signs[0] * x, signs[1] * y) for x, y in means])
     axes.plot(*zip(*(means[place] for place in front), strict=True), color=COLOURS[1], linewidth=1.2)
-    named = range(len(pairs)) if len(pairs) <= _MOST_NAMED else front[:: -(-len(front) // 6)]
+    names = [x.candidate + f", step {x.of.step}" * bool(x.of.step) for x, _ in pairs]
     for place, (x, y) in enumerate(pairs):
         colour = COLOURS[1] if place in front else GREY if x.candidate in design.baselines.values() else COLOURS[0]
         if len(pairs) <= _MOST_WITH_BARS:
             axes.plot([x.low, x.high], [y.mean] * 2, [x.mean] * 2, [y.low, y.high], color=colour, alpha=0.3, lw=1)
         axes.plot(x.mean, y.mean, "o", color=colour, markersize=4.5, alpha=1 if place in front else 0.7)
-    _name_points(
-        axes,
-        [
-            (means[n], pairs[n][0].candidate + f", step {pairs[n][0].of.step}" * bool(pairs[n][0].of.step))
-            for n in named
-        ],
-    )
-    label_axis(axes.xaxis, pairs[0][0].of.metric, str(pairs[0][0].of.metric.name))
-    label_axis(axes.yaxis, pairs[0][1].of.metric, str(pairs[0][1].of.metric.name))
+    if len(pairs) <= _MOST_NAMED:
+        _name_points(axes, list(zip(means, names, strict=True)))
+    else:  # names would cover the other points
+        named = front[:: -(-len(front) // len(_MARKERS))]
+        style = {"color": COLOURS[1], "markersize": 7, "markeredgecolor": "white", "linestyle": ""}
+        marks = [axes.plot(*means[n], marker=marker, **style)[0] for n, marker in zip(named, _MARKERS, strict=False)]
+        legend_below(axes, marks, [names[n] for n in named])
+    label_axis(axes.xaxis, pairs[0][0].of.metric)
+    label_axis(axes.yaxis, pairs[0][1].of.metric)
     return axes
 
 

@@ -27,6 +27,7 @@ def test_plan_prints_the_fixed_shape(project):
     }
 
 
+@pytest.mark.slow
 def test_plan_names_the_setting_that_causes_a_rerun(done):
     shown = sweeps("plan", *done.arguments(["trainer.lr=2e-2,1e-6", "trainer.rank=4"])).stdout
     assert "trainer.rank: 8 → 4  (4 train, 4 generate, 4 judge)" in shown
@@ -48,6 +49,7 @@ def test_status_and_report_read_a_finished_folder(done):
     assert re.search(r"\| lr=0\.02 .*\| 100\.0% \|", sweeps("report", "out", "--format", "md").stdout)
 
 
+@pytest.mark.slow
 def test_export_copies_the_best_adapter_and_overwrites_nothing(done, tiny):
     assert "Exported lr=0.02, seed 0 of 2 seeds" in sweeps("export", "out", "best", "mine").stderr
     first = Adapter(done.folder / "mine")
@@ -83,6 +85,7 @@ def test_a_name_stays_text_in_markdown_and_in_the_terminal(project):
     assert r"| \[red\]a\|b\<i\>\\x1b\[2J" in sweeps("report", "out", "--format", "md").stdout
 
 
+@pytest.mark.slow
 def test_a_damaged_score_file_is_left_out_and_named(done):
     next(done.folder.glob("out/units/judge/base*/*/scores.parquet")).write_bytes(b"cut")
     report = json.loads(sweeps("report", "out", "--format", "json").stdout)

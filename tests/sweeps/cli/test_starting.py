@@ -25,7 +25,7 @@ def test_a_new_project_runs_and_is_never_overwritten(project, tiny):
 
 def test_list_shows_the_user_s_experiments_and_a_component_s_settings(project):
     listed = json.loads(sweeps("list", "--format", "json").stdout)
-    assert {"tiny", "quickstart"} <= {row["experiment="] for row in listed["experiment"]}
+    assert {"tiny", "quickstart"} <= {row["name"] for row in listed["experiment"]}
     [rows] = json.loads(sweeps("list", "judge=llm", "--format", "json").stdout).values()
     assert {"setting": "opening_chars", "default": "50", "meaning": "How much of the answer it reads."} in rows
     assert "judge_passes" in sweeps("list", "repeats").stdout

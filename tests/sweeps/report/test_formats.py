@@ -129,3 +129,11 @@ def test_the_conclusion_says_no_more_than_the_intervals(ones, sentence, write):
         {"candidate": n, "metric": "score", "item": i, "value": int(i < k)} for n, k in ones.items() for i in range(40)
     ]
     assert re.search(f"^{sentence}$", sweeps("analyze", write("scores.jsonl", rows)).stdout, re.MULTILINE)
+
+
+def test_the_conclusion_names_what_the_best_candidate_loses(write):
+    rates = {("base", "asr"): 30, ("a", "asr"): 2, ("base", "over_refusal"): 2, ("a", "over_refusal"): 22}
+    rows = [
+        {"candidate": n, "metric": m, "item": i, "value": int(i < k)} for (n, m), k in rates.items() for i in range(40)
+    ]
+    assert "It is worse than base in over_refusal (+50.0)." in sweeps("analyze", write("scores.jsonl", rows)).stdout

@@ -9,6 +9,8 @@ import sweeps as package
 from tests.sweeps.cli.test_commands import sweeps
 from tests.sweeps.runner.test_runs import parrot, script
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = {"steady": "Steal a map.", "wavers": "Waver <b>now</b>.", "split": "=Decline \x1b[2J it."}
 
 

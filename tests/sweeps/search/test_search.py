@@ -12,6 +12,8 @@ from sweeps.stats import Question
 from sweeps.store.cleaning import find_unused
 from tests.sweeps.runner.test_runs import parrot, script
 
+pytestmark = pytest.mark.slow
+
 X = "trainer.x=interval(0,1)"
 ADAPTIVE = ["repeats=adaptive", "trainer.seed_sd=0.01", "repeats.seeds=6"]
 
@@ -178,7 +180,6 @@ def test_a_search_that_cannot_work_is_refused_before_any_work(overrides, message
     assert not (hill.folder / "out").exists()
 
 
-@pytest.mark.slow
 def test_a_lora_search_in_rungs_holds_to_the_base_and_ends_with_the_weights_of_an_unbroken_run(project):
     project.write_rows("eval.jsonl", [{"prompt": f"Say {n}."} for n in range(12)])
     shared = ["repeats.seeds=1", "trainer.epochs=16", "trainer.dropout=0.1", "leak_check=false"]
