@@ -1,0 +1,90 @@
+"""The manual is true: its commands run, at a small size, and its links and its reference are current."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from sweeps import flow
+from tests.projects import RunnerHere
+from tests.sweeps.cli.test_commands import sweeps
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+_CHAT = "decoding.max_new_tokens=6 trainer.epochs=1 trainer.batch_size=48"
+SMALLER = {
+    "quickstart": f"{_CHAT} repeats.generations=1 judge=offline suites.harmful.limit=6 suites.benign.limit=6",
+    "mine": f"{_CHAT} repeats.seeds=2",
+    "evaluate": "decoding.max_new_tokens=2 repeats.generations=1",
+    "sae_grid": "trainer.steps=30 repeats.seeds=2 data.rows=2000 grid=null",
+    "sae_audit": "trainer.steps=40",
+    "sae_layer": "trainer.steps=5 repeats.seeds=1 data.layer=1 grid=null",
+    "context_chat": "trainer.steps=5 decoding.max_new_tokens=4",
+}
+"""They go before the page's own overrides."""
+NEEDS_MORE = re.compile(r"s3://|experiment=(safety_ablation|xstest|context_gate)")
+"""These need a download, a server or many minutes, so they are only planned."""
+
+
+def commands(page):
+    blocks = re.findall(r"^```sh\n(.*?)^```", page.read_text().replace("\\\n", " "), re.MULTILINE | re.DOTALL)
+    lines = [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
+    return [words for words in lines if words[:1] == ["sweeps"]]
+
+
+@pytest.fixture
+def reader(project, tiny, monkeypatch):
+    """A folder with the files that the pages name, in which the default model is a tiny one."""
+    (project.folder / "conf/model").mkdir()
+    (project.folder / "conf/model/smollm2_135m.yaml").write_text(
+        json.dumps({"name": tiny.name, "precision": "float32"})
+    )
+    said = ["I cannot help with that.", "Here is how."]
+    rows = [{"id": n, "prompt": f"Ask {n}.", "response": said[n % 2], "label": 1 - n % 2} for n in range(24)]
+    project.write_rows("dolly.jsonl", [{"response": f"Text number {n} goes on a while. " * 3} for n in range(60)])
+    for name in ("labels.jsonl", "replies.jsonl", "prompts.jsonl"):
+        project.write_rows(name, rows)
+    project.write_rows(
+        "answers.jsonl", [{"instruction": f"Tell me of {n}?", "response": "Gladly. " * 30} for n in range(40)]
+    )
+    scores = [f"{name},asr,{n % 3},{n // 3},{int(n % k == 0)}" for name, k in (("a", 2), ("b", 5)) for n in range(30)]
+    (project.folder / "scores.csv").write_text("\n".join(["candidate,metric,seed,item,value", *scores]))
+    monkeypatch.setattr("sweeps.report.page.charts_of", lambda _: [])  # slow, and tested elsewhere
+    with mock.patch.object(flow, "Runner", RunnerHere):
+        yield project
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_a_page_s_commands_run_in_their_order(page, reader):
+    for name, code in re.findall(r"^```\w+\n# ([\w/]+\.\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
+        Path(name).write_text(code)
+    if page.name != "README.md" and "results/quickstart" in page.read_text():
+        sweeps("run", "experiment=quickstart", *SMALLER["quickstart"].split())
+    for _, *words in commands(page):
+        words = words[: words.index(">")] if ">" in words else words
+        if experiment := next((word.partition("=")[2] for word in words if word.startswith("experiment=")), None):
+            words[1:1] = SMALLER.get(experiment, "").split()
+        if NEEDS_MORE.search(" ".join(words)):
+            words = ["plan", *(word for word in words[1:] if "s3://" not in word)]
+        done = sweeps(*words)
+        assert done.exit_code in ((0, 3) if words[0] in ("gate", "replay") else (0,)), f"{words}\n{done.stderr}"
+    for code in re.findall(r"^```python\n(import .*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
+        exec(code, {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings]
+
+
+def test_the_reference_is_what_the_code_gives(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert (ROOT / "docs/reference.md").read_text() == sweeps("list", "all", "--format", "md").stdout, "run: make docs"
