@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.stats import false_discovery_control
+import scipy
 
 from sweeps.core import Metric, derive_seed
 from sweeps.core.contexts import COLUMN_PREFIX, SURVEY, Contexts, CueSearch
@@ -79,7 +79,7 @@ def find_cues(record: RunRecord, contexts: Contexts, checkpoints: Sequence[Score
         for _, rows in list(checkpoint.rows(of, SURVEY))[:1]  # the main judge's
     ]
     raw = [effect.split.p for *_, effects in surveyed for effect in effects.values()]
-    adjusted = iter(false_discovery_control(raw).tolist() if raw else [])
+    adjusted = iter(scipy.stats.false_discovery_control(raw).tolist() if raw else [])
     found = []
     for checkpoint, rows, effects in surveyed:
         factors = [_factor(name, one, next(adjusted), contexts, search, of.metric) for name, one in effects.items()]

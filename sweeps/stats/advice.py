@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass, replace
 from itertools import combinations, islice
 from statistics import fmean
 
-from scipy import special
+import scipy
 
 from sweeps.core import InputError, Metric
 from sweeps.stats.cells import Cells
@@ -181,7 +181,9 @@ def _seed_variances(noise: PairNoise, now: Size, df: int) -> dict[str, float]:
         return {"measured": 0.0}
     inherited = (noise.seed_x_item + noise.from_passes(now)) / now.clusters
     tail = (1 - _SEED_RANGE) / 2
-    low, high = (max((noise.seed + inherited) * df / special.chdtri(df, q) - inherited, 0) for q in (tail, 1 - tail))
+    low, high = (
+        max((noise.seed + inherited) * df / scipy.special.chdtri(df, q) - inherited, 0) for q in (tail, 1 - tail)
+    )
     return {"low": float(low), "measured": noise.seed, "high": float(high)}
 
 

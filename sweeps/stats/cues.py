@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import scipy  # it loads scipy.stats, which is slow, only when that is used
 from numpy.typing import NDArray
-from scipy import stats
 
 from sweeps.stats.columns import Floats
 
@@ -79,9 +79,9 @@ class FactorEffect:
         t, at, effect, se = max(cuts)
         if df < 1:
             return Split(ascending[:at], ascending[at:], effect, np.inf, 1.0)
-        reach = se * float(np.sqrt(scale * stats.f.ppf(0.95, rank, df)))
+        reach = se * float(np.sqrt(scale * scipy.stats.f.ppf(0.95, rank, df)))
         return Split(
-            ascending[:at], ascending[at:], effect, reach, float(stats.f.sf(min(t, 1e9) ** 2 / scale, rank, df))
+            ascending[:at], ascending[at:], effect, reach, float(scipy.stats.f.sf(min(t, 1e9) ** 2 / scale, rank, df))
         )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from scipy import optimize, special
+import scipy  # it loads a part only when that is used, and workers use none
 
 ALPHA = 0.05
 TIE_POWER = 1.5
@@ -66,9 +66,9 @@ class Multipliers(NamedTuple):
     @classmethod
     def at(cls, alpha: float, seed_df: Any, cluster_df: float, repeat_df: float = 0) -> "Multipliers":
         def squared(df: Any) -> Any:
-            return special.stdtrit(df, alpha / 2) ** 2 if isinstance(df, np.ndarray) or df else 0.0
+            return scipy.special.stdtrit(df, alpha / 2) ** 2 if isinstance(df, np.ndarray) or df else 0.0
 
-        normal = special.ndtri(alpha / 2) ** 2
+        normal = scipy.special.ndtri(alpha / 2) ** 2
         return cls(squared(seed_df), squared(cluster_df), squared(repeat_df), normal, 1 - 1 / (1 + seed_df**2))
 
     def square(self, terms: Terms) -> Any:
@@ -122,7 +122,7 @@ class Noise:
         least, most = (math.log(z) for z in _Z_RANGE)
         if distance <= 0 or beyond(least) >= 0:
             return 1.0
-        log_z = most if beyond(most) <= 0 else optimize.brentq(beyond, least, most, xtol=1e-8)
+        log_z = most if beyond(most) <= 0 else scipy.optimize.brentq(beyond, least, most, xtol=1e-8)
         return math.erfc(math.exp(log_z) / math.sqrt(2))
 
 

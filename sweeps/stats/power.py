@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-from scipy import special
+import scipy
 
 from sweeps.stats.columns import Floats
 from sweeps.stats.intervals import TIE_POWER, Multipliers, Terms, pooled_df, score_reach, steadied
@@ -84,10 +84,10 @@ class PairNoise:
             unseen = multipliers.known * self.levels.tied**TIE_POWER / size.clusters
             square = self.levels.skewed(square, of_base, unseen, 1 - residual / from_seeds if self.seed else 0)
         se = np.sqrt(from_clusters + self.trained * from_seeds)
-        return float(np.mean(special.ndtr((difference - np.sqrt(square)) / se))) if se else 1.0
+        return float(np.mean(scipy.special.ndtr((difference - np.sqrt(square)) / se))) if se else 1.0
 
 
 @cache
 def _chi_squares(df: int) -> Floats:
     """Equally likely values of a variance's estimate over its truth."""
-    return np.asarray(special.chdtri(df, (np.arange(_NODES) + 0.5) / _NODES) / df)
+    return np.asarray(scipy.special.chdtri(df, (np.arange(_NODES) + 0.5) / _NODES) / df)
