@@ -25,7 +25,7 @@ def trainer_for(rows: list[dict[str, str]], folder: str, system: str | None = No
         use_cpu=True,
         bf16=precision() == "bfloat16",
         model_init_kwargs={"dtype": precision()},
-        padding_free=os.environ.get("TRL_PADDING_FREE", "1") == "1",
+        padding_free=True,
         max_length=None,
         gradient_checkpointing=False,
         per_device_train_batch_size=MICRO_BATCH,

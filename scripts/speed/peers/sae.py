@@ -1,6 +1,5 @@
 """SAELens's trainer, fed from memory."""
 
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,8 +33,7 @@ def train(settings: dict[str, Any], data: Path, folder: Path, seeds: list[int]) 
         torch.manual_seed(seed)
         began = time.perf_counter()
         if "k" in settings:
-            sparse = os.environ.get("SAELENS_SPARSE", "0") == "1"
-            sae = TopKTrainingSAE(TopKTrainingSAEConfig(k=settings["k"], use_sparse_activations=sparse, **shape))
+            sae = TopKTrainingSAE(TopKTrainingSAEConfig(k=settings["k"], use_sparse_activations=True, **shape))
         else:
             sae = StandardTrainingSAE(StandardTrainingSAEConfig(l1_coefficient=settings["l1"], **shape))
         SAETrainer(config, sae, batches()).fit()
