@@ -1,0 +1,38 @@
+"""How long the work took."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from sweeps.results.reading import Results
+from sweeps.stats.purchase import Costs
+from sweeps.store import Manifest
+
+
+def measured_costs(results: Results) -> Costs:
+    def each(*kinds: str) -> float:
+        """Seconds for one item, or for one unit where there are no items."""
+        slots = {slot.key: slot for slot in results.record.slots if slot.kind in kinds and not slot.purpose}
+        slots = {key: slot for key, slot in slots.items() if key in results.manifests}
+        manifests = [results.manifests[key] for key in slots]
+        amount = sum(slot.items or measured.get(slot.suite, 1) for slot in slots.values() if slot.rung in (None, 1))
+        return busy_seconds(manifests) / amount if amount else 0.0
+
+    measured = results.scores.groupby("suite")["item"].nunique().to_dict()
+    return Costs(each("train"), each("generate", "measure"), each("judge"))
+
+
+def busy_seconds(manifests: Iterable[Manifest]) -> float:
+    """Summed over workers. Time in which one computed several units at once, as vLLM does, counts once."""
+    by_worker = defaultdict(list)
+    for one in manifests:
+        by_worker[one.worker].append(one)
+    return sum(map(elapsed_seconds, by_worker.values()))
+
+
+def elapsed_seconds(manifests: Iterable[Manifest]) -> float:
+    """The time in which any of them was being computed."""
+    total = until = 0.0
+    for one in sorted(manifests, key=lambda manifest: manifest.started_at):
+        total += max(one.finished_at - max(one.started_at, until), 0)
+        until = max(until, one.finished_at)
+    return total

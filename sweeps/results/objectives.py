@@ -1,0 +1,27 @@
+"""What a run's record says that the sweep is after."""
+
+from collections.abc import Mapping
+
+from sweeps.core import Metric
+from sweeps.stats.frames import parse_composites
+from sweeps.stats.goals import Constraint, Goal, Reference
+from sweeps.stats.panel import resolve_inputs, resolve_metric
+from sweeps.store import RunRecord
+
+
+def objective_of(record: RunRecord) -> Reference:
+    return resolve_metric(record.objective, _metrics(record), "objective") if record.objective else _metrics(record)[0]
+
+
+def goal_of(record: RunRecord, constraints: Mapping[str, Constraint]) -> Goal:
+    declared: dict[Reference, Metric] = {(one.suite, one.metric.name): one.metric for one in record.metrics}
+    for name, composite in parse_composites(record.composites).items():
+        inputs = resolve_inputs(name, composite, list(declared))
+        declared[None, name] = composite.metric(name, {key: declared[pair] for key, pair in inputs.items()})
+    bounded = {resolve_metric(name, _metrics(record), "search.constraints"): one for name, one in constraints.items()}
+    objective = objective_of(record)
+    return Goal(objective, declared[objective], record.judges[0].name if record.judges else None, bounded)
+
+
+def _metrics(record: RunRecord) -> list[Reference]:
+    return [(None, name) for name in record.composites] + [(one.suite, one.metric.name) for one in record.metrics]

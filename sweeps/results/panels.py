@@ -1,0 +1,38 @@
+"""A results folder's scores, as the statistics take them."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from sweeps.results.reading import Results
+from sweeps.stats import Design, Panel, Question, ScoreTable
+from sweeps.stats.frames import parse_composites
+
+
+def panel_of(results: Results, question: Question) -> Panel:
+    record = results.record
+    metrics = {(entry.suite, entry.metric.name): entry.metric for entry in record.metrics}
+    table = ScoreTable(results.scores, lambda suite, name, *_: metrics[str(suite), name], results.run.folder.location)
+    swept = [one for one in record.candidates if one.origin != "base"] or record.candidates
+    design = Design(
+        candidates=[one.name for one in record.candidates],
+        baselines={one.name: one.baseline for one in record.candidates if one.baseline},
+        untrained=frozenset(one.name for one in record.candidates if one.origin == "base"),
+        given=frozenset(one.name for one in record.candidates if one.origin == "given"),
+        settings={one.name: levels_of(one.overrides) for one in swept},
+        composites=parse_composites(record.composites),
+        metrics=list(metrics),
+        contexts=list(dict.fromkeys(slot.context for slot in record.slots if slot.context)),
+    )
+    return Panel(table, design, question)
+
+
+def levels_of(overrides: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    """Each setting's value as text, by its dotted key."""
+    levels: dict[str, str] = {}
+    for key, value in overrides.items():
+        if isinstance(value, Mapping):
+            levels |= levels_of(value, f"{prefix}{key}.")
+        else:
+            levels[prefix + key] = value if isinstance(value, str) else json.dumps(value)
+    return levels

@@ -1,0 +1,143 @@
+"""What a results folder holds for its current config."""
+
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Self
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sweeps.core.errors import InputError, counted, some
+from sweeps.core.splits import split_of
+from sweeps.store import Attempt, DamagedError, Failure, Folder, Ledger, Manifest, Run, RunRecord, Slot
+from sweeps.store.layout import HEALTH, SCORE_COLUMNS, SCORES
+
+_SCORED = ("judge", "measure")
+_OWNER_NAMES = ("candidate", "suite", "judge", "step", "context")
+_OWNER_NUMBERS = ("seed", "generation", "judge_pass")
+_READERS = 16
+
+
+class Results:
+    def __init__(self, run: Run, record: RunRecord | None = None) -> None:
+        """`record` is that of one round, in place of the run's."""
+        self.run, self.record = run, record or run.record
+        self.done = Ledger(run.folder, self.record.units).done
+
+    @classmethod
+    def open(cls, location: str) -> Self:
+        run = Run.latest(Folder(location))
+        if run is None:
+            raise InputError(f"{location} holds no results. Make some with: sweeps run experiment=NAME out={location}")
+        return cls(run)
+
+    @cached_property
+    def failures(self) -> dict[str, Failure]:
+        return {key: failure for key, failure in self.run.failures().items() if key not in self.done}
+
+    @property
+    def damaged(self) -> dict[Attempt, str]:
+        """The attempts that the table needs and that fail their checksums."""
+        return {self.done[key]: str(read) for key, read in self._outputs.items() if isinstance(read, DamagedError)}
+
+    @cached_property
+    def manifests(self) -> dict[str, Manifest]:
+        return {key: read[0] for key, read in self._outputs.items() if isinstance(read, tuple)}
+
+    @cached_property
+    def scores(self) -> pd.DataFrame:
+        """The long table. Units of earlier configs are never in it."""
+        scores = self._joined(_SCORED)
+        if scores.empty:
+            return pd.DataFrame(columns=list(SCORE_COLUMNS))
+        order = [name for name in SCORE_COLUMNS if name in scores.columns]
+        return scores[order + [name for name in scores.columns if name not in order]]
+
+    @cached_property
+    def replies(self) -> pd.DataFrame:
+        """The length and health of each reply to a suite, without its text."""
+        return self._joined(("generate",))
+
+    @cached_property
+    def unscored(self) -> list[Slot]:
+        """The places in the table that are empty."""
+        return [slot for slot in self._scored_slots if slot.key not in self.manifests]
+
+    def gaps(self) -> list[str]:
+        """A sentence for each thing that the table lacks, with the cause."""
+        wanted = Counter((slot.candidate, slot.seed) for slot in self._scored_slots)
+        absent: defaultdict[tuple[str, int | None], list[Slot]] = defaultdict(list)
+        for slot in self.unscored:
+            absent[slot.candidate, slot.seed].append(slot)
+        lacking: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        for (candidate, seed), slots in absent.items():
+            part = "" if len(slots) == wanted[candidate, seed] else f"{counted(len(slots), 'block')} of "
+            what = part + ("its scores" if seed is None else f"seed {seed}")
+            if seed is None and (candidate, 0) in wanted:
+                what = f"what is measured across seeds ({some(dict.fromkeys(one.suite for one in slots))})"
+            lacking[candidate, self._cause(slots[0].key) or "not computed yet."].append(what)
+        return [f"{candidate} lacks {', '.join(parts)}: {cause}" for (candidate, cause), parts in lacking.items()]
+
+    @cached_property
+    def _scored_slots(self) -> list[Slot]:
+        return [slot for slot in self.record.slots if slot.kind in _SCORED and slot.suite]
+
+    def _joined(self, kinds: tuple[str, ...]) -> pd.DataFrame:
+        """The tables of these kinds of unit, with the columns that say whose each row is."""
+        tables = []
+        for slot in self.record.slots:
+            read = self._outputs.get(slot.key) if slot.kind in kinds and slot.suite else None
+            if isinstance(read, tuple) and (table := read[1]) is not None:
+                table = _in_split(table, slot)
+                for name in (*_OWNER_NAMES, *_OWNER_NUMBERS):
+                    value, is_number = getattr(slot, name), name in _OWNER_NUMBERS
+                    cell = pa.scalar(value, pa.int64()) if is_number else pa.scalar(value and str(value), pa.string())
+                    if name not in table.column_names:  # a measure across seeds says whose each row is
+                        table = table.append_column(name, pa.repeat(cell, len(table)))
+                tables.append(table)
+        joined = pa.concat_tables(tables, promote_options="default") if tables else pa.table({})
+        return joined.to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
+
+    def _cause(self, key: str) -> str | None:
+        if key in self.failures:
+            return self.failures[key].message
+        if key in self.done:
+            return self.damaged.get(self.done[key])
+        return next(filter(None, map(self._cause, self._inputs[key])), None)
+
+    @cached_property
+    def _inputs(self) -> dict[str, list[str]]:
+        return {unit.key: list(unit.inputs.values()) for unit in self.record.units}
+
+    @cached_property
+    def _outputs(self) -> dict[str, tuple[Manifest, pa.Table | None] | DamagedError]:
+        keys = [unit.key for unit in self.record.units if unit.key in self.done]
+        wanted = {
+            slot.key: HEALTH if slot.kind == "generate" else SCORES
+            for slot in self.record.slots
+            if slot.suite and slot.kind != "prepare"
+        }
+
+        def read(key: str) -> tuple[Manifest, pa.Table | None] | DamagedError:
+            attempt, folder = self.done[key], self.run.folder
+            try:
+                manifest = attempt.manifest(folder)
+                if key not in wanted:
+                    return manifest, None
+                return manifest, pq.ParquetFile(pa.BufferReader(attempt.read(folder, manifest, wanted[key]))).read()
+            except DamagedError as error:
+                return error
+
+        with ThreadPoolExecutor(_READERS) as readers:
+            return dict(zip(keys, readers.map(read, keys), strict=True))
+
+
+def _in_split(scores: pa.Table, slot: Slot) -> pa.Table:
+    """A measure scores all its items at once. Those of a metric with too few to divide are in both splits."""
+    if not slot.split:
+        return scores
+    rows = list(zip(scores["metric"].to_pylist(), map(split_of, scores["item"].to_pylist()), strict=True))
+    sides = Counter(metric for metric, _ in set(rows))
+    return scores.filter([split == slot.split or sides[metric] == 1 for metric, split in rows])
