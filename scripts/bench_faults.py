@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +90,9 @@ def _title(pid: int) -> str:
     return ""
 
 
-def ordeals(project: Project, kills: int, seeds: int, most_units_between: int = 5) -> Iterator[dict[str, Any]]:
+def ordeals(
+    project: Project, kills: int, seeds: int, kinds: Sequence[str] = KINDS, most_units_between: int = 5
+) -> Iterator[dict[str, Any]]:
     """Sweeps in the working folder until so many kills are made. The kind with the fewest so far is next."""
     write_tiny_llama(project.folder / "judge", width=32)
     arguments, chance, made = [*_SWEEP, f"repeats.seeds={seeds}"], random.Random(0), Counter[str]()
@@ -101,8 +103,8 @@ def ordeals(project: Project, kills: int, seeds: int, most_units_between: int = 
             ordeal = Ordeal(project, cluster, arguments, Path(tempfile.mkdtemp(dir=project.folder)))
             while made.total() < kills and ordeal.wait_for_units(chance.randint(1, most_units_between)):
                 time.sleep(chance.uniform(0, 0.5))
-                in_turn = sorted(chance.sample(KINDS, len(KINDS)), key=made.__getitem__)
-                behind = (kind for kind in in_turn if made[kind] < -(-kills // len(KINDS)))
+                in_turn = sorted(chance.sample(kinds, len(kinds)), key=made.__getitem__)
+                behind = (kind for kind in in_turn if made[kind] < -(-kills // len(kinds)))
                 made.update(filter(None, [next((kind for kind in behind if ordeal.kill(kind, chance)), None)]))
             report, finished = ordeal.report(), ordeal.finished()
             yield {

@@ -1,9 +1,12 @@
 """What there is to choose from, and every setting, read from the config files and the code."""
 
+import ast
+import copy
 import inspect
 import re
+import textwrap
 from collections.abc import Iterator, Mapping
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -19,12 +22,11 @@ from sweeps.core.settings import Component, find_target
 from sweeps.report.document import Document, Table
 
 _TARGET = re.compile(r"_target_: *([\w.]+)")
-_KEYS = Setup.model_fields | Outline.model_fields
 
 
 def catalog(name: str | None, user_conf: Path = Path("conf")) -> Document:
     """`name` is a group, `GROUP=OPTION`, a top-level key, or `all`."""
-    groups = Composer(user_conf).groups
+    groups, keys = Composer(user_conf).groups, _documented(Setup) | _documented(Outline)
     group, _, option = (name or "").partition("=")
     notes = []
     if name is None:
@@ -38,16 +40,14 @@ def catalog(name: str | None, user_conf: Path = Path("conf")) -> Document:
     elif option and group in groups:
         if option not in groups[group]:
             raise InputError(f"there is no {group} called {option}. {suggest(option, groups[group])}")
-        tables = _option(name, groups[group][option], _KEYS.get(group))
-    elif name in groups or name in _KEYS:
-        classes = (
-            [cls for cls in _nested(_KEYS[name].annotation) if not inspect.isabstract(cls)] if name in _KEYS else []
-        )
+        tables = _option(name, groups[group][option], keys.get(group))
+    elif name in groups or name in keys:
+        classes = [cls for cls in _nested(keys[name].annotation) if not inspect.isabstract(cls)] if name in keys else []
         tables = [_options(name, groups[name])] if name in groups else []
         tables += [_settings(cls, title=f"{name}: {cls.__name__}") for cls in classes]
-        tables = tables or [_fields(name, {name: _KEYS[name]}, {})]
+        tables = tables or [_fields(name, {name: keys[name]}, {})]
     else:
-        raise InputError(f"there is no group or key called {group}. {suggest(group, [*groups, *_KEYS, 'all'])}")
+        raise InputError(f"there is no group or key called {group}. {suggest(group, [*groups, *keys, 'all'])}")
     tables = [table for table in tables if table.rows]
     data = {table.title: [dict(zip(table.header, row, strict=True)) for row in table.rows] for table in tables}
     return Document(
@@ -104,7 +104,7 @@ def _settings(cls: type[Settings], title: str, given: Mapping[str, Any] = {}, *,
     bases = [base for base in cls.__bases__ if issubclass(base, Settings) and base.model_fields] if own_only else []
     fields = {
         name: field
-        for name, field in cls.model_fields.items()
+        for name, field in _documented(cls).items()
         if name in cls.__annotations__ or not any(name in base.model_fields for base in bases)
     }
     inherits = f" It also has the settings of {' and '.join(base.__name__ for base in bases)}." * bool(bases)
@@ -131,6 +131,18 @@ def _fields(title: str, fields: Mapping[str, FieldInfo], given: Mapping[str, Any
         ("meaning", [meaning(field) for field in fields.values()]),
     ]
     return Table.of(title, columns, {"setting", "default", "meaning"}, caption)
+
+
+def _documented(cls: type[Settings]) -> dict[str, FieldInfo]:
+    """Its fields, each described by the string below it. Pydantic can do that, but at every import."""
+    fields = {name: copy.copy(field) for name, field in cls.model_fields.items()}
+    for owner in (one for one in reversed(cls.__mro__) if issubclass(one, Settings)):
+        [definition] = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
+        for pair in pairwise(getattr(definition, "body", [])):
+            match pair:
+                case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))) if name in fields:
+                    fields[name].description = text
+    return fields
 
 
 def _nested(annotation: Any) -> Iterator[type[Settings]]:

@@ -8,7 +8,7 @@ from sweeps.core import InputError, RunStoppedError
 from sweeps.observer import Observer
 from sweeps.planner import Outlook, Planner
 from sweeps.results import Results
-from sweeps.runner import Runner
+from sweeps.runner.runner import Runner
 from sweeps.store import Kind, Run, count_kinds, reject
 from sweeps.store.environment import environment
 from sweeps.store.heartbeats import heartbeat, live_drivers

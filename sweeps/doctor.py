@@ -7,11 +7,12 @@ from importlib import metadata
 
 from packaging.requirements import Requirement
 
-from sweeps.config import Cluster, Sweep, load_sweep
+from sweeps.config import Sweep, load_sweep
 from sweeps.core import Choices, Engine, InputError, Judge, Model, SweepsError, Workload
+from sweeps.core.cluster import Cluster
 from sweeps.core.errors import counted, first_line
 from sweeps.observer import Observer
-from sweeps.runner import Runner
+from sweeps.runner.runner import Runner
 from sweeps.store import Folder, Run
 
 

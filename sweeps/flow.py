@@ -12,7 +12,7 @@ from sweeps.observer import Observer
 from sweeps.planner import Outlook, Planner
 from sweeps.report import save_report
 from sweeps.results import Results
-from sweeps.runner import Runner
+from sweeps.runner.runner import Runner
 from sweeps.search import select
 from sweeps.store import Folder, Kind
 from sweeps.store.promotions import Promotion

@@ -8,8 +8,9 @@ from typing import Any
 from sweeps.config import Candidate, Sweep
 from sweeps.core import Choices
 from sweeps.observer import Observer
-from sweeps.plan import Plan, build_plan, reasons_to_run
-from sweeps.runner import Runner
+from sweeps.plan.build import Plan, build_plan
+from sweeps.plan.reasons import reasons_to_run
+from sweeps.runner.runner import Runner
 from sweeps.store import Folder, Kind, Ledger, Run, RunRecord, Slot, Unit, count_kinds
 from sweeps.store.searches import CHOOSING, Selection
 

@@ -1,6 +1,6 @@
 """From a command line to validated candidates. No raw config leaves this package."""
 
 from sweeps.config.candidates import load_sweep
-from sweeps.config.schema import Candidate, Cluster, Setup, Sweep
+from sweeps.config.schema import Candidate, Setup, Sweep
 
-__all__ = ["Candidate", "Cluster", "Setup", "Sweep", "load_sweep"]
+__all__ = ["Candidate", "Setup", "Sweep", "load_sweep"]

@@ -48,9 +48,7 @@ class Choices:
 class Settings(BaseModel):
     """Frozen, validated settings. Document each field in a string below it."""
 
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, coerce_numbers_to_str=True
-    )
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
     @model_validator(mode="wrap")
     @classmethod

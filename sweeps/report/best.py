@@ -40,7 +40,7 @@ def best_candidate(record: RunRecord, estimates: Sequence[Estimate]) -> Best | N
     scored = [one for one in scored if one.of.context != SURVEY] or scored  # only some checkpoints are surveyed
     scored = [one for one in scored if one.of.judge in (None, goal.judge)] or scored
     if record.selection:  # to pick a step on the held-out items would bias them again
-        scored = [one for one in scored if [one.of.step] == (exportable[one.candidate].steps[-1:] or [None])]
+        scored = [one for one in scored if one.of.step in (None, *exportable[one.candidate].steps[-1:])]
     if not scored:
         return None
     worst: dict[object, Estimate] = {}

@@ -1,5 +1,4 @@
-"""Computes the units that are missing. All code that touches Ray is here, and is imported only when needed."""
+"""Computes the units that are missing, starting from `runner.Runner`. All code that touches Ray is here.
 
-from sweeps.runner.runner import Runner
-
-__all__ = ["Runner"]
+Every worker imports this package and `sweeps.plan`, so neither loads anything by itself.
+"""

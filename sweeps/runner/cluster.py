@@ -14,9 +14,8 @@ from unittest import mock
 
 import ray
 
-from sweeps.config import Cluster
-from sweeps.config.modules import copy_own_modules
 from sweeps.core import Hardware, InputError
+from sweeps.core.cluster import Cluster
 from sweeps.core.errors import first_line
 from sweeps.runner.devices import Amount
 from sweeps.runner.hardware import probe_hardware
@@ -74,6 +73,8 @@ def loopback_only() -> Iterator[None]:
 
 
 def _join(address: str) -> None:
+    from sweeps.config.modules import copy_own_modules  # workers import this module, and need no config
+
     if address.startswith(("ray://", "http://", "https://")):
         raise InputError(f"RAY_ADDRESS is {address}. Run on a node of the cluster, with HOST:PORT of its head or auto.")
     host, _, port = address.rpartition(":")

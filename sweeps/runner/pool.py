@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import ClassVar
 
-from sweeps.config import Cluster
 from sweeps.core import Resources
+from sweeps.core.cluster import Cluster
 from sweeps.runner.devices import Amount, Demand
 from sweeps.runner.events import Event
 from sweeps.runner.work import Task

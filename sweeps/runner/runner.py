@@ -7,9 +7,9 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Self
 
-from sweeps.config import Cluster
 from sweeps.config.callbacks import Callbacks
 from sweeps.core import Hardware, InputError, Model
+from sweeps.core.cluster import Cluster
 from sweeps.core.errors import counted
 from sweeps.observer import Observer
 from sweeps.plan.graph import Graph

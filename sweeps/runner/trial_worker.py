@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from ray import tune
 
-from sweeps.config import Cluster
+from sweeps.core.cluster import Cluster
 from sweeps.runner.events import Step
 from sweeps.runner.process import hide_gpus, release_memory
 from sweeps.runner.work import Task, Workbench

@@ -7,7 +7,7 @@ import pytest
 
 from sweeps.config.promotions import load_gating
 from sweeps.core import InputError, UnitError
-from sweeps.plan import build_plan
+from sweeps.plan.build import build_plan
 from sweeps.report import report_of_results
 from sweeps.report.export import export
 from sweeps.report.promotion import promote

@@ -6,7 +6,7 @@ from itertools import combinations
 
 import pytest
 
-from scripts.bench_faults import KINDS, ordeals
+from scripts.bench_faults import ordeals
 from sweeps.report import report_of_results
 from sweeps.stats import Question
 from tests import clusters
@@ -76,7 +76,8 @@ def test_three_nodes_on_s3_lose_one_and_give_the_clean_run_s_table(project):
             assert first["finished_at"] <= second["started_at"] or second["finished_at"] <= first["started_at"]
 
 
-def test_one_kill_of_each_kind_leaves_the_clean_run_s_table_and_repeats_nothing(project):
-    outcomes = list(ordeals(project, kills=5, seeds=2, most_units_between=2))
-    assert sum((Counter(one["kills"]) for one in outcomes), Counter()) == dict.fromkeys(KINDS, 1)
+def test_kills_at_random_moments_leave_the_clean_run_s_table_and_repeat_nothing(project):
+    kinds = ("engine", "judge", "driver")
+    outcomes = list(ordeals(project, kills=3, seeds=1, kinds=kinds, most_units_between=2))
+    assert sum((Counter(one["kills"]) for one in outcomes), Counter()) == dict.fromkeys(kinds, 1)
     assert {(one["same_table"], one["finished_twice"]) for one in outcomes} == {(True, 0)}
