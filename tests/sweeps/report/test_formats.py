@@ -42,6 +42,7 @@ def look(tmp_path_factory):
     if not (shutil.which("chromium") and shutil.which("chromedriver")):
         pytest.skip("needs chromium and chromedriver")
     from selenium import webdriver
+    from selenium.webdriver.support.wait import WebDriverWait
 
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
@@ -50,14 +51,16 @@ def look(tmp_path_factory):
         options.add_argument(flag)
     if os.geteuid() == 0:
         options.add_argument("--no-sandbox")
-    page = tmp_path_factory.mktemp("page") / "report.html"
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
 
         def look(html, width):
-            page.write_text(html)
+            (page := tmp_path_factory.mktemp("page") / "report.html").write_text(html)
+            browser.get("about:blank")
             screen = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
             browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
             browser.get(page.as_uri())
+            is_drawn = f"return window.innerWidth == {width} && [...document.images].every(one => one.complete)"
+            WebDriverWait(browser, 60).until(lambda _: browser.execute_script(is_drawn))
             return browser.execute_script(_LOOK)
 
         yield look
