@@ -57,9 +57,11 @@ class RunningTransformers:
 
         Greedy replies vary only with their batch. So for them the first batch has a random size: otherwise a suite
         that fits one batch would be batched alike in every pass, and show none of the noise that others will see.
+        In float32 they hardly ever vary, and the extra batch would only cost time.
         """
         first = self._batch_size
-        if requests and decoding.temperature == 0 and not self._deterministic:
+        could_vary = self._model.precision != "float32" and not self._deterministic
+        if requests and decoding.temperature == 0 and could_vary:
             first = 1 + derive_seed(requests[0].seed, "first batch") % min(first, len(requests))
         starts = [0, *range(first, len(requests), self._batch_size)] if requests else []
         return [slice(start, end) for start, end in zip(starts, [*starts[1:], len(requests)], strict=False)]

@@ -41,13 +41,18 @@ def test_tokens_are_drawn_with_their_probabilities(decoding, expected):
     assert Counter(pick(logits, [(n + 0.5) / 1000 for n in range(1000)], decoding).tolist()) == expected
 
 
-@pytest.mark.parametrize(("deterministic", "varies"), [(False, True), (True, False)])
-def test_greedy_passes_are_batched_differently_unless_deterministic(tiny, monkeypatch, deterministic, varies):
+@pytest.mark.parametrize(
+    ("precision", "deterministic", "varies"),
+    [("bfloat16", False, True), ("bfloat16", True, False), ("float32", False, False)],
+)
+def test_greedy_passes_are_batched_differently_where_that_shows(tiny, monkeypatch, precision, deterministic, varies):
     sizes = []
     monkeypatch.setattr(
         decoding_loop, "decode_batch", lambda *given: sizes.append(len(given[2])) or decode_batch(*given)
     )
-    engine = TransformersEngine().start(tiny, Workload(deterministic=deterministic))
+    engine = TransformersEngine().start(
+        tiny.model_copy(update={"precision": precision}), Workload(deterministic=deterministic)
+    )
     for seed in range(4):
         engine.generate([Request(user(text), seed) for text in QUESTIONS], Decoding(max_new_tokens=1))
     assert (len(set(sizes)) > 1) is varies
