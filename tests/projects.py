@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -137,6 +138,16 @@ class Project:
         done = self.sweeps("run", *self.arguments(overrides), "--format", "json", **options)
         assert done.returncode == status, f"{done.stderr}(exit status {done.returncode})"
         return json.loads(done.stdout or "null"), done.stderr
+
+
+def wait_for(found, process):
+    """Until `found()` is true, while the process lives."""
+    deadline = time.monotonic() + 600
+    while not found():
+        assert process.poll() is None, process.stderr.read()
+        if time.monotonic() > deadline:
+            process.terminate()
+        time.sleep(0.1)
 
 
 def means(report, metric="refusal"):

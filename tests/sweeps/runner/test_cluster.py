@@ -10,6 +10,7 @@ from scripts.bench_faults import ordeals
 from sweeps.report import report_of_results
 from sweeps.stats import Question
 from tests import clusters
+from tests.projects import wait_for
 
 pytestmark = [
     pytest.mark.slow,
@@ -19,14 +20,24 @@ pytestmark = [
 ]
 
 _OWN_TRAINER = """
-import time
+import socket, time
+from pathlib import Path
+from typing import Annotated
+from sweeps.core import UNKEYED
 from trainers.lora import LoraTrainer
 
-class Leisurely(LoraTrainer):
-    pause_s: Annotated[float, UNKEYED] = 0
+class Held(LoraTrainer):
+    "Node 2 finishes one trial. Every other trial leaves its node's name, and waits to be let go."
+    marks: Annotated[str, UNKEYED] = ""
 
     def train(self, run):
-        time.sleep(self.pause_s)
+        marks, node = Path(self.marks), socket.gethostname()
+        if self.marks and node == "node2" and not (marks / "first").exists():
+            (marks / "first").touch()
+        elif self.marks:
+            (marks / node).touch()
+            while not (marks / "go_on").exists():
+                time.sleep(0.1)
         return super().train(run)
 """
 _MANIFESTS = """
@@ -34,15 +45,14 @@ import dataclasses, json, sys
 from sweeps.report import Results
 print(json.dumps([dataclasses.asdict(one) for one in Results.open(sys.argv[1]).manifests.values()]))
 """
-SWEEP = ["trainer._target_=mine.Leisurely", "trainer.lr=2e-2,4e-3", "repeats.seeds=4", "deterministic=true"]
-SWEEP += ["decoding.temperature=1", "engine=transformers"]
+SWEEP = ["trainer._target_=mine.Held", "trainer.lr=2e-2,4e-3", "repeats.seeds=4", "deterministic=true"]
+SWEEP += ["decoding.temperature=1", "engine=transformers", "cluster.schedule=staged"]
 STORE = "s3://results/sweep"
 
 
-def test_three_nodes_on_s3_lose_one_and_give_the_clean_run_s_table(project):
-    (project.folder / "mine.py").write_text(
-        "from typing import Annotated\nfrom sweeps.core import UNKEYED" + _OWN_TRAINER
-    )
+def test_three_nodes_on_s3_lose_one_and_give_the_clean_run_s_table(project, tmp_path_factory):
+    (project.folder / "mine.py").write_text(_OWN_TRAINER)
+    marks = tmp_path_factory.mktemp("marks")
     clean = report_of_results(project.compute_here(*SWEEP), Question()).data
     with clusters.Cluster(private=[project.folder]) as cluster:
         here = {"under": cluster.on(1), **cluster.environment}
@@ -53,21 +63,18 @@ def test_three_nodes_on_s3_lose_one_and_give_the_clean_run_s_table(project):
         _, messages = project.run(*SWEEP, f"out={STORE}", status=2, **here | {"RAY_AUTH_TOKEN": "wrong"})
         assert "RAY_AUTH_TOKEN" in messages
 
-        def manifests():
-            return json.loads(cluster.python(_MANIFESTS, STORE).stdout or "[]")
-
-        arguments = project.arguments([*SWEEP, "trainer.pause_s=12", f"out={STORE}"])
+        arguments = project.arguments([*SWEEP, f"trainer.marks={marks}", f"out={STORE}"])
         with project.start("run", *arguments, "--format", "json", **here) as driver:
             assert any(line.startswith("Running on the Ray cluster") for line in driver.stderr)
             cluster.start_node(3)
-            while not any(one["worker"].startswith("node2") and one["gpus"] for one in manifests()):
-                assert driver.poll() is None, driver.stderr.read()
+            wait_for(lambda: len(list(marks.glob("node?"))) == 3, driver)
             cluster.kill_node(2)
+            (marks / "go_on").touch()
             assert project.sweeps("status", STORE, **here).returncode == 0
             output, messages = driver.communicate(timeout=600)
         assert driver.returncode == 0, messages
         assert "Trying again" in messages
-        done = [one for one in manifests() if one["gpus"]]
+        done = [one for one in json.loads(cluster.python(_MANIFESTS, STORE).stdout) if one["gpus"]]
 
     assert json.loads(output)["estimates"] == clean["estimates"]
     assert {one["worker"].partition(":")[0] for one in done} == {"node1", "node2", "node3"}

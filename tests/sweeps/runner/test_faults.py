@@ -4,23 +4,15 @@ import json
 import os
 import signal
 import subprocess
-import time
 
 import psutil
 import pytest
 
 from tests.clusters import PRIVILEGED
-from tests.projects import means
+from tests.projects import means, wait_for
 from tests.sweeps.runner.test_runs import cluster, manifests, parrot, script  # noqa: F401
 
 pytestmark = pytest.mark.slow
-
-
-def wait_for(found, process):
-    while not (value := found()):
-        assert process.poll() is None, process.stderr.read()
-        time.sleep(0.1)
-    return value
 
 
 def test_a_hung_trial_and_a_hung_engine_are_killed_and_tried_again(project, cluster):  # noqa: F811

@@ -7,12 +7,11 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
 
-from tests.projects import means
+from tests.projects import means, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -185,9 +184,7 @@ def test_a_stopped_run_keeps_its_units_and_leaves_no_process(project):
     go_on = project.folder / "go_on"
     script(project, {"quick": {}, "waits": {"wait_for": str(go_on)}})
     with project.start("run", *project.arguments([])) as process:
-        while not list(project.folder.glob("out/units/train/*/*/manifest-*.json")):
-            assert process.poll() is None
-            time.sleep(0.2)
+        wait_for(lambda: list(project.folder.glob("out/units/train/*/*/manifest-*.json")), process)
         children = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGTERM)
         messages = process.communicate()[1]
