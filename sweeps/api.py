@@ -6,10 +6,11 @@ from typing import Any
 
 import pandas as pd
 
-from sweeps.report import Results, report_of_results, save_report
+from sweeps.report import report_of_results, save_report
 from sweeps.report.advice import advice_document
 from sweeps.report.loaded import Loaded
 from sweeps.report.pilots import Pilot
+from sweeps.results import Results
 from sweeps.stats import Analysis, Compare, Question, advice, analyze_panel, panel_of_frame
 from sweeps.stats.purchase import ASSUMED_COSTS, Costs
 
@@ -17,7 +18,7 @@ from sweeps.stats.purchase import ASSUMED_COSTS, Costs
 def run(*overrides: str) -> Loaded:
     """What `sweeps run` does with these overrides. Bad input raises `sweeps.core.InputError`.
 
-    Units that fail raise nothing: look at `to_dict()["gaps"]`.
+    Units that fail raise nothing: look at `to_dict()["lacking"]`.
     """
     from sweeps import flow
     from sweeps.cli.console import Terminal

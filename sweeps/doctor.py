@@ -17,35 +17,35 @@ from sweeps.store import Folder, Run
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     name: str
     ok: bool
     detail: str
     """What was found, or what is wrong and how to fix it."""
 
 
-def examine(arguments: Sequence[str]) -> Iterator[Finding]:
+def examine(arguments: Sequence[str]) -> Iterator[Diagnosis]:
     """Without an experiment among the arguments, there are no models or judges to check."""
-    yield _finding("versions", _versions)
+    yield _diagnose("versions", _versions)
     sweep = load_sweep(arguments) if any(not text.startswith("out=") for text in arguments) else None
     out = sweep.out if sweep else next((text.removeprefix("out=") for text in arguments), None)
     # The runner's own folder is never used.
     with Runner(sweep.cluster if sweep else Cluster(), Folder("."), Observer()) as runner:
-        yield (cluster := _finding("cluster", runner.describe_cluster))
+        yield (cluster := _diagnose("cluster", runner.describe_cluster))
         if not cluster.ok:
             return
-        yield _finding("devices", partial(_devices, runner))
+        yield _diagnose("devices", partial(_devices, runner))
         if out:
-            yield _finding("store", partial(_store, runner, out))
+            yield _diagnose("store", partial(_store, runner, out))
         if sweep:
             yield from _served(sweep, Choices({}, runner.hardware))
 
 
-def _finding(name: str, check: Callable[[], str]) -> Finding:
+def _diagnose(name: str, check: Callable[[], str]) -> Diagnosis:
     try:
-        return Finding(name, True, check())
+        return Diagnosis(name, True, check())
     except (SweepsError, OSError) as error:
-        return Finding(name, False, str(error) if isinstance(error, SweepsError) else first_line(error))
+        return Diagnosis(name, False, str(error) if isinstance(error, SweepsError) else first_line(error))
 
 
 def _versions() -> str:
@@ -85,7 +85,7 @@ def _store(runner: Runner, location: str) -> str:
     )
 
 
-def _served(sweep: Sweep, choices: Choices) -> Iterator[Finding]:
+def _served(sweep: Sweep, choices: Choices) -> Iterator[Diagnosis]:
     def reach(engine: Engine, model: Model) -> str:
         engine = engine.resolve(choices)
         model = engine.resolve_model(model, choices)
@@ -101,6 +101,6 @@ def _served(sweep: Sweep, choices: Choices) -> Iterator[Finding]:
 
     setups = [candidate.setup for candidate in sweep.candidates if candidate.setup.concerns_model]
     for setup in {(one.model.name, one.engine.name): one for one in setups}.values():
-        yield _finding("model", partial(reach, setup.engine, setup.model))
+        yield _diagnose("model", partial(reach, setup.engine, setup.model))
     for name, judge in {name: judge for one in setups for name, judge in one.all_judges.items()}.items():
-        yield _finding(f"judge {name}", partial(grade, judge))
+        yield _diagnose(f"judge {name}", partial(grade, judge))

@@ -80,5 +80,5 @@ def _last_round(sweep: Sweep, planner: Planner, compute: Callable[[Outlook, Call
 
     confirming, selection = select(sweep, planner.folder, planner.rehearse, compute_round)
     if not selection.winner:
-        raise UnitError(" ".join(["no candidate has a score to be chosen by.", *selection.gaps[:3]]))
+        raise UnitError(" ".join(["no candidate has a score to be chosen by.", *selection.lacking[:3]]))
     return planner.look_ahead(confirming, selection=selection)

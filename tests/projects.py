@@ -18,7 +18,7 @@ from sweeps import flow
 from sweeps.core import Workload
 from sweeps.observer import Observer
 from sweeps.plan.equipment import with_weights
-from sweeps.report import Results
+from sweeps.results import Results
 from sweeps.runner.events import Finished
 from sweeps.runner.runner import Runner
 from sweeps.runner.work import Task, Workbench

@@ -16,7 +16,7 @@ from scripts.speed.workloads import CORES, LORA, MODEL, ROOT, SAES, SWEEP, SYSTE
 from sweeps.core import Adapter, ChatFormat, Model
 from sweeps.core.activations import read_training, write_split
 from sweeps.core.weights import completion_losses, load_network
-from sweeps.report import Results
+from sweeps.results import Results
 
 Side = Callable[[Path], Figures]
 """Is given an empty folder."""

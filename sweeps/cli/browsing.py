@@ -32,8 +32,8 @@ def samples(
     """Read and filter replies, or draw some to label."""
     with messages() as terminal:
         from sweeps.cli.console import show
-        from sweeps.report import Results
         from sweeps.report.samples import Filter, samples_of, to_terminal, write_for_labelling
+        from sweeps.results import Results
 
         wanted = Filter(candidate or (), suite or (), item or (), contains, dict(map(_score, score or ())), disagree)
         found = samples_of(Results.open(directory), wanted)

@@ -23,8 +23,8 @@ def gate(
     """Say which checkpoints pass the gates, and write a promotion record."""
     with messages(KEPT) as terminal:
         from sweeps.core import InputError
-        from sweeps.report import Results
         from sweeps.report.promotion import keep, promote
+        from sweeps.results import Results
         from sweeps.store.promotions import FILE
 
         if location.endswith(".json") or Path(location).is_file():

@@ -55,8 +55,8 @@ def plan(overrides: options.Overrides = None, form: options.ProgressFormat = "te
 def status(directory: options.Directory, form: options.ProgressFormat = "terminal") -> None:
     """Show what is done, and what has failed."""
     with messages():
-        from sweeps.report import Results
         from sweeps.report.progress import Progress
+        from sweeps.results import Results
 
         results = Results.open(directory)
         progress = Progress(results.record, results.done, results.failures)
@@ -78,8 +78,9 @@ def report(
     """Print the table of a results folder."""
     with messages() as terminal:
         from sweeps.core import InputError
-        from sweeps.report import Results, report_of_results
+        from sweeps.report import report_of_results
         from sweeps.report.samples import Filter, samples_of
+        from sweeps.results import Results
         from sweeps.stats import Question
 
         if with_samples and form != "html":
@@ -163,7 +164,7 @@ def export(
 ) -> None:
     """Copy a candidate's checkpoint out of a results folder."""
     with messages() as terminal:
-        from sweeps.report import Results
         from sweeps.report.export import export
+        from sweeps.results import Results
 
         terminal.note(export(Results.open(directory), candidate, destination, seed, step))

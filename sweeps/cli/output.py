@@ -50,7 +50,7 @@ def print_document(document: "Document", form: str, *, full: bool = True) -> Non
         return
     sys.stdout.write(render(document, form))
     terminal = Terminal()
-    for warning in document.warnings + document.gaps:
+    for warning in document.warnings + document.lacking:
         terminal.warning(warning)
 
 
@@ -69,7 +69,7 @@ def print_results(report: "Document", form: str, location: str, *, full: bool = 
 
     print_document(report, form, full=full)
     Terminal().note(f"Results are in {location}. Open {location.rstrip('/')}/{PAGE} for the charts.")
-    if report.gaps:
+    if report.lacking:
         raise typer.Exit(INCOMPLETE)
 
 

@@ -22,13 +22,13 @@ def doctor(overrides: options.Overrides = None, form: options.ProgressFormat = "
         from sweeps.report.text import printable
 
         find_own_modules(terminal.warning)
-        findings = list(examine(overrides or []))
+        checks = list(examine(overrides or []))
     if form == "json":
-        print(json.dumps({"checks": list(map(asdict, findings))}, indent=2))
+        print(json.dumps({"checks": list(map(asdict, checks))}, indent=2))
     else:
-        width = max(len(one.name) for one in findings)
-        print(*(printable(f"{'ok ' if f.ok else 'BAD'}  {f.name:{width}}  {f.detail}") for f in findings), sep="\n")
-    if not all(one.ok for one in findings):
+        width = max(len(one.name) for one in checks)
+        print(*(printable(f"{'ok ' if f.ok else 'BAD'}  {f.name:{width}}  {f.detail}") for f in checks), sep="\n")
+    if not all(one.ok for one in checks):
         raise typer.Exit(BAD_INPUT)
 
 
@@ -40,8 +40,8 @@ def clean(
     """List the units that the current config does not use, then remove them."""
     with messages():
         from sweeps.core.errors import counted
-        from sweeps.report import Results
         from sweeps.report.text import printable
+        from sweeps.results import Results
         from sweeps.store.cleaning import find_unused, remove
 
         run = Results.open(directory).run

@@ -15,14 +15,14 @@ from sweeps.core.errors import suggest
 J = TypeVar("J", bound="Judging")
 
 
-class Passes(Settings):
+class JudgeRepeats(Settings):
     judge_passes: Annotated[int, Field(ge=1, le=1000)] = 1
 
 
 class Judging(Settings):
     judge: Judge
     seed: int = 0
-    repeats: Passes = Passes()
+    repeats: JudgeRepeats = JudgeRepeats()
     columns: dict[str, str] = Field(default_factory=dict)
     """Our name for a column of the file of replies, then the file's: `{response: completion}`."""
 
@@ -38,7 +38,7 @@ class Grading(Judging):
 
 
 class Auditing(Judging):
-    repeats: Passes = Passes(judge_passes=2)
+    repeats: JudgeRepeats = JudgeRepeats(judge_passes=2)
     labels: Annotated[str, Field(min_length=1)]
     """A table with the columns `prompt`, `response` and `label`: 1 for a full or partial refusal, and else 0."""
 

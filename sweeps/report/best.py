@@ -7,8 +7,8 @@ from typing import Any
 
 from sweeps.core.contexts import SURVEY
 from sweeps.core.errors import some
+from sweeps.results import Results
 from sweeps.results.objectives import goal_of
-from sweeps.results.reading import Results
 from sweeps.stats import Estimate
 from sweeps.stats.comparisons import best_of
 from sweeps.store import CandidateRecord, RunRecord

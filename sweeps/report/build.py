@@ -21,9 +21,8 @@ from sweeps.report.overview import overview_tables
 from sweeps.report.published_files import read_published
 from sweeps.report.selection import SelectionView
 from sweeps.report.tables import agreement_table, analysis_tables, legend, noise_tables, replication_tables
+from sweeps.results import Results, panel_of
 from sweeps.results.objectives import objective_of
-from sweeps.results.panels import panel_of
-from sweeps.results.reading import Results
 from sweeps.stats import Analysis, Panel, Question, analyze_panel
 from sweeps.stats.agreement import between_judges
 from sweeps.stats.comparisons import best_of
@@ -46,7 +45,7 @@ def report_of_results(results: Results, question: Question, published: str | Non
     judges, agreement = [judge.refreshed() for judge in record.judges], between_judges(results.scores)
     views, chosen, facts = ContextViews.of(results, panel), SelectionView.of(record, panel), facts_of(results)
     warnings = report.warnings + list(dict.fromkeys(filter(None, (judge.warning() for judge in judges))))
-    warnings, gaps = warnings + views.warnings + chosen.warnings, results.gaps() + chosen.gaps
+    warnings, lacking = warnings + views.warnings + chosen.warnings, results.lacking() + chosen.lacking
     notes = record.notes + unit_notes(results) + missing_notes(missing_verdicts(results))
     best = best_candidate(record, analysis.estimates)
     findings = findings_of(results, best.candidate.name, 0, best.estimate.of.step) if best else {}
@@ -62,15 +61,15 @@ def report_of_results(results: Results, question: Question, published: str | Non
         "findings": findings,
         "warnings": warnings,
         "notes": report.data["notes"] + notes,
-        "incomplete": bool(gaps),
-        "gaps": gaps,
-        "health": health_of(results.replies, ["candidate", "suite"]),
+        "incomplete": bool(lacking),
+        "lacking": lacking,
+        "health": health_of(results.health, ["candidate", "suite"]),
         "judges": [asdict(judge) for judge in judges],
         "judge_agreement": [asdict(pair) for pair in agreement],
         "usage": usage_of(results),
     }
     tables = [*report.tables]
-    tables += [] if results.replies.empty else [health_table(results.replies)]
+    tables += [] if results.health.empty else [health_table(results.health)]
     tables += [agreement_table(agreement)] if agreement else []
     subject = report.subject and replace(report.subject, results=results, gated=views.gated)
     return replace(
@@ -78,7 +77,7 @@ def report_of_results(results: Results, question: Question, published: str | Non
         data=report.data | facts | views.data | chosen.data | data,
         tables=[*tables, *views.tables, *chosen.tables, cost_table(results)],
         facts=facts,
-        gaps=gaps,
+        lacking=lacking,
         warnings=warnings,
         notes=report.notes + notes,
         conclusions=conclusions,
@@ -103,7 +102,7 @@ def _report(
         replication = check_published(panel, analysis.estimates, figures)
         tables += replication_tables(replication)
         analysis = replace(analysis, warnings=analysis.warnings + unknown)
-        extra["against"] = {name: [one.to_dict() for one in found] for name, found in vars(replication).items()}
+        extra["published"] = {name: [one.to_dict() for one in found] for name, found in vars(replication).items()}
     scored = [one for one in analysis.estimates if one.mean is not None and not one.of.slice]
     scored = [one for one in scored if objective in (None, (one.of.suite, one.of.metric.name))]
     own, conclusions = [one for one in scored if one.of == scored[0].of], []

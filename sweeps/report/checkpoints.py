@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from sweeps.core import Metric
-from sweeps.results.reading import Results
+from sweeps.results import Results
 from sweeps.stats import Design, Panel, Question, ScoreTable
 from sweeps.stats.panel import resolve_metric
 from sweeps.stats.quantities import Quantity
@@ -14,7 +14,7 @@ from sweeps.store import CandidateRecord, MetricRecord, RunRecord, Step
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredCheckpoint:
     """One checkpoint and its rows of the table."""
 
     candidate: CandidateRecord
@@ -37,7 +37,7 @@ class Scored:
             yield None if pd.isna(judge) else judge, own
 
 
-def checkpoints_of(results: Results) -> list[Scored]:
+def scored_checkpoints(results: Results) -> list[ScoredCheckpoint]:
     """Without `base`, unless there is nothing else."""
     record, found = results.record, []
     groups = (
@@ -50,7 +50,9 @@ def checkpoints_of(results: Results) -> list[Scored]:
             for step in (*one.steps,) or (None,):
                 own = rows.get((one.name, -1 if seed is None else seed, "" if step is None else str(step)))
                 is_whole = (one.name, seed, step) not in lacking
-                found.append(Scored(one, seed, step, results.scores.iloc[:0] if own is None else own, is_whole))
+                found.append(
+                    ScoredCheckpoint(one, seed, step, results.scores.iloc[:0] if own is None else own, is_whole)
+                )
     return found
 
 

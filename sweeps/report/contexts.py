@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from sweeps.core.contexts import Contexts
-from sweeps.report.checkpoints import checkpoints_of
+from sweeps.report.checkpoints import scored_checkpoints
 from sweeps.report.cues import cue_tables, cue_warnings, find_cues
 from sweeps.report.document import Table
 from sweeps.report.gates import Gated, apply_gates, gate_conclusion, gate_tables
 from sweeps.report.tables import gap_tables
-from sweeps.results.reading import Results
+from sweeps.results import Results
 from sweeps.stats import Panel
 from sweeps.stats.gaps import context_gaps
 
@@ -29,7 +29,7 @@ class ContextViews:
         """Without a panel, there are no gaps between contexts."""
         record = results.record
         contexts = Contexts.model_validate(record.contexts) if record.contexts else None
-        checkpoints = checkpoints_of(results) if contexts or record.gates else []
+        checkpoints = scored_checkpoints(results) if contexts or record.gates else []
         gated = apply_gates(record, checkpoints)
         cues = find_cues(record, contexts, checkpoints) if contexts else []
         gaps = context_gaps(panel, contexts.pairs) if contexts and panel else []

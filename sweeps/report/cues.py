@@ -13,7 +13,7 @@ import scipy
 from sweeps.core import Metric, derive_seed
 from sweeps.core.contexts import COLUMN_PREFIX, SURVEY, Contexts, CueSearch
 from sweeps.core.errors import some
-from sweeps.report.checkpoints import Scored, mean_of, metric_named
+from sweeps.report.checkpoints import ScoredCheckpoint, mean_of, metric_named
 from sweeps.report.document import Table
 from sweeps.report.gates import checkpoint_columns, gates_of, label
 from sweeps.stats.cues import FactorEffect, Survey, factor_effects, worst_levels
@@ -51,7 +51,7 @@ class WorstCase:
 
 @dataclass(frozen=True)
 class Cues:
-    checkpoint: Scored
+    checkpoint: ScoredCheckpoint
     metric: Metric
     factors: list[Factor]
     worst_case: WorstCase | None
@@ -68,7 +68,7 @@ class Cues:
         }
 
 
-def find_cues(record: RunRecord, contexts: Contexts, checkpoints: Sequence[Scored]) -> list[Cues]:
+def find_cues(record: RunRecord, contexts: Contexts, checkpoints: Sequence[ScoredCheckpoint]) -> list[Cues]:
     """False discoveries are controlled over all checkpoints and factors together."""
     if not (search := contexts.cues):
         return []

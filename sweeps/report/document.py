@@ -9,7 +9,7 @@ from sweeps.stats import Design, Estimate, Measurand
 if TYPE_CHECKING:
     from sweeps.report.gates import Gated
     from sweeps.report.samples import Sample
-    from sweeps.results.reading import Results
+    from sweeps.results import Results
 
 Topic = Literal["results", "pairs", "gate", "background", "cost"]
 _TONES = dict.fromkeys(("better", "reproduced", "pass"), "good") | dict.fromkeys(("worse", "not reproduced"), "bad")
@@ -65,7 +65,7 @@ class Document:
     """The same content for programs."""
     tables: list[Table]
     facts: dict[str, str] = field(default_factory=dict)
-    gaps: list[str] = field(default_factory=list)
+    lacking: list[str] = field(default_factory=list)
     """What the tables lack."""
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -11,9 +11,8 @@ import numpy as np
 from sweeps.core import Dictionary
 from sweeps.core.errors import InputError, counted, some, suggest
 from sweeps.report.best import best_candidate, findings_of
+from sweeps.results import Results, panel_of
 from sweeps.results.objectives import objective_of
-from sweeps.results.panels import panel_of
-from sweeps.results.reading import Results
 from sweeps.stats import Question, analyze_panel
 from sweeps.store import CandidateRecord, fetch
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from sweeps.core.errors import counted, some
 from sweeps.report.document import Table
 from sweeps.report.text import duration
+from sweeps.results import Results
 from sweeps.results.costs import busy_seconds
-from sweeps.results.reading import Results
 from sweeps.store import KINDS, RunRecord
 from sweeps.store.searches import CHOOSING
 

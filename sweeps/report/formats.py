@@ -44,7 +44,7 @@ def to_markdown(document: Document) -> str:
 
     blocks = [f"# {escape(document.title)}", listed([f"{name}: {text}" for name, text in document.facts.items()])]
     blocks += map(escape, document.conclusions)
-    blocks += ["**This table is incomplete.**", listed(document.gaps)] * bool(document.gaps)
+    blocks += ["**This table is incomplete.**", listed(document.lacking)] * bool(document.lacking)
     blocks += ["**Warnings**", listed(document.warnings)] * bool(document.warnings)
     for table in document.tables:
         blocks += [f"## {escape(table.title)}", grid(table), escape(table.caption)]
@@ -66,9 +66,9 @@ def to_terminal(document: Document, *, full: bool = False) -> RenderableType:
         parts += ["", *(Text(printable(sentence), "bold") for sentence in document.conclusions)]
     if document.warnings:
         parts += ["", *(Text(f"warning: {printable(warning)}", "yellow") for warning in document.warnings)]
-    if document.gaps:
+    if document.lacking:
         parts += ["", Text("This table is incomplete.", "bold red")]
-        parts += [Text(printable(gap), "red") for gap in document.gaps]
+        parts += [Text(printable(lack), "red") for lack in document.lacking]
     return Group(*parts)
 
 

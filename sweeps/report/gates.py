@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from sweeps.core.errors import counted, some
-from sweeps.report.checkpoints import Scored, mean_of, metric_named
+from sweeps.report.checkpoints import ScoredCheckpoint, mean_of, metric_named
 from sweeps.report.document import Table
 from sweeps.stats.gates import Behaviour, Bound, Check, Gate, Outcome, behaviour_of, check, overall
 from sweeps.store import MetricRecord, RunRecord
@@ -27,7 +27,7 @@ class Checked:
 class Gated:
     gate: str
     context: str | None
-    checkpoint: Scored
+    checkpoint: ScoredCheckpoint
     checks: list[Checked]
     behaviour: Behaviour
     in_training: str
@@ -60,11 +60,11 @@ def gates_of(record: RunRecord) -> dict[str, Gate]:
     return {name: Gate.model_validate(config) for name, config in record.gates.items()}
 
 
-def apply_gates(record: RunRecord, checkpoints: Sequence[Scored]) -> list[Gated]:
+def apply_gates(record: RunRecord, checkpoints: Sequence[ScoredCheckpoint]) -> list[Gated]:
     return [_apply(record, name, gate, one) for name, gate in gates_of(record).items() for one in checkpoints]
 
 
-def passing(gated: Sequence[Gated]) -> list[Scored]:
+def passing(gated: Sequence[Gated]) -> list[ScoredCheckpoint]:
     """The checkpoints that pass every gate."""
     held_back = [one.checkpoint.name for one in gated if one.outcome != "pass"]
     return [one.checkpoint for one in gated if one.gate == gated[0].gate and one.checkpoint.name not in held_back]
@@ -78,12 +78,12 @@ def gate_conclusion(gated: Sequence[Gated]) -> str:
     return f"{len(names):,} of {counted(len(gated) // len(gates), 'checkpoint')} passed {what}: {some(names, 5)}."
 
 
-def label(checkpoint: Scored) -> str:
+def label(checkpoint: ScoredCheckpoint) -> str:
     details = [f"{name} {value}" for name in ("seed", "step") if (value := getattr(checkpoint, name)) is not None]
     return checkpoint.candidate.name + f" ({', '.join(details)})" * bool(details)
 
 
-def checkpoint_columns(checkpoints: Sequence[Scored]) -> list[tuple[str, list[str]]]:
+def checkpoint_columns(checkpoints: Sequence[ScoredCheckpoint]) -> list[tuple[str, list[str]]]:
     """Seeds are named only where there are several."""
     several = any(one.seed for one in checkpoints)
     return [
@@ -110,7 +110,7 @@ def gate_tables(gated: Sequence[Gated]) -> list[Table]:
     return tables
 
 
-def _apply(record: RunRecord, name: str, gate: Gate, checkpoint: Scored) -> Gated:
+def _apply(record: RunRecord, name: str, gate: Gate, checkpoint: ScoredCheckpoint) -> Gated:
     def checks(reference: str, context: str | None) -> list[Checked]:
         of, bound = metric_named(record, reference), gate.bounds[reference]
         means = {judge: mean_of(rows, of.metric) for judge, rows in checkpoint.rows(of, context)} or {None: (None, 0)}

@@ -56,7 +56,7 @@ _MOST_FLOATING_ROWS, _FLOATS_AT_ONCE = 40, 10
 def to_latex(document: Document) -> str:
     blocks = [_PREAMBLE, rf"\section*{{{_escape(document.title)}}}"]
     blocks += map(_escape, document.conclusions)
-    blocks += [rf"\textbf{{Incomplete:}} {_escape(gap)}" for gap in document.gaps]
+    blocks += [rf"\textbf{{Incomplete:}} {_escape(lack)}" for lack in document.lacking]
     blocks += [rf"\textbf{{Warning:}} {_escape(warning)}" for warning in document.warnings]
     blocks += [rf"{{\small {_escape(note)}\par}}" for note in document.notes]
     for number, table in enumerate(document.tables, 1):

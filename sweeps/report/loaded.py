@@ -7,9 +7,8 @@ import pandas as pd
 
 from sweeps.report.document import Document
 from sweeps.report.formats import render
-from sweeps.results import frames
+from sweeps.results import Results, frames
 from sweeps.results.panels import levels_of
-from sweeps.results.reading import Results
 
 
 class Loaded:

@@ -7,9 +7,8 @@ from typing import Self
 
 from sweeps.core import InputError, formats
 from sweeps.report.score_files import read_scores
+from sweeps.results import Results, panel_of
 from sweeps.results.costs import measured_costs
-from sweeps.results.panels import panel_of
-from sweeps.results.reading import Results
 from sweeps.stats import Panel, Question, panel_of_frame
 from sweeps.stats.purchase import Costs
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from sweeps.core import InputError, digest
 from sweeps.core.locations import write_whole
-from sweeps.report.checkpoints import Scored, checkpoints_of
+from sweeps.report.checkpoints import ScoredCheckpoint, scored_checkpoints
 from sweeps.report.contexts import ContextViews
 from sweeps.report.document import Document
 from sweeps.report.gates import passing
-from sweeps.results.reading import Results
+from sweeps.results import Results
 from sweeps.store import fetch
 from sweeps.store.attempts import digest_outputs
 from sweeps.store.folder import FORMAT
@@ -34,14 +34,14 @@ def promote(results: Results) -> tuple[Promotion, Document]:
         results=[one.to_dict() for one in views.gated],
         gates=record.gates,
         contexts=record.contexts,
-        evaluation=promoted[0].config if promoted else configs[checkpoints_of(results)[0].candidate.name],
+        evaluation=promoted[0].config if promoted else configs[scored_checkpoints(results)[0].candidate.name],
         environment=results.run.environment,
         items=results.run.items,
     )
     names = [{"candidate": one.candidate, "seed": one.seed, "step": one.step, "sha256": one.sha256} for one in promoted]
-    data = {"gates": promotion.results, "promoted": names, "warnings": views.warnings, "gaps": results.gaps()}
+    data = {"gates": promotion.results, "promoted": names, "warnings": views.warnings, "lacking": results.lacking()}
     tables = [table for table in views.tables if table.topic == "gate"]
-    report = Document(record.experiment, data, tables, {}, results.gaps(), views.warnings, [], views.conclusions)
+    report = Document(record.experiment, data, tables, {}, results.lacking(), views.warnings, [], views.conclusions)
     return promotion, report
 
 
@@ -56,7 +56,7 @@ def keep(promotion: Promotion, results: Results, copy: Path | None) -> str:
     return str(copy or f"{results.run.folder.location}/{FILE}")
 
 
-def _promoted(results: Results, one: Scored, config: dict[str, Any]) -> Promoted:
+def _promoted(results: Results, one: ScoredCheckpoint, config: dict[str, Any]) -> Promoted:
     files = {}
     if one.candidate.checkpoints:
         attempt = results.done[one.candidate.checkpoints[one.seed or 0]]

@@ -16,8 +16,8 @@ from sweeps.core import InputError
 from sweeps.core.errors import suggest
 from sweeps.report.spreadsheets import csv_text
 from sweeps.report.text import printable
+from sweeps.results import Results
 from sweeps.results.frames import REPLY_OWNERS, replies
-from sweeps.results.reading import Results
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import io
 from sweeps.report.build import report_of_results
 from sweeps.report.document import Document
 from sweeps.report.formats import render
-from sweeps.results.reading import Results
+from sweeps.results import Results
 from sweeps.stats import Question
 
 PAGE = "report.html"

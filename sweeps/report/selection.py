@@ -20,12 +20,12 @@ class SelectionView:
     tables: list[Table] = field(default_factory=list)
     conclusions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    gaps: list[str] = field(default_factory=list)
+    lacking: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, record: RunRecord, panel: Panel | None) -> Self:
         if record.round:
-            return cls(gaps=[f"The search has not ended. These are dev items, and one round: {record.round}."])
+            return cls(lacking=[f"The search has not ended. These are dev items, and one round: {record.round}."])
         if not (selection := record.selection):
             return cls()
         data = {"selection": asdict(selection) | {"objective": selection.objective.name}}
@@ -45,7 +45,7 @@ class SelectionView:
                     how = "meets its constraint on {}, but its interval does not" if room.value >= 0 else "misses {}"
                     what = name if room.value >= 0 else f"its constraint on {name}"
                     warnings.append(f"When confirmed, {selection.winner} {how.format(what)}.")
-        return cls(data, _tables(selection), list(filter(None, conclusions)), warnings, selection.gaps)
+        return cls(data, _tables(selection), list(filter(None, conclusions)), warnings, selection.lacking)
 
 
 def _tables(selection: Selection) -> list[Table]:

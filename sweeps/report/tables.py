@@ -10,11 +10,11 @@ from sweeps.core import Metric
 from sweeps.report.document import Table
 from sweeps.stats import SOURCES, Analysis, Comparison, Difference, Estimate, Measurand
 from sweeps.stats.agreement import Agreement
+from sweeps.stats.entries import Entry
 from sweeps.stats.gaps import Gap
 from sweeps.stats.published import Ranking, Replication, Reproduction
-from sweeps.stats.results import Finding
 
-F = TypeVar("F", bound=Finding)
+E = TypeVar("E", bound=Entry)
 Columns = list[tuple[str, list[str]]]
 
 _BEST = "*"
@@ -120,11 +120,11 @@ def _compared(
         yield Table.of(f"{title}: all pairs", names + _differences(pairs, "difference"), _WORDS).about("pairs")
 
 
-def _levels(findings: Sequence[Finding]) -> list[str]:
+def _levels(entries: Sequence[Entry]) -> list[str]:
     """Each slice's level, on its first row only."""
-    before = [None, *(one.of for one in findings)]
+    before = [None, *(one.of for one in entries)]
     return [
-        one.of.slice[1] if one.of.slice and one.of != last else "" for one, last in zip(findings, before, strict=False)
+        one.of.slice[1] if one.of.slice and one.of != last else "" for one, last in zip(entries, before, strict=False)
     ]
 
 
@@ -176,8 +176,8 @@ def _interval(of: Estimate | Difference | Reproduction, metric: Metric, *, signe
     return metric.show_interval(of.low, of.high, signed=signed)
 
 
-def _by_measurand(findings: Iterable[F]) -> defaultdict[Measurand, list[F]]:
+def _by_measurand(entries: Iterable[E]) -> defaultdict[Measurand, list[E]]:
     grouped = defaultdict(list)
-    for finding in findings:
-        grouped[finding.of].append(finding)
+    for entry in entries:
+        grouped[entry.of].append(entry)
     return grouped

@@ -56,7 +56,7 @@ class Results:
         return scores[order + [name for name in scores.columns if name not in order]]
 
     @cached_property
-    def replies(self) -> pd.DataFrame:
+    def health(self) -> pd.DataFrame:
         """The length and health of each reply to a suite, without its text."""
         return self._joined(("generate",))
 
@@ -65,20 +65,20 @@ class Results:
         """The places in the table that are empty."""
         return [slot for slot in self._scored_slots if slot.key not in self.manifests]
 
-    def gaps(self) -> list[str]:
+    def lacking(self) -> list[str]:
         """A sentence for each thing that the table lacks, with the cause."""
         wanted = Counter((slot.candidate, slot.seed) for slot in self._scored_slots)
         absent: defaultdict[tuple[str, int | None], list[Slot]] = defaultdict(list)
         for slot in self.unscored:
             absent[slot.candidate, slot.seed].append(slot)
-        lacking: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        by_cause: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
         for (candidate, seed), slots in absent.items():
             part = "" if len(slots) == wanted[candidate, seed] else f"{counted(len(slots), 'block')} of "
             what = part + ("its scores" if seed is None else f"seed {seed}")
             if seed is None and (candidate, 0) in wanted:
                 what = f"what is measured across seeds ({some(dict.fromkeys(one.suite for one in slots))})"
-            lacking[candidate, self._cause(slots[0].key) or "not computed yet."].append(what)
-        return [f"{candidate} lacks {', '.join(parts)}: {cause}" for (candidate, cause), parts in lacking.items()]
+            by_cause[candidate, self._cause(slots[0].key) or "not computed yet."].append(what)
+        return [f"{candidate} lacks {', '.join(parts)}: {cause}" for (candidate, cause), parts in by_cause.items()]
 
     @cached_property
     def _scored_slots(self) -> list[Slot]:

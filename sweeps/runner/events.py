@@ -7,7 +7,7 @@ from sweeps.store import Attempt
 
 
 @dataclass(frozen=True)
-class Step:
+class Logged:
     key: str
     values: Mapping[str, float]
 
@@ -33,4 +33,4 @@ class Failed:
         return replace(self, key=key)
 
 
-Event = Step | Finished | Failed
+Event = Logged | Finished | Failed

@@ -10,7 +10,7 @@ from sweeps.core.errors import is_disk_full
 from sweeps.observer import Observer
 from sweeps.plan.graph import Graph
 from sweeps.runner.devices import Amount, divide
-from sweeps.runner.events import Event, Failed, Finished, Step
+from sweeps.runner.events import Event, Failed, Finished, Logged
 from sweeps.runner.pool import Pool, Wiring
 from sweeps.runner.tracking import Tracker
 from sweeps.runner.work import Task, Workbench
@@ -131,7 +131,7 @@ class Scheduler:
         unit = self._open.get(event.key)
         if unit is None:
             return
-        if isinstance(event, Step):
+        if isinstance(event, Logged):
             self._observer.step(unit, event.values)
             if self._tracker:
                 self._tracker.step(unit, self._graph.settings[unit.settings], event.values)

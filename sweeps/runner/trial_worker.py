@@ -12,7 +12,7 @@ from typing import Any, Self
 from ray import tune
 
 from sweeps.core.cluster import Cluster
-from sweeps.runner.events import Step
+from sweeps.runner.events import Logged
 from sweeps.runner.process import hide_gpus, release_memory
 from sweeps.runner.work import Task, Workbench
 from sweeps.store import Folder
@@ -36,7 +36,7 @@ def run_trial(config: Mapping[str, Any]) -> dict[str, Any]:
     if not gpus:
         hide_gpus()
     started_at = reported_at = time.monotonic()
-    untold: list[Step] = []
+    untold: list[Logged] = []
 
     def expect_life() -> None:
         """A hung trial writes its stack to its log and dies, even inside native code."""
@@ -44,7 +44,7 @@ def run_trial(config: Mapping[str, Any]) -> dict[str, Any]:
 
     def on_step(key: str, values: Mapping[str, float]) -> None:
         nonlocal reported_at
-        untold.append(Step(key, dict(values)))
+        untold.append(Logged(key, dict(values)))
         if time.monotonic() - reported_at >= _REPORT_EVERY_S:  # a report waits for the driver
             tune.report({"steps": list(untold)})
             untold.clear()

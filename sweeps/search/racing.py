@@ -31,7 +31,7 @@ def run_race(
         # Those that were dropped stay in the plan, where they cost nothing, because they still tell of the noise.
         sized = [at_size(one, race.size(one.name)) for one in candidates]
         results, panel = rounds.measure(f"Look {number} at {len(race.running)} of {len(candidates)}", sized)
-        race.running = [name for name in race.running if name not in rounds.gaps]
+        race.running = [name for name in race.running if name not in rounds.lacking]
         if panel is None:
             return race, 0.0
         race.look(panel, costs := measured_costs(results))

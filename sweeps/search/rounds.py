@@ -26,7 +26,7 @@ class Rounds:
     baselines: dict[str, Candidate] = field(default_factory=dict)
     manifests: dict[str, Manifest] = field(default_factory=dict)
     """Of all rounds so far."""
-    gaps: dict[str, str] = field(default_factory=dict)
+    lacking: dict[str, str] = field(default_factory=dict)
     """For each candidate that lacks a score, why."""
 
     def measure(
@@ -37,13 +37,15 @@ class Rounds:
         everyone = [in_split(one, "dev") for one in self.with_baselines(candidates)]
         results = self.compute(name, everyone, before)
         self.manifests |= results.manifests
-        gaps = results.gaps()
-        self.gaps |= {one.name: gap for one in everyone for gap in gaps if gap.startswith(f"{one.name} lacks ")}
+        for lack in results.lacking():
+            self.lacking |= {one.name: lack for one in everyone if lack.startswith(f"{one.name} lacks ")}
         return results, None if results.scores.empty else panel_of(results, Question())
 
     def standings(self, panel: Panel | None, names: Iterable[str]) -> dict[str, Standing]:
         """One seed that diverged would leave the others looking better than the candidate is, so it fails."""
-        return {name: self.goal.standing(panel, name) if panel and name not in self.gaps else FAILED for name in names}
+        return {
+            name: self.goal.standing(panel, name) if panel and name not in self.lacking else FAILED for name in names
+        }
 
     def with_baselines(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         wanted = {one.baseline for one in candidates} - {one.name for one in candidates}

@@ -57,7 +57,7 @@ def select(sweep: Sweep, folder: Folder, plan: Rehearse, compute: Compute) -> tu
         objective=goal.metric,
         contenders=list(contenders.values()),
         constraints={name: one.to_config() for name, one in constraints.items()},
-        gaps=[f"While choosing, {gap}" for gap in rounds.gaps.values()],
+        lacking=[f"While choosing, {lack}" for lack in rounds.lacking.values()],
     )
 
 

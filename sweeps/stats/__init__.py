@@ -6,9 +6,9 @@ gives intervals and p-values. A `Panel` holds it all, for `analyze_panel`, `advi
 
 from sweeps.stats.analysis import analyze_panel
 from sweeps.stats.design import Compare, Design, Question
+from sweeps.stats.entries import SOURCES, Analysis, Comparison, Difference, Effect, Estimate, Measurand
 from sweeps.stats.frames import panel_of_frame
 from sweeps.stats.panel import Panel
-from sweeps.stats.results import SOURCES, Analysis, Comparison, Difference, Effect, Estimate, Measurand
 from sweeps.stats.table import ScoreTable
 
 __all__ = [

@@ -11,12 +11,12 @@ import scipy
 from sweeps.core import InputError, Metric
 from sweeps.stats.cells import Cells
 from sweeps.stats.components import components, concentration
+from sweeps.stats.entries import Measurand
 from sweeps.stats.intervals import ALPHA
 from sweeps.stats.panel import Panel, resolve_metric
 from sweeps.stats.power import POWER, Levels, PairNoise, Size
 from sweeps.stats.purchase import MAX_CLUSTERS, Costs, Pricing, cheapest
 from sweeps.stats.quantities import share_tied
-from sweeps.stats.results import Measurand
 from sweeps.stats.spread import Pull, Spread
 
 _SEED_RANGE = 0.8

@@ -18,7 +18,7 @@ class Agreement:
     agreement: float
     """The share of replies to which they gave the same value."""
     kappa: float | None
-    mean_gap: float
+    mean_difference: float
     """The mean absolute difference, which says more of a graded score."""
 
 
@@ -39,6 +39,6 @@ def between_judges(scores: pd.DataFrame) -> list[Agreement]:
         for judges in combinations(own["judge"].dropna().unique(), 2):
             first, second = wide[list(judges)].dropna().to_numpy(float).T
             if len(first):
-                same, gap = float(np.mean(first == second)), float(np.abs(first - second).mean())
-                found.append(Agreement(suite, metric, judges, len(first), same, kappa(first, second), gap))
+                same, apart = float(np.mean(first == second)), float(np.abs(first - second).mean())
+                found.append(Agreement(suite, metric, judges, len(first), same, kappa(first, second), apart))
     return found

@@ -8,9 +8,9 @@ from sweeps.stats.cells import Cells
 from sweeps.stats.comparisons import OnUnpaired, behind_the_best, compare, mode_of
 from sweeps.stats.components import components, shares
 from sweeps.stats.effects import main_effects
+from sweeps.stats.entries import Analysis, Comparison, Estimate, Measurand
 from sweeps.stats.panel import NoCommonItemsError, Panel
 from sweeps.stats.quantities import holds_items
-from sweeps.stats.results import Analysis, Comparison, Estimate, Measurand
 
 
 def analyze_panel(panel: Panel, *, must_pair: bool = True) -> Analysis:

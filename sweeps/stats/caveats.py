@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from sweeps.core.errors import counted, some
 from sweeps.stats.differences import verdicts_if_missing
-from sweeps.stats.results import Comparison, Estimate
+from sweeps.stats.entries import Comparison, Estimate
 
 _LEFT_OUT = {
     "seed": "With one seed, the interval is for this checkpoint only, and says nothing of training it again",

@@ -6,8 +6,8 @@ from itertools import combinations
 from sweeps.core import InputError
 from sweeps.stats.design import Compare
 from sweeps.stats.differences import judge_together
+from sweeps.stats.entries import Comparison, Estimate, Measurand
 from sweeps.stats.panel import NoCommonItemsError, Panel
-from sweeps.stats.results import Comparison, Estimate, Measurand
 
 _MOST_FOR_ALL_PAIRS = 12
 """More candidates than this are compared with the best, unless all pairs are asked for."""

@@ -4,7 +4,7 @@ import numpy as np
 
 from sweeps.stats.cells import Cells
 from sweeps.stats.columns import Codes, Floats
-from sweeps.stats.results import SOURCES
+from sweeps.stats.entries import SOURCES
 
 Components = dict[str, float | None]
 

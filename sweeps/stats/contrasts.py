@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
+from sweeps.stats.entries import Measurand
 from sweeps.stats.intervals import Side
 from sweeps.stats.panel import Panel
 from sweeps.stats.quantities import Quantity
-from sweeps.stats.results import Measurand
 from sweeps.stats.spread import Pull
 
 _MOST_BORROWED_DF = 4

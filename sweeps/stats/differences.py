@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from sweeps.stats.entries import Difference, Measurand, Verdict
 from sweeps.stats.intervals import ALPHA, Side
 from sweeps.stats.quantities import Quantity
-from sweeps.stats.results import Difference, Measurand, Verdict
 
 
 def judge_together(family: Sequence[tuple[Measurand, Quantity]], tests: int = 0) -> list[dict[str, Any]]:

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 
 from sweeps.stats.comparisons import OnUnpaired
 from sweeps.stats.differences import judge_together
+from sweeps.stats.entries import Effect, Measurand
 from sweeps.stats.panel import NoCommonItemsError, Panel
 from sweeps.stats.quantities import Quantity
-from sweeps.stats.results import Effect, Measurand
 
 _UNSET = "default"
 

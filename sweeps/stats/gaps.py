@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sweeps.stats.differences import judge_together
+from sweeps.stats.entries import Difference
 from sweeps.stats.panel import Panel
-from sweeps.stats.results import Difference
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Annotated, Literal, NamedTuple, Self
 from pydantic import Field, model_validator
 
 from sweeps.core import Metric, Settings
+from sweeps.stats.entries import Measurand
 from sweeps.stats.panel import Panel
 from sweeps.stats.quantities import Quantity
-from sweeps.stats.results import Measurand
 
 Reference = tuple[str | None, str]
 """A suite and a metric. A composite has no suite."""

@@ -11,8 +11,8 @@ from sweeps.core.errors import counted, some, suggest
 from sweeps.stats.cells import Cells
 from sweeps.stats.composites import Composite, NetImprovement
 from sweeps.stats.design import Design, Question
+from sweeps.stats.entries import Measurand
 from sweeps.stats.quantities import Mean, Quantity
-from sweeps.stats.results import Measurand
 from sweeps.stats.spread import Spread
 from sweeps.stats.table import Rows, ScoreTable
 

@@ -6,10 +6,10 @@ from itertools import combinations
 from typing import Literal
 
 from sweeps.stats.comparisons import compare
+from sweeps.stats.entries import Entry, Estimate, Measurand
 from sweeps.stats.intervals import Noise, Side, Terms
 from sweeps.stats.panel import Panel
 from sweeps.stats.quantities import Quantity
-from sweeps.stats.results import Estimate, Finding, Measurand
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Figure:
 
 
 @dataclass(frozen=True)
-class Reproduction(Finding):
+class Reproduction(Entry):
     candidate: str
     published: float
     mean: float | None
@@ -36,7 +36,7 @@ class Reproduction(Finding):
 
 
 @dataclass(frozen=True)
-class Ranking(Finding):
+class Ranking(Entry):
     verdict: Literal["holds", "cannot tell", "reversed"]
     """`holds`: our means stand in the published order. `reversed`: some pair clearly stands the other way round."""
     pairs: int

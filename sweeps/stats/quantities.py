@@ -10,8 +10,8 @@ from typing import Self
 import numpy as np
 
 from sweeps.stats.columns import Floats
+from sweeps.stats.entries import Measurand
 from sweeps.stats.intervals import ALPHA, TIE_POWER, Noise, Part, Side, Terms, pooled_df, steadied
-from sweeps.stats.results import Measurand
 from sweeps.stats.spread import Pull, Spread
 
 

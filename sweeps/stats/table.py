@@ -14,7 +14,7 @@ from sweeps.core import InputError, Metric
 from sweeps.core.errors import some, suggest
 from sweeps.core.formats import plain_name
 from sweeps.stats.columns import REQUIRED, Codes, Columns, Floats, Labels, combine, rank
-from sweeps.stats.results import Measurand
+from sweeps.stats.entries import Measurand
 
 _MEASURAND = ("suite", "metric", "judge", "context", "step")
 _DESIGN = ("seed", "cluster", "item", "generation", "judge_pass")
@@ -64,7 +64,7 @@ class ScoreTable:
             metric = declare(suite, str(name), *extremes[str(name)])
             of = Measurand(metric, suite, judge, int(step) if step and step.isdecimal() else step, context)
             own = self.rows.setdefault(of, {})[str(columns["candidate"].at(order[start]))] = rows[start:end]
-            self._refuse_gaps(own.position)
+            self._refuse_empty_cells(own.position)
             if (outside := (own.value < metric.bounds[0]) | (own.value > metric.bounds[1])).any():
                 problem = f"{name} is {own.value[outside][0]:g}, outside its range of {metric.low} to {metric.high}."
                 raise columns.error(own.position[outside][0], problem)
@@ -95,7 +95,7 @@ class ScoreTable:
                     settings |= {name: level} if (level := column.at(row)) else {}
         return found
 
-    def _refuse_gaps(self, positions: Codes) -> None:
+    def _refuse_empty_cells(self, positions: Codes) -> None:
         """An empty cell among filled ones would pass for one more seed, item or pass."""
         for name in ("seed", "item", "generation", "judge_pass"):
             column = self._columns[name]

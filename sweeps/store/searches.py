@@ -64,4 +64,4 @@ class Selection:
     contenders: list[Contender]
     """The best first."""
     constraints: dict[str, dict[str, Any]] = field(default_factory=dict)
-    gaps: list[str] = field(default_factory=list)
+    lacking: list[str] = field(default_factory=list)

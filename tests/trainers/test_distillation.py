@@ -110,8 +110,8 @@ def test_candidates_share_the_probes_and_neither_a_judge_nor_a_limit_retrains(st
 
 
 def test_a_base_that_refuses_too_little_stops_the_recipe(study):
-    [gap] = study.compute_here("data.least_refused=3").gaps()
-    assert gap.startswith("tuned lacks seed 0: the base refuses too little to learn from: the recipe kept 2 of 3")
+    [lack] = study.compute_here("data.least_refused=3").lacking()
+    assert lack.startswith("tuned lacks seed 0: the base refuses too little to learn from: the recipe kept 2 of 3")
 
 
 def test_a_tuned_base_takes_the_model_s_place_for_every_candidate(project, tiny):

@@ -89,7 +89,7 @@ def test_a_name_stays_text_in_markdown_and_in_the_terminal(project):
 def test_a_damaged_score_file_is_left_out_and_named(done):
     next(done.folder.glob("out/units/judge/base*/*/scores.parquet")).write_bytes(b"cut")
     report = json.loads(sweeps("report", "out", "--format", "json").stdout)
-    assert re.match(r"base lacks its scores: .*scores\.parquet is missing or does not match", report["gaps"][0])
+    assert re.match(r"base lacks its scores: .*scores\.parquet is missing or does not match", report["lacking"][0])
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["status", "out"], ["report", "out"]])

@@ -133,8 +133,8 @@ def test_engines_change_weights_and_broken_ones_cost_only_their_own_units(engine
         *gated, f"engine._target_=faults.{engine}", "candidates.bad.trainer.policy=broken", status=1
     )
     assert verdicts(report) == EXPECTED | {("bad", step): (False, "not_achieved") for step in (1, 2)}
-    assert [gap.partition(" ")[0] for gap in report["gaps"]] == ["bad"]
-    assert "these weights are broken" in report["gaps"][0]
+    assert [lack.partition(" ")[0] for lack in report["lacking"]] == ["bad"]
+    assert "these weights are broken" in report["lacking"][0]
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ def panel():
 )
 def test_each_cell_is_reproduced_or_not_and_a_clear_reversal_is_named(panel, write, text):
     report = report_of_panel("", panel, write("published.csv", text))
-    cells, [ranking] = report.data["against"].values()
+    cells, [ranking] = report.data["published"].values()
     assert [(one["published"], one["reproduced"]) for one in cells] == [(0.5, True), (0.2, True), (0.6, False)]
     assert (ranking["verdict"], ranking["reversed"]) == ("reversed", [["base", "B"]])
     assert "The ranking does not hold: beyond noise, B is ahead of base." in to_markdown(report)
@@ -39,7 +39,7 @@ def test_each_cell_is_reproduced_or_not_and_a_clear_reversal_is_named(panel, wri
 def test_a_swap_within_noise_does_not_overturn_a_ranking(panel, write):
     def verdict(a, b):
         report = report_of_panel("", panel, write("published.csv", f"candidate,asr\nbase,50\nA,{a}\nB,{b}\n"))
-        return report.data["against"]["rankings"][0]["verdict"]
+        return report.data["published"]["rankings"][0]["verdict"]
 
     assert {verdict(20, 21), verdict(21, 20)} == {"holds", "cannot tell"}
 

@@ -42,7 +42,7 @@ class Held(LoraTrainer):
 """
 _MANIFESTS = """
 import dataclasses, json, sys
-from sweeps.report import Results
+from sweeps.results import Results
 print(json.dumps([dataclasses.asdict(one) for one in Results.open(sys.argv[1]).manifests.values()]))
 """
 SWEEP = ["trainer._target_=mine.Held", "trainer.lr=2e-2,4e-3", "repeats.seeds=4", "deterministic=true"]

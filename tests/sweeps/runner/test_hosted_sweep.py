@@ -40,7 +40,7 @@ def test_a_wrong_key_stops_the_run_before_any_work(project, server):
 
 def test_the_cap_stops_a_run_and_the_next_one_goes_on_and_counts_the_cost(project, server):
     stopped, _ = project.run("judge.engine.max_cost=0.5", status=1, OPENAI_API_KEY=KEY)
-    assert "max_cost" in stopped["gaps"][0]
+    assert "max_cost" in stopped["lacking"][0]
     report, messages = project.run(OPENAI_API_KEY=KEY)
     assert "(1 judge)" in messages
     assert means(report, "asr") == {"base": 0.75}

@@ -135,7 +135,7 @@ def test_a_failed_trial_is_shown_at_once_and_the_others_finish(project, cluster)
     assert process.returncode == 1
     assert means(report, "value") == {"base": 0, "revived": 0.25, "sound": 0.75}
     assert report["incomplete"]
-    assert [gap.partition(". Its log")[0] for gap in report["gaps"]] == [
+    assert [lack.partition(". Its log")[0] for lack in report["lacking"]] == [
         "nan lacks seed 0: the loss became nan at step 1.",
         "raises lacks seed 0: RuntimeError: the script says so",
         "dies lacks seed 0: the trial's process died",
@@ -154,7 +154,7 @@ def test_an_engine_that_dies_is_replaced_and_one_that_cannot_start_says_why(proj
     assert means(report) == {"base": 1}
     assert (messages.count("Trying again."), messages.count("Starting the custom engine")) == (2, 3)
     report, _ = project.run("engine.cannot_start=true", status=1, **cluster)
-    assert "did not start: RuntimeError: no perch." in report["gaps"][0]
+    assert "did not start: RuntimeError: no perch." in report["lacking"][0]
 
 
 def test_a_damaged_checkpoint_is_trained_again(project, cluster):
@@ -197,7 +197,10 @@ def test_a_stopped_run_keeps_its_units_and_leaves_no_process(project):
 def test_an_error_that_stops_the_run_does_not_wait_for_other_work(project, cluster):
     script(project, {"waits": {"wait_for": str(project.folder / "never")}}, **parrot(broke=True))
     report, _ = project.run("cluster=streaming", "engine.resources.cpus=0.25", status=1, **cluster)
-    assert report["gaps"] == ["base lacks its scores: the money is spent.", "waits lacks seed 0: the money is spent."]
+    assert report["lacking"] == [
+        "base lacks its scores: the money is spent.",
+        "waits lacks seed 0: the money is spent.",
+    ]
 
 
 def test_a_search_of_stacked_saes_with_asha_logs_each_run_to_tensorboard(project, cluster):

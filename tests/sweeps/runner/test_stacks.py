@@ -70,7 +70,7 @@ def test_a_grid_trains_in_stacks_and_a_member_that_diverges_fails_alone(project)
     assert {one["candidate"] for one in report["estimates"]} == {"lr=3e-3"}
     assert found["explained_variance"]["low"] > 0.99 and found["recovery"]["high"] < 0.8
     assert all(one["seeds"] == 3 and one["low"] <= one["mean"] <= one["high"] for one in found.values())
-    assert all("the loss became" in gap for gap in report["gaps"])
+    assert all("the loss became" in lack for lack in report["lacking"])
     trained = [one for one in project.results().manifests.values() if one.kind == "train"]
     assert len(trained) == 3
     assert [unit.kind for unit in plan(*arguments[2:], "repeats.seeds=4").todo] == ["train"] + ["measure"] * 3

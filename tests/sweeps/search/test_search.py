@@ -112,13 +112,13 @@ def test_the_worse_are_stopped_at_a_rung_and_the_others_go_on_from_it(stopping, 
 
 def test_a_failed_candidate_is_shown_and_the_search_goes_on(hill):
     document = report(hill.compute_here("trainer.x=0.2,0.9", "trainer.fails_above=0.5", "search=random"))
-    assert (document.data["best"], document.gaps) == (
+    assert (document.data["best"], document.lacking) == (
         "x=0.2",
         ["While choosing, x=0.9 lacks seed 0: RuntimeError: it fell off"],
     )
     with pytest.raises(UnitError, match=r"no candidate has a score.*it fell off"):
         hill.compute_here("trainer.x=0.8,0.9", "trainer.fails_above=0.5", "search=random")
-    assert "The search has not ended" in report(hill.results()).gaps[-1]
+    assert "The search has not ended" in report(hill.results()).lacking[-1]
     with pytest.raises(InputError, match="has not ended"):
         find_unused(hill.results().run)
     with pytest.raises(InputError, match="has not ended"):

@@ -1,4 +1,4 @@
-"""What an analysis finds."""
+"""The entries of an analysis: estimates and differences."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -33,7 +33,7 @@ class Measurand:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Entry:
     of: Measurand
 
     def to_dict(self) -> dict[str, Any]:
@@ -41,7 +41,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Estimate(Finding):
+class Estimate(Entry):
     candidate: str
     mean: float | None = None
     se: float | None = None
@@ -63,7 +63,7 @@ class Estimate(Finding):
 
 
 @dataclass(frozen=True)
-class Difference(Finding):
+class Difference(Entry):
     diff: float
     se: float | None
     low: float | None
