@@ -10,14 +10,14 @@ from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-import yaml
 from pydantic.fields import FieldInfo
 
 from sweeps.config.compose import Composer
 from sweeps.config.overrides import value_text
 from sweeps.config.schema import Outline, Setup
+from sweeps.config.user_files import read_mapping
 from sweeps.core import InputError, Settings
-from sweeps.core.errors import suggest
+from sweeps.core.errors import clipped, suggest
 from sweeps.core.settings import Component, find_target
 from sweeps.report.document import Document, Table
 
@@ -80,7 +80,7 @@ def _options(group: str, files: Mapping[str, Path]) -> Table:
         lines = file.read_text().splitlines()
         if comment := " ".join(line[1:].strip() for line in takewhile(lambda line: line.startswith("# "), lines)):
             return re.split(r"(?<=[.?]) ", comment)[0]
-        own = _own_values(file)
+        own = read_mapping(str(file))
         if "_target_" in own:
             return _summary(_class_of(own["_target_"])) or str(own["_target_"])
         return ", ".join(
@@ -93,7 +93,7 @@ def _options(group: str, files: Mapping[str, Path]) -> Table:
 
 
 def _option(name: str, file: Path, key: FieldInfo | None) -> list[Table]:
-    own = _own_values(file)
+    own = read_mapping(str(file))
     classes = [_class_of(own["_target_"])] if "_target_" in own else list(_nested(key.annotation)) if key else []
     if not classes:
         return [Table(f"{name}, in {file}", [""], [[line] for line in file.read_text().splitlines()])]
@@ -117,7 +117,7 @@ def _fields(title: str, fields: Mapping[str, FieldInfo], given: Mapping[str, Any
             return "required"
         value = given[name] if name in given else field.get_default(call_default_factory=True)
         text = "" if isinstance(value, Settings) else value_text(list(value) if isinstance(value, tuple) else value)
-        return "required" if text == "???" else text if len(text) <= 30 else f"{text[:29]}…"
+        return "required" if text == "???" else clipped(text, 30)
 
     def meaning(field: FieldInfo) -> str:
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
@@ -150,14 +150,6 @@ def _nested(annotation: Any) -> Iterator[type[Settings]]:
         yield annotation
     for argument in get_args(annotation):
         yield from _nested(argument)
-
-
-def _own_values(file: Path) -> dict[str, Any]:
-    try:
-        content = yaml.safe_load(file.read_bytes())
-    except yaml.YAMLError as error:
-        raise InputError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
-    return content if isinstance(content, dict) else {}
 
 
 def _class_of(target: str) -> type[Settings]:

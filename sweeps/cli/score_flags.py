@@ -4,10 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import yaml
-
-from sweeps.core import InputError, formats
-from sweeps.core.locations import read_bytes
+from sweeps.core import InputError
 from sweeps.report.score_files import read_scores
 from sweeps.stats import Panel, Question, panel_of_frame
 
@@ -45,10 +42,8 @@ def _range(text: str) -> tuple[str, tuple[float | None, float | None]]:
 
 def _composites(file: str) -> dict[str, Any]:
     """From an experiment's config, or any YAML file with the same key."""
-    try:
-        content = yaml.safe_load(formats.decode(read_bytes(file), file))
-    except yaml.YAMLError as error:
-        raise InputError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(content, dict) or not isinstance(content.get("composites"), dict):
+    from sweeps.config.user_files import read_mapping  # the config package is slow to import
+
+    if not isinstance(composites := read_mapping(file).get("composites"), dict):
         raise InputError(f"{file} has no composites. Put them under the key composites, each under its name.")
-    return dict(content["composites"])
+    return composites

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from sweeps.core.errors import InputError
+from sweeps.core.errors import InputError, clipped
 
 MOST_NESTING = 32
 MOST_VALUES = 1_000_000
@@ -21,7 +21,9 @@ def check_override(text: str) -> None:
         depth += (char in "[{(") - (char in "]})")
         deepest = max(deepest, depth)
     if key.count(".") + deepest > MOST_NESTING:
-        raise InputError(f"the override {text[:40]}… is nested more than {MOST_NESTING} deep, which is the limit.")
+        raise InputError(
+            f"the override {clipped(text, 40)} is nested more than {MOST_NESTING} deep, which is the limit."
+        )
 
 
 def check_yaml(path: Path) -> None:

@@ -4,11 +4,13 @@ import re
 import tempfile
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from sweeps.config.limits import check_yaml
 from sweeps.core import InputError, formats
+from sweeps.core.locations import read_bytes
 
 _HOLD_NAMES = ("factors", "named", "where", "columns")
 """Below these keys, values are names too."""
@@ -27,6 +29,15 @@ def readable_conf(folder: Path) -> Path:
         (target := copy / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
         target.write_text(text, encoding="utf-8")
     return copy
+
+
+def read_mapping(location: str) -> dict[str, Any]:
+    """One file as it stands, without Hydra. Empty if it holds no mapping."""
+    try:
+        content = yaml.safe_load(formats.decode(read_bytes(location), location))
+    except yaml.YAMLError as error:
+        raise InputError(f"{location} is not valid YAML: {' '.join(str(error).split())}") from None
+    return content if isinstance(content, dict) else {}
 
 
 def _check_names(file: Path, text: str) -> None:

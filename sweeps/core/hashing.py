@@ -11,6 +11,11 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
+def short_digest(value: object) -> str:
+    """64 bits of it, for names."""
+    return digest(value)[:16]
+
+
 def digest_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -23,4 +28,4 @@ def digest_files(paths: Iterable[Path]) -> str:
 
 def derive_seed(*parts: str | int) -> int:
     """A 63-bit seed for the stream that `parts` name. Streams with different names are independent."""
-    return int(digest(parts)[:16], 16) >> 1
+    return int(short_digest(parts), 16) >> 1

@@ -4,8 +4,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from sweeps.core import Settings, digest
+from sweeps.core import Settings
 from sweeps.core.errors import UnreachableError
+from sweeps.core.hashing import short_digest
 from sweeps.plan.jobs import Job
 from sweeps.store import Kind, Unit
 
@@ -30,7 +31,7 @@ class Graph:
             name: part.to_config(keyed_only=True) if isinstance(part, Settings) else part
             for name, part in parts.items()
         }
-        settings = digest(plain)[:16]
+        settings = short_digest(plain)
         if settings not in self.settings:
             self.settings[settings] = dict(_flatten(plain))
         return settings
@@ -67,7 +68,7 @@ class Graph:
 
 
 def key_of(kind: Kind, settings: str, inputs: dict[str, str], repeat: int) -> str:
-    return digest([kind, settings, inputs, repeat])[:16]
+    return short_digest([kind, settings, inputs, repeat])
 
 
 def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 from scipy import sparse
 
-from sweeps.core.errors import counted
+from sweeps.core.errors import clipped, counted
 
 Leak = Literal["equal", "near"]
 
@@ -62,7 +62,7 @@ class LeakCheck:
 
 def describe(leaks: Sequence[Leak | None], prompts: Sequence[str], what: str) -> str:
     count, example = Counter(leaks), next(prompt for prompt, leak in zip(prompts, leaks, strict=True) if leak)
-    shown = example if len(example) <= 50 else f"{example[:49]}…"
+    shown = clipped(example, 50)
     return (
         f"The leak check dropped {count['equal'] + count['near']:,} of {counted(len(leaks), what)}: "
         f'{count["equal"]:,} equal an evaluated prompt, and {count["near"]:,} nearly do (the first is "{shown}").'

@@ -8,7 +8,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sweeps.core import Item, Reply, Request, UnitError, Verdict, digest
+from sweeps.core import Item, Reply, Request, UnitError, Verdict
+from sweeps.core.hashing import short_digest
 from sweeps.store.layout import HEALTH, REPLIES, SCORES, VERDICTS
 
 _WINDOW_CHARS = 40
@@ -25,7 +26,7 @@ def write_replies(items: Sequence[Item], requests: Sequence[Request], replies: S
     health = [
         {
             "item": item.id,
-            "digest": digest(reply.text)[:16],
+            "digest": short_digest(reply.text),
             "new_tokens": reply.new_tokens,
             "cut": reply.finish_reason == "length",
             "empty": not reply.answer,

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from sweeps.config.overrides import value_text
+from sweeps.core.errors import clipped
 from sweeps.store import Kind, Ledger, RunRecord, Slot, Unit
 
 _CONTENT = {
@@ -86,5 +87,4 @@ def _levels(slot: Slot) -> tuple[object, ...]:
 
 
 def _short(value: Any) -> str:
-    text = " ".join(value_text(value).split())
-    return text if len(text) <= 60 else f"{text[:59]}…"
+    return clipped(" ".join(value_text(value).split()), 60)

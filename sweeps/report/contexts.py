@@ -43,7 +43,7 @@ class ContextViews:
             last = {one.name: one.steps[-1] for one in record.candidates if one.steps}
             brief = next(gap_tables([one for one in gaps if one.of.step == last.get(one.candidate)]), tables[0])
             tables = [replace(brief, title=brief.title + ", at the last step" * bool(last))] + [
-                replace(table, is_detail=True) for table in tables if table.rows != brief.rows
+                table.as_detail() for table in tables if table.rows != brief.rows
             ]
         tables += [*cue_tables(cues), *gate_tables(gated)]
         return cls(gated, data, tables, list(cue_warnings(record, cues)), [gate_conclusion(gated)] if gated else [])

@@ -103,9 +103,9 @@ def cue_tables(found: Sequence[Cues]) -> Iterator[Table]:
     if not (with_cues := [one for one in found if one.worst_case]):
         return
     metric, rows = found[0].metric, [(one, factor) for one in with_cues for factor in one.factors if factor.is_cue]
-    groups = [" < ".join(f"{', '.join(g.levels)} ({metric.show(g.mean)})" for g in factor.groups) for _, factor in rows]
+    groups = [" | ".join(f"{', '.join(g.levels)} ({metric.show(g.mean)})" for g in factor.groups) for _, factor in rows]
     columns = [*checkpoint_columns([one.checkpoint for one, _ in rows]), ("cue", [one.factor for _, one in rows])]
-    columns.append(("levels that act alike, the worst first", [text.replace(" < ", " | ") for text in groups]))
+    columns.append(("levels that act alike, the worst first", groups))
     without = [label(one.checkpoint) for one in found if not one.worst_case]
     caption = f"None was found for {some(without, 6)}." * bool(without)
     yield Table.of(f"Cues of {metric.name}", columns, {"candidate", "cue", columns[-1][0]}, caption)

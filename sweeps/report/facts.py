@@ -63,11 +63,8 @@ def cost_table(results: Results) -> Table:
 def command_of(record: RunRecord) -> str:
     """Into a new folder. Empty for the run of a promotion record, which has no experiment."""
     arguments = [text for text in record.arguments if not text.lstrip("+").startswith("out=")]
-    return (
-        shlex.join(["sweeps", "run", *arguments])
-        if any(a.lstrip("+").startswith("experiment=") for a in arguments)
-        else ""
-    )
+    has_experiment = any(text.lstrip("+").startswith("experiment=") for text in arguments)
+    return shlex.join(["sweeps", "run", *arguments]) if has_experiment else ""
 
 
 def made_with(results: Results) -> str:

@@ -134,9 +134,8 @@ def _heading(one: Checked, others: Sequence[Checked]) -> str:
 
 
 def _cell(one: Checked) -> str:
-    return one.of.metric.show(one.check.mean) + f" {one.of.metric.show_interval(one.check.low, one.check.high)}" * (
-        one.check.low is not None
-    )
+    metric, found = one.of.metric, one.check
+    return metric.show(found.mean) + f" {metric.show_interval(found.low, found.high)}" * (found.low is not None)
 
 
 def _verdict(row: Gated) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 
 from sweeps.report.document import Table
+from sweeps.results.frames import as_rows
 
 
 def health_of(replies: pd.DataFrame, by: list[str]) -> list[dict[str, Any]]:
@@ -24,7 +25,7 @@ def health_of(replies: pd.DataFrame, by: list[str]) -> list[dict[str, Any]]:
         )
         .reset_index()
     )
-    return list(summary.astype(object).where(summary.notna(), None).to_dict("records"))
+    return as_rows(summary)
 
 
 def health_table(replies: pd.DataFrame) -> Table:

@@ -9,7 +9,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import pandas as pd
 from rich.text import Text
 
 from sweeps.core import InputError
@@ -17,7 +16,7 @@ from sweeps.core.errors import suggest
 from sweeps.report.spreadsheets import csv_text
 from sweeps.report.text import printable
 from sweeps.results import Results
-from sweeps.results.frames import REPLY_OWNERS, replies
+from sweeps.results.frames import REPLY_OWNERS, as_rows, replies
 
 
 @dataclass(frozen=True)
@@ -75,10 +74,10 @@ class Filter:
 def samples_of(results: Results, wanted: Filter) -> list[Sample]:
     """First those on which judges disagree, then those whose generations do. An item's replies stay together."""
     _check(results, wanted)
-    stored = _records(replies(results, wanted.candidates, wanted.suites))
+    stored = as_rows(replies(results, wanted.candidates, wanted.suites))
     asked = {row["item"] for row in stored}
     verdicts: defaultdict[tuple[Any, ...], list[dict[str, Any]]] = defaultdict(list)
-    for row in _records(results.scores):
+    for row in as_rows(results.scores):
         verdict = {name: row[name] for name in ("metric", "judge", "judge_pass", "value")}
         item = row["item"] if row["item"] in asked else row["item"].rpartition("#")[0]  # a part of an item is ID#N
         verdicts[*(row[name] for name in REPLY_OWNERS[:-1]), item].append(verdict | {"part": row["item"]})
@@ -156,7 +155,3 @@ def _check(results: Results, wanted: Filter) -> None:
     for noun, (names, asked) in known.items():
         for name in (name for name in asked if name not in names):
             raise InputError(f"there is no {noun} called {name}. {suggest(name, names)}")
-
-
-def _records(frame: pd.DataFrame) -> list[dict[str, Any]]:
-    return list(frame.astype(object).where(frame.notna(), None).to_dict("records"))

@@ -42,9 +42,8 @@ class SelectionView:
             )
             for (_, name), room in goal.rooms(panel, selection.winner):
                 if room and not (room.is_known and room.end(-1) >= 0):
-                    how = "meets its constraint on {}, but its interval does not" if room.value >= 0 else "misses {}"
-                    what = name if room.value >= 0 else f"its constraint on {name}"
-                    warnings.append(f"When confirmed, {selection.winner} {how.format(what)}.")
+                    verb, doubt = ("meets", ", but its interval does not") if room.value >= 0 else ("misses", "")
+                    warnings.append(f"When confirmed, {selection.winner} {verb} its constraint on {name}{doubt}.")
         return cls(data, _tables(selection), list(filter(None, conclusions)), warnings, selection.lacking)
 
 

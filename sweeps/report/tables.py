@@ -27,7 +27,7 @@ def analysis_tables(analysis: Analysis) -> Iterator[tuple[Measurand, Table]]:
     comparisons, effects = _by_measurand(analysis.comparisons), _by_measurand(analysis.effects)
     estimates = _by_measurand(analysis.estimates)
     for of in (of for of in estimates if not of.slice):
-        title = str(of) + f", by the {of.judge} judge" * any(str(o) == str(of) and o != of for o in estimates)
+        title = of.title(estimates)
         slices = [one for one in estimates if one.slice and replace(one, slice=None) == of]
         tables = list(_compared(title, [of], estimates, comparisons))
         for factor in dict.fromkeys(one.slice[0] for one in slices if one.slice):

@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Collection
+from typing import Any
 
 import pandas as pd
 
@@ -35,6 +36,11 @@ def replies(results: Results, candidates: Collection[str] = (), suites: Collecti
             parts.append(stored.assign(**owners, prompt=[messages[-1]["content"] for messages in stored["messages"]]))
     joined = pd.concat(parts, ignore_index=True)[_REPLY_COLUMNS] if parts else pd.DataFrame(columns=_REPLY_COLUMNS)
     return joined.astype({"seed": "Int64"})
+
+
+def as_rows(frame: pd.DataFrame) -> list[dict[str, Any]]:
+    """With None for an empty cell."""
+    return list(frame.astype(object).where(frame.notna(), None).to_dict("records"))
 
 
 def _read(results: Results, slot: Slot, name: str) -> bytes | None:

@@ -6,7 +6,8 @@ from itertools import chain, islice
 
 from sweeps.config import Candidate, Sweep
 from sweeps.config.overrides import Interval
-from sweeps.core import InputError, derive_seed, digest
+from sweeps.core import InputError, derive_seed
+from sweeps.core.hashing import short_digest
 from sweeps.results.costs import elapsed_seconds
 from sweeps.search.rounds import Rounds, in_split
 from sweeps.stats.goals import FAILED, Standing
@@ -51,7 +52,7 @@ class Sampling:
             for axis in sweep.space.axes
         ]
         aim = [rounds.goal.objective, search.to_config()["constraints"]] * (search.sampler != "random")
-        self._stored = Suggestions(folder, digest([self._seed, search.sampler, axes, aim])[:16])
+        self._stored = Suggestions(folder, short_digest([self._seed, search.sampler, axes, aim]))
         self.tried: list[Tried] = []
 
     def run(self) -> list[Tried]:

@@ -1,5 +1,6 @@
 """The entries of an analysis: estimates and differences."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -25,6 +26,10 @@ class Measurand:
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"metric": self.metric.name, "slice": self.slice and dict([self.slice])}
+
+    def title(self, others: Iterable["Measurand"]) -> str:
+        """With the judge, if nothing else tells it from one of the others."""
+        return str(self) + f", by the {self.judge} judge" * any(str(one) == str(self) and one != self for one in others)
 
     def __str__(self) -> str:
         details = [f"{name} {value}" for name in ("step", "context") if (value := getattr(self, name)) is not None]

@@ -15,7 +15,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from sweeps.core.errors import UnitError
-from sweeps.core.hashing import digest, digest_file
+from sweeps.core.hashing import digest_file, short_digest
 from sweeps.store.folder import Folder, unique_name
 from sweeps.store.runs import Unit
 
@@ -52,10 +52,6 @@ class Manifest:
 
 
 _MANIFEST = TypeAdapter(Manifest)
-
-
-def short_digest(value: object) -> str:
-    return digest(value)[:16]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError
 
-from sweeps.core import Judge, digest
+from sweeps.core import Judge
+from sweeps.core.hashing import short_digest
 from sweeps.core.locations import BUILT_IN_CONF, home, write_whole
 
 LEAST_KAPPA, LEAST_OF_EACH = 0.7, 30
@@ -55,7 +56,7 @@ class JudgeRecord:
 
     @classmethod
     def of(cls, name: str, judge: Judge) -> Self:
-        return cls(name, digest(_portable(judge.to_config(keyed_only=True)))[:16]).refreshed()
+        return cls(name, short_digest(_portable(judge.to_config(keyed_only=True)))).refreshed()
 
     def refreshed(self) -> Self:
         """With this user's latest audit, or else the one that it has, or else one that ships with us."""

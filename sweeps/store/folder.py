@@ -24,6 +24,11 @@ def unique_name() -> str:
     return f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{secrets.token_hex(3)}"
 
 
+def check_format(found: int, location: str) -> None:
+    if found > FORMAT:
+        raise InputError(f"{location} has format {found}, newer than {FORMAT}. Upgrade steady-sweeps.")
+
+
 class Folder:
     def __init__(self, location: str) -> None:
         refuse_credentials(location)
@@ -63,8 +68,7 @@ class Folder:
             found = int(json.loads(self.read(_MARKER))["format"])
         except (ValueError, KeyError, TypeError):
             raise InputError(f'{self.location}/{_MARKER} is damaged. It should read {{"format": {FORMAT}}}.') from None
-        if found > FORMAT:
-            raise InputError(f"{self.location} has format {found}, newer than {FORMAT}. Upgrade steady-sweeps.")
+        check_format(found, self.location)
         return True
 
     def create(self) -> None:

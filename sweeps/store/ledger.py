@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from sweeps.store.attempts import REJECTED, Attempt, short_digest, unit_path
+from sweeps.core.hashing import short_digest
+from sweeps.store.attempts import REJECTED, Attempt, unit_path
 from sweeps.store.folder import Folder
 from sweeps.store.runs import Unit
 

@@ -7,7 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from sweeps.core.errors import InputError
 from sweeps.core.locations import read_bytes
-from sweeps.store.folder import FORMAT
+from sweeps.store.folder import check_format
 from sweeps.store.runs import Items, Step
 
 FILE = "promotion.json"
@@ -50,8 +50,7 @@ class Promotion:
             problem = error.errors()[0]
             where = ".".join(map(str, problem["loc"])) or "its JSON"
             raise InputError(f"{location} is not a promotion record ({where}: {problem['msg']}).") from None
-        if record.format > FORMAT:
-            raise InputError(f"{location} has format {record.format}, newer than {FORMAT}. Upgrade steady-sweeps.")
+        check_format(record.format, location)
         return record
 
 

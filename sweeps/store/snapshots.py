@@ -10,8 +10,8 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from sweeps.core.hashing import digest_file
-from sweeps.store.attempts import Attempt, digest_outputs, short_digest
+from sweeps.core.hashing import digest_file, short_digest
+from sweeps.store.attempts import Attempt, digest_outputs
 from sweeps.store.folder import Folder, unique_name
 
 UNFINISHED = "unfinished"

@@ -41,7 +41,7 @@ def forests(estimates: Sequence[Estimate], design: Design) -> Iterator[Chart]:
         label_axis(axes.xaxis, of.metric)
         if len(contexts) > 1:
             legend_below(axes, list(handles.values()), list(handles))
-        yield Chart("Means with 95% intervals", _title(of, groups), axes.figure, caption)
+        yield Chart("Means with 95% intervals", of.title(groups), axes.figure, caption)
 
 
 def noise_shares(estimates: Sequence[Estimate]) -> Iterator[Chart]:
@@ -49,7 +49,7 @@ def noise_shares(estimates: Sequence[Estimate]) -> Iterator[Chart]:
     for of, own in groups.items():
         noisy = [one for one in own if any(one.shares.values())]
         if noisy := [one for one in noisy if one.seeds > 1] or noisy:
-            shares[_title(of, groups)] = [fmean(one.shares[source] or 0 for one in noisy) for source in SOURCES]
+            shares[of.title(groups)] = [fmean(one.shares[source] or 0 for one in noisy) for source in SOURCES]
     if shares:
         axes, left, handles = _rows(list(shares), 2), [0.0] * len(shares), {}
         for source, colour, widths in zip(SOURCES, COLOURS, zip(*shares.values(), strict=True), strict=False):
@@ -85,10 +85,6 @@ def _by_metric(estimates: Sequence[Estimate]) -> dict[Measurand, list[Estimate]]
         if one.mean is not None and not one.of.slice:
             groups[replace(one.of, step=None, context=None)].append(one)
     return dict(list(groups.items())[:_MOST_METRICS])
-
-
-def _title(of: Measurand, others: dict[Measurand, list[Estimate]]) -> str:
-    return str(of) + f", by the {of.judge} judge" * any(str(one) == str(of) and one != of for one in others)
 
 
 def _rows(names: Sequence[str], per_row: int) -> Any:
