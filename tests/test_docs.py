@@ -52,7 +52,7 @@ def reader(project, tiny, monkeypatch):
     )
     scores = [f"{name},asr,{n % 3},{n // 3},{int(n % k == 0)}" for name, k in (("a", 2), ("b", 5)) for n in range(30)]
     (project.folder / "scores.csv").write_text("\n".join(["candidate,metric,seed,item,value", *scores]))
-    monkeypatch.setattr("sweeps.report.page.charts_of", lambda _: [])  # slow, and tested elsewhere
+    monkeypatch.setattr("sweeps.report.formats.page.charts_of", lambda _: [])  # slow, and tested elsewhere
     with mock.patch.object(flow, "Runner", RunnerHere):
         yield project
 

@@ -43,7 +43,8 @@ def messages(if_stopped: str = "Stopped.") -> Iterator["Terminal"]:
 
 def print_document(document: "Document", form: str, *, full: bool = True) -> None:
     from sweeps.cli.console import Terminal, show
-    from sweeps.report.formats import render, to_terminal
+    from sweeps.report.formats import render
+    from sweeps.report.formats.terminal import to_terminal
 
     if form == "terminal":
         show(to_terminal(document, full=full))

@@ -13,7 +13,7 @@ from sweeps.grading.passes import judge_here
 from sweeps.observer import Observer
 from sweeps.plan.grading import Grader
 from sweeps.report.document import Document, Table
-from sweeps.report.spreadsheets import unguarded
+from sweeps.report.formats.spreadsheets import unguarded
 from sweeps.stats.agreement import kappa
 from sweeps.stats.columns import Floats, parse_number
 from sweeps.store.audits import Audit, JudgeRecord

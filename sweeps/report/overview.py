@@ -9,7 +9,6 @@ from sweeps.stats import Estimate, Measurand
 
 Column = tuple[str, list[str]]
 
-_WIDTH = 120
 _CAPTION = "± is the longer side of the 95% interval."
 
 
@@ -27,15 +26,9 @@ def overview_tables(estimates: Sequence[Estimate], candidates: Sequence[str]) ->
         name = _heading(of, measurands)
         title, heading = (f"{name}, by context", of.context) if of.context else ("All metrics", name)
         sections[title].append((heading, [_cell(cells.get((row, of))) for row in rows]))
-    tables: list[tuple[str, list[Column]]] = []
-    for title, columns in sections.items():
-        tables.append((title, [*names, columns[0]]))
-        for column in columns[1:]:
-            if sum(map(_width, [*tables[-1][1], column])) > _WIDTH:
-                tables.append((f"{title}, continued", list(names)))
-            tables[-1][1].append(column)
-    for title, columns in tables:
-        yield Table.of(title, columns, {"candidate"}, _CAPTION * (columns is tables[-1][1]))
+    for number, (title, columns) in enumerate(sections.items(), 1):
+        table = Table.of(title, names + columns, {"candidate"}, _CAPTION * (number == len(sections)))
+        yield replace(table, naming_columns=sum(any(cells) for _, cells in names))
 
 
 def _heading(of: Measurand, all_of: Sequence[Measurand]) -> str:
@@ -60,7 +53,3 @@ def _cell(one: Estimate | None) -> str:
     plain = mean.lstrip("-").replace(".", "").isdecimal()
     sign = "+" if one.low == one.mean < one.high else "−" if one.low < one.mean == one.high else "±"
     return f"{mean} {sign}{f'{reach:.{decimals}f}' if plain else one.of.metric.show(reach).rstrip('%')}"
-
-
-def _width(column: Column) -> int:
-    return max(map(len, [column[0], *column[1]])) + 2

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from sweeps.core import InputError
 from sweeps.core.errors import suggest
-from sweeps.report.spreadsheets import csv_text
+from sweeps.report.formats.spreadsheets import csv_text
 from sweeps.report.text import printable
 from sweeps.results import Results
 from sweeps.results.frames import REPLY_OWNERS, as_rows, replies

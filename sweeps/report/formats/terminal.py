@@ -1,7 +1,4 @@
-"""A document in each format. Users' text stays text in all of them."""
-
-import json
-import re
+"""A document in a terminal."""
 
 from rich import box
 from rich.console import Group, RenderableType
@@ -10,51 +7,15 @@ from rich.text import Text
 
 from sweeps.core.errors import counted
 from sweeps.report.document import Document, Table, tone_of
-from sweeps.report.latex import to_latex
-from sweeps.report.spreadsheets import to_csv
 from sweeps.report.text import printable
 
-_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])")
-
-
-def render(document: Document, form: str) -> str:
-    if form == "html":
-        from sweeps.report.page import to_html  # matplotlib is slow to import
-
-        return to_html(document)
-    return {"json": to_json, "md": to_markdown, "csv": to_csv, "tex": to_latex}[form](document)
-
-
-def to_json(document: Document) -> str:
-    return json.dumps(document.data, indent=2, allow_nan=False) + "\n"
-
-
-def to_markdown(document: Document) -> str:
-    def escape(text: str) -> str:
-        return _MARKDOWN.sub(r"\\\g<0>", printable(text))
-
-    def listed(sentences: list[str]) -> str:
-        return "\n".join(f"- {escape(sentence)}" for sentence in sentences)
-
-    def grid(table: Table) -> str:
-        places = range(len(table.header))
-        rows = [list(map(escape, table.header)), [":--" if place in table.words else "--:" for place in places]]
-        rows += [[escape(row[n]) if n in table.words else row[n] for n in places] for row in table.rows]
-        return "\n".join(f"| {' | '.join(row)} |" for row in rows)
-
-    blocks = [f"# {escape(document.title)}", listed([f"{name}: {text}" for name, text in document.facts.items()])]
-    blocks += map(escape, document.conclusions)
-    blocks += ["**This table is incomplete.**", listed(document.lacking)] * bool(document.lacking)
-    blocks += ["**Warnings**", listed(document.warnings)] * bool(document.warnings)
-    for table in document.tables:
-        blocks += [f"## {escape(table.title)}", grid(table), escape(table.caption)]
-    return "\n\n".join(filter(None, [*blocks, listed(document.notes)])) + "\n"
+_WIDTH = 120
 
 
 def to_terminal(document: Document, *, full: bool = False) -> RenderableType:
     parts: list[RenderableType] = [Text(printable(document.title), "bold")]
     parts += [Text(printable(f"{name:8} {text}"), "dim") for name, text in document.facts.items()]
-    shown = [table for table in document.tables if full or not table.is_detail]
+    shown = [part for table in document.tables if full or not table.is_detail for part in table.within(_WIDTH)]
     for table in shown:
         parts += ["", Text(printable(table.title), "bold"), _grid(table)]
         parts += [Text(printable(table.caption))] * bool(table.caption)

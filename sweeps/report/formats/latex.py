@@ -51,6 +51,8 @@ _ACCENTS = {
     "\u0327": "c",
 }
 _MOST_FLOATING_ROWS, _FLOATS_AT_ONCE = 40, 10
+_WIDTH = 120
+"""The characters that fit across a page."""
 
 
 def to_latex(document: Document) -> str:
@@ -59,7 +61,7 @@ def to_latex(document: Document) -> str:
     blocks += [rf"\textbf{{Incomplete:}} {_escape(lack)}" for lack in document.lacking]
     blocks += [rf"\textbf{{Warning:}} {_escape(warning)}" for warning in document.warnings]
     blocks += [rf"{{\small {_escape(note)}\par}}" for note in document.notes]
-    for number, table in enumerate(document.tables, 1):
+    for number, table in enumerate((part for table in document.tables for part in table.within(_WIDTH)), 1):
         blocks += [_table(table)] + [r"\clearpage"] * (number % _FLOATS_AT_ONCE == 0)
     return "\n\n".join([*blocks, r"\end{document}"]) + "\n"
 
