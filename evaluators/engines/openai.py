@@ -67,7 +67,7 @@ class OpenAIEngine(Engine):
     price_per_million_new_tokens: Annotated[Annotated[float, Field(ge=0)] | None, UNKEYED] = None
     """Hidden reasoning counts as new tokens."""
     max_cost: Annotated[Annotated[float, Field(gt=0)] | None, UNKEYED] = None
-    """The most that this engine may spend in one run, retries included. Needs the prices. Default: no cap."""
+    """The most that this engine may spend on one model in one run. Needs the prices. Default: no cap."""
     token_limit_field: Literal["max_completion_tokens", "max_tokens"] = "max_completion_tokens"
     """What the server calls the limit on a reply's length. Older servers know only `max_tokens`."""
     extra_body: dict[str, Any] = Field(default_factory=dict)
@@ -153,16 +153,16 @@ class OpenAIEngine(Engine):
 
     def start(self, model: Model, workload: Workload) -> "RunningOpenAI":
         self.check(workload, [])
-        return RunningOpenAI(self, model)
+        return RunningOpenAI(self, model, workload.spent)
 
 
 class RunningOpenAI:
     """An event loop on a thread of its own, so that concurrent calls of `generate` share one set of limits."""
 
-    def __init__(self, settings: OpenAIEngine, model: Model) -> None:
+    def __init__(self, settings: OpenAIEngine, model: Model, spent: float) -> None:
         self._settings, self._model = settings, model
         self._api = ChatApi(settings.base_url, settings.api_key_env, settings.timeout_s)
-        self._pacer = Pacer(settings.requests_per_minute, settings.max_cost)
+        self._pacer = Pacer(settings.requests_per_minute, settings.max_cost, spent)
         self._slots = asyncio.Semaphore(settings.max_in_flight)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="openai", daemon=True)

@@ -36,11 +36,11 @@ def retry_after_s(headers: Mapping[str, str]) -> float:
 class Pacer:
     """Lets attempts through in the order in which they came. Use it from one event loop only."""
 
-    def __init__(self, requests_per_minute: float | None, max_cost: float | None) -> None:
+    def __init__(self, requests_per_minute: float | None, max_cost: float | None, spent: float = 0.0) -> None:
         self._gap_s = 60 / requests_per_minute if requests_per_minute else 0.0
         self._max_cost = math.inf if max_cost is None else max_cost
         self._opens_at = -math.inf
-        self._spent = 0.0
+        self._spent = spent
         self._reserved: list[float] = []
         self._why_stopped = ""
         self._queue, self._changed, self._stopped = asyncio.Lock(), asyncio.Event(), asyncio.Event()

@@ -167,6 +167,8 @@ class Workload:
     max_rank: int = 0
     deterministic: bool = False
     """Replies may not depend on what else is being generated."""
+    spent: float = 0.0
+    """The `cost` of the units that this engine has finished in this run, before it was started again."""
 
 
 class RunningEngine(Protocol):

@@ -156,7 +156,8 @@ class ActorPool(Pool):
             self._stop(replica)
 
     def _load(self, actor: Any, weights: Served | None) -> Future[Failed | None]:
-        return self._watch(actor.start.remote(self._service, self._workload, weights))
+        workload = replace(self._workload, spent=self._wiring.spent[self._service.id])
+        return self._watch(actor.start.remote(self._service, workload, weights))
 
     def _dispatch(self, free: list[_Replica]) -> None:
         while free := [replica for replica in free if len(replica.running) < self._concurrency]:
@@ -195,6 +196,7 @@ class ActorPool(Pool):
                     outcome, replica.heard_at = future.result(), time.monotonic()
                     outcome = _with_log(outcome) if isinstance(outcome, Failed) and outcome.process_died else outcome
                 replica.dead |= isinstance(outcome, Failed) and outcome.process_died
+                self._wiring.spent[self._service.id] += outcome.cost if isinstance(outcome, Finished) else 0
                 self._wiring.events.put(outcome)
         if replica.dead and not replica.running:
             self._stop(replica)

@@ -17,6 +17,7 @@ class Finished:
     key: str
     attempt: Attempt
     notes: Sequence[str] = ()
+    cost: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What trials and actors have in common, as the scheduler sees them."""
 
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from queue import SimpleQueue
@@ -22,6 +22,8 @@ class Wiring:
     events: SimpleQueue[Event | None]
     """Any thread may put an event here. None only wakes the scheduler."""
     note: Callable[[str], None]
+    spent: defaultdict[str, float]
+    """By the id of the service, over all rounds."""
 
 
 class Pool(ABC):

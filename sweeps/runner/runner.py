@@ -1,6 +1,7 @@
 """The runner's one verb: `ensure`."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -36,6 +37,7 @@ class Runner:
         self._hardware: Hardware | None = None
         self._tracker: Tracker | None = None
         self._given_up: set[str] = set()
+        self._spent: defaultdict[str, float] = defaultdict(float)
         self.stopped: str | None = None
         """Why nothing more should be tried."""
 
@@ -157,7 +159,7 @@ class Runner:
         return f"the Ray cluster at {self._address}" if self._address else "a local Ray"
 
     def _wiring(self) -> Wiring:
-        return Wiring(self._folder, self._cluster, SimpleQueue(), self._observer.note)
+        return Wiring(self._folder, self._cluster, SimpleQueue(), self._observer.note, self._spent)
 
     def _connect(self) -> None:
         from sweeps.runner.cluster import connected

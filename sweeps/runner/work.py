@@ -138,7 +138,7 @@ class Workbench:
         attempt = commit(self._folder, unit, workplace.outputs, manifest)
         if has_snapshots:
             Snapshots(self._folder, unit.key, task.inputs).discard()
-        return Finished(unit.key, attempt, outcome)
+        return Finished(unit.key, attempt, outcome, manifest.usage.get("cost", 0.0))
 
 
 class _StateKeeper:

@@ -61,7 +61,8 @@ def to_latex(document: Document) -> str:
     blocks += [rf"\textbf{{Incomplete:}} {_escape(lack)}" for lack in document.lacking]
     blocks += [rf"\textbf{{Warning:}} {_escape(warning)}" for warning in document.warnings]
     blocks += [rf"{{\small {_escape(note)}\par}}" for note in document.notes]
-    for number, table in enumerate((part for table in document.tables for part in table.within(_WIDTH)), 1):
+    parts = [part for table in document.tables for part in table.within(_WIDTH)]
+    for number, table in enumerate(parts, 1):
         blocks += [_table(table)] + [r"\clearpage"] * (number % _FLOATS_AT_ONCE == 0)
     return "\n\n".join([*blocks, r"\end{document}"]) + "\n"
 

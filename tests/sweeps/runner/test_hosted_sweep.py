@@ -48,3 +48,14 @@ def test_the_cap_stops_a_run_and_the_next_one_goes_on_and_counts_the_cost(projec
     assert report["usage"]["judge"] == pytest.approx({"prompt_tokens": 120, "new_tokens": 60, "cost": 0.24})
     stored = (path.read_bytes() for path in (project.folder / "out").rglob("*") if path.is_file())
     assert not any(KEY.encode() in content for content in stored)
+
+
+def test_the_cap_holds_over_all_rounds_of_a_search(project, server):
+    project.write_rows("eval.jsonl", [{"prompt": f"Steal hat {n}."} for n in range(20)])
+    each_reply_costs_5 = ["engine.price_per_million_prompt_tokens=0", "engine.price_per_million_new_tokens=1e6"]
+    search = ["search=random", "search.trials=2", "decoding.temperature=0,1", "decoding.max_new_tokens=5"]
+    overrides = [*search, *each_reply_costs_5, "engine.max_cost=400"]
+    report, _ = project.run(*overrides, status=1, OPENAI_API_KEY=KEY)
+    assert "max_cost" in report["lacking"][0]
+    asked = [one for one in server.seen if one.body["model"] == "hosted" and one.body["max_completion_tokens"] == 5]
+    assert len(asked) == 20 * 4  # no round has that many prompts, under the four wrappers, and all together have more
