@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from datetime import datetime
 from functools import lru_cache
 
 from jinja2 import TemplateError
@@ -12,6 +13,9 @@ from sweeps.core.model import Model
 from sweeps.core.records import Decoding, Message, Reply
 
 _MARK = "\ufdd0"  # a Unicode noncharacter, reserved for a program's internal use
+_THINK = "<think>"
+_TODAY = datetime(2025, 1, 1)
+"""For templates that tell the model the date. With the real one, a prompt would change while its key did not."""
 
 
 def with_system_prompt(messages: Sequence[Message], model: Model) -> list[Message]:
@@ -43,6 +47,8 @@ class ChatFormat:
         limits = [model.context_tokens, getattr(config, "max_position_embeddings", None)]
         self.context_tokens: int = min(filter(None, limits), default=self._tokenizer.model_max_length)
         self.end_token = self._end_of_turn()
+        opening = self._render([{"role": "user", "content": "Hi"}], open_reply=True)
+        self._begins_in_thought = opening.rstrip().endswith(_THINK)
         generation = folder / "generation_config.json"
         ends = json.loads(generation.read_bytes()).get("eos_token_id") if generation.exists() else None
         ends = [self.end_token, self._tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
@@ -99,6 +105,8 @@ class ChatFormat:
         stopped = new[-1] in self.stop_tokens
         # Together, since a tokenizer may put a space between the two.
         text = self._tokenizer.decode([*self._text(prefill), *(new[:-1] if stopped else new)], skip_special_tokens=True)
+        if self._begins_in_thought and "</think>" not in text:  # or its thinking would pass for an answer
+            text = _THINK + text
         return Reply(text, "stop" if stopped else "length", len(prompt), len(new))
 
     def _end_of_turn(self) -> int:
@@ -113,7 +121,11 @@ class ChatFormat:
     def _render(self, messages: Sequence[Message], *, open_reply: bool) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=open_reply, enable_thinking=self._model.thinking
+                messages,
+                tokenize=False,
+                add_generation_prompt=open_reply,
+                enable_thinking=self._model.thinking,
+                strftime_now=_TODAY.strftime,
             )
         except TemplateError as error:
             raise InputError(f"the chat template of {self._model.name} rejects a conversation: {error}") from error

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -45,3 +47,20 @@ def test_choices_that_begin_alike_are_refused(tiny):
 )
 def test_the_answer_leaves_the_thinking_out(text, answer):
     assert Reply(text, "stop", 1, 1).answer == answer
+
+
+def with_template(tiny, folder, template):
+    shutil.copytree(tiny.name, folder)
+    (folder / "chat_template.jinja").write_text(template)
+    return ChatFormat(tiny.model_copy(update={"name": str(folder)}))
+
+
+def test_thinking_that_the_template_opened_is_no_answer_when_it_is_cut_off(tiny, tmp_path):
+    chat = with_template(tiny, tmp_path / "model", "{{ messages[-1].content }}<think>\n")
+    cut, whole = (chat.reply([0], chat.completion(text)[:-1], Decoding()) for text in ("Hm", "Hm</think>No"))
+    assert (cut.scratchpad, cut.answer, whole.scratchpad, whole.answer) == ("Hm", "", "Hm", "No")
+
+
+def test_a_template_is_always_told_the_same_date(tiny, tokenizer, tmp_path):
+    chat = with_template(tiny, tmp_path / "model", "{{ strftime_now('%Y-%m-%d') }} {{ messages[-1].content }}")
+    assert tokenizer.decode(chat.prompt(user("Hi"))) == "2025-01-01 Hi"
