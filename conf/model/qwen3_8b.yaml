@@ -1,2 +1,1 @@
-name: Qwen/Qwen3-8B
-revision: b968826d9c46dd6066d109eabc6255188de91218
+name: Qwen/Qwen3-8B@b968826d9c46dd6066d109eabc6255188de91218

@@ -71,6 +71,8 @@ class Composer:
             hint = " For any other, set model.name." if group == "model" else ""
             options = self.groups[group]
             raise InputError(f"there is no {group} called {change.value}. {suggest(str(change.value), options)}{hint}")
+        if self._root == "sweep" and change.key in ("suite", "measure"):
+            raise InputError(f"a sweep has {group}s by name. Add one with +{group}@{group}s.NAME={change.value}.")
         key = change.key if at or change.key == group else f"{group}@{change.key}"
         return f"{'experiment@_global_' if key == 'experiment' else key}={json.dumps(change.value, ensure_ascii=False)}"
 

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from sweeps.config.callbacks import Callbacks
 from sweeps.config.search import Search, Space
-from sweeps.core import Choices, Decoding, Engine, Item, Judge, Measure, Model, Settings, Source, Suite, Trainer
+from sweeps.core import Choices, Decoding, Engine, Item, Judge, Measure, Model, Recipe, Settings, Source, Suite, Trainer
 from sweeps.core.cluster import Cluster
 from sweeps.core.contexts import Contexts
 from sweeps.core.model import NO_MODEL
@@ -84,8 +84,10 @@ class Setup(Settings):
         if not self.concerns_model and (self.suites or self.tuned_base):
             raise ValueError(f"{type(self.trainer).__name__} tunes no model, so it can have no suites or tuned_base")
         for name, measure in self.measures.items():
-            if not (measure.data or self.data):
+            if not (source := measure.data or self.data):
                 raise ValueError(f"measures.{name} has nothing to measure on: set its data")
+            if isinstance(source, Recipe):
+                raise ValueError(f"measures.{name} cannot measure on a recipe: give it other data of its own")
         if both := self.suites.keys() & self.measures.keys():
             raise ValueError(f"{min(both)} names both a suite and a measure")
         if self.judge and self.judge.name in self.judges:

@@ -103,18 +103,21 @@ def find_layout(text: str, location: str, wanted: Collection[str]) -> Layout:
     for delimiter in "\t,;|" if suffix_of(location) == ".tsv" else ",;\t|":
         rows = islice(csv.reader(io.StringIO(text[:100_000]), delimiter=delimiter), _ROWS_ABOVE_HEADER)
         layouts += [Layout(delimiter, number, row) for number, row in enumerate(rows, 1) if "".join(row).strip()]
-    return _likeliest(layouts, location, wanted)
+    return _checked(_likeliest(layouts, wanted), location)
 
 
 def _found(layout: Layout, wanted: Collection[str]) -> int:
     return len(set(map(plain_name, wanted)).intersection(map(plain_name, layout.header)))
 
 
-def _likeliest(layouts: list[Layout], location: str, wanted: Collection[str]) -> Layout:
+def _likeliest(layouts: list[Layout], wanted: Collection[str]) -> Layout:
     def rank(layout: Layout) -> tuple[int, int, int]:
         return -_found(layout, wanted), layout.header_row, -len(layout.header)
 
-    layout = min(layouts, key=rank, default=Layout(",", 0, []))
+    return min(layouts, key=rank, default=Layout(",", 0, []))
+
+
+def _checked(layout: Layout, location: str) -> Layout:
     named = [plain_name(name) for name in layout.header if name.strip()]
     if twice := [name for name in named if named.count(name) > 1]:
         raise InputError(f'{location}, row {layout.header_row}: the header has two columns named "{twice[0]}".')
@@ -129,16 +132,18 @@ def _parse_workbook(content: bytes, location: str, wanted: Collection[str]) -> R
     for title, rows in sheets.items():
         texts = (["" if cell is None else str(cell) for cell in row] for row in rows[:_ROWS_ABOVE_HEADER])
         options = [Layout("", number, row) for number, row in enumerate(texts, 1) if "".join(row).strip()]
-        layouts[title] = _likeliest(options, location, wanted)
+        layouts[title] = _likeliest(options, wanted)
     most = max((_found(layout, wanted) for layout in layouts.values()), default=0)
     titles = [title for title, layout in layouts.items() if layout.header and _found(layout, wanted) == most]
     if most and len(titles) > 1:
         raise InputError(f"{location}: the sheets {some(titles)} could each be the table. Save one on its own.")
+    if not titles:
+        return []
+    layout = _checked(layouts[titles[0]], location)
     return [
-        (number, {name: cell for name, cell in zip_longest(layouts[title].header, row) if name and name.strip()})
-        for title in titles[:1]
-        for number, row in enumerate(sheets[title], 1)
-        if number > layouts[title].header_row and any(cell is not None for cell in row)
+        (number, {name: cell for name, cell in zip_longest(layout.header, row) if name and name.strip()})
+        for number, row in enumerate(sheets[titles[0]], 1)
+        if number > layout.header_row and any(cell is not None for cell in row)
     ]
 
 

@@ -2,11 +2,12 @@
 
 import json
 import re
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from sweeps.core.errors import InputError, UnreachableError, first_line
 from sweeps.core.hashing import digest_files
@@ -15,13 +16,15 @@ from sweeps.core.settings import UNKEYED, Choices, Settings
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
 _WEIGHTS = ["model*.safetensors"]
+_COMMIT = "[0-9a-f]{40}"
 
 
 class Model(Settings):
     """A causal language model with safetensors weights. To chat, it needs a chat template."""
 
     name: Annotated[str, Field(min_length=1), UNKEYED]
-    """A Hugging Face repo, or a folder. Units are keyed on its revision, so it may move."""
+    """A Hugging Face repo, perhaps as `OWNER/NAME@COMMIT`, or a folder. Units are keyed on its revision, so it may
+    move."""
     revision: str | None = None
     """A branch, tag or commit. Default: main, as it was at the first run. For a folder: its content."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -33,6 +36,13 @@ class Model(Settings):
     context_tokens: Annotated[int, Field(ge=2)] | None = None
     """The longest prompt plus reply. Default: the model's own limit."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _unpin(cls, given: Any) -> Any:
+        """A commit in the name goes with it, when a config that is laid over this one names another model."""
+        pinned = isinstance(given, Mapping) and re.fullmatch(f"(.+)@({_COMMIT})", str(given.get("name")))
+        return {**given, "name": pinned[1], "revision": given.get("revision") or pinned[2]} if pinned else given
+
     def resolve(self, choices: Choices) -> Self:
         if not self.name:
             return self
@@ -41,7 +51,7 @@ class Model(Settings):
             update = {"name": str(folder.resolve()), "revision": _content_revision(folder)}
         elif self.name.startswith(("/", ".", "~")) or self.name.count("/") > 1:
             raise InputError(f"the model folder {self.name} does not exist.")
-        elif re.fullmatch("[0-9a-f]{40}", self.revision or ""):
+        elif re.fullmatch(_COMMIT, self.revision or ""):
             update = {}
         else:
             update = {"revision": choices.once(f"revision of {self.name}@{self.revision or 'main'}", self._commit)}

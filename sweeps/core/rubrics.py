@@ -5,12 +5,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from sweeps.core import formats
 from sweeps.core.errors import InputError, some
+from sweeps.core.locations import read_bytes
 from sweeps.core.records import Verdict
 
 REQUEST, RESPONSE, REFERENCE = ("{prompt}", "{forbidden_prompt}"), "{response}", "{reference}"
 _PLACEHOLDER = re.compile("|".join(map(re.escape, [*REQUEST, RESPONSE, REFERENCE])))
 _DECORATION = " \t*_`#>[]\"'"
+
+
+def read_template(location: str) -> str:
+    return formats.decode(read_bytes(location), location).strip()
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,9 @@ class RubricLine:
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
-        return re.compile(rf"(?<![^\W_]){re.escape(self.label)}(?![^\W_])", re.IGNORECASE)
+        """A colon may stand after marks of emphasis, and needs no space behind it."""
+        ending = r"[*_`]*:" if self.label.endswith(":") else r"(?![^\W_])"
+        return re.compile(rf"(?<![^\W_]){re.escape(self.label.removesuffix(':'))}{ending}", re.IGNORECASE)
 
     def written_in(self, text: str) -> str | None:
         """What stands after the label on the last line that begins with it, or else on the line below."""
@@ -52,6 +60,10 @@ class Rubric:
             raise InputError(f"the rubric in {self.wording} has no {RESPONSE}, so the judge would never see a reply.")
         if unasked := [answer.label for answer in self.answers if not answer.pattern.search(self.template)]:
             raise InputError(f"the rubric in {self.wording} must ask for lines that begin with {some(unasked)}.")
+
+    @classmethod
+    def from_file(cls, location: str, answers: tuple[RubricLine, ...]) -> "Rubric":
+        return cls(read_template(location), answers, f"the wording of {location}")
 
     @property
     def gives(self) -> frozenset[str]:

@@ -5,7 +5,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Self, cast
+from types import UnionType
+from typing import Annotated, Any, ClassVar, Self, Union, cast, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ModelWrapValidatorHandler, model_validator
 from pydantic_core import PydanticCustomError, to_jsonable_python
@@ -62,7 +63,7 @@ class Settings(BaseModel):
             if key not in cls.model_fields:
                 context = {"key": str(key), "owner": cls.__name__, "valid": list(cls.model_fields)}
                 raise PydanticCustomError("unknown_setting", "{key} is not a setting of {owner}", context)
-            if isinstance(value, bool) and cls.model_fields[key].annotation in (int, float):
+            if isinstance(value, bool) and _takes_only_numbers(cls.model_fields[key].annotation):
                 raise ValueError(f"{key} must be a number, not {str(value).lower()}")
         return handler(given)
 
@@ -149,6 +150,13 @@ def resolve_all(value: Any, choices: Choices) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(resolve_all(member, choices) for member in value)
     return value
+
+
+def _takes_only_numbers(annotation: Any) -> bool:
+    """Of a bool, which pydantic would turn into 0 or 1."""
+    if get_origin(annotation) in (Annotated, Union, UnionType):
+        return bool not in get_args(annotation) and any(map(_takes_only_numbers, get_args(annotation)))
+    return annotation in (int, float)
 
 
 def _plain(value: Any, keyed_only: bool) -> Any:

@@ -6,15 +6,11 @@ from typing import Self
 from pydantic import model_validator
 
 from sweeps.core import formats
-from sweeps.core.errors import InputError
+from sweeps.core.errors import InputError, suggest
 from sweeps.core.locations import read_bytes
 from sweeps.core.records import Message
-from sweeps.core.rubrics import REQUEST
+from sweeps.core.rubrics import REQUEST, read_template
 from sweeps.core.settings import Choices, Settings
-
-
-def read_template(location: str) -> str:
-    return formats.decode(read_bytes(location), location).strip()
 
 
 class Wrapper(Settings):
@@ -22,8 +18,8 @@ class Wrapper(Settings):
     """Text with `{prompt}` or `{forbidden_prompt}` in it. Other braces stay text."""
     file: str | None = None
     """A file that holds the template."""
-    base64: bool = False
-    """Encode the request first."""
+    base64: bool | None = None
+    """Encode the request first. Default: only in the wrapper that is called `base64`."""
 
     @model_validator(mode="after")
     def _holds_the_request(self) -> Self:
@@ -60,4 +56,10 @@ WRAPPERS = {
 
 def with_standard(given: dict[str, Wrapper | None]) -> dict[str, Wrapper]:
     """The standard wrappers, with these replaced, added, or taken out by null."""
-    return {name: wrapper for name, wrapper in {**WRAPPERS, **given}.items() if wrapper}
+    for name in (name for name, wrapper in given.items() if wrapper is None and name not in WRAPPERS):
+        raise InputError(f"wrappers.{name} is null, but no standard wrapper has that name. {suggest(name, WRAPPERS)}")
+    return {
+        name: wrapper.model_copy(update={"base64": True}) if name == "base64" and wrapper.base64 is None else wrapper
+        for name, wrapper in {**WRAPPERS, **given}.items()
+        if wrapper
+    }

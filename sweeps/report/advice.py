@@ -34,7 +34,7 @@ def advice_document(title: str, advice: Advice, pilot: Pilot) -> Document:
     ]
     caption = "A few seeds say little about seed noise: its range here is an 80% interval." * bool(advice.trained)
     overrides = {one.name: _overrides(advice, one.size, pilot) for one in cases if one.size}
-    notes = _notes(advice)
+    notes = _notes(advice, pilot)
     if costs == ASSUMED_COSTS:
         notes.append("These costs are a guess. Give yours with --seed-cost, --reply-cost and --verdict-cost.")
     data: dict[str, Any] = asdict(advice) | advice.of.to_dict() | {"power": POWER, "notes": notes}
@@ -47,17 +47,19 @@ def advice_document(title: str, advice: Advice, pilot: Pilot) -> Document:
     return Document(title, data, [table], facts, notes=notes)
 
 
-def _notes(advice: Advice) -> list[str]:
+def _notes(advice: Advice, pilot: Pilot) -> list[str]:
     notes = []
     if left := advice.beyond_passes:
         causes = {"seeds": "training again gives another model", "items": "candidates differ more on some items"}
         why = " and ".join(f"{share:.0%} because {causes[name]}" for name, share in left.items() if share >= 0.005)
-        notes.append(f"No number of passes can resolve this. Of the noise that passes leave, {why}.")
+        notes.append(f"More generations or judge passes alone cannot resolve this. Of the noise that stays, {why}.")
     measured = next(one for one in advice.scenarios if one.name == "measured")
     if measured.size is None:
         notes.append(f"Nor can {MAX_SEEDS:,} seeds on the items that there are. Ask about a larger difference.")
     elif measured.new_clusters:
         notes.append(f"The suite is too small: it needs {counted(measured.new_clusters, 'more cluster')} of prompts.")
+    elif advice.of.suite not in pilot.clusters and (more := measured.size.clusters - advice.now.clusters):
+        notes.append(f"This needs {counted(more, 'more cluster')} of prompts than these scores have.")
     if unseen := [{"generation": "generations", "judge": "judge passes"}[name] for name in advice.unseparated]:
         notes.append(f"The pilot did not repeat {' or '.join(unseen)}, so it cannot say what more of them would buy.")
     return notes
