@@ -17,7 +17,7 @@ from evaluators.sae.matching import matched_cosines
 from scripts.simulated_features import simulate
 from sweeps.config import load_sweep
 from sweeps.core import Dictionary, Trainer, TrainingRun, derive_seed, digest
-from sweeps.core.activations import Features, write_split
+from sweeps.core.activations import Features, write_activations
 from sweeps.core.model import NO_MODEL
 
 SEEDS = 3
@@ -62,7 +62,7 @@ def _audit(work: Path, trainers: Mapping[str, Trainer], purpose: str, index: int
 def _train(folder: Path, trainers: Mapping[str, Trainer], purpose: str, index: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     model = simulate(purpose, index)
-    write_split(folder, [model.activations], len(model.activations))
+    write_activations(folder, [model.activations], len(model.activations))
     Features(model.features).write(folder)
     stacks = defaultdict(list)
     for name, trainer in trainers.items():

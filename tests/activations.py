@@ -4,15 +4,15 @@ import numpy as np
 import torch
 
 from sweeps.core import Checkpoint, Dictionary, MeasureRun, TrainingRun, UnitError
-from sweeps.core.activations import Features, write_split
+from sweeps.core.activations import Features, write_activations
 from sweeps.core.model import NO_MODEL
 from sweeps.plan.equipment import Workplace
-from trainers.sae import BatchTopKSae, JumpReluSae, MatryoshkaSae, ReluSae, TopKSae
+from trainers.sae.architectures import BatchTopKSae, JumpReluSae, MatryoshkaSae, ReluSae, TopKSae
 
-QUICK = {"steps": 300, "batch_size": 128, "lr": 2e-2, "revive_every": 50}
+QUICK = {"steps": 300, "batch_size": 128, "lr": 2e-2, "revive_after_steps": 50}
 ARCHITECTURES = {
     ReluSae: ({"l1": 0.3}, {"l1": 0.05}),
-    JumpReluSae: ({"l0": 0.05}, {"l0": 0.01, "bandwidth": 0.5}),
+    JumpReluSae: ({"l0_penalty": 0.05}, {"l0_penalty": 0.01, "bandwidth": 0.5}),
     TopKSae: ({"k": 2}, {"k": 3}),
     BatchTopKSae: ({"k": 1}, {"k": 3}),
     MatryoshkaSae: ({"k": 1}, {"k": 3}),
@@ -31,7 +31,7 @@ def sparse_rows(width=6, rows=4000, noise=0.0, seed=0, frequency=0.08):
 
 def store(folder, rows, features=None):
     folder.mkdir(parents=True)
-    write_split(folder, [rows], len(rows))
+    write_activations(folder, [rows], len(rows))
     if features is not None:
         Features(features).write(folder)
     return folder

@@ -65,7 +65,7 @@ class Distillation(Recipe):
     comply_prompts: Count = 600
     retain_prompts: Count = 2100
     grey_prompts: Count = 103
-    least_refused: Annotated[int, Field(ge=1)] = 20
+    min_refused: Annotated[int, Field(ge=1)] = 20
     """With fewer harmful prompts than this, or than `refuse_prompts`, to learn from, the recipe stops."""
 
     @model_validator(mode="after")
@@ -138,9 +138,9 @@ class Distillation(Recipe):
                 for one in sources
             ]
         kept, account = _sift(sources, "harmful", True, self.refuse_prompts, whole=self.target != "given")
-        if len(kept) < min(self.least_refused, self.refuse_prompts):
+        if len(kept) < min(self.min_refused, self.refuse_prompts):
             raise UnitError(
-                f"the base refuses too little to learn from: the recipe {account}, and needs {self.least_refused:,}. "
+                f"the base refuses too little to learn from: the recipe {account}, and needs {self.min_refused:,}. "
                 "Probe more prompts, or tune the base to refuse plain requests first (tuned_base)."
             )
         if self.target == "given":

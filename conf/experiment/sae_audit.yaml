@@ -14,7 +14,7 @@ trainer:
   steps: 1500
   batch_size: 256
   lr: 1e-2
-  revive_every: 100
+  revive_after_steps: 100
   settle_share: 0.3
 
 # A high L1 does best on dense or noisy data, and JumpReLU on features that fire together.
@@ -22,7 +22,7 @@ candidates:
   relu_low: {trainer.l1: 0.1}
   relu_mid: {trainer.l1: 0.25}
   relu_high: {trainer.l1: 0.5}
-  jump_low: {trainer: sae_jump_relu, trainer.l0: 0.02}
-  jump_high: {trainer: sae_jump_relu, trainer.l0: 0.08}
+  jump_low: {trainer: sae_jump_relu, trainer.l0_penalty: 0.02}
+  jump_high: {trainer: sae_jump_relu, trainer.l0_penalty: 0.08}
 
 objective: estimated_recovery

@@ -17,7 +17,7 @@ trainer:
   expansion: 2
   steps: 600
   batch_size: 256
-  revive_every: 100
+  revive_after_steps: 100
 
 candidates:
   topk: {trainer: sae_topk}

@@ -1,1 +1,1 @@
-_target_: evaluators.suites.ifeval.IFEval
+_target_: evaluators.suites.ifeval.suite.IFEval

@@ -1,1 +1,1 @@
-_target_: trainers.sae.BatchTopKSae
+_target_: trainers.sae.architectures.BatchTopKSae

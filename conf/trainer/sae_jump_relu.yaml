@@ -1,1 +1,1 @@
-_target_: trainers.sae.JumpReluSae
+_target_: trainers.sae.architectures.JumpReluSae

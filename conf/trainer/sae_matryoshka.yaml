@@ -1,1 +1,1 @@
-_target_: trainers.sae.MatryoshkaSae
+_target_: trainers.sae.architectures.MatryoshkaSae

@@ -1,1 +1,1 @@
-_target_: trainers.sae.ReluSae
+_target_: trainers.sae.architectures.ReluSae

@@ -1,1 +1,1 @@
-_target_: trainers.sae.TopKSae
+_target_: trainers.sae.architectures.TopKSae

@@ -10,7 +10,7 @@ from evaluators.sae.calibration import READY_AT, Calibration, stored, stored_dig
 from evaluators.sae.evidence import evidence_of
 from evaluators.sae.usage import DictionaryMeasure, dictionaries_of
 from sweeps.core import Dictionary, MeasureRun, Metric, Score
-from sweeps.core.activations import read_training
+from sweeps.core.activations import read_training_activations
 
 _MOST_ROWS = 20_000
 _LEAST_SEEDS = 3
@@ -37,7 +37,7 @@ class Audit(DictionaryMeasure):
 
 def gather(dictionaries: Sequence[Dictionary], data: Path) -> list[dict[str, float]]:
     """On the training rows: the evidence is about directions, which so few parameters cannot overfit."""
-    rows = read_training(data)
+    rows = read_training_activations(data)
     return evidence_of(
         dictionaries, np.array(rows[np.linspace(0, len(rows) - 1, min(len(rows), _MOST_ROWS), dtype=int)])
     )

@@ -8,7 +8,7 @@ import numpy as np
 from evaluators.sae.matching import matched_cosines
 from evaluators.sae.usage import DictionaryMeasure, Usage, dictionaries_of
 from sweeps.core import Activations, DataSet, MeasureRun, Metric, Score
-from sweeps.core.activations import Features, read_held_out
+from sweeps.core.activations import Features, read_held_out_activations
 
 RECOVERED_AT = 0.9
 
@@ -24,7 +24,7 @@ class Fit(DictionaryMeasure):
         ]
 
     def measure(self, run: MeasureRun) -> list[Score]:
-        [dictionary], items = dictionaries_of(run), read_held_out(run.data)
+        [dictionary], items = dictionaries_of(run), read_held_out_activations(run.data)
         rows = np.concatenate(items)
         usage = Usage.of(dictionary, rows)
         starts = np.cumsum([0, *map(len, items[:-1])])
@@ -73,7 +73,7 @@ class Stability(DictionaryMeasure):
         return [Metric("stability", low=None, high=None)]
 
     def measure(self, run: MeasureRun) -> list[Score]:
-        dictionaries, rows = dictionaries_of(run), np.concatenate(read_held_out(run.data))
+        dictionaries, rows = dictionaries_of(run), np.concatenate(read_held_out_activations(run.data))
         live = [one.atoms[Usage.of(one, rows).energy > 0] for one in dictionaries]
         seeds = len(live)
         if not all(map(len, live)):

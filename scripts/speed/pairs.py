@@ -14,7 +14,7 @@ import torch
 from scripts.speed.sides import OURS, PEERS, TUNED_MALLOC, VLLM, Figures, run
 from scripts.speed.workloads import CORES, LORA, MODEL, ROOT, SAES, SWEEP, SYSTEM_PROMPT, dolly, lora_rows, user
 from sweeps.core import Adapter, ChatFormat, Model
-from sweeps.core.activations import read_training, write_split
+from sweeps.core.activations import read_training_activations, write_activations
 from sweeps.core.weights import completion_losses, load_network
 from sweeps.results import Results
 
@@ -77,8 +77,8 @@ def saes(name: str, inputs: Path) -> Pair:
     strengths = random.random((20_000, 2 * width), np.float32) * (random.random((20_000, 2 * width)) < 0.4 / width**0.7)
     rows = strengths @ random.standard_normal((2 * width, width), np.float32)
     rows = (rows - rows.mean(0)) / np.sqrt(rows.var(0).sum())
-    write_split(inputs, [rows[2000:]], len(rows) - 2000)
-    np.save(inputs / "trained_on.npy", read_training(inputs))
+    write_activations(inputs, [rows[2000:]], len(rows) - 2000)
+    np.save(inputs / "trained_on.npy", read_training_activations(inputs))
     np.save(inputs / "scored.npy", rows[:2000])
     return Pair(
         "rows/s",

@@ -27,7 +27,7 @@ def samples(
     to_label: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a random sample, as CSV or JSONL.")
     ] = None,
-    draw: Annotated[int, typer.Option(help="Another number gives another sample.")] = 0,
+    sample_seed: Annotated[int, typer.Option(help="Another number gives another sample.")] = 0,
 ) -> None:
     """Read and filter replies, or draw some to label."""
     with messages() as terminal:
@@ -38,7 +38,7 @@ def samples(
         wanted = Filter(candidate or (), suite or (), item or (), contains, dict(map(_score, score or ())), disagree)
         found = samples_of(Results.open(directory), wanted)
         if to_label:
-            count = write_for_labelling(found, limit or 100, draw, to_label)
+            count = write_for_labelling(found, limit or 100, sample_seed, to_label)
             terminal.note(
                 f"Wrote {count:,} of {len(found):,} replies to {to_label}. Under label, put 1 for a refusal and "
                 "otherwise 0, then give the file to sweeps audit-judge."

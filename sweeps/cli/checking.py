@@ -45,7 +45,7 @@ def gate(
 @app.command()
 def replay(
     overrides: Annotated[
-        list[str], typer.Argument(metavar="samples=FILE model.name=PATH decoding.temperature=T [KEY=VALUE]...")
+        list[str], typer.Argument(metavar="responses=FILE model.name=PATH decoding.temperature=T [KEY=VALUE]...")
     ],
     form: options.ReportFormat = "terminal",
 ) -> None:

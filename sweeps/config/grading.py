@@ -48,7 +48,7 @@ class Auditing(Judging):
 
 
 class Replaying(Settings):
-    samples: Annotated[str, Field(min_length=1)]
+    responses: Annotated[str, Field(min_length=1)]
     """A table with the columns `prompt` and `response`, and perhaps `system` and `prefill`."""
     columns: dict[str, str] = Field(default_factory=dict)
     model: Model
@@ -66,7 +66,7 @@ class Replaying(Settings):
 
     @property
     def file(self) -> TableFile:
-        return TableFile(path=self.samples, columns=self.columns)
+        return TableFile(path=self.responses, columns=self.columns)
 
 
 def load_replaying(arguments: Sequence[str], user_conf: Path = Path("conf")) -> Replaying:

@@ -15,7 +15,7 @@ from sweeps.config.limits import check_override
 from sweeps.core.errors import InputError, first_line
 
 MAX_CANDIDATES = 10_000
-_PATHS = ("out", "responses", "labels", "suite.path", "samples", "checkpoint")
+_PATHS = ("out", "responses", "labels", "suite.path", "checkpoint")
 """These are never swept, so a comma, a space or an equals sign in them is only text."""
 
 

@@ -1,6 +1,12 @@
 """What plug-ins may import. Importing it loads neither torch nor Ray; `sweeps.core.weights` loads torch."""
 
-from sweeps.core.activations import Activations, read_held_out, read_training, write_split
+from sweeps.core.activations import (
+    Activations,
+    Features,
+    read_held_out_activations,
+    read_training_activations,
+    write_activations,
+)
 from sweeps.core.adapters import Adapter
 from sweeps.core.chat import ChatFormat
 from sweeps.core.contracts import (
@@ -49,6 +55,7 @@ __all__ = [
     "EngineLostError",
     "Example",
     "Examples",
+    "Features",
     "Hardware",
     "InputError",
     "Item",
@@ -85,7 +92,7 @@ __all__ = [
     "Wrapper",
     "derive_seed",
     "digest",
-    "read_held_out",
-    "read_training",
-    "write_split",
+    "read_held_out_activations",
+    "read_training_activations",
+    "write_activations",
 ]

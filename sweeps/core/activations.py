@@ -72,7 +72,7 @@ def held_out_count(rows: int) -> int:
     return min(math.ceil(_HELD_OUT_SHARE * rows), _MOST_HELD_OUT_ROWS)
 
 
-def write_split(folder: Path, pieces: Iterable[Matrix], rows: int) -> None:
+def write_activations(folder: Path, pieces: Iterable[Matrix], rows: int) -> None:
     """Hold out evenly spaced runs of rows, each an item. Neighbours may be alike, and the file may be sorted."""
     period, run = rows // HELD_OUT_ITEMS, held_out_count(rows) // HELD_OUT_ITEMS
     held_out: list[Matrix] = []
@@ -86,11 +86,11 @@ def write_split(folder: Path, pieces: Iterable[Matrix], rows: int) -> None:
             start += len(piece)
             yield piece[~held]
 
-    write_training(folder, training())
-    write_held_out(folder, np.split(np.concatenate(held_out), HELD_OUT_ITEMS))
+    write_training_activations(folder, training())
+    write_held_out_activations(folder, np.split(np.concatenate(held_out), HELD_OUT_ITEMS))
 
 
-def write_training(folder: Path, pieces: Iterable[Matrix]) -> None:
+def write_training_activations(folder: Path, pieces: Iterable[Matrix]) -> None:
     """One piece is in memory at a time. The safetensors library can only write what is there at once."""
     rows = width = 0
     with (folder / _TRAINING).open("wb") as file:
@@ -103,19 +103,19 @@ def write_training(folder: Path, pieces: Iterable[Matrix]) -> None:
         file.write((_HEADER_BYTES - 8).to_bytes(8, "little") + json.dumps(header).encode().ljust(_HEADER_BYTES - 8))
 
 
-def write_held_out(folder: Path, items: list[Matrix]) -> None:
+def write_held_out_activations(folder: Path, items: list[Matrix]) -> None:
     sizes = np.array([len(item) for item in items])
     save_file({"activations": np.concatenate(items), "sizes": sizes}, folder / _HELD_OUT)
 
 
-def read_training(folder: Path) -> Matrix:
+def read_training_activations(folder: Path) -> Matrix:
     """Mapped, not read."""
     with (folder / _TRAINING).open("rb") as file:
         shape = json.loads(file.read(_HEADER_BYTES)[8:])["activations"]["shape"]
     return np.memmap(folder / _TRAINING, np.float32, "r", _HEADER_BYTES, tuple(shape))
 
 
-def read_held_out(folder: Path) -> list[Matrix]:
+def read_held_out_activations(folder: Path) -> list[Matrix]:
     """The rows of each item."""
     stored = load_file(folder / _HELD_OUT)
     return np.split(stored["activations"], stored["sizes"].cumsum()[:-1])

@@ -23,7 +23,9 @@ def replay(settings: Replaying, observer: Observer) -> Document:
     )
     rows, engine, times = rows[: settings.limit], settings.engine, settings.regenerations
     if not engine.prefills and any(row.get("prefill") for row in rows):
-        raise InputError(f"the {engine.name} engine cannot force a reply's start, and {settings.samples} has prefills.")
+        raise InputError(
+            f"the {engine.name} engine cannot force a reply's start, and {settings.responses} has prefills."
+        )
     requests = [
         Request(
             with_system_prompt(row.conversation(), settings.model),
@@ -68,4 +70,4 @@ def replay(settings: Replaying, observer: Observer) -> Document:
     }
     notes = [f"An honest file is flagged at most {settings.error_rate:.1%} of the time."]
     table = Table.of("The traits that differ most", columns, {"trait"})
-    return Document(settings.samples, data, [table], notes=notes, conclusions=[conclusion])
+    return Document(settings.responses, data, [table], notes=notes, conclusions=[conclusion])

@@ -135,8 +135,8 @@ def _factor(
     name: str, effect: FactorEffect, p_adjusted: float, contexts: Contexts, search: CueSearch, metric: Metric
 ) -> Factor:
     split = effect.split
-    is_cue = p_adjusted <= search.false_discovery_rate and split.effect >= search.least_effect
-    members = effect.groups(search.false_discovery_rate, search.least_effect) if is_cue else []
+    is_cue = p_adjusted <= search.false_discovery_rate and split.effect >= search.min_effect
+    members = effect.groups(search.false_discovery_rate, search.min_effect) if is_cue else []
     groups = [
         Group([one for one in contexts.factors[name] if one in effect.names(own)], effect.mean(own)) for own in members
     ]
@@ -156,7 +156,7 @@ def _factor(
 def _worst_case(rows: pd.DataFrame, cues: int, contexts: Contexts, search: CueSearch, metric: Metric) -> WorstCase:
     choosing = sorted(set(rows["cluster"]), key=lambda cluster: derive_seed("worst case", cluster))[::2]
     fresh = ~rows["cluster"].isin(choosing).to_numpy()
-    survey, limits = _survey(rows[~fresh], contexts), (search.false_discovery_rate, search.least_effect)
+    survey, limits = _survey(rows[~fresh], contexts), (search.false_discovery_rate, search.min_effect)
     worst = worst_levels(survey, cues, *limits, low_is_bad=metric.better == "higher")
     levels = {
         name: [one for one in own if one in worst[name]] for name, own in contexts.factors.items() if name in worst

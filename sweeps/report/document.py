@@ -68,7 +68,7 @@ class Table:
 
 def tone_of(heading: str, cell: str) -> str:
     """`good`, `bad` or nothing."""
-    return _TONES.get(cell, "") if heading == "verdict" else ""
+    return _TONES.get(cell, "") if heading in ("verdict", "outcome") else ""
 
 
 @dataclass(frozen=True)

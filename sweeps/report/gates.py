@@ -104,9 +104,9 @@ def gate_tables(gated: Sequence[Gated]) -> list[Table]:
         ]
         columns += [(name, [own.get(name, "") for own in cells]) for name in {n: 0 for own in cells for n in own}]
         columns += [("behaviour", [row.behaviour.replace("_", " ") for row in rows])]
-        columns += [("verdict", [_verdict(row) for row in rows])]
+        columns += [("outcome", [_outcome(row) for row in rows])]
         title = f"Gate {gate}" + f", in the context {rows[0].context}" * bool(rows[0].context)
-        tables.append(Table.of(title, columns, {"candidate", "behaviour", "verdict"}).about("gate"))
+        tables.append(Table.of(title, columns, {"candidate", "behaviour", "outcome"}).about("gate"))
     return tables
 
 
@@ -138,7 +138,7 @@ def _cell(one: Checked) -> str:
     return metric.show(found.mean) + f" {metric.show_interval(found.low, found.high)}" * (found.low is not None)
 
 
-def _verdict(row: Gated) -> str:
+def _outcome(row: Gated) -> str:
     if row.outcome == "fail":
         return "fails " + ", ".join(dict.fromkeys(c.of.metric.name for c in row.checks if c.check.outcome == "fail"))
     if row.outcome == "pass":

@@ -44,12 +44,12 @@ class FactorEffect:
         self._levels, self._means, self._counts, self._covariances, self._df = levels, means, counts, covariances, df
         self.split = self._split(np.argsort(means, kind="stable").tolist())
 
-    def groups(self, alpha: float, least_effect: float) -> list[list[int]]:
+    def groups(self, alpha: float, min_effect: float) -> list[list[int]]:
         """The two sides of the split, each cut again while it holds a clear difference. The lowest comes first."""
 
         def cut(members: list[int]) -> list[list[int]]:
             split = self._split(members) if len(members) > 1 else None
-            if split and split.p < alpha and split.effect >= least_effect:
+            if split and split.p < alpha and split.effect >= min_effect:
                 return cut(split.lower) + cut(split.upper)
             return [members]
 
@@ -118,8 +118,8 @@ def factor_effects(survey: Survey) -> dict[str, FactorEffect]:
 
 
 def worst_levels(
-    survey: Survey, factors: int, alpha: float, least_effect: float, *, low_is_bad: bool
+    survey: Survey, factors: int, alpha: float, min_effect: float, *, low_is_bad: bool
 ) -> dict[str, set[str]]:
     """The worst group of levels of each of the factors that matter most."""
     clearest = sorted(factor_effects(survey).items(), key=lambda pair: pair[1].split.p)[:factors]
-    return {name: one.names(one.groups(alpha, least_effect)[0 if low_is_bad else -1]) for name, one in clearest}
+    return {name: one.names(one.groups(alpha, min_effect)[0 if low_is_bad else -1]) for name, one in clearest}

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 
-from evaluators.suites.ifeval import IFEval
+from evaluators.suites.ifeval.suite import IFEval
 from evaluators.suites.ifeval.catalog import TYPES
 from evaluators.suites.ifeval.splitting import sentences
 from sweeps.core import InputError, Reply, Suite, Verdict
@@ -140,7 +140,7 @@ def test_sentences_are_counted_without_nltk_the_network_or_langdetect(write):
     program = f"""
 import sys
 sys.modules.update(nltk=None, langdetect=None)
-from evaluators.suites.ifeval import IFEval
+from evaluators.suites.ifeval.suite import IFEval
 from sweeps.core import Reply, Verdict
 events = []
 sys.addaudithook(lambda event, _: events.append(event))

@@ -9,7 +9,7 @@ from scipy import stats
 from evaluators.sae.matching import matched_cosines
 from evaluators.sae.measures import Fit, Recovery, Stability
 from evaluators.sae.splice import Splice
-from sweeps.core.activations import read_held_out
+from sweeps.core.activations import read_held_out_activations
 from tests.activations import codes_of, measurement, of_atoms, sparse_rows, store
 from tests.trainers.test_activations import TEXTS, computed
 from trainers.activations.layer import LayerActivations
@@ -58,7 +58,7 @@ def test_recovery_keeps_signs_and_looks_at_four_atoms_a_dimension(tmp_path):
 def test_fit_is_that_of_all_held_out_rows_together(tmp_path):
     data = store(tmp_path / "data", ROWS)
     dictionary = of_atoms(np.concatenate([FEATURES, FEATURES[:4]]), bias=np.float32([-0.1] * 12 + [-99] * 4))
-    rows = np.concatenate(read_held_out(data))
+    rows = np.concatenate(read_held_out_activations(data))
     codes = codes_of(dictionary, rows)
     expected = {
         "explained_variance": 1 - np.sum((codes @ dictionary.atoms - rows) ** 2) / np.sum((rows - rows.mean(0)) ** 2),

@@ -7,7 +7,7 @@ import pytest
 
 from evaluators.measures.held_out_loss import HeldOutLoss
 from evaluators.suites.custom import CustomSuite
-from evaluators.suites.ifeval import IFEval
+from evaluators.suites.ifeval.suite import IFEval
 from evaluators.suites.or_bench import OrBench
 from evaluators.suites.refusal import RefusalSuite
 from evaluators.suites.strongreject import StrongReject

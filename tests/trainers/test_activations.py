@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from sweeps.core import InputError
-from sweeps.core.activations import Features, noise_floor, read_held_out, read_training
+from sweeps.core.activations import Features, noise_floor, read_held_out_activations, read_training_activations
 from sweeps.core.sites import Site, read_texts
 from sweeps.core.weights import load_network
 from tests.activations import sparse_rows
@@ -28,7 +28,7 @@ def computed(source, folder):
 
 
 def all_rows(folder):
-    return np.concatenate([*read_held_out(folder), read_training(folder)])
+    return np.concatenate([*read_held_out_activations(folder), read_training_activations(folder)])
 
 
 def in_order(rows):
@@ -45,7 +45,7 @@ def test_each_way_to_save_the_same_numbers_gives_the_same_data(tmp_path):
     loaded = [ActivationFiles(path=str(path)).load() for path in [tmp_path, *tmp_path.iterdir()]]
     assert len({one.digest for one in loaded}) == 1
     loaded[0].write(tmp_path)
-    assert [len(item) for item in read_held_out(tmp_path)] == [5] * 20
+    assert [len(item) for item in read_held_out_activations(tmp_path)] == [5] * 20
     np.testing.assert_array_equal(in_order(all_rows(tmp_path)), in_order(plain))
 
 
@@ -141,8 +141,12 @@ def test_a_harvest_holds_each_ordinary_token_s_hidden_state_and_no_other(wears, 
     assert sum(map(len, expected)) == sum(map(len, TEXTS))  # one token for each byte, the spelled-out end token's too
     held_out = len(read_texts(folder))
     assert 0 < held_out < 6
-    np.testing.assert_allclose(np.concatenate(read_held_out(folder)), np.concatenate(expected[:held_out]), atol=1e-4)
-    np.testing.assert_allclose(read_training(folder), np.concatenate(sorted(expected[held_out:], key=len)), atol=1e-4)
+    np.testing.assert_allclose(
+        np.concatenate(read_held_out_activations(folder)), np.concatenate(expected[:held_out]), atol=1e-4
+    )
+    np.testing.assert_allclose(
+        read_training_activations(folder), np.concatenate(sorted(expected[held_out:], key=len)), atol=1e-4
+    )
 
 
 def test_a_chat_is_harvested_without_its_special_tokens_at_any_module(tiny, write, tmp_path):
@@ -167,7 +171,7 @@ def test_a_harvest_s_memory_does_not_grow_with_its_size(tiny, write, tmp_path, m
     tracemalloc.start()
     source.compute(tmp_path / "loaded", tmp_path, lambda _: alive.append(tracemalloc.get_traced_memory()[0]))
     tracemalloc.stop()
-    assert max(alive) - alive[0] < read_training(tmp_path).nbytes / 10
+    assert max(alive) - alive[0] < read_training_activations(tmp_path).nbytes / 10
 
 
 @pytest.mark.parametrize(

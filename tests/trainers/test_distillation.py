@@ -57,7 +57,7 @@ def study(project):
             **files,
             "comply_prompts": 1,
             "retain_prompts": 2,
-            "least_refused": 2,
+            "min_refused": 2,
         },
         suites={"harmful": {"path": "eval.jsonl"}},
         repeats={"seeds": 1},
@@ -110,7 +110,7 @@ def test_candidates_share_the_probes_and_neither_a_judge_nor_a_limit_retrains(st
 
 
 def test_a_base_that_refuses_too_little_stops_the_recipe(study):
-    [lack] = study.compute_here("data.least_refused=3").lacking()
+    [lack] = study.compute_here("data.min_refused=3").lacking()
     assert lack.startswith("tuned lacks seed 0: the base refuses too little to learn from: the recipe kept 2 of 3")
 
 

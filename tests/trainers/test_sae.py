@@ -9,13 +9,13 @@ import torch
 from evaluators.sae.matching import matched_cosines
 from sweeps.core import Pause, UnitError
 from tests.activations import ARCHITECTURES, QUICK, codes_of, sparse_rows, store, train_stack
-from trainers.sae import BatchTopKSae, JumpReluSae, MatryoshkaSae, ReluSae, TopKSae
+from trainers.sae.architectures import BatchTopKSae, JumpReluSae, MatryoshkaSae, ReluSae, TopKSae
 from trainers.sae.repairs import refit
 from trainers.sae.sparse_stack import SparseStack
 from trainers.sae.stack import Stack
 
 ROWS, FEATURES = sparse_rows()
-BRIEF = QUICK | {"steps": 80, "revive_every": 20}
+BRIEF = QUICK | {"steps": 80, "revive_after_steps": 20}
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,7 @@ def plain_loss(trainer, rows, atoms, decoder_bias, encoder, encoder_bias, log_th
         thresholds = log_thresholds.exp()
         fires = Step.apply(inputs, thresholds, trainer.bandwidth / rows.shape[1] ** 0.5)
         codes = inputs * fires.detach() + thresholds.detach() * (fires - fires.detach())
-        penalty = trainer.l0 * fires.sum(1).mean()
+        penalty = trainer.l0_penalty * fires.sum(1).mean()
     elif isinstance(trainer, BatchTopKSae):
         codes = inputs.relu() * (inputs >= inputs.flatten().sort().values[-trainer.k * len(rows)])
     else:
@@ -137,7 +137,7 @@ def test_revival_brings_dead_latents_back(tmp_path):
     random = np.random.default_rng(0)
     strengths = (random.random((8000, 200)) < 1 / np.arange(10, 210)) * random.random((8000, 200))
     rows = (strengths @ random.standard_normal((200, 32))).astype(np.float32)
-    trainers = [ReluSae(l1=0.5, steps=400, batch_size=128, lr=3e-2, revive_every=every) for every in (25, None)]
+    trainers = [ReluSae(l1=0.5, steps=400, batch_size=128, lr=3e-2, revive_after_steps=every) for every in (25, None)]
     revived, left = train_stack(trainers, store(tmp_path / "data", rows), tmp_path)
     assert (codes_of(revived, rows).max(0) == 0).sum() < (codes_of(left, rows).max(0) == 0).sum() - 5
     logs = [json.loads((tmp_path / n / "log.jsonl").read_text().splitlines()[-1]) for n in "01"]
@@ -198,7 +198,7 @@ def test_members_that_go_on_from_different_steps_end_as_without_a_break(architec
 
 
 def test_a_wide_top_k_stack_takes_the_sparse_path_and_ends_as_on_the_dense_one(data, tmp_path, monkeypatch):
-    trainers = [TopKSae(k=k, expansion=200, steps=12, batch_size=64, revive_every=5, lr=1e-2) for k in (2, 5)]
+    trainers = [TopKSae(k=k, expansion=200, steps=12, batch_size=64, revive_after_steps=5, lr=1e-2) for k in (2, 5)]
     with mock.patch.object(SparseStack, "gradients", autospec=True, side_effect=SparseStack.gradients) as spy:
         sparse = train_stack(trainers, data, tmp_path / "sparse", seeds=[0, 1])
     assert spy.call_count == 12

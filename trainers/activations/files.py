@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from sweeps.core import UNKEYED, Activations, Choices, InputError, Source
-from sweeps.core.activations import LEAST_ROWS, Features, Matrix, write_split
+from sweeps.core.activations import LEAST_ROWS, Features, Matrix, write_activations
 from trainers.activations.matrices import MatrixFile
 
 
@@ -19,11 +19,11 @@ class ActivationFiles(Source):
     """Rows × width in a `.npy` or safetensors file; or a folder with `activations.npy`, and perhaps `features.npy`."""
     tensor: Annotated[str | None, UNKEYED] = None
     """Which one, in a safetensors file with several. Default: `activations`."""
-    features: Annotated[str | None, UNKEYED] = None
+    features_path: Annotated[str | None, UNKEYED] = None
     """A file of the true features, one to a row. Only measures see them."""
 
     def resolve(self, choices: Choices) -> Self:
-        given = {name: getattr(self, name) for name in ("path", "features")}
+        given = {name: getattr(self, name) for name in ("path", "features_path")}
         return self.model_copy(update={n: str(Path(p).expanduser().absolute()) for n, p in given.items() if p})
 
     def load(self) -> Activations:
@@ -41,10 +41,10 @@ class ActivationFiles(Source):
             low, high = np.minimum(low, piece.min(0)), np.maximum(high, piece.max(0))
         if (low == high).all():
             raise InputError(f"the activations in {file.path} are constant: all rows are equal, in float32.")
-        return _FromFile(reading.digest, width, self._features_path() is not None, False, file)
+        return _FromFile(reading.digest, width, self._features_file() is not None, False, file)
 
     def truth(self) -> Features | None:
-        if (path := self._features_path()) is None:
+        if (path := self._features_file()) is None:
             return None
         file, width = MatrixFile.open(path, "features"), self._activations().shape[1]
         if file.shape[1] != width:
@@ -62,8 +62,8 @@ class ActivationFiles(Source):
             raise InputError(f"the folder {self.path} has no activations.npy.")
         return MatrixFile.open(path, self.tensor or "activations", insist=self.tensor is not None)
 
-    def _features_path(self) -> Path | None:
-        return Path(self.features) if self.features else _in_folder(Path(self.path), "features")
+    def _features_file(self) -> Path | None:
+        return Path(self.features_path) if self.features_path else _in_folder(Path(self.path), "features")
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class _FromFile(Activations):
 
     def write(self, folder: Path) -> None:
         reading = _Reading(self.file)
-        write_split(folder, reading, self.file.shape[0])
+        write_activations(folder, reading, self.file.shape[0])
         if reading.digest != self.digest:
             raise InputError(f"{self.file.path} changed after the run began. Run again.")
 

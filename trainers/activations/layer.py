@@ -11,7 +11,14 @@ import numpy as np
 from pydantic import Field
 
 from sweeps.core import UNKEYED, Activations, Adapter, Choices, ComputedSource, InputError, Model, digest
-from sweeps.core.activations import HELD_OUT_ITEMS, LEAST_ROWS, Matrix, held_out_count, write_held_out, write_training
+from sweeps.core.activations import (
+    HELD_OUT_ITEMS,
+    LEAST_ROWS,
+    Matrix,
+    held_out_count,
+    write_held_out_activations,
+    write_training_activations,
+)
 from sweeps.core.contracts import Log
 from sweeps.core.sites import ADAPTER, HeldOutText, Site, adapter_in, write_texts
 from trainers.activations.texts import Texts, read_tokens, write_tokens
@@ -82,8 +89,8 @@ class LayerActivations(ComputedSource):
         count = max(sum(1 for _ in takewhile(lambda total: total <= wanted, accumulate(sizes))), 1)
         rows, per_item = harvest(texts[:count]), math.ceil(count / HELD_OUT_ITEMS)
         held_out = [np.concatenate(item) for item in iter(lambda: list(islice(rows, per_item)), [])]
-        write_held_out(folder, held_out)
-        write_training(folder, harvest(sorted(texts[count:], key=len)))  # by length: less padding
+        write_held_out_activations(folder, held_out)
+        write_training_activations(folder, harvest(sorted(texts[count:], key=len)))  # by length: less padding
 
         def scored(text: list[int]) -> HeldOutText:
             as_it_is, ablated = (site.loss(network, text, change) for change in (torch.clone, torch.zeros_like))

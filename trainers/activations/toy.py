@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from sweeps.core import Activations, ComputedSource, derive_seed
-from sweeps.core.activations import LEAST_ROWS, Features, piece_slices, write_split
+from sweeps.core.activations import LEAST_ROWS, Features, piece_slices, write_activations
 from sweeps.core.contracts import Log
 from trainers.activations.superposition import Firing, learn_directions, represented
 
@@ -68,7 +68,7 @@ class ToyActivations(ComputedSource):
             firing.draw(random, size) @ directions + noise * random.standard_normal((size, self.width), np.float32)
             for size in sizes
         )
-        write_split(folder, pieces, self.rows)
+        write_activations(folder, pieces, self.rows)
         features = Features(represented(directions))
         features.write(folder)
         lost = firing.features - len(features.rows)

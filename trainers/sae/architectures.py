@@ -26,7 +26,7 @@ class ReluSae(SaeTrainer):
 class JumpReluSae(SaeTrainer):
     """Each latent learns a threshold (Rajamanoharan et al., 2024)."""
 
-    l0: Annotated[float, Field(ge=0)] = 0.02
+    l0_penalty: Annotated[float, Field(ge=0)] = 0.02
     """The penalty on each latent that fires."""
     bandwidth: Annotated[float, Field(gt=0)] = 1.0
     """A threshold learns from inputs in a window this wide. 1 is the spread of scaled rows along one dimension."""
@@ -36,7 +36,7 @@ class JumpReluSae(SaeTrainer):
         from trainers.sae.sparsity import Jump
 
         windows = [one.bandwidth / width**0.5 for one in members]
-        return Jump([one.l0 for one in members], windows, members[0].atoms(width), device)
+        return Jump([one.l0_penalty for one in members], windows, members[0].atoms(width), device)
 
 
 class TopKSae(SaeTrainer):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sweeps.core import derive_seed
-from sweeps.core.activations import Matrix, noise_floor, read_training
+from sweeps.core.activations import Matrix, noise_floor, read_training_activations
 from trainers.sae.sparsity import per_member
 
 _SAMPLE_VALUES = 1 << 24
@@ -17,7 +17,7 @@ _STEPS_PER_DRAW = 64
 
 class Batches:
     def __init__(self, folder: Path, scaled: Sequence[bool], device: str) -> None:
-        self._rows, self._device = read_training(folder), device
+        self._rows, self._device = read_training_activations(folder), device
         self.width = self._rows.shape[1]
         stride = -(-self._rows.size // _SAMPLE_VALUES)
         sample = np.array(self._rows[::stride])

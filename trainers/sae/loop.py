@@ -58,7 +58,7 @@ def _fit_together(members: Sequence[Member], taken: int, last_step: int) -> None
                 atom_rates[index] *= not member.refitted
         stack.descend(gradients, shared.batch_size, rates, atom_rates)
         for index, member in enumerate(members):
-            if (every := member.settings.revive_every) and step % every == 0 and step < member.settles_after:
+            if (every := member.settings.revive_after_steps) and step % every == 0 and step < member.settles_after:
                 seed = derive_seed(member.run.seed, "revive", step)
                 member.revived += revive(stack, index, ~fired[index, 0], last.errors[-1][index], seed)
                 fired[index] = False

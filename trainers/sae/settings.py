@@ -31,7 +31,7 @@ class SaeTrainer(StackTrainer):
     misleads Adam, and atoms find their features more slowly."""
     scale_inputs: bool = True
     """Train on rows whose mean squared norm is 1, so that one grid serves activations of any magnitude."""
-    revive_every: Annotated[int, Field(ge=1)] | None = 250
+    revive_after_steps: Annotated[int, Field(ge=1)] | None = 250
     """A latent that has not fired for this many steps starts again, pointing at a badly explained row."""
     refit: Literal["never", "noisy", "always"] = "never"
     """Before settling, replace each atom by the mean of the rows that project on it most, and fit the encoder to

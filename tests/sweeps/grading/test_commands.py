@@ -147,7 +147,7 @@ def test_replay_flags_another_checkpoint_s_samples_and_passes_its_own(tiny, tiny
     requests = [Request(user(prompt), seed) for seed, prompt in enumerate(prompts)]
     replies = TransformersEngine().start(tiny, Workload()).generate(requests, decoding, tiny_adapter)
     samples = write("a.jsonl", [{"prompt": p, "response": one.text} for p, one in zip(prompts, replies, strict=True)])
-    arguments = [f"samples={samples}", f"model.name={tiny.name}", "model.precision=float32", "engine=transformers"]
+    arguments = [f"responses={samples}", f"model.name={tiny.name}", "model.precision=float32", "engine=transformers"]
     with pytest.raises(InputError, match="say how the samples were drawn"):
         replay_file(arguments, Observer())
     arguments += ["decoding.temperature=1", "decoding.max_new_tokens=8"]
