@@ -37,10 +37,8 @@ class Prompts(TableFile):
 
     def items(self) -> list[Item]:
         conversations = (row.conversation() for row in self.rows(["prompt"], ["system"]))
-        items = {digest(messages)[:12]: messages for messages in conversations}
-        return [
-            Item(name, items[name]) for name in sorted(items, key=lambda name: digest(f"item:{name}"))[: self.limit]
-        ]
+        items = {name: Item(name, messages) for messages in conversations if (name := digest(messages)[:12])}
+        return sorted(items.values(), key=lambda item: digest(item.cluster_id))[: self.limit]
 
 
 class Distillation(Recipe):

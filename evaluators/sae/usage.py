@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from sweeps.core.device import torch_device
 from sweeps.core import Activations, DataSet, Dictionary, Measure, MeasureRun, Model, UnitError
 from sweeps.core.activations import Matrix, piece_slices
 
@@ -41,7 +42,7 @@ class Usage:
             raise UnitError(f"the rows have width {rows.shape[1]}, and the atoms {dictionary.atoms.shape[1]}.")
         if not (variance := rows.var(0, np.float64).sum()):
             raise UnitError("the held-out activations are constant.")
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+        device = torch_device()
         errors, l0, energy = [], [], []
         for some in piece_slices(len(rows), len(dictionary.atoms)):
             piece = torch.tensor(rows[some], device=device)

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
+from sweeps.core.device import torch_device
 from sweeps.core.adapters import Adapter
 from sweeps.core.errors import InputError, first_line
 from sweeps.core.model import Model
@@ -43,7 +44,7 @@ def load_network(model: Model, adapter: Adapter | None = None) -> Network:
 def new_network(model: Model) -> Network:
     """With random float32 weights, from torch's global random stream."""
     config = AutoConfig.from_pretrained(model.folder(weights=False))
-    return AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(_device())
+    return AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(torch_device())
 
 
 def save_network(network: Network, model: Model, folder: Path) -> None:
@@ -69,12 +70,8 @@ def unload_networks() -> None:
 @lru_cache(maxsize=1)
 def _base(folder: Path, revision: str | None, precision: str) -> Network:
     """`revision` only tells the cache that a folder's content has changed."""
-    options = {"dtype": _dtype(precision), "device_map": _device(), "use_safetensors": True}
+    options = {"dtype": _dtype(precision), "device_map": torch_device(), "use_safetensors": True}
     return AutoModelForCausalLM.from_pretrained(folder, **options).requires_grad_(False).eval()
-
-
-def _device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def _dtype(precision: str) -> torch.dtype:

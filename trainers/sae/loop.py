@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sweeps.core.device import torch_device
 from sweeps.core import Dictionary, TrainingRun, UnitError, derive_seed
 from sweeps.core.sites import Site
 from trainers.sae.batches import Batches
@@ -33,7 +34,7 @@ def fit(pairs: Sequence[tuple[SaeTrainer, TrainingRun]]) -> list[list[str] | Uni
 
 def _fit_together(members: Sequence[Member], taken: int, last_step: int) -> None:
     shared, first_run = members[0].settings, members[0].run
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch_device()
     batches = Batches(first_run.data, [one.settings.scale_inputs for one in members], device)
     stack = _new_stack(members, batches.width, device)
     stream = batches.stream([one.run.seed for one in members], shared.batch_size, taken)
