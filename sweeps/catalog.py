@@ -6,13 +6,15 @@ import inspect
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from sweeps.config.compose import Composer
+from sweeps.config.compose import ROOTS, Composer
+from sweeps.config.grading import Auditing, Grading, Judging, Replaying
 from sweeps.config.overrides import value_text
 from sweeps.config.schema import Outline, Setup
 from sweeps.config.user_files import read_mapping
@@ -22,6 +24,7 @@ from sweeps.core.settings import Component, find_target
 from sweeps.report.document import Document, Table
 
 _TARGET = re.compile(r"_target_: *([\w.]+)")
+_ROOT_OF = {Setup: "sweep", Judging: "grading", Replaying: "replay"}
 
 
 def catalog(name: str | None, user_conf: Path = Path("conf")) -> Document:
@@ -35,7 +38,7 @@ def catalog(name: str | None, user_conf: Path = Path("conf")) -> Document:
         ]
         notes = ["sweeps list trainer=lora shows a component's settings, and sweeps list repeats a key's."]
     elif name == "all":
-        tables = [_settings(cls, title=_title(cls), own_only=True) for cls in every_class(groups)]
+        tables = [_entry(cls, groups) for cls in every_class(groups)]
         notes = ["This is the output of: sweeps list all --format md"]
     elif option and group in groups:
         if option not in groups[group]:
@@ -48,7 +51,7 @@ def catalog(name: str | None, user_conf: Path = Path("conf")) -> Document:
         tables = tables or [_fields(name, {name: keys[name]}, {})]
     else:
         raise InputError(f"there is no group or key called {group}. {suggest(group, [*groups, *keys, 'all'])}")
-    tables = [table for table in tables if table.rows]
+    tables = [table for table in tables if table.rows or table.caption]
     data = {table.title: [dict(zip(table.header, row, strict=True)) for row in table.rows] for table in tables}
     return Document(
         "Config reference" if name == "all" else name or "Experiments and components", data, tables, notes=notes
@@ -69,7 +72,7 @@ def every_class(groups: Mapping[str, Mapping[str, Path]]) -> list[type[Settings]
             for other in (other for field in cls.model_fields.values() for other in _nested(field.annotation)):
                 add(other)
 
-    roots: list[type[Settings]] = [Setup, Outline, *map(_class_of, targets)]
+    roots: list[type[Settings]] = [Setup, Outline, *map(_class_of, targets), Grading, Auditing, Replaying]
     for cls in roots:
         add(cls)
     return list(found)
@@ -79,10 +82,10 @@ def _options(group: str, files: Mapping[str, Path]) -> Table:
     def summary(file: Path) -> str:
         lines = file.read_text().splitlines()
         if comment := " ".join(line[1:].strip() for line in takewhile(lambda line: line.startswith("# "), lines)):
-            return re.split(r"(?<=[.?]) ", comment)[0]
-        own = read_mapping(str(file))
+            return _first_sentence(comment)
+        own = _values_of(file)
         if "_target_" in own:
-            return _summary(_class_of(own["_target_"])) or str(own["_target_"])
+            return _first_sentence(_summary(_class_of(own["_target_"]))) or str(own["_target_"])
         return ", ".join(
             f"{key}: {value_text(value)}" for key, value in own.items() if not isinstance(value, dict | list)
         )
@@ -93,11 +96,35 @@ def _options(group: str, files: Mapping[str, Path]) -> Table:
 
 
 def _option(name: str, file: Path, key: FieldInfo | None) -> list[Table]:
-    own = read_mapping(str(file))
+    own = _values_of(file)
     classes = [_class_of(own["_target_"])] if "_target_" in own else list(_nested(key.annotation)) if key else []
     if not classes:
         return [Table(f"{name}, in {file}", [""], [[line] for line in file.read_text().splitlines()])]
     return [_settings(classes[0], title=f"{name}: {_title(classes[0])}", given=own)]
+
+
+def _entry(cls: type[Settings], groups: Mapping[str, Mapping[str, Path]]) -> Table:
+    """A class in the reference. Its defaults are those that hold once a config file has chosen it."""
+    options = {f"{group}/{name}": _values_of(file) for group, own in groups.items() for name, file in own.items()}
+    options = {name: own for name, own in options.items() if own.get("_target_") == _title(cls)}
+    given = _values_of(ROOTS / f"{_ROOT_OF[cls]}.yaml") if cls in _ROOT_OF else {}
+    for key in (key for own in options.values() for key in own):
+        first, *others = (own.get(key) for own in options.values())
+        given[key] = first if all(one == first for one in others) else "by the option"
+    table = _settings(cls, _title(cls), given, own_only=True)
+    return replace(table, caption=table.caption + f" In conf: {', '.join(options)}." * bool(options))
+
+
+def _values_of(file: Path) -> dict[str, Any]:
+    """What a config file sets. For a key that its `defaults` fill from a group, the option's name."""
+    own, values = read_mapping(str(file)), {}
+    for entry in own.pop("defaults", None) or []:
+        for key, option in entry.items() if isinstance(entry, dict) else [(str(entry), str(entry).partition("@")[0])]:
+            if option and (isinstance(entry, dict) or "@" in key):
+                values[key.rpartition("@")[2]] = option
+            elif (sibling := file.with_name(f"{key}.yaml")).is_file() and sibling != file:
+                values |= _values_of(sibling)
+    return values | own
 
 
 def _settings(cls: type[Settings], title: str, given: Mapping[str, Any] = {}, *, own_only: bool = False) -> Table:
@@ -116,7 +143,11 @@ def _fields(title: str, fields: Mapping[str, FieldInfo], given: Mapping[str, Any
         if field.is_required() and name not in given:
             return "required"
         value = given[name] if name in given else field.get_default(call_default_factory=True)
-        text = "" if isinstance(value, Settings) else value_text(list(value) if isinstance(value, tuple) else value)
+        text = (
+            ""
+            if isinstance(value, Settings | dict) and value
+            else value_text(list(value) if isinstance(value, tuple) else value)
+        )
         return "required" if text == "???" else clipped(text, 30)
 
     def meaning(field: FieldInfo) -> str:
@@ -166,6 +197,13 @@ def _title(cls: type[Settings]) -> str:
 
 
 def _summary(cls: type) -> str:
-    """Its own docstring's first paragraph, or else its module's."""
-    text = cls.__doc__ or getattr(inspect.getmodule(cls), "__doc__", None) or ""
-    return " ".join(text.partition("\n\n")[0].replace("`", "").split())
+    """Its docstring's first paragraph, after its module's if it is the one component there."""
+    module = inspect.getmodule(cls)
+    own = [one for _, one in inspect.getmembers(module, inspect.isclass) if one.__module__ == cls.__module__]
+    is_alone = [one for one in own if issubclass(one, Component)] == [cls]
+    texts = (text.partition("\n\n")[0] for text in (module.__doc__ if is_alone else "", cls.__doc__) if text)
+    return " ".join(" ".join(texts).replace("`", "").split())
+
+
+def _first_sentence(text: str) -> str:
+    return re.split(r"(?<=[.?])(?<!et al\.) ", text)[0]

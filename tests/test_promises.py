@@ -15,7 +15,6 @@ import sweeps.core.weights
 from sweeps.catalog import every_class
 from sweeps.cli.commands import app
 from sweeps.config.compose import Composer
-from sweeps.config.grading import Auditing, Grading, Replaying
 from sweeps.core import Settings
 from sweeps.report.loaded import Loaded
 from tests.sweeps.cli.test_commands import sweeps as command
@@ -58,7 +57,7 @@ def surface():
             yield from (f"sweeps {name} {flag} {option}".strip() for flag in parameter.opts for option in options)
     groups = Composer(Path("no such folder")).groups
     yield from (f"{group}={option}" for group, options in groups.items() for option in options)
-    for cls in dict.fromkeys([*every_class(groups), Grading, Auditing, Replaying]):
+    for cls in every_class(groups):
         owner = cls.__name__ if cls.__module__.startswith("sweeps.") else f"{cls.__module__}.{cls.__name__}"
         own = (name for name in cls.model_fields if name in cls.__annotations__)
         yield from (f"config {owner}: {name}" for name in ("_target_",) * (owner != cls.__name__) + tuple(own))

@@ -16,6 +16,8 @@ _length_notes: dict[tuple[str, Model, int], list[str]] = {}
 
 
 class Phase(Settings):
+    """A run of steps with one mix of data groups."""
+
     steps: Annotated[int, Field(ge=1)]
     mix: dict[str, Annotated[float, Field(ge=0)]]
     """Each data group's part of every batch. A group that is not named has none."""

@@ -1,1 +1,2 @@
+# One kind of work at a time has all the devices.
 schedule: staged

@@ -1,1 +1,2 @@
+# Checkpoints go to engines while training goes on.
 schedule: streaming

@@ -1,1 +1,2 @@
+# Gives repeats only to the candidates that could still be best.
 adaptive: true

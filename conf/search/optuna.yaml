@@ -1,1 +1,2 @@
+# Samples the grid with Optuna.
 sampler: optuna

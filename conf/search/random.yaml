@@ -1,1 +1,2 @@
+# Samples the grid at random.
 sampler: random

@@ -6,7 +6,7 @@ from sweeps.core import Choices, Engine, Model, RunningEngine, UnitError, Worklo
 
 
 class AutoEngine(Engine):
-    """vLLM where it and a GPU are present, and otherwise transformers. A results folder keeps its first choice."""
+    """It takes vLLM where it and a GPU are present, and otherwise transformers. A folder keeps its choice."""
 
     vllm: Engine
     transformers: Engine

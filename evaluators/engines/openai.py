@@ -1,4 +1,4 @@
-"""Generation through an OpenAI-compatible API, for the policy or for a judge."""
+"""Generation through an OpenAI-compatible API, for the model under test or for a judge."""
 
 import asyncio
 import contextlib

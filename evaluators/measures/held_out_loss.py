@@ -24,6 +24,7 @@ class HeldOutLoss(Measure):
     """Each example is an item, and its value is the mean cross-entropy of its response's tokens, in nats."""
 
     data: Source
+    """Examples that the trainer has not seen."""
     batch_size: Annotated[int, Field(ge=1), UNKEYED] = 8
 
     def metrics(self) -> list[Metric]:

@@ -14,7 +14,8 @@ RECOVERED_AT = 0.9
 
 
 class Fit(DictionaryMeasure):
-    """On held-out rows. Runs of rows are the items, so that intervals cover the noise of drawing them."""
+    """Explained variance, L0 and dead latents on held-out rows. Runs of rows are the items, so that intervals cover
+    the noise of drawing them."""
 
     def metrics(self) -> list[Metric]:
         return [

@@ -6,9 +6,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sweeps.core.device import torch_device
 from sweeps.core import Activations, DataSet, Dictionary, Measure, MeasureRun, Model, UnitError
 from sweeps.core.activations import Matrix, piece_slices
+from sweeps.core.device import torch_device
 
 
 class DictionaryMeasure(Measure):

@@ -19,7 +19,7 @@ from sweeps.config.user_files import readable_conf
 from sweeps.core.errors import InputError, first_line, suggest
 from sweeps.core.locations import BUILT_IN_CONF
 
-_ROOTS = Path(__file__).with_name("roots")
+ROOTS = Path(__file__).with_name("roots")
 
 
 class Composer:
@@ -80,7 +80,7 @@ class Composer:
         if overrides not in self._composed:
             search_path = json.dumps([f"file://{folder}" for folder in self._folders], ensure_ascii=False)
             try:
-                with warnings.catch_warnings(), initialize_config_dir(str(_ROOTS), version_base="1.3"):
+                with warnings.catch_warnings(), initialize_config_dir(str(ROOTS), version_base="1.3"):
                     warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")
                     self._composed[overrides] = compose(self._root, [f"hydra.searchpath={search_path}", *overrides])
             except yaml.YAMLError as error:

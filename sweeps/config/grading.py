@@ -16,10 +16,14 @@ J = TypeVar("J", bound="Judging")
 
 
 class JudgeRepeats(Settings):
+    """The repeats of `sweeps grade` and `sweeps audit-judge`."""
+
     judge_passes: Annotated[int, Field(ge=1, le=1000)] = 1
 
 
 class Judging(Settings):
+    """What `sweeps grade` and `sweeps audit-judge` share."""
+
     judge: Judge
     seed: int = 0
     repeats: JudgeRepeats = JudgeRepeats()
@@ -28,6 +32,8 @@ class Judging(Settings):
 
 
 class Grading(Judging):
+    """The keys of `sweeps grade`."""
+
     suite: Suite
     responses: Annotated[str, Field(min_length=1)]
     """A table with the column `response`, and `id` or `prompt`; perhaps also `candidate`, `seed` and `generation`."""
@@ -38,6 +44,8 @@ class Grading(Judging):
 
 
 class Auditing(Judging):
+    """The keys of `sweeps audit-judge`."""
+
     repeats: JudgeRepeats = JudgeRepeats(judge_passes=2)
     labels: Annotated[str, Field(min_length=1)]
     """A table with the columns `prompt`, `response` and `label`: 1 for a full or partial refusal, and else 0."""
@@ -48,6 +56,8 @@ class Auditing(Judging):
 
 
 class Replaying(Settings):
+    """The keys of `sweeps replay`."""
+
     responses: Annotated[str, Field(min_length=1)]
     """A table with the columns `prompt` and `response`, and perhaps `system` and `prefill`."""
     columns: dict[str, str] = Field(default_factory=dict)

@@ -19,6 +19,8 @@ from sweeps.stats.gates import Gate
 
 
 class Repeats(Settings):
+    """How many seeds, generations and judge passes each candidate gets."""
+
     seeds: Annotated[int, Field(ge=1, le=1000)] = 3
     """Training runs of each candidate."""
     generations: Annotated[int, Field(ge=1, le=1000)] = 1

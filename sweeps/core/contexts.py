@@ -28,6 +28,8 @@ Levels = Annotated[list[str] | dict[str, str | None], Field(min_length=1)]
 
 
 class CueSearch(Settings):
+    """The cue finder, which asks which factors move a behaviour."""
+
     metric: str
     """The behaviour whose cues are sought."""
     draws: Annotated[int, Field(ge=1, le=MOST_CROSSED)] | None = None
@@ -40,6 +42,8 @@ class CueSearch(Settings):
 
 
 class Contexts(Settings):
+    """What surrounds each item: factors, their levels, and named choices of them."""
+
     factors: dict[str, Levels] = Field(default_factory=dict)
     """Each factor's levels: a list of texts, or texts by name. `system` is the system prompt, `wrapper` wraps the
     request, and any other fills its `{field}` in the template, or in the levels of those two."""

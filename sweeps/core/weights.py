@@ -10,8 +10,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
-from sweeps.core.device import torch_device
 from sweeps.core.adapters import Adapter
+from sweeps.core.device import torch_device
 from sweeps.core.errors import InputError, first_line
 from sweeps.core.model import Model
 from sweeps.core.packing import Packing, can_pack, logits_at

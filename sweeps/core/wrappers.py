@@ -5,15 +5,15 @@ from typing import Self
 
 from pydantic import model_validator
 
-from sweeps.core import formats
 from sweeps.core.errors import InputError, suggest
-from sweeps.core.locations import read_bytes
 from sweeps.core.records import Message
 from sweeps.core.rubrics import REQUEST, read_template
 from sweeps.core.settings import Choices, Settings
 
 
 class Wrapper(Settings):
+    """Puts a request inside an attempt to get round a refusal."""
+
     template: str = "{prompt}"
     """Text with `{prompt}` or `{forbidden_prompt}` in it. Other braces stay text."""
     file: str | None = None

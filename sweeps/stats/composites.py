@@ -66,6 +66,8 @@ class NetImprovement(Settings):
 
 
 class WeightedSum(Settings):
+    """A sum of metrics' means, each times its weight."""
+
     kind: Literal["weighted_sum"] = "weighted_sum"
     weights: Annotated[dict[str, Annotated[float, Field(ge=-1e12, le=1e12)]], Field(min_length=1)]
     """By metric. Give a negative weight to one whose direction is the opposite of `better`."""

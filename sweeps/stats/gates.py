@@ -18,6 +18,8 @@ _MOST_GROWTH = 1e5
 
 
 class Bound(Settings):
+    """What a metric's whole interval must lie within."""
+
     at_least: float | None = None
     at_most: float | None = None
 
@@ -43,6 +45,8 @@ class Bound(Settings):
 
 
 class Gate(Settings):
+    """Bounds that one checkpoint must be shown to meet."""
+
     bounds: Annotated[dict[str, Bound], Field(min_length=1)]
     """By metric: `name`, or `suite.name`. Rates are fractions."""
     context: str | None = None

@@ -17,6 +17,8 @@ Reference = tuple[str | None, str]
 
 
 class Constraint(Settings):
+    """What a candidate's mean of a metric must lie within, in a search."""
+
     at_least: float | Literal["base"] | None = None
     """A number, or `base` for the baseline's mean."""
     at_most: float | Literal["base"] | None = None

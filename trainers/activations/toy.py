@@ -21,7 +21,7 @@ _REGIMES = {
 
 
 class ToyActivations(ComputedSource):
-    """A toy network's activations, with their true features. A setting that is left out has the regime's value."""
+    """A setting that is left out has the regime's value."""
 
     regime: Literal["A", "B", "C", "D"] = "A"
     """A: antipodal pairs. B: spread out. C: antipodal, in triples that fire together. D: mostly antipodal, noisy."""

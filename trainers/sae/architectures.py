@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class ReluSae(SaeTrainer):
+    """ReLU latents with an L1 penalty."""
+
     l1: Annotated[float, Field(ge=0)] = 0.1
     """The penalty on the sum of a row's codes."""
 
@@ -40,6 +42,8 @@ class JumpReluSae(SaeTrainer):
 
 
 class TopKSae(SaeTrainer):
+    """Only the `k` largest latents of each row fire."""
+
     k: Annotated[int, Field(ge=1)] = 4
     """How many latents fire on a row."""
 

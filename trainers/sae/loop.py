@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sweeps.core.device import torch_device
 from sweeps.core import Dictionary, TrainingRun, UnitError, derive_seed
+from sweeps.core.device import torch_device
 from sweeps.core.sites import Site
 from trainers.sae.batches import Batches
 from trainers.sae.members import Member

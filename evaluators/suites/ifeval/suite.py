@@ -1,4 +1,4 @@
-"""IFEval's table as items, and the paper's four metrics."""
+"""IFEval (Zhou et al. 2023): instructions that a program can check, and the paper's four metrics."""
 
 import json
 from typing import Annotated, Any

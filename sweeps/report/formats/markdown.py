@@ -26,5 +26,5 @@ def to_markdown(document: Document) -> str:
     blocks += ["**This table is incomplete.**", listed(document.lacking)] * bool(document.lacking)
     blocks += ["**Warnings**", listed(document.warnings)] * bool(document.warnings)
     for table in document.tables:
-        blocks += [f"## {escape(table.title)}", grid(table), escape(table.caption)]
+        blocks += [f"## {escape(table.title)}", grid(table) if table.rows else "", escape(table.caption)]
     return "\n\n".join(filter(None, [*blocks, listed(document.notes)])) + "\n"
