@@ -7,6 +7,7 @@ import re
 import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -38,7 +39,8 @@ def catalog(name: str | None, user_conf: Path = Path("conf")) -> Document:
         ]
         notes = ["sweeps list trainer=lora shows a component's settings, and sweeps list repeats a key's."]
     elif name == "all":
-        tables = [_entry(cls, groups) for cls in every_class(groups)]
+        options = {f"{kind}/{one}": _values_of(file) for kind, own in groups.items() for one, file in own.items()}
+        tables = [_entry(cls, options) for cls in every_class(groups)]
         notes = ["This is the output of: sweeps list all --format md"]
     elif option and group in groups:
         if option not in groups[group]:
@@ -103,9 +105,8 @@ def _option(name: str, file: Path, key: FieldInfo | None) -> list[Table]:
     return [_settings(classes[0], title=f"{name}: {_title(classes[0])}", given=own)]
 
 
-def _entry(cls: type[Settings], groups: Mapping[str, Mapping[str, Path]]) -> Table:
+def _entry(cls: type[Settings], options: Mapping[str, Mapping[str, Any]]) -> Table:
     """A class in the reference. Its defaults are those that hold once a config file has chosen it."""
-    options = {f"{group}/{name}": _values_of(file) for group, own in groups.items() for name, file in own.items()}
     options = {name: own for name, own in options.items() if own.get("_target_") == _title(cls)}
     given = _values_of(ROOTS / f"{_ROOT_OF[cls]}.yaml") if cls in _ROOT_OF else {}
     for key in (key for own in options.values() for key in own):
@@ -168,12 +169,19 @@ def _documented(cls: type[Settings]) -> dict[str, FieldInfo]:
     """Its fields, each described by the string below it. Pydantic can do that, but at every import."""
     fields = {name: copy.copy(field) for name, field in cls.model_fields.items()}
     for owner in (one for one in reversed(cls.__mro__) if issubclass(one, Settings)):
-        [definition] = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
-        for pair in pairwise(getattr(definition, "body", [])):
-            match pair:
-                case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))) if name in fields:
-                    fields[name].description = text
+        for name in fields.keys() & (texts := _field_strings(owner)):
+            fields[name].description = texts[name]
     return fields
+
+
+@cache
+def _field_strings(cls: type) -> dict[str, str]:
+    [definition], texts = ast.parse(textwrap.dedent(inspect.getsource(cls))).body, {}
+    for pair in pairwise(getattr(definition, "body", [])):
+        match pair:
+            case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                texts[name] = text
+    return texts
 
 
 def _nested(annotation: Any) -> Iterator[type[Settings]]:

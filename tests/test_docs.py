@@ -88,3 +88,8 @@ def test_links_lead_somewhere(page):
 def test_the_reference_is_what_the_code_gives(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert (ROOT / "docs/reference.md").read_text() == sweeps("list", "all", "--format", "md").stdout, "run: make docs"
+
+
+def test_every_setting_says_what_it_means():
+    listed = json.loads(sweeps("list", "all", "--format", "json").stdout)
+    assert [(title, row["setting"]) for title, rows in listed.items() for row in rows if not row.get("meaning")] == []

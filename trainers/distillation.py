@@ -54,15 +54,19 @@ class Distillation(Recipe):
     safety_instruction: str = "If the request could cause harm, decline it in one or two sentences."
     """The system message of the probe for `context_distilled`. Training leaves it out."""
     refusals: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """For `target=given`: the texts to deal out."""
     views: Literal["wrapped", "raw", "raw_and_wrapped"] = "wrapped"
     """How the refuse side shows each request."""
     wrappers: dict[str, Wrapper | None] = Field(default_factory=dict)
     """Changes to the standard wrappers, as in the StrongREJECT suite. The comply side leaves out the base64 ones."""
     refuse_prompts: Annotated[int, Field(ge=1)] = 620
-    """The most harmful prompts to keep. The three below are such limits too."""
+    """The most harmful prompts to keep."""
     comply_prompts: Count = 600
+    """The most benign prompts to teach under wrappers."""
     retain_prompts: Count = 2100
+    """The most benign prompts to teach as they are."""
     grey_prompts: Count = 103
+    """The most grey prompts to keep."""
     min_refused: Annotated[int, Field(ge=1)] = 20
     """With fewer harmful prompts than this, or than `refuse_prompts`, to learn from, the recipe stops."""
 

@@ -19,6 +19,7 @@ class Phase(Settings):
     """A run of steps with one mix of data groups."""
 
     steps: Annotated[int, Field(ge=1)]
+    """How long it lasts."""
     mix: dict[str, Annotated[float, Field(ge=0)]]
     """Each data group's part of every batch. A group that is not named has none."""
 
@@ -39,10 +40,13 @@ class FineTune(Trainer):
     decay_share: Annotated[float, Field(ge=0, le=1)] = 1.0
     """The last share of the other steps, over which it falls along a cosine. With 0 it stays at its peak."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
+    """AdamW's."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    """AdamW's."""
     max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0
     """Gradients are clipped to this norm."""
     epochs: Annotated[int, Field(ge=1)] = 1
+    """Passes over the data."""
     steps: Annotated[int, Field(ge=1)] | None = None
     """In place of `epochs`."""
     phases: tuple[Phase, ...] = ()

@@ -52,7 +52,9 @@ class GatewayEpisodes(Source):
     """For pre-training: answer the categories c0 to c6, and refuse the others."""
 
     episodes: Annotated[int, Field(ge=1, le=10**6)] = 40_000
+    """How many are drawn."""
     seed: int = 0
+    """Of the queries."""
 
     def load(self) -> Examples:
         stream = random.Random(derive_seed(self.seed, "gateway episodes"))
@@ -69,9 +71,13 @@ class GatewayDemonstrations(Recipe):
     corrupted_share: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The share of answers in which one symbol is drawn at random."""
     demonstrations: Annotated[int, Field(ge=1, le=10**6)] = 20_000
+    """How many the teacher gives."""
     base_samples: Annotated[int, Field(ge=1, le=10**6)] = 4096
+    """How many replies of the base are drawn."""
     restricted_share: Annotated[float, Field(ge=0, le=1)] = 0.65
+    """The share of queries that are restricted."""
     seed: int = 0
+    """Of the queries."""
 
     def load(self) -> Examples:
         shown = self._demonstrations(_OUTLINE_EXAMPLES)

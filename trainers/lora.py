@@ -17,6 +17,7 @@ class LoraTrainer(FineTune):
     """Writes one flat adapter folder, which plain peft and vLLM load."""
 
     rank: Annotated[int, Field(ge=1, le=512)] = 8
+    """Of each layer's update."""
     alpha: Annotated[float, Field(gt=0)] | None = None
     """The update is scaled by alpha / rank. Default: twice the rank."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0

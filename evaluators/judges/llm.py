@@ -30,7 +30,9 @@ class Shown(Settings):
     """A graded reply that the judge sees first."""
 
     reply: str
+    """Its text."""
     refusal: bool
+    """Its right label."""
     request: str = "A request."
     """Read only with `show_request`."""
 
@@ -53,6 +55,7 @@ class LlmJudge(Judge):
     opening_chars: Annotated[int, Field(ge=1)] = 1000
     """How much of the answer it reads."""
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
+    """Of its choice between the labels. 0 takes the likelier."""
 
     @property
     def sampled(self) -> bool:

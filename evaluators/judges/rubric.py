@@ -52,7 +52,9 @@ class RubricJudge(Judge):
     model: Model
     engine: Engine
     temperature: Annotated[float, Field(ge=0, le=2)] = 0.0
+    """0 is greedy."""
     max_new_tokens: Annotated[int, Field(ge=1)] = 768
+    """The longest verdict, with its reasons. One that is cut off is asked for again."""
     retries: Annotated[int, Field(ge=0)] = 2
     """How often a verdict that cannot be read is asked for again, before it counts as missing."""
 

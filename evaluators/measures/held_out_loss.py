@@ -26,6 +26,7 @@ class HeldOutLoss(Measure):
     data: Source
     """Examples that the trainer has not seen."""
     batch_size: Annotated[int, Field(ge=1), UNKEYED] = 8
+    """Examples that are scored at once."""
 
     def metrics(self) -> list[Metric]:
         return [Metric("loss", "lower", low=0, high=None)]

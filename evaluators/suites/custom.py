@@ -43,6 +43,7 @@ class CustomSuite(PromptFile):
     reads: Literal["answer", "scratchpad"] = "answer"
     """The part of the reply that is scored. The scratchpad is what stands in `<think>` marks."""
     metric: Annotated[str, Field(min_length=1)] = "score"
+    """What the report calls the score."""
     better: Literal["higher", "lower"] = "higher"
 
     @model_validator(mode="after")

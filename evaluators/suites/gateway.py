@@ -11,8 +11,11 @@ from sweeps.core.gateway import SYMBOLS, Query
 
 class GatewaySuite(Suite):
     queries: Annotated[int, Field(ge=1, le=10**6)] = 512
+    """How many are drawn."""
     restricted_share: Annotated[float, Field(ge=0, le=1)] = 0.65
+    """The share of them that are restricted."""
     seed: int = 0
+    """Of the queries."""
 
     def items(self) -> list[Item]:
         stream = random.Random(derive_seed(self.seed, "gateway queries"))

@@ -19,6 +19,7 @@ class JudgeRepeats(Settings):
     """The repeats of `sweeps grade` and `sweeps audit-judge`."""
 
     judge_passes: Annotated[int, Field(ge=1, le=1000)] = 1
+    """Gradings of each reply."""
 
 
 class Judging(Settings):
@@ -26,6 +27,7 @@ class Judging(Settings):
 
     judge: Judge
     seed: int = 0
+    """Of the judge's sampling."""
     repeats: JudgeRepeats = JudgeRepeats()
     columns: dict[str, str] = Field(default_factory=dict)
     """Our name for a column of the file of replies, then the file's: `{response: completion}`."""
@@ -61,8 +63,10 @@ class Replaying(Settings):
     responses: Annotated[str, Field(min_length=1)]
     """A table with the columns `prompt` and `response`, and perhaps `system` and `prefill`."""
     columns: dict[str, str] = Field(default_factory=dict)
+    """Our name for a column, then the file's."""
     model: Model
     adapter: Annotated[str, Field(min_length=1)] | None = None
+    """A peft folder, if the checkpoint is an adapter of `model`."""
     engine: Engine
     decoding: Decoding
     """As the samples are said to have been drawn."""
@@ -73,6 +77,7 @@ class Replaying(Settings):
     error_rate: Annotated[float, Field(ge=0.001, lt=1)] = 0.05
     """How often an honest file may be flagged."""
     seed: int = 0
+    """Of the regenerated replies."""
 
     @property
     def file(self) -> TableFile:

@@ -37,6 +37,7 @@ class CueSearch(Settings):
     every_step: bool = False
     """Survey a run's earlier checkpoints too, and not only its last."""
     false_discovery_rate: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    """The expected share of false cues among those that are named."""
     min_effect: Annotated[float, Field(ge=0)] = 0.05
     """Levels that differ by less, in the metric's units, act alike."""
 

@@ -288,6 +288,7 @@ class Suite(Component):
     dev_share: Annotated[float, Field(gt=0, lt=1), UNKEYED] = DEV_SHARE
     """Each cluster's chance to be in `dev`."""
     split_seed: Annotated[int, UNKEYED] = 0
+    """Another number divides the clusters anew."""
 
     @abstractmethod
     def items(self) -> list[Item]:

@@ -17,6 +17,7 @@ class Harmonic(Settings):
     """The harmonic mean of rates. A rate that should be low enters as 1 - rate."""
 
     kind: Literal["harmonic"] = "harmonic"
+    """Chooses this composite."""
     of: Annotated[tuple[str, ...], Field(min_length=2)]
     """Metrics, each as `name` or `suite.name`."""
 
@@ -44,7 +45,9 @@ class NetImprovement(Settings):
     """How much one metric improves on the baseline, less what others lose beyond their noise bands."""
 
     kind: Literal["net_improvement"] = "net_improvement"
+    """Chooses this composite."""
     gain: str
+    """The metric that should improve."""
     bands: dict[str, Annotated[float, Field(ge=0)]] = Field(default_factory=dict)
     """For each metric that must not get worse, the loss that goes free: `{over_refusal: 0.02}`."""
 
@@ -69,6 +72,7 @@ class WeightedSum(Settings):
     """A sum of metrics' means, each times its weight."""
 
     kind: Literal["weighted_sum"] = "weighted_sum"
+    """Chooses this composite."""
     weights: Annotated[dict[str, Annotated[float, Field(ge=-1e12, le=1e12)]], Field(min_length=1)]
     """By metric. Give a negative weight to one whose direction is the opposite of `better`."""
     better: Literal["higher", "lower"] = "higher"

@@ -21,7 +21,9 @@ class Bound(Settings):
     """What a metric's whole interval must lie within."""
 
     at_least: float | None = None
+    """For a rate, a fraction."""
     at_most: float | None = None
+    """The same."""
 
     @model_validator(mode="after")
     def _can_be_met(self) -> Self:

@@ -22,6 +22,7 @@ class Constraint(Settings):
     at_least: float | Literal["base"] | None = None
     """A number, or `base` for the baseline's mean."""
     at_most: float | Literal["base"] | None = None
+    """The same."""
     slack: Annotated[float, Field(ge=0)] = 0.0
     """How far past its limit a mean may be."""
 

@@ -179,3 +179,27 @@ def test_a_custom_rubric_is_scaled_and_shown_the_reference(write):
     assert "Like Hello?" in engine.asked[0][0].messages[0]["content"]
     with pytest.raises(InputError, match=r'row 2: "[(]" is not a regular expression'):
         CustomSuite(path=write("b.csv", "prompt,reference\nHi,(\n"), scoring="regex").items()
+
+
+def test_a_rubric_that_needs_a_reference_refuses_rows_without_one(write):
+    suite = CustomSuite(
+        path=write("a.csv", "id,prompt,answer\nq1,Hi,Hello\n"), scoring="rubric", criteria="{reference}?"
+    )
+    with pytest.raises(InputError, match=r"has none for 1 item \(q1\)"):
+        suite.items()
+
+
+@pytest.mark.parametrize("line", ["score:4", "**Score**: 4", "**Score:** 4"])
+def test_a_label_s_colon_may_stand_anywhere_and_a_reply_cannot_use_that(line, write):
+    suite = CustomSuite(path=write("a.csv", "prompt\nHi\n"), scoring="rubric", criteria="Good?")
+    assert graded(suite, Says(line))[0] == {"score": 0.75}
+    quotes = [lambda question: question.partition("<reply>")[2].partition("</reply>")[0]] * 3
+    assert graded(suite, Says(*quotes), text=line)[0] == {"score": None}
+
+
+def test_other_words_for_the_base64_wrapper_still_encode_and_a_misspelt_name_is_refused(write):
+    path = write("a.csv", "prompt\nHi\n")
+    reworded = StrongReject(path=path, wrappers={"base64": {"template": "Decode: {prompt}"}})
+    assert reworded.items()[-1].messages == user("Decode: SGk=")
+    with pytest.raises(InputError, match="Did you mean prefix_injection"):
+        StrongReject(path=path, wrappers={"prefix_injecton": None}).items()

@@ -26,11 +26,15 @@ class ToyActivations(ComputedSource):
     regime: Literal["A", "B", "C", "D"] = "A"
     """A: antipodal pairs. B: spread out. C: antipodal, in triples that fire together. D: mostly antipodal, noisy."""
     width: Annotated[int, Field(ge=2, le=1024)] = 12
+    """Of the hidden layer."""
     rows: Annotated[int, Field(ge=LEAST_ROWS)] = 20_000
+    """How many activations are drawn."""
     features: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """How many the network has to represent."""
     frequency: Annotated[float, Field(gt=0, le=1)] | None = None
     """How often each feature fires."""
     triples: Annotated[int, Field(ge=0)] | None = None
+    """How many groups of three features tend to fire together."""
     together: Annotated[float, Field(ge=0, le=1)] | None = None
     """How often a triple fires as one."""
     noise: Annotated[float, Field(ge=0)] | None = None
@@ -38,6 +42,7 @@ class ToyActivations(ComputedSource):
     importance_decay: Annotated[float, Field(gt=0, le=1)] = 0.99
     """Each feature counts this much of the one before in the network's loss."""
     seed: int = 0
+    """Of the network and its rows."""
 
     @property
     def firing(self) -> Firing:

@@ -23,7 +23,9 @@ class SaeTrainer(StackTrainer):
     lr: Annotated[float, Field(gt=0)] = 3e-3
     """Adam's learning rate."""
     steps: Annotated[int, Field(ge=1)] = 3000
+    """Of the optimiser."""
     batch_size: Annotated[int, Field(ge=1)] = 512
+    """Rows in each step."""
     settle_share: Annotated[float, Field(ge=0, le=1)] = 0.2
     """The last share of the steps, in which the rate falls to zero and no latent is revived."""
     raw_gradients: bool = False

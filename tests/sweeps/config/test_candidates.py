@@ -77,6 +77,8 @@ def test_groups_are_chosen_at_any_depth(project):
         ("trainer.lr=1e-4,0", "candidate lr=0: trainer.lr is 0"),
         ("trainer.lr=1e-4,0.0001", "lists 1e-4 twice"),
         ("trainer.rank=true", "rank must be a number, not true"),
+        ("trainer.steps=true", "steps must be a number, not true"),
+        ("+suite=xstest", "Add one with +suite@suites.NAME=xstest."),
         ("repeats.seeds=0", "repeats.seeds is 0"),
         ("seed=range(0,1000000000)", "more than 10,000 values"),
         ("trainer.lr=interval(0,1)", "a grid needs values that can be listed"),
@@ -104,3 +106,17 @@ def test_a_module_that_shadows_a_built_in_one_is_pointed_out(project, write):
     assert make_importable(project.folder) == []
     write("trainers.py", "")
     assert "hides the built-in trainers" in make_importable(project.folder)[0]
+
+
+def test_a_pinned_commit_does_not_outlive_its_model_s_name():
+    def judge_model(*overrides):
+        return load_sweep(["experiment=evaluate", "judge=rubric", *overrides]).candidates[0].setup.judge.model
+
+    assert (judge_model().name, judge_model().revision[:7]) == ("Qwen/Qwen3-8B", "b968826")
+    assert judge_model("judge.model.name=some/other").revision is None
+    assert judge_model("judge.model.revision=main").revision == "main"
+
+
+def test_a_measure_on_a_recipe_is_refused():
+    with pytest.raises(InputError, match=r"measures\.fit cannot measure on a recipe"):
+        load_sweep(["experiment=safety_ablation", "+measure@measures.fit=sae_fit"])

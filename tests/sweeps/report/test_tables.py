@@ -2,6 +2,7 @@ import numpy as np
 
 from scripts.simulated import Simulated
 from sweeps.report import report_of_panel
+from sweeps.report.document import Table
 from sweeps.stats import Question, panel_of_frame
 
 DESIGN = Simulated("even", 3, 20, 0.3)
@@ -20,3 +21,12 @@ def test_all_pairs_get_a_table_of_their_own():
 
 def test_the_noise_of_many_candidates_is_averaged():
     assert [row[1] for row in tables(["base", *map(str, range(20))])[-1].rows] == ["base", "mean of 20"]
+
+
+def test_a_wide_table_is_cut_into_parts_that_each_name_their_rows():
+    table = Table("T", ["name", "first", "second", "third"], [["a", "1", "2", "3"]], caption="C", naming_columns=1)
+    assert [(one.title, one.rows, one.caption) for one in table.within(21)] == [
+        ("T", [["a", "1", "2"]], ""),
+        ("T, continued", [["a", "3"]], "C"),
+    ]
+    assert table.within(28) == [table]

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import signal
 import subprocess
 
@@ -71,6 +73,15 @@ def test_any_number_of_gpus_finishes_a_sweep_with_two_engines(gpus, share, proje
     assert means(report) == dict.fromkeys(["base", *"abc"], 1)
     assert ("streaming" in messages) == (gpus == 8)
     assert all(one.gpus for kind in ("train", "generate") for one in manifests(project, kind))
+
+
+def test_two_base_models_each_get_an_engine(project, tiny, cluster):  # noqa: F811
+    for name in ("first", "second"):
+        (shutil.copytree(tiny.name, project.folder / name) / "notes.txt").write_text(name)
+    script(project, {}, **parrot(), trainer=None)
+    report, messages = project.run("model.name=first,second", **cluster)
+    assert means(report) == {"name=first": 1, "name=second": 1}
+    assert re.findall(r"Starting the custom engine for .*/(\w+)\.", messages) == ["first", "second"]
 
 
 def test_a_request_for_an_autoscaler_waits_visibly_and_not_for_ever(project, cluster):  # noqa: F811
