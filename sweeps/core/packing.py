@@ -65,14 +65,14 @@ def logits_at(network: Any, tokens: Tensor, positions: Tensor, attend: Attend, w
     network.config._attn_implementation = _NAME
     no_mask = torch.ones((1, 1, 1, 1), dtype=torch.bool, device=tokens.device)  # one that is ready is passed through
     inputs = {"input_ids": tokens[None], "position_ids": positions[None], "attention_mask": no_mask}
-    logits: Tensor = network(**inputs, use_cache=False, logits_to_keep=wanted, attend=attend).logits[0]
-    return logits
+    logits: Tensor = network(**inputs, use_cache=False, logits_to_keep=wanted, attend=attend).logits
+    return logits.squeeze(0)  # the gradient of an index would be copied into zeros
 
 
 def _attention(module: Any, queries: Tensor, keys: Tensor, values: Tensor, *mask: Any, **options: Any) -> Any:
     if (attend := options.get("attend")) is None:
         return AttentionInterface()["sdpa"](module, queries, keys, values, *mask, **options)
-    parts = (one[0].transpose(0, 1) for one in (queries, keys, values))
+    parts = (one.squeeze(0).transpose(0, 1) for one in (queries, keys, values))
     return attend(module.layer_idx, *parts, options.get("scaling"))[None], None
 
 
