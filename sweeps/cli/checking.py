@@ -20,7 +20,7 @@ def gate(
     form: options.ReportFormat = "terminal",
     record: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the promotion record here.")] = None,
 ) -> None:
-    """Say which checkpoints pass the gates, and write a promotion record."""
+    """Say which checkpoints pass the gates, and record it."""
     with messages(KEPT) as terminal:
         from sweeps.core import InputError
         from sweeps.report.promotion import keep, promote
@@ -49,7 +49,7 @@ def replay(
     ],
     form: options.ReportFormat = "terminal",
 ) -> None:
-    """Test whether a checkpoint could have written a file of samples."""
+    """Test whether a checkpoint could have written a file."""
     with messages() as terminal:
         from sweeps import grading
 

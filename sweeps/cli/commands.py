@@ -26,6 +26,20 @@ app.add_typer(upkeep.app)
 Seconds = Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Default: as measured.")]
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"steady-sweeps {version('steady-sweeps')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+) -> None: ...
+
+
 @app.command()
 def run(
     overrides: options.Overrides = None, form: options.ReportFormat = "terminal", full: options.Full = False

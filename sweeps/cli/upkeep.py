@@ -15,7 +15,7 @@ app = typer.Typer()
 
 @app.command()
 def doctor(overrides: options.Overrides = None, form: options.ProgressFormat = "terminal") -> None:
-    """Check versions, devices, the cluster, the store, models and judges."""
+    """Check the machine, cluster, store, models and judges."""
     with messages() as terminal:
         from sweeps.config.modules import find_own_modules
         from sweeps.doctor import examine
@@ -37,7 +37,7 @@ def clean(
     directory: options.Directory,
     yes: Annotated[bool, typer.Option("--yes", help="Remove them without asking.")] = False,
 ) -> None:
-    """List the units that the current config does not use, then remove them."""
+    """List the units that are no longer used, then remove them."""
     with messages():
         from sweeps.core.errors import counted
         from sweeps.report.text import printable

@@ -39,7 +39,8 @@ def suggest(wrong: str, valid: Iterable[str], prefix: str = "") -> str:
 def some(names: Iterable[object], limit: int = 3) -> str:
     """The first few names, and how many more there are."""
     texts = [str(name) for name in names]
-    return ", ".join(texts[:limit]) + (f" and {len(texts) - limit:,} more" if len(texts) > limit else "")
+    between = "; " if any("," in text for text in texts[:limit]) else ", "
+    return between.join(texts[:limit]) + (f" and {len(texts) - limit:,} more" if len(texts) > limit else "")
 
 
 def counted(number: int, noun: str) -> str:

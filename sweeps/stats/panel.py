@@ -123,7 +123,7 @@ class Panel:
         )
         if not len(shared):
             raise NoCommonItemsError(
-                f"{some(names, 4).replace(', ', ' and ', len(names) == 2)} have no items in common for {of}, "
+                f"{' and '.join(names) if len(names) == 2 else some(names, 4)} have no items in common for {of}, "
                 "so they cannot be compared. Comparisons pair scores by item, within its cluster."
             )
         return {

@@ -18,7 +18,7 @@ trainer:
   batch_size: 4
 
 suites:
-  brevity:
+  questions:
     _target_: my_suite.Brevity
     path: data/eval.jsonl
 

@@ -1,4 +1,5 @@
 import json
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from tests.sweeps.cli.test_commands import sweeps
 def test_a_new_project_runs_and_is_never_overwritten(project, tiny):
     assert "sweeps run experiment=mine" in sweeps("init").stderr
     results = project.compute_here("experiment=mine", f"model.name={tiny.name}", "repeats.seeds=1", "trainer.epochs=1")
-    assert list(means(report_of_results(results, Question()).data, "brief")) == [
+    assert list(means(report_of_results(results, Question()).data, "brevity")) == [
         "base",
         "most_words=4",
         "most_words=16",
@@ -32,3 +33,8 @@ def test_list_shows_the_user_s_experiments_and_a_component_s_settings(project):
     assert {row["setting"]: row["default"] for row in rows}["model"] == "smollm2_135m"
     assert "judge_passes" in sweeps("list", "repeats").stdout
     assert "Did you mean lora?" in sweeps("list", "trainer=lor").stderr
+
+
+def test_the_version_is_the_distribution_s_and_no_command_s_help_is_cut():
+    assert sweeps("--version").stdout.split() == ["steady-sweeps", metadata.version("steady-sweeps")]
+    assert "..." not in sweeps("--help").stdout.partition("Commands:")[2]
