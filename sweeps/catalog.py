@@ -63,7 +63,7 @@ def catalog(name: str | None, user_conf: Path = Path("conf")) -> Document:
 def every_class(groups: Mapping[str, Mapping[str, Path]]) -> list[type[Settings]]:
     """The top level, what config files name, and all that those hold or inherit from."""
     files = [file for options in groups.values() for file in options.values()]
-    targets = sorted({target for file in files for target in _TARGET.findall(file.read_text())})
+    targets = sorted({target for file in files for target in _TARGET.findall(file.read_text("utf-8"))})
     found: dict[type[Settings], None] = {}
 
     def add(cls: type[Settings]) -> None:
@@ -82,7 +82,7 @@ def every_class(groups: Mapping[str, Mapping[str, Path]]) -> list[type[Settings]
 
 def _options(group: str, files: Mapping[str, Path]) -> Table:
     def summary(file: Path) -> str:
-        lines = file.read_text().splitlines()
+        lines = file.read_text("utf-8").splitlines()
         if comment := " ".join(line[1:].strip() for line in takewhile(lambda line: line.startswith("# "), lines)):
             return _first_sentence(comment)
         own = _values_of(file)
@@ -101,7 +101,7 @@ def _option(name: str, file: Path, key: FieldInfo | None) -> list[Table]:
     own = _values_of(file)
     classes = [_class_of(own["_target_"])] if "_target_" in own else list(_nested(key.annotation)) if key else []
     if not classes:
-        return [Table(f"{name}, in {file}", [""], [[line] for line in file.read_text().splitlines()])]
+        return [Table(f"{name}, in {file}", [""], [[line] for line in file.read_text("utf-8").splitlines()])]
     return [_settings(classes[0], title=f"{name}: {_title(classes[0])}", given=own)]
 
 

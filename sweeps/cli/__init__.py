@@ -1,6 +1,7 @@
 """The `sweeps` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
 import atexit
+import io
 import os
 import signal
 import sys
@@ -12,6 +13,8 @@ def main() -> None:
 
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would be drawn over our own
+    if isinstance(sys.stdout, io.TextIOWrapper):  # whatever the locale, a file is UTF-8 and no name ends the program
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="sweeps")

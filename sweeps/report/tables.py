@@ -72,8 +72,11 @@ def legend(analysis: Analysis) -> list[str]:
     if not analysis.comparisons:
         return []
     lines = [f"{_BEST} The best mean, or one that cannot be told from it. p is adjusted by Holm's method."]
-    if any(one.verdict == "cannot tell" and one.resolvable for one in analysis.comparisons):
+    undecided = [one for one in analysis.comparisons if one.verdict == "cannot tell"]
+    if any(one.resolvable for one in undecided):
         lines.append('After "cannot tell" stands the smallest difference that this design could have shown.')
+    if any((one.low or 0) * (one.high or 0) > 0 for one in undecided):
+        lines.append("Intervals are not adjusted, so one may leave out zero where its verdict is cannot tell.")
     return lines
 
 

@@ -38,3 +38,10 @@ def test_list_shows_the_user_s_experiments_and_a_component_s_settings(project):
 def test_the_version_is_the_distribution_s_and_no_command_s_help_is_cut():
     assert sweeps("--version").stdout.split() == ["steady-sweeps", metadata.version("steady-sweeps")]
     assert "..." not in sweeps("--help").stdout.partition("Commands:")[2]
+
+
+@pytest.mark.slow
+def test_a_report_is_utf_8_in_an_ascii_locale(project):
+    project.write_rows("s.jsonl", [{"candidate": "bäse", "metric": "m", "item": n, "value": n / 4} for n in range(4)])
+    done = project.sweeps("analyze", "s.jsonl", "--format", "md", LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert "| bäse |" in done.stdout, done.stderr
