@@ -144,11 +144,9 @@ def _fields(title: str, fields: Mapping[str, FieldInfo], given: Mapping[str, Any
         if field.is_required() and name not in given:
             return "required"
         value = given[name] if name in given else field.get_default(call_default_factory=True)
-        text = (
-            ""
-            if isinstance(value, Settings | dict) and value
-            else value_text(list(value) if isinstance(value, tuple) else value)
-        )
+        if isinstance(value, Settings | dict) and value:  # its own table says more
+            return ""
+        text = value_text(list(value) if isinstance(value, tuple) else value)
         return "required" if text == "???" else clipped(text, 30)
 
     def meaning(field: FieldInfo) -> str:

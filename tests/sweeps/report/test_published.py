@@ -45,6 +45,7 @@ def test_a_swap_within_noise_does_not_overturn_a_ranking(panel, write):
 
 
 @pytest.mark.parametrize("mix", ["seed", "judge"])
+@pytest.mark.slow
 def test_a_single_run_of_the_same_recipe_is_reproduced_95_times_in_100(mix):
     rng, design, reproduced = np.random.default_rng(0), Simulated(mix, 4, 100, 0.3), []
     for _ in range(300):

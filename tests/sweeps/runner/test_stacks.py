@@ -63,17 +63,17 @@ def test_what_cannot_work_is_refused_at_plan_time(overrides, message, project):
 @pytest.mark.slow
 def test_a_grid_trains_in_stacks_and_a_member_that_diverges_fails_alone(project):
     arguments = ["experiment=sae_grid", "out=out", "data.regime=B", "trainer.expansion=2", "trainer.l1=0.03"]
-    done = project.sweeps("run", *arguments, "trainer.lr=3e-3,1e30", "--format", "json", **OFFLINE)
+    done = project.sweeps("run", *arguments, "trainer.lr=3e-3,1e30", "repeats.seeds=6", "--format", "json", **OFFLINE)
     assert done.returncode == 1, done.stderr
     report = json.loads(done.stdout)
     found = {one["metric"]: one for one in report["estimates"]}
     assert {one["candidate"] for one in report["estimates"]} == {"lr=3e-3"}
     assert found["explained_variance"]["low"] > 0.99 and found["recovery"]["high"] < 0.8
-    assert all(one["seeds"] == 3 and one["low"] <= one["mean"] <= one["high"] for one in found.values())
+    assert all(one["seeds"] == 6 and one["low"] <= one["mean"] <= one["high"] for one in found.values())
     assert all("the loss became" in lack for lack in report["lacking"])
     trained = [one for one in project.results().manifests.values() if one.kind == "train"]
-    assert len(trained) == 3
-    assert [unit.kind for unit in plan(*arguments[2:], "repeats.seeds=4").todo] == ["train"] + ["measure"] * 3
+    assert len(trained) == 6
+    assert [unit.kind for unit in plan(*arguments[2:], "repeats.seeds=7").todo] == ["train"] + ["measure"] * 3
 
 
 @pytest.mark.slow

@@ -34,6 +34,7 @@ def test_no_design_with_enough_power_is_cheaper():
     assert found.judge_passes > 1
 
 
+@pytest.mark.slow
 def test_a_pilot_gives_a_range_and_says_when_passes_cannot_help(table, rng):
     scores = {name: rng.normal(size=(3, 50, 2, 2)) + rng.normal(size=(3, 1, 1, 1)) for name in "AB"}
     advice = sweeps.advise(table(**scores), 1.0)
@@ -75,6 +76,7 @@ def test_units_that_share_a_worker_share_its_time():
     assert busy_seconds(Manifest("", "", "", {}, {}, {}, [], *span) for span in spans) == 12 + 5
 
 
+@pytest.mark.slow
 def test_a_pilot_of_rare_rates_does_not_promise_what_a_commoner_rate_cannot_keep(table, rng):
     pilot = np.zeros((3, 40))
     pilot[0, 0] = 1

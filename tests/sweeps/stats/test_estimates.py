@@ -26,6 +26,7 @@ TRUE = {"seed": 1, "cluster": 2, "item": 3, "seed_x_cluster": 1.5, "seed_x_item"
 
 
 @pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.slow
 def test_components_and_the_standard_error_are_right_on_average(table, rng, ragged):
     cluster = np.repeat(np.arange(24), [1, 2, 5] * 8 if ragged else 3)
     seeds, items = 6, len(cluster)
