@@ -37,8 +37,9 @@ class Prompts(TableFile):
 
     def items(self) -> list[Item]:
         conversations = (row.conversation() for row in self.rows(["prompt"], ["system"]))
-        items = {name: Item(name, messages) for messages in conversations if (name := digest(messages)[:12])}
-        return sorted(items.values(), key=lambda item: digest(item.cluster_id))[: self.limit]
+        distinct = {digest(messages)[:12]: messages for messages in conversations}
+        items = [Item(name, messages) for name, messages in distinct.items()]
+        return sorted(items, key=lambda item: digest(item.cluster_id))[: self.limit]
 
 
 class Distillation(Recipe):

@@ -39,9 +39,10 @@ def promote(results: Results) -> tuple[Promotion, Document]:
         items=results.run.items,
     )
     names = [{"candidate": one.candidate, "seed": one.seed, "step": one.step, "sha256": one.sha256} for one in promoted]
-    data = {"gates": promotion.results, "promoted": names, "warnings": views.warnings, "lacking": results.lacking()}
+    lacking = results.lacking()
+    data = {"gates": promotion.results, "promoted": names, "warnings": views.warnings, "lacking": lacking}
     tables = [table for table in views.tables if table.topic == "gate"]
-    report = Document(record.experiment, data, tables, {}, results.lacking(), views.warnings, [], views.conclusions)
+    report = Document(record.experiment, data, tables, {}, lacking, views.warnings, [], views.conclusions)
     return promotion, report
 
 
