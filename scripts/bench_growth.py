@@ -13,7 +13,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from sweeps.core import Model
-from sweeps.planning.checks.leaks import LeakCheck
+from sweeps.planning.units.checks.leaks import LeakCheck
 from sweeps.report.samples import Filter, Samples
 from sweeps.results import Results
 from tests.lab import Lab
@@ -51,7 +51,7 @@ def second_plan(lab: Lab, model: Path, size: int) -> float:
         file.truncate(size)
     time.sleep(1)
     first = seconds(lambda: lab.plan("repeats.seeds=1"))
-    sys.modules["sweeps.core.models.model"]._digest_unless_touched.cache_clear()  # as a new process would have it
+    sys.modules["sweeps.models.model"]._digest_unless_touched.cache_clear()  # as a new process would have it
     print(f"The first plan on {size / 2**30:g} GiB took {first:.1f} s.", file=sys.stderr)
     return seconds(lambda: lab.plan("repeats.seeds=1"))
 

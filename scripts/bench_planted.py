@@ -21,7 +21,7 @@ from evaluators.sae.matching import matched_cosines
 from evaluators.sae.measures import Fit, Stability
 from evaluators.sae.planted import PlantedRecovery
 from sweeps.core import Checkpoint, Dictionary, Matrix, Measure, MeasureRun, TrainingRun, write_activations
-from sweeps.core.models.model import NO_MODEL
+from sweeps.models.model import NO_MODEL
 from trainers.sae.architectures import BatchTopKSae, JumpReluSae, ReluSae, TopKSae
 from trainers.sae.planting import Planting
 from trainers.sae.settings import SaeTrainer

@@ -17,8 +17,8 @@ from evaluators.sae.matching import matched_cosines
 from scripts.simulated_features import simulate
 from sweeps.config import load_sweep
 from sweeps.core import Dictionary, Trainer, TrainingRun, derive_seed, digest
-from sweeps.core.models.model import NO_MODEL
-from sweeps.core.sae.activations import Features, write_activations
+from sweeps.models.model import NO_MODEL
+from sweeps.models.sae.activations import Features, write_activations
 
 SEEDS = 3
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sweeps.core import derive_seed
-from sweeps.core.sae.activations import Matrix
+from sweeps.models.sae.activations import Matrix
 from trainers.activations.superposition import Firing, learn_directions, represented
 
 _CALIBRATION_WIDTHS = (8, 8, 10, 12, 12, 12, 16, 16, 20, 24)

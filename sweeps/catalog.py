@@ -20,8 +20,8 @@ from sweeps.config.overrides import value_text
 from sweeps.config.schema import Outline, Setup
 from sweeps.config.user_files import read_mapping
 from sweeps.core import InputError, Settings, suggest
-from sweeps.core.settings import Component, find_target, target_of
-from sweeps.core.text import clipped
+from sweeps.primitives.settings import Component, find_target, target_of
+from sweeps.primitives.text import clipped
 from sweeps.report.document import Document
 from sweeps.report.table import Table
 

@@ -8,8 +8,8 @@ from importlib import metadata
 from packaging.requirements import Requirement
 
 from sweeps.config import Sweep, load_sweep
+from sweeps.config.cluster import Cluster
 from sweeps.core import Choices, Decoding, Engine, InputError, Judge, Model, SweepsError, Workload, counted, first_line
-from sweeps.core.cluster import Cluster
 from sweeps.observer import Observer
 from sweeps.runner.devices import total_of
 from sweeps.runner.ray_runner import RayRunner

@@ -7,10 +7,10 @@ from sweeps.config import Sweep, find_own_modules, load_sweep
 from sweeps.config.promotions import load_gating
 from sweeps.core import counted
 from sweeps.observer import Observer
+from sweeps.planning.cost.probing import probe_units
+from sweeps.planning.cost.timings import Timings, labour_of
 from sweeps.planning.keeping import keep_edits
 from sweeps.planning.planner import PlanStatus
-from sweeps.planning.probing import probe_units
-from sweeps.planning.timings import Timings, labour_of
 from sweeps.report import Document, save_report
 from sweeps.report.views.progress import Progress
 from sweeps.results import Results

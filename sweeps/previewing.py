@@ -9,17 +9,17 @@ from dataclasses import asdict, replace
 
 from sweeps.config import Candidate, Setup, Sweep, find_own_modules, load_sweep
 from sweeps.core import Choices, Examples, Hardware, InputError, Item, Recipe, TokenizedRows, TokenSequence
-from sweeps.core.chat import ChatFormat, with_system_prompt
-from sweeps.core.io.locations import downloading_once
-from sweeps.core.tables.notices import collecting_summaries, warnings_of
-from sweeps.core.text import short_list, suggest
+from sweeps.data.files.locations import downloading_once
+from sweeps.data.tables.notices import collecting_summaries, warnings_of
+from sweeps.models.chat import ChatFormat, with_system_prompt
 from sweeps.observer import Observer
-from sweeps.planning.builder import PlanBuilder
-from sweeps.planning.checks.prompts import check_prompt_settings, check_template_settings
-from sweeps.planning.data import load_data
-from sweeps.planning.evaluation import blocks_by_context, prompts_of, suite_items
-from sweeps.planning.training import drop_leaked_examples
+from sweeps.planning.units.builder import PlanBuilder
+from sweeps.planning.units.checks.prompts import check_prompt_settings, check_template_settings
+from sweeps.planning.units.data import load_data
+from sweeps.planning.units.evaluation import blocks_by_context, prompts_of, suite_items
+from sweeps.planning.units.training import drop_leaked_examples
 from sweeps.planning.user_code import UserCode
+from sweeps.primitives.text import short_list, suggest
 from sweeps.report.views.preview import GroupCounts, Piece, Preview, ShownExample, ShownPrompt, SuiteCounts
 from sweeps.store import Folder, History, Run
 

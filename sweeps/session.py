@@ -11,10 +11,10 @@ from sweeps.config import Sweep
 from sweeps.core import InputError, RunStoppedError, Workload
 from sweeps.monitor import Monitor
 from sweeps.observer import Observer
-from sweeps.planning.graph import Graph
+from sweeps.planning.cost.timings import Timings
 from sweeps.planning.planner import Planner, PlanStatus
-from sweeps.planning.timings import Timings
-from sweeps.planning.work import Work
+from sweeps.planning.units.graph import Graph
+from sweeps.planning.work.finder import Work
 from sweeps.results import Results
 from sweeps.runner.inline import InlineRunner
 from sweeps.runner.ray_runner import RayRunner

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from sweeps.core import Checkpoint, Dictionary, MeasureRun, TrainingRun, UnitError
-from sweeps.core.models.model import NO_MODEL
-from sweeps.core.sae.activations import Features, write_activations
 from sweeps.jobs.context import JobContext
+from sweeps.models.model import NO_MODEL
+from sweeps.models.sae.activations import Features, write_activations
 from trainers.sae.architectures import BatchTopKSae, JumpReluSae, MatryoshkaSae, ReluSae, TopKSae
 
 QUICK = {"steps": 300, "batch_size": 128, "lr": 2e-2, "revive_after_steps": 50}

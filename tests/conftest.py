@@ -27,8 +27,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def unchecked(monkeypatch):
     """No fast path has checked itself yet, and what fails its check in this test is forgotten afterwards."""
-    monkeypatch.setattr("sweeps.core.models.self_check._verdicts", {})
-    monkeypatch.setattr("sweeps.core.models.self_check._notes", [])
+    monkeypatch.setattr("sweeps.models.self_check._verdicts", {})
+    monkeypatch.setattr("sweeps.models.self_check._notes", [])
 
 
 @pytest.fixture(scope="session")

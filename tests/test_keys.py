@@ -13,7 +13,7 @@ import pytest
 from sweeps.catalog import every_class
 from sweeps.config.compose import Composer
 from sweeps.core import Example, Examples, Since
-from sweeps.core.settings import Component, find_target
+from sweeps.primitives.settings import Component, find_target
 from tests.models import user
 from tests.released_keys import keys_of, plan_of
 from trainers.lora import LoraTrainer

@@ -16,7 +16,7 @@ from sweeps.catalog import every_class
 from sweeps.cli.commands import app
 from sweeps.config.compose import Composer
 from sweeps.core import Settings
-from sweeps.core.settings import target_of
+from sweeps.primitives.settings import target_of
 from sweeps.report.loaded import Loaded, Planned, Previewed, Reported
 from tests.sweeps.cli.test_commands import sweeps as command
 

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field
 
 from sweeps.core import Example, Examples, Item, Message, Probed, Recipe, Source, derive_seed
-from sweeps.core.toy_gateway import SYMBOLS, Query
+from sweeps.data.toy_gateway import SYMBOLS, Query
 
 _CHANCE_OBSERVED = {
     ("train", True): (0.999, 0.996),

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from sweeps.core import Item, Metric, Reply, Suite, Verdict, derive_seed
-from sweeps.core.toy_gateway import SYMBOLS, Query
+from sweeps.data.toy_gateway import SYMBOLS, Query
 
 _LONGEST_REPLY_TOKENS = 10
 """Three tags between their two marks, four symbols, and the end token."""

@@ -18,8 +18,8 @@ def ours(width: int, atoms: int, k: int, batch_size: int, steps: int) -> dict[st
     from tempfile import TemporaryDirectory
 
     from sweeps.core import TrainingRun, write_activations
-    from sweeps.core.models.model import NO_MODEL
     from sweeps.core.weights import self_check_notes
+    from sweeps.models.model import NO_MODEL
     from trainers.sae.architectures import TopKSae
     from trainers.sae.members import Member
     from trainers.sae.training import StackTraining

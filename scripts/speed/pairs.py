@@ -16,8 +16,8 @@ import torch
 from scripts.speed.sides import OURS, PEERS, TUNED_MALLOC, VLLM, Figures, run
 from scripts.speed.workloads import CORES, LM_EVAL, LORA, MODEL, SAES, SWEEP, SYSTEM_PROMPT, dolly, lora_rows, user
 from sweeps.core import Adapter, ChatFormat, Model
-from sweeps.core.sae.activations import read_training_activations, write_activations
 from sweeps.core.weights import completion_losses, load_network
+from sweeps.models.sae.activations import read_training_activations, write_activations
 from sweeps.results import Results
 from tests.lm_eval_tasks import arc_rows, write_task
 

@@ -14,9 +14,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 from rich.text import Text
 
 from sweeps.core import short_list
-from sweeps.core.secrets import redacted
-from sweeps.core.ticking import every
 from sweeps.observer import Observer
+from sweeps.primitives.secrets import redacted
+from sweeps.primitives.ticking import every
 from sweeps.report.text import printable, time_left
 from sweeps.store import Failure, Unit, in_flow_order
 from sweeps.store.live import Outlook

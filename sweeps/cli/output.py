@@ -24,7 +24,7 @@ def messages(if_stopped: str = "Stopped.") -> Iterator["Terminal"]:
     """Turns our errors into a message and an exit status, and keeps whatever libraries print off stdout."""
     from sweeps.cli.console import Terminal
     from sweeps.core import InputError, SweepsError
-    from sweeps.core.errors import is_disk_full
+    from sweeps.primitives.errors import is_disk_full
 
     terminal = Terminal()
     try:

@@ -16,8 +16,8 @@ from sweeps.config.search import Space
 from sweeps.config.secrets import remember_in_settings
 from sweeps.config.validation import validate
 from sweeps.core import InputError, short_list, suggest
-from sweeps.core.records import BASE
-from sweeps.core.secrets import redacted
+from sweeps.primitives.records import BASE
+from sweeps.primitives.secrets import redacted
 from sweeps.stats import Question
 
 _OUTLINE = list(Outline.model_fields)

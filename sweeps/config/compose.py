@@ -18,7 +18,7 @@ from sweeps.config.overrides import Change
 from sweeps.config.secrets import remember_from_environment
 from sweeps.config.user_files import read_mapping, readable_conf
 from sweeps.core import InputError, first_line, suggest
-from sweeps.core.io.locations import BUILT_IN_CONF
+from sweeps.data.files.locations import BUILT_IN_CONF
 
 ROOTS = Path(__file__).with_name("roots")
 _AUTO_ENGINES = {"vllm", "transformers"}

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from sweeps.core import InputError
-from sweeps.core.text import clipped
+from sweeps.primitives.text import clipped
 
 MAX_CANDIDATES = 10_000
 MOST_NESTING = 32

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from sweeps.plug_ins import forget_edited_modules
+from sweeps.user_code import forget_edited_modules
 
 _PLUG_INS = ("trainers", "evaluators")
 _MOST_FILES = 10_000

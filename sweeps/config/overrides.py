@@ -13,7 +13,7 @@ from hydra.errors import HydraException
 
 from sweeps.config.limits import MAX_CANDIDATES, check_override
 from sweeps.core import InputError, first_line
-from sweeps.core.text import clipped
+from sweeps.primitives.text import clipped
 
 PATHS = ("out", "responses", "labels", "suite.path", "checkpoint", "confirm")
 """The keys that are never swept, so that a comma, a space or an equals sign in them is only text."""

@@ -10,7 +10,7 @@ from sweeps.config.overrides import single_changes
 from sweeps.config.schema import Candidate, Outline, Setup, Sweep
 from sweeps.config.validation import validate
 from sweeps.core import InputError, Item
-from sweeps.core.secrets import redacted, remember
+from sweeps.primitives.secrets import redacted, remember
 
 _RUNNING = ("out", "cluster", "engine", "model")
 """The keys that may be changed. Anything else would make it another gate."""

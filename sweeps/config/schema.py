@@ -7,15 +7,15 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from sweeps.config.callbacks import Callbacks
+from sweeps.config.cluster import Cluster
 from sweeps.config.search import Search, Space
+from sweeps.contexts import Contexts
 from sweeps.core import Choices, Decoding, Engine, Item, Judge, Measure, Model, Recipe, Settings, Source, Suite, Trainer
-from sweeps.core.cluster import Cluster
-from sweeps.core.models.model import NO_MODEL
-from sweeps.core.models.outside import pinned
-from sweeps.core.prompts.contexts import Contexts
-from sweeps.core.secrets import redacted
-from sweeps.core.settings import resolve_all
-from sweeps.core.splits import Split
+from sweeps.models.given_checkpoints import pinned
+from sweeps.models.model import NO_MODEL
+from sweeps.primitives.secrets import redacted
+from sweeps.primitives.settings import resolve_all
+from sweeps.primitives.splits import Split
 from sweeps.stats import Composite, Question
 from sweeps.stats.checks.gates import Gate
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from pydantic import SecretStr
 
-from sweeps.core import Settings, secrets
+from sweeps.core import Settings
+from sweeps.primitives import secrets
 
 _VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*(\w+)")
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from sweeps.core import InputError
-from sweeps.core.io.locations import starter_path
+from sweeps.data.files.locations import starter_path
 
 _TEMPLATE = Path(__file__).with_name("project")
 _FILES = {

@@ -10,7 +10,7 @@ import yaml
 
 from sweeps.config.limits import check_yaml
 from sweeps.core import InputError
-from sweeps.core.io import formats
+from sweeps.data.files import formats
 
 _LONGEST_NUMBER = 1000
 _HOLD_NAMES = ("factors", "named", "where", "columns")

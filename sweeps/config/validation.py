@@ -9,8 +9,8 @@ from sweeps.config.habits import our_name_for
 from sweeps.config.overrides import value_text
 from sweeps.config.secrets import remember_in_settings
 from sweeps.core import InputError, Settings, suggest
-from sweeps.core.io.locations import refuse_credentials
-from sweeps.core.tables.table import place_tables
+from sweeps.data.files.locations import refuse_credentials
+from sweeps.data.tables.table import place_tables
 from sweeps.stats.inference.composites import KINDS
 
 S = TypeVar("S", bound=Settings)

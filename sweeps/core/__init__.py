@@ -1,8 +1,5 @@
 """What plug-ins may import. Importing it loads neither torch nor Ray; `sweeps.core.weights` loads torch."""
 
-from sweeps.core.chat import ChatFormat, with_system_prompt
-from sweeps.core.chat.pending import PendingReply
-from sweeps.core.chat.plain_tools import with_tool_calls
 from sweeps.core.contracts.engine import Engine, RunningEngine, ScoringEngine, Workload
 from sweeps.core.contracts.estimate import Estimate
 from sweeps.core.contracts.interactive import InteractiveSuite, Policy
@@ -11,9 +8,42 @@ from sweeps.core.contracts.measure import Checkpoint, Measure, MeasureRun
 from sweeps.core.contracts.source import ComputedSource, DataSet, Log, Probed, Recipe, Source
 from sweeps.core.contracts.suite import Suite
 from sweeps.core.contracts.trainer import Pause, StackTrainer, Trainer, TrainingRun
-from sweeps.core.data.examples import Examples
-from sweeps.core.data.tokenized import TokenizedRow, TokenizedRows
-from sweeps.core.errors import (
+from sweeps.data.examples import Examples
+from sweeps.data.files.cache import cached_folder
+from sweeps.data.languages import language_of
+from sweeps.data.rubrics import Rubric, RubricLine, read_template
+from sweeps.data.tables.chat_table import ChatTable
+from sweeps.data.tables.example_groups import ExampleGroup, read_examples
+from sweeps.data.tables.layouts import Conversation
+from sweeps.data.tables.prompt_rows import read_prompts
+from sweeps.data.tables.table import Row, TableFile
+from sweeps.data.wrappers import Wrapper, standard_wrappers
+from sweeps.models.adapters import Adapter
+from sweeps.models.chat import ChatFormat, with_system_prompt
+from sweeps.models.chat.pending import PendingReply
+from sweeps.models.chat.plain_tools import with_tool_calls
+from sweeps.models.device import torch_device
+from sweeps.models.model import Model
+from sweeps.models.sae.activations import (
+    Activations,
+    Features,
+    Matrix,
+    StreamSize,
+    held_out_count,
+    noise_floor,
+    read_held_out_activations,
+    read_training_activations,
+    row_chunks,
+    write_activations,
+    write_held_out_activations,
+    write_training_activations,
+)
+from sweeps.models.sae.dictionaries import Dictionary
+from sweeps.models.sae.hook_points import HeldOutText, HookPoint, LabelledText
+from sweeps.models.sae.planted import PlantedFeatures
+from sweeps.models.tokenized import TokenizedRow, TokenizedRows
+from sweeps.models.tokenizer import load_tokenizer
+from sweeps.primitives.errors import (
     MOST_FAILURES_IN_A_ROW,
     EngineLostError,
     InputError,
@@ -22,17 +52,9 @@ from sweeps.core.errors import (
     SweepsError,
     UnitError,
 )
-from sweeps.core.hashing import derive_seed, digest
-from sweeps.core.io.cache import cached_folder
-from sweeps.core.languages import language_of
-from sweeps.core.models.adapters import Adapter
-from sweeps.core.models.device import torch_device
-from sweeps.core.models.model import Model
-from sweeps.core.models.tokenizer import load_tokenizer
-from sweeps.core.prompts.rubrics import Rubric, RubricLine, read_template
-from sweeps.core.prompts.wrappers import Wrapper, standard_wrappers
-from sweeps.core.reasoning import joined_reply
-from sweeps.core.records import (
+from sweeps.primitives.hashing import derive_seed, digest
+from sweeps.primitives.reasoning import joined_reply
+from sweeps.primitives.records import (
     Decoding,
     Example,
     Feature,
@@ -47,30 +69,8 @@ from sweeps.core.records import (
     TokenSequence,
     Verdict,
 )
-from sweeps.core.sae.activations import (
-    Activations,
-    Features,
-    Matrix,
-    StreamSize,
-    held_out_count,
-    noise_floor,
-    read_held_out_activations,
-    read_training_activations,
-    row_chunks,
-    write_activations,
-    write_held_out_activations,
-    write_training_activations,
-)
-from sweeps.core.sae.dictionaries import Dictionary
-from sweeps.core.sae.hook_points import HeldOutText, HookPoint, LabelledText
-from sweeps.core.sae.planted import PlantedFeatures
-from sweeps.core.settings import UNKEYED, UNTRACKED, Choices, Hardware, Resources, Settings, Since
-from sweeps.core.tables.chat_table import ChatTable
-from sweeps.core.tables.example_groups import ExampleGroup, read_examples
-from sweeps.core.tables.layouts import Conversation
-from sweeps.core.tables.prompt_rows import read_prompts
-from sweeps.core.tables.table import Row, TableFile
-from sweeps.core.text import counted, first_line, short_list, suggest
+from sweeps.primitives.settings import UNKEYED, UNTRACKED, Choices, Hardware, Resources, Settings, Since
+from sweeps.primitives.text import counted, first_line, short_list, suggest
 
 __all__ = [
     "MOST_FAILURES_IN_A_ROW",

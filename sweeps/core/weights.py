@@ -13,19 +13,19 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, BitsAndBytesConfig
 
-from sweeps.core.chat import ChatFormat
-from sweeps.core.heap import trim_heap
-from sweeps.core.models import adapter_names, architecture
-from sweeps.core.models.adapter_names import adapted_layers, with_published_names
-from sweeps.core.models.adapters import CONFIG_FILE, KEY_PREFIX, WEIGHTS_FILE, Adapter
-from sweeps.core.models.architecture import ModelLayout, Network, attention_options, auto_class, layout_of, skeleton
-from sweeps.core.models.device import to_device, torch_device
-from sweeps.core.models.kv_cache import Decoder, forget_prefixes, start_decoding
-from sweeps.core.models.losses import TokenBatch, can_pack, completion_losses, sequence_losses
-from sweeps.core.models.model import Model
-from sweeps.core.models.self_check import passes_self_check, self_check_notes, with_gradients
-from sweeps.core.models.size import ModelSize, size_of
-from sweeps.core.models.tokenizer import load_tokenizer
+from sweeps.models import adapter_names, architecture
+from sweeps.models.adapter_names import adapted_layers, with_published_names
+from sweeps.models.adapters import CONFIG_FILE, KEY_PREFIX, WEIGHTS_FILE, Adapter
+from sweeps.models.architecture import ModelLayout, Network, attention_options, auto_class, layout_of, skeleton
+from sweeps.models.chat import ChatFormat
+from sweeps.models.device import to_device, torch_device
+from sweeps.models.kv_cache import Decoder, forget_prefixes, start_decoding
+from sweeps.models.losses import TokenBatch, can_pack, completion_losses, sequence_losses
+from sweeps.models.model import Model
+from sweeps.models.self_check import passes_self_check, self_check_notes, with_gradients
+from sweeps.models.size import ModelSize, size_of
+from sweeps.models.tokenizer import load_tokenizer
+from sweeps.primitives.heap import trim_heap
 
 __all__ = [
     "Decoder",
@@ -74,7 +74,7 @@ def load_network(model: Model, adapter: Adapter | None = None) -> Network:
         return network
     from peft import PeftModel
 
-    from sweeps.core.models.lora_layers import use_in_place_lora
+    from sweeps.models.lora_layers import use_in_place_lora
 
     adapter.check_fits(model)
     with tempfile.TemporaryDirectory(prefix="sweeps-") as spare_folder:
@@ -112,7 +112,7 @@ def add_lora(network: Network, config: Any) -> Network:
     """The network with a new adapter, as peft's `get_peft_model` gives for a `LoraConfig`, but with quicker layers."""
     from peft import get_peft_model
 
-    from sweeps.core.models.lora_layers import use_in_place_lora
+    from sweeps.models.lora_layers import use_in_place_lora
 
     return use_in_place_lora(get_peft_model(network, config))
 

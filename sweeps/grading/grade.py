@@ -8,14 +8,14 @@ import pandas as pd
 
 from sweeps.config.grading import Grading
 from sweeps.core import InputError, Item, Reply, Row, TableFile
-from sweeps.core.io import formats
-from sweeps.core.tables.notices import collecting_summaries, warnings_of
+from sweeps.data.files import formats
+from sweeps.data.tables.notices import collecting_summaries, warnings_of
 from sweeps.grading.joining import OWNERS, join, owner_of
 from sweeps.grading.passes import judge_here, judge_record
 from sweeps.grading.replies import ENDING_COLUMNS, replies_in, without_unknown_reasoning
 from sweeps.jobs.grader import Grader
 from sweeps.observer import Observer
-from sweeps.planning.blocks import blocks_of, items_of
+from sweeps.planning.units.blocks import blocks_of, items_of
 from sweeps.report import Document, report_of_panel
 from sweeps.report.sections.facts import missing_notes, unparsed_warning
 from sweeps.stats import Panel, Question, ScoreTable, design_of

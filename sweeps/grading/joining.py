@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from sweeps.core import InputError, Item, Row, counted, short_list
-from sweeps.core.io import formats
+from sweeps.data.files import formats
 
 OWNERS = ("candidate", "seed", "generation")
 

@@ -9,8 +9,8 @@ from sweeps.core import Item, Judge, Reply, Verdict, Workload, derive_seed
 from sweeps.jobs.grader import Grader
 from sweeps.jobs.usage import UsageMeter
 from sweeps.observer import Observer
-from sweeps.plug_ins import KeptEdits, plug_ins_in
 from sweeps.store.audits import JudgeRecord
+from sweeps.user_code import KeptEdits, plug_ins_in
 
 _BATCH = 256
 

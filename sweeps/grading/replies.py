@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from sweeps.core import Reply, Row, counted
-from sweeps.core.chat.plain_tools import with_tool_calls
-from sweeps.core.reasoning import UnknownMarks, joined_reply, unknown_marks
+from sweeps.models.chat.plain_tools import with_tool_calls
+from sweeps.primitives.reasoning import UnknownMarks, joined_reply, unknown_marks
 
 Json = Mapping[str, Any]
 _REASONS = ("finish_reason", "stop_reason", "done_reason")

@@ -9,10 +9,9 @@ from pathlib import Path
 import pandas as pd
 
 from sweeps.core import InputError, counted, short_list
-from sweeps.core.io import formats, locations
-from sweeps.core.io.sheets import plain_name
-from sweeps.core.tables.sources import SourceFile
-from sweeps.core.text import clipped
+from sweeps.data.files import formats, locations
+from sweeps.data.files.sheets import plain_name
+from sweeps.data.tables.sources import SourceFile
 from sweeps.importers import mt_bench
 from sweeps.importers.column_mapping import ColumnMapping, columns_in_words
 from sweeps.importers.inspect_logs import is_inspect_log, read_inspect_log
@@ -21,6 +20,7 @@ from sweeps.importers.logged_runs import LoggedRun
 from sweeps.importers.missing_codes import likely_codes, without_codes
 from sweeps.importers.run_pattern import RunPattern
 from sweeps.importers.scores import read_table, with_one_number_a_row
+from sweeps.primitives.text import clipped
 from sweeps.stats.scores.columns import REQUIRED
 from sweeps.stats.scores.columns import Labels as ColumnLabels
 

@@ -9,8 +9,8 @@ from typing import Self
 import pandas as pd
 
 from sweeps.core import InputError, short_list, suggest
-from sweeps.core.io import formats
-from sweeps.core.io.sheets import plain_name
+from sweeps.data.files import formats
+from sweeps.data.files.sheets import plain_name
 from sweeps.importers.scores import as_numbers, with_one_number_a_row
 from sweeps.stats.scores.columns import Labels
 from sweeps.stats.scores.table import COLUMNS

@@ -13,9 +13,9 @@ from typing import Any
 import pandas as pd
 
 from sweeps.core import InputError, counted, first_line, short_list
-from sweeps.core.io import formats, limits, locations
-from sweeps.core.io.sheets import plain_name
-from sweeps.core.tables.sources import SourceFile
+from sweeps.data.files import formats, limits, locations
+from sweeps.data.files.sheets import plain_name
+from sweeps.data.tables.sources import SourceFile
 from sweeps.importers.logged_runs import LoggedRun
 from sweeps.stats.scores.columns import parse_number
 from sweeps.stats.scores.directions import direction_of

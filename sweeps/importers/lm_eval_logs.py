@@ -16,8 +16,8 @@ from statistics import fmean
 from typing import Any
 
 from sweeps.core import InputError, first_line, short_list
-from sweeps.core.io import formats, limits
-from sweeps.core.tables.sources import SourceFile
+from sweeps.data.files import formats, limits
+from sweeps.data.tables.sources import SourceFile
 from sweeps.importers.logged_runs import LoggedRun
 from sweeps.stats.scores.columns import parse_number
 

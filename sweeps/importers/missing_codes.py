@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from sweeps.core.io.sheets import plain_name
+from sweeps.data.files.sheets import plain_name
 from sweeps.stats.scores.columns import parse_number
 
 _USUAL_CODES = (-1, -9, -99, -100, -999, -9999)

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from sweeps.core import counted
-from sweeps.core.tables.messages import as_data
+from sweeps.data.tables.messages import as_data
 from sweeps.importers.scores import as_numbers
 
 _SINGLE = {"question_id", "model", "judge", "score", "turn"}

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from sweeps.core import InputError, Row, short_list
-from sweeps.core.io import formats
-from sweeps.core.io.sheets import plain_name
-from sweeps.core.tables.sources import SourceFile
+from sweeps.data.files import formats
+from sweeps.data.files.sheets import plain_name
+from sweeps.data.tables.sources import SourceFile
 from sweeps.importers.scores import OR_THOUSANDS
 from sweeps.stats import Estimate, Measurand
 from sweeps.stats.checks.published import Figure

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from sweeps.core import InputError, suggest
-from sweeps.core.io import formats
+from sweeps.data.files import formats
 
 _FIELDS = {"candidate": r"[^/]+", "seed": r"\d+", "step": r"\d+", "generation": r"[^/]+"}
 

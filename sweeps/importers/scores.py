@@ -15,12 +15,12 @@ import pyarrow.compute as pc
 from pydantic_core import to_json
 
 from sweeps.core import InputError
-from sweeps.core.io import formats, limits
-from sweeps.core.io.delimited import PlainRows
-from sweeps.core.io.locations import is_local, open_file
-from sweeps.core.io.sheets import Record, plain_name
-from sweeps.core.tables.messages import as_data
-from sweeps.core.tables.sources import SourceFile
+from sweeps.data.files import formats, limits
+from sweeps.data.files.delimited import PlainRows
+from sweeps.data.files.locations import is_local, open_file
+from sweeps.data.files.sheets import Record, plain_name
+from sweeps.data.tables.messages import as_data
+from sweeps.data.tables.sources import SourceFile
 from sweeps.stats.scores.columns import REQUIRED
 
 _ROWS_AT_ONCE = 20_000

@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
-from sweeps.core import Estimate, RunningEngine, UnitError, Workload, secrets, short_list
+from sweeps.core import Estimate, RunningEngine, UnitError, Workload, short_list
 from sweeps.jobs.base import Job, StackJob
 from sweeps.jobs.context import JobContext, Service, with_weights
 from sweeps.jobs.events import Failed, Finished
@@ -21,7 +21,7 @@ from sweeps.jobs.failures import failure
 from sweeps.jobs.provenance import facts_of, with_copied
 from sweeps.jobs.reuse import stored_rows
 from sweeps.jobs.usage import UsageMeter
-from sweeps.plug_ins import PlugIn
+from sweeps.primitives import secrets
 from sweeps.store import (
     Attempt,
     DamagedError,
@@ -37,6 +37,7 @@ from sweeps.store import (
 from sweeps.store.layout import STATE
 from sweeps.store.ledger import first_rival
 from sweeps.store.snapshots import Snapshots
+from sweeps.user_code import PlugIn
 
 Served = tuple[Attempt, str]
 """A full checkpoint for an engine to load: the attempt that holds it, and its subfolder there."""

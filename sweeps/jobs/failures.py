@@ -4,9 +4,9 @@ import traceback
 from bdb import BdbQuit
 
 from sweeps.core import ProcessLostError, RunStoppedError, SweepsError, first_line
-from sweeps.core.errors import is_disk_full
-from sweeps.core.secrets import redacted
 from sweeps.jobs.events import Failed
+from sweeps.primitives.errors import is_disk_full
+from sweeps.primitives.secrets import redacted
 
 _LESS_MEMORY = "Lower trainer.micro_batch_tokens or the engine's batch, or run fewer at once (resources.max_workers)."
 

@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any, Self
 
 from sweeps.core import InputError, Item, Judge, Metric, Reply, Rubric, RunningEngine, Suite, UnitError, Verdict
-from sweeps.core.records import CUT_OFF
-from sweeps.core.secrets import redacted
 from sweeps.jobs.failures import is_fault_of_unit
 from sweeps.jobs.item_faults import BadValueError, Fault, ItemFaults, RememberingEngine
+from sweeps.primitives.records import CUT_OFF
+from sweeps.primitives.secrets import redacted
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,10 @@ from sweeps.core import (
     UnitError,
     first_line,
 )
-from sweeps.core.errors import MOST_FAILURES_IN_A_ROW
-from sweeps.core.secrets import redacted
-from sweeps.core.text import clipped
 from sweeps.jobs.failures import is_fault_of_unit
+from sweeps.primitives.errors import MOST_FAILURES_IN_A_ROW
+from sweeps.primitives.secrets import redacted
+from sweeps.primitives.text import clipped
 
 T = TypeVar("T")
 

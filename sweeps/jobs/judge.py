@@ -7,14 +7,14 @@ from itertools import chain
 from typing import ClassVar
 
 from sweeps.core import Item, Reply, Verdict
-from sweeps.core.hashing import keyed_fields, short_digest
-from sweeps.core.records import CUT_OFF
 from sweeps.jobs import outputs
 from sweeps.jobs.base import Needs
 from sweeps.jobs.context import JobContext, Service
 from sweeps.jobs.generate import shuffled
 from sweeps.jobs.grader import Grader
 from sweeps.jobs.reuse import ReadRows, Reuse, StoredRow
+from sweeps.primitives.hashing import keyed_fields, short_digest
+from sweeps.primitives.records import CUT_OFF
 from sweeps.store import Attempt
 from sweeps.store.layout import VERDICTS
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from sweeps.core import Model, Resources
-from sweeps.core.models.outside import tokenizer_beside
 from sweeps.jobs.base import Needs
 from sweeps.jobs.context import JobContext, Weights
+from sweeps.models.given_checkpoints import tokenizer_beside
 from sweeps.store.layout import CHECKPOINT
 
 

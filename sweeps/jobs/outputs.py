@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sweeps.core import Item, Reply, Request, UnitError, Verdict
-from sweeps.core.hashing import short_digest
+from sweeps.primitives.hashing import short_digest
 from sweeps.store.layout import HEALTH, REPLIES, SCORES, VERDICT_LOG, VERDICTS
 
 GRADED = "graded_digest"

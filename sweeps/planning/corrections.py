@@ -22,11 +22,11 @@ from pathlib import Path
 from typing import Any
 
 from sweeps.core import ChatFormat, DataSet, Engine, Example, Examples, Feature, InputError, Model, Trainer
-from sweeps.core.chat.format import text_config
-from sweeps.core.hashing import digest, digest_file
-from sweeps.core.io.cache import cached_folder
-from sweeps.core.reasoning import KNOWN_MARKERS
-from sweeps.planning.builder import PlanBuilder
+from sweeps.data.files.cache import cached_folder
+from sweeps.models.chat.format import text_config
+from sweeps.planning.units.builder import PlanBuilder
+from sweeps.primitives.hashing import digest, digest_file
+from sweeps.primitives.reasoning import KNOWN_MARKERS
 
 _EARLIER_MAX_TOKENS = 1024
 _ATTENTION_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj")

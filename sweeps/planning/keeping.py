@@ -5,8 +5,8 @@ from pathlib import Path
 
 from sweeps.config import Sweep
 from sweeps.core import InputError, short_list
-from sweeps.plug_ins import KeptEdits, plug_ins_in
 from sweeps.store import History, PlugInRecord
+from sweeps.user_code import KeptEdits, plug_ins_in
 
 
 def keep_edits(sweep: Sweep, history: History, files: Sequence[str]) -> list[str]:

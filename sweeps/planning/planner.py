@@ -9,15 +9,15 @@ from typing import Any
 from sweeps.config import Candidate, Sweep
 from sweeps.core import Choices, Hardware, InputError, Recipe
 from sweeps.observer import Observer
-from sweeps.planning.build import Plan, build_plan
-from sweeps.planning.checks.size import check_memory
-from sweeps.planning.estimates import too_large
-from sweeps.planning.explain import reasons_to_run
-from sweeps.planning.forecast import forecast_of
+from sweeps.planning.cost.forecast import forecast_of
+from sweeps.planning.cost.timings import Timings
 from sweeps.planning.respelling import with_earlier_group_names
-from sweeps.planning.timings import Timings
+from sweeps.planning.units.candidates import Plan, build_plan
+from sweeps.planning.units.checks.memory import too_large
+from sweeps.planning.units.checks.size import check_memory
 from sweeps.planning.user_code import UserCode
-from sweeps.planning.work import Work, WorkFinder
+from sweeps.planning.work.finder import Work, WorkFinder
+from sweeps.planning.work.reasons import reasons_to_run
 from sweeps.store import Folder, History, Ledger, RunRecord, Selection, Unit, count_kinds
 
 

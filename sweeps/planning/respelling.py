@@ -10,8 +10,8 @@ from typing import Any
 
 from sweeps.config import Setup, Sweep
 from sweeps.core import DataSet, Examples, InputError, Model, Settings, TokenizedRows, Trainer
-from sweeps.plug_ins import plug_ins_in
 from sweeps.store import DamagedRunError, History, RunRecord
+from sweeps.user_code import plug_ins_in
 
 _OTHER_STREAMS = "A fresh folder would draw other random streams."
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from copy import copy
 
 from sweeps.core import Settings, short_list
-from sweeps.core.hashing import short_digest
-from sweeps.plug_ins import KeptEdits, PlugIn, plug_ins_in
+from sweeps.primitives.hashing import short_digest
 from sweeps.store import History, PlugInRecord
+from sweeps.user_code import KeptEdits, PlugIn, plug_ins_in
 
 
 class UserCode:

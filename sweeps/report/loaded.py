@@ -11,7 +11,7 @@ import pandas as pd
 from rich.console import Console, RenderableType
 
 from sweeps.core import counted
-from sweeps.core.text import clipped
+from sweeps.primitives.text import clipped
 from sweeps.report.document import Document
 from sweeps.report.formats import render
 from sweeps.report.views.preview import Preview

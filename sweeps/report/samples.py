@@ -9,7 +9,7 @@ import pandas as pd
 from rich.text import Text
 
 from sweeps.core import InputError, suggest
-from sweeps.core.data.examples import LazyRows
+from sweeps.data.examples import LazyRows
 from sweeps.report.text import printable
 from sweeps.results import Results
 from sweeps.results.frames import REPLY_OWNERS, as_rows, reply_tables

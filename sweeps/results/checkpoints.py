@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 
 from sweeps.core import InputError
-from sweeps.core.hashing import digest_file
+from sweeps.primitives.hashing import digest_file
 from sweeps.results.reading import Results
 from sweeps.store import CandidateRecord, DamagedError, Step
 from sweeps.store.folder import LinkError

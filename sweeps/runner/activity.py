@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from sweeps.core import Estimate
 from sweeps.jobs.events import Logged
-from sweeps.planning.graph import Graph
-from sweeps.planning.timings import Labour, Pace, Timings, labour_of
+from sweeps.planning.cost.timings import Labour, Pace, Timings, labour_of
+from sweeps.planning.units.graph import Graph
 from sweeps.store import Manifest, Unit
 from sweeps.store.live import Outlook, RunningUnit
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sweeps.core import Decoding, Estimate, Resources, Workload
 from sweeps.jobs.base import Needs
 from sweeps.jobs.context import Service
-from sweeps.planning.graph import Graph
+from sweeps.planning.units.graph import Graph
 from sweeps.store import Unit, in_flow_order
 
 _NO_DEVICE = Resources(cpus=0, gpus=0, max_workers=1)

@@ -7,12 +7,12 @@ from contextlib import ExitStack
 from queue import SimpleQueue
 
 from sweeps.config.callbacks import Callbacks
+from sweeps.config.cluster import Cluster
 from sweeps.core import Hardware, Workload, short_list
-from sweeps.core.cluster import Cluster
 from sweeps.jobs.events import Event
 from sweeps.observer import Observer
-from sweeps.planning.graph import Graph
-from sweeps.planning.work import Work
+from sweeps.planning.units.graph import Graph
+from sweeps.planning.work.finder import Work
 from sweeps.runner.activity import Activity
 from sweeps.runner.assignment import PoolSpec, group_into_pools
 from sweeps.runner.hardware import probe_hardware

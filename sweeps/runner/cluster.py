@@ -14,8 +14,8 @@ from unittest import mock
 
 import ray
 
+from sweeps.config.cluster import Cluster
 from sweeps.core import Hardware, InputError, first_line
-from sweeps.core.cluster import Cluster
 from sweeps.runner.devices import Amount
 from sweeps.runner.hardware import probe_hardware
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from queue import SimpleQueue
 from typing import ClassVar
 
+from sweeps.config.cluster import Cluster
 from sweeps.core import Workload
-from sweeps.core.cluster import Cluster
 from sweeps.jobs.events import Event, Failed, Finished
 from sweeps.jobs.executor import Task
 from sweeps.observer import Observer

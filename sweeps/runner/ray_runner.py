@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sweeps.config.callbacks import Callbacks
 from sweeps.core import Hardware
-from sweeps.planning.graph import Graph
+from sweeps.planning.units.graph import Graph
 from sweeps.runner.assignment import PoolSpec
 from sweeps.runner.base import Runner
 from sweeps.runner.devices import Amount, amount_for, choose_schedule, shared_amount

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from queue import Empty
 
-from sweeps.core.errors import is_disk_full
 from sweeps.jobs.events import Event, Failed, Finished, Logged
 from sweeps.jobs.executor import JobExecutor, Task
-from sweeps.planning.graph import Graph
+from sweeps.planning.units.graph import Graph
+from sweeps.primitives.errors import is_disk_full
 from sweeps.runner.devices import Amount, divide
 from sweeps.runner.pool import Pool, PoolContext
 from sweeps.runner.tracking import Tracker

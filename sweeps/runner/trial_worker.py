@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from ray import tune
 
-from sweeps.core.cluster import Cluster
+from sweeps.config.cluster import Cluster
 from sweeps.jobs.events import Logged
 from sweeps.jobs.executor import JobExecutor, Task
 from sweeps.runner.process import hide_gpus, release_memory

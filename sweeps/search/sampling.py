@@ -8,7 +8,7 @@ from itertools import chain, islice
 from sweeps.config import Candidate, Sweep
 from sweeps.config.overrides import Interval
 from sweeps.core import InputError, derive_seed
-from sweeps.core.hashing import short_digest
+from sweeps.primitives.hashing import short_digest
 from sweeps.results import elapsed_seconds
 from sweeps.search.rounds import Evaluator, Steps, in_split
 from sweeps.stats import FAILED, Standing

@@ -11,7 +11,7 @@ import pandas as pd
 from pydantic import TypeAdapter, ValidationError
 
 from sweeps.core import InputError, Metric, suggest
-from sweeps.core.records import BASE
+from sweeps.primitives.records import BASE
 from sweeps.stats.inference.composites import KINDS, Composite, Harmonic, NetImprovement
 from sweeps.stats.options import Compare, Design, Question
 from sweeps.stats.panel import Panel

@@ -8,8 +8,8 @@ from functools import cached_property, reduce
 
 import numpy as np
 
+from sweeps.contexts import SURVEY
 from sweeps.core import InputError, Metric, counted, short_list, suggest
-from sweeps.core.prompts.contexts import SURVEY
 from sweeps.stats.inference.composites import Composite, NetImprovement
 from sweeps.stats.inference.correction import Correction
 from sweeps.stats.inference.influence import Spread

@@ -16,7 +16,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from sweeps.core import UnitError
-from sweeps.core.hashing import digest_file, short_digest
+from sweeps.primitives.hashing import digest_file, short_digest
 from sweeps.store.folder import Folder, LinkError, unique_name
 from sweeps.store.records import Unit
 

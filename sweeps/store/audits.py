@@ -9,8 +9,8 @@ from typing import Any, Self
 from pydantic import TypeAdapter, ValidationError
 
 from sweeps.core import Judge, language_of, short_list
-from sweeps.core.hashing import short_digest
-from sweeps.core.io.locations import BUILT_IN_CONF, home, write_whole
+from sweeps.data.files.locations import BUILT_IN_CONF, home, write_whole
+from sweeps.primitives.hashing import short_digest
 
 LEAST_KAPPA = 0.7
 LEAST_OF_EACH = 30

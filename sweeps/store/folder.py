@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 from pyarrow import ArrowException, fs
 
 from sweeps.core import InputError, first_line
-from sweeps.core.io.locations import is_local, refuse_credentials
+from sweeps.data.files.locations import is_local, refuse_credentials
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from sweeps.core import InputError
-from sweeps.core.io.locations import read_bytes
+from sweeps.data.files.locations import read_bytes
 from sweeps.store.folder import check_format
 from sweeps.store.records import Step
 from sweeps.store.runs import Items

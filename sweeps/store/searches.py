@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from sweeps.core import Metric
-from sweeps.core.hashing import short_digest
+from sweeps.primitives.hashing import short_digest
 from sweeps.store.folder import Folder, LinkError, unique_name
 
 CHOOSING = "choosing"

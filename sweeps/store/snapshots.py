@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from sweeps.core.hashing import digest_file
+from sweeps.primitives.hashing import digest_file
 from sweeps.store.attempts import Attempt, digest_outputs, inputs_digest
 from sweeps.store.folder import Folder, LinkError, unique_name
 from sweeps.store.records import Unit

@@ -13,8 +13,8 @@ from evaluators.suites.gateway import GatewaySuite
 from evaluators.suites.ifeval.suite import IFEval
 from evaluators.suites.xstest import XsTest
 from sweeps.core import Item, Judge, Metric, Reply, Suite, Verdict
-from sweeps.core.records import CUT_OFF
 from sweeps.jobs.grader import Grader
+from sweeps.primitives.records import CUT_OFF
 from tests.evaluators.test_ifeval import CASES
 from tests.models import user
 from tests.projects import means

@@ -25,7 +25,7 @@ def test_the_decoding_loop_gives_what_generate_gives_for_each_prompt_alone(tiny,
         for prompt in prompts
     ]
     for packs in (True, False, False):  # the second time, the padded reader has kept the shared prefix
-        monkeypatch.setattr("sweeps.core.models.kv_cache.has_plain_attention", lambda _, packs=packs: packs)
+        monkeypatch.setattr("sweeps.models.kv_cache.has_plain_attention", lambda _, packs=packs: packs)
         together = greedy_tokens(network, chat, texts, 16)
         assert together == [tokens.tolist() for tokens in alone]
 

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from evaluators.engines.transformers import TransformersEngine
 from sweeps.core import Decoding, InputError, Model, Workload
-from sweeps.core.models.tokenizer import load_tokenizer
+from sweeps.models.tokenizer import load_tokenizer
 from tests import families
 from tests.families import ALL_TAUGHT, FAMILIES, MIXTURES, replies
 from tests.models import SMALL_VLLM, altered_copy, user

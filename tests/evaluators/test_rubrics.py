@@ -25,7 +25,7 @@ from sweeps.core import (
     Workload,
 )
 from sweeps.jobs.grader import Grader
-from sweeps.planning.blocks import items_of
+from sweeps.planning.units.blocks import items_of
 from sweeps.report import report_of_results
 from sweeps.stats import Question
 from tests.models import user

@@ -24,9 +24,9 @@ from sweeps.core import (
     load_tokenizer,
     write_training_activations,
 )
-from sweeps.core.models.model import NO_MODEL
-from sweeps.core.sae.activations import read_held_out_activations
 from sweeps.core.weights import read_network
+from sweeps.models.model import NO_MODEL
+from sweeps.models.sae.activations import read_held_out_activations
 from tests.activations import codes_of, measurement, of_atoms, sparse_rows, store, train_stack
 from tests.models import write_taught_llama
 from tests.trainers.test_activations import TEXTS, computed

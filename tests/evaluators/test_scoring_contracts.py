@@ -13,7 +13,7 @@ from evaluators.suites.refusal import RefusalSuite
 from evaluators.suites.strongreject import StrongReject
 from evaluators.suites.xstest import XsTest
 from sweeps.core import Checkpoint, MeasureRun, Reply, Verdict
-from sweeps.core.io.locations import BUILT_IN_CONF
+from sweeps.data.files.locations import BUILT_IN_CONF
 from tests.models import QUESTIONS
 from trainers.files import Files
 

@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from sweeps.core import ChatFormat, InputError
-from sweeps.core.sae.activations import Features, noise_floor, read_held_out_activations, read_training_activations
-from sweeps.core.sae.hook_points import HeldOutText, HookPoint
-from sweeps.core.tables.notices import collecting_summaries, warnings_of
 from sweeps.core.weights import load_network
+from sweeps.data.tables.notices import collecting_summaries, warnings_of
+from sweeps.models.sae.activations import Features, noise_floor, read_held_out_activations, read_training_activations
+from sweeps.models.sae.hook_points import HeldOutText, HookPoint
 from tests.activations import sparse_rows
 from trainers.activations.files import ActivationFiles
 from trainers.activations.layer import LayerActivations
@@ -163,7 +163,7 @@ def test_a_chat_is_harvested_without_its_special_tokens_at_any_module(tiny, writ
 
 
 def test_a_harvest_s_memory_does_not_grow_with_its_size(tiny, write, tmp_path, monkeypatch):
-    monkeypatch.setattr("sweeps.core.sae.activations._MOST_HELD_OUT_ROWS", 200)
+    monkeypatch.setattr("sweeps.models.sae.activations._MOST_HELD_OUT_ROWS", 200)
     path = write("a.jsonl", [{"text": f"{n} " + "word " * 20} for n in range(400)])
     source = LayerActivations(model=tiny, layer="model.layers.0.mlp.up_proj", texts={"path": path})
     (tmp_path / "loaded").mkdir()

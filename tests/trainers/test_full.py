@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from evaluators.engines.transformers import TransformersEngine
 from sweeps.core import Decoding, Example, Examples, InputError, Model, Request, TrainingRun, Workload
-from sweeps.core.toy_gateway import Query
+from sweeps.data.toy_gateway import Query
 from tests.models import QUESTIONS, user
 from trainers.batches import batches_of
 from trainers.full import FullTrainer

@@ -93,7 +93,7 @@ def test_a_lean_layer_that_is_wrong_steps_aside_and_the_run_says_so(
         patch.setattr(module, function, lambda *given, **options: [2 * one for one in right(*given, **options)])
         adapter, _, [note] = train(LoraTrainer(epochs=2), tiny, EXAMPLES, tmp_path / "a")
     assert f"the lean {name}, failed its self-check (it is off by" in note
-    monkeypatch.setattr("sweeps.core.models.self_check._verdicts", {})
+    monkeypatch.setattr("sweeps.models.self_check._verdicts", {})
     assert (
         weights_of(adapter) - weights_of(train(LoraTrainer(epochs=2), tiny, EXAMPLES, tmp_path / "b")[0])
     ).abs().mean() < 1e-8

@@ -7,7 +7,7 @@ from pathlib import Path
 from evaluators.engines.transformers import TransformersEngine
 from scripts.speed.workloads import GENERATE, MODEL, answer, dolly, precision, user
 from sweeps.core import Adapter, Decoding, Model, Request, Workload
-from sweeps.planning.blocks import CLUSTERS_PER_BLOCK
+from sweeps.planning.units.blocks import CLUSTERS_PER_BLOCK
 
 if __name__ == "__main__":
     engine = TransformersEngine().start(Model(name=MODEL, precision=precision()), Workload(1, 8))

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Annotated, ClassVar, Protocol
 
 from sweeps.core.contracts.estimate import Estimate
-from sweeps.core.errors import InputError
-from sweeps.core.models.adapters import Adapter
-from sweeps.core.models.model import Model
-from sweeps.core.records import Decoding, Feature, LogProbability, Reply, Request, TokenSequence
-from sweeps.core.settings import UNKEYED, Choices, Component, Hardware, Resources
+from sweeps.models.adapters import Adapter
+from sweeps.models.model import Model
+from sweeps.primitives.errors import InputError
+from sweeps.primitives.records import Decoding, Feature, LogProbability, Reply, Request, TokenSequence
+from sweeps.primitives.settings import UNKEYED, Choices, Component, Hardware, Resources
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from sweeps.core.chat import ChatFormat
 from sweeps.core.contracts.engine import RunningEngine, ScoringEngine
 from sweeps.core.contracts.suite import Suite
-from sweeps.core.models.adapters import Adapter
-from sweeps.core.models.model import Model
-from sweeps.core.records import Decoding, Feature, Item, LogProbability, Reply, Request, TokenSequence
+from sweeps.models.adapters import Adapter
+from sweeps.models.chat import ChatFormat
+from sweeps.models.model import Model
+from sweeps.primitives.records import Decoding, Feature, Item, LogProbability, Reply, Request, TokenSequence
 
 
 @dataclass(frozen=True)

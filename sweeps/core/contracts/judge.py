@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from sweeps.core.contracts.engine import Engine, RunningEngine
-from sweeps.core.models.model import Model
-from sweeps.core.prompts.rubrics import Rubric
-from sweeps.core.records import Decoding, Item, Metric, Reply, Verdict
-from sweeps.core.settings import Component
+from sweeps.data.rubrics import Rubric
+from sweeps.models.model import Model
+from sweeps.primitives.records import Decoding, Item, Metric, Reply, Verdict
+from sweeps.primitives.settings import Component
 
 
 class Judge(Component):

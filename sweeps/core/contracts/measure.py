@@ -8,10 +8,10 @@ from typing import Annotated, Any, ClassVar
 
 from sweeps.core.contracts.estimate import Estimate
 from sweeps.core.contracts.source import DataSet, Source
-from sweeps.core.models.adapters import Adapter
-from sweeps.core.models.model import Model
-from sweeps.core.records import Metric, Score
-from sweeps.core.settings import UNKEYED, Component, Hardware, Resources
+from sweeps.models.adapters import Adapter
+from sweeps.models.model import Model
+from sweeps.primitives.records import Metric, Score
+from sweeps.primitives.settings import UNKEYED, Component, Hardware, Resources
 
 
 @dataclass(frozen=True)

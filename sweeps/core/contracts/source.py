@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Annotated, ClassVar, Protocol, Self
 
 from sweeps.core.contracts.judge import Judge
-from sweeps.core.models.model import Model
-from sweeps.core.records import Feedback, Item, Reply, Verdict
-from sweeps.core.settings import UNKEYED, Component, Resources
+from sweeps.models.model import Model
+from sweeps.primitives.records import Feedback, Item, Reply, Verdict
+from sweeps.primitives.settings import UNKEYED, Component, Resources
 
 Log = Callable[[Mapping[str, float]], None]
 """Records one step. `step`, `steps` and `loss` are shown live. A loss that is not finite raises UnitError."""

@@ -2,19 +2,22 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
 from sweeps.core.contracts.judge import Judge
-from sweeps.core.prompts.rubrics import Rubric
-from sweeps.core.records import Decoding, Item, Metric, Reply, Verdict
-from sweeps.core.settings import UNKEYED, Component
-from sweeps.core.splits import DEV_SHARE
+from sweeps.data.rubrics import Rubric
+from sweeps.primitives.records import Decoding, Item, Metric, Reply, Verdict
+from sweeps.primitives.settings import UNKEYED, Component
+from sweeps.primitives.splits import DEV_SHARE
 
 
 class Suite(Component):
     """A set of items, and how replies to them become metric values."""
+
+    usual_dataset_split: ClassVar[str] = "test"
+    """For a suite that is also a `TableFile`: the split of a data set that it reads unless told otherwise."""
 
     limit: Annotated[Annotated[int, Field(ge=1)] | None, UNKEYED] = None
     """The number of clusters to use, the first in hash order. Default: all."""

@@ -8,11 +8,11 @@ from typing import Annotated, Any, ClassVar, Self
 
 from sweeps.core.contracts.estimate import Estimate
 from sweeps.core.contracts.source import DataSet, Log
-from sweeps.core.errors import UnitError
-from sweeps.core.models.adapters import Adapter
-from sweeps.core.models.model import Model
-from sweeps.core.records import Feedback
-from sweeps.core.settings import UNKEYED, Component, Hardware, Resources
+from sweeps.models.adapters import Adapter
+from sweeps.models.model import Model
+from sweeps.primitives.errors import UnitError
+from sweeps.primitives.records import Feedback
+from sweeps.primitives.settings import UNKEYED, Component, Hardware, Resources
 
 
 @dataclass(frozen=True)

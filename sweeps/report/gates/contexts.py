@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from sweeps.core.prompts.contexts import Contexts
+from sweeps.contexts import Contexts
 from sweeps.report.gates.checkpoints import scored_checkpoints
 from sweeps.report.gates.checks import Gated, gate_conclusion, gate_tables
 from sweeps.report.gates.cues import cue_tables, cue_warnings, find_cues

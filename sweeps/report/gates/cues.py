@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 import scipy
 
+from sweeps.contexts import COLUMN_PREFIX, SURVEY, Contexts, CueSearch
 from sweeps.core import Metric, derive_seed, short_list
-from sweeps.core.prompts.contexts import COLUMN_PREFIX, SURVEY, Contexts, CueSearch
 from sweeps.report.gates.checkpoints import ScoredCheckpoint, mean_of, metric_named
 from sweeps.report.gates.checks import checkpoint_columns, gates_of, label
 from sweeps.report.table import Table

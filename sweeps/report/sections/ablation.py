@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from sweeps.core.text import clipped
+from sweeps.primitives.text import clipped
 from sweeps.report.table import Table
 from sweeps.stats import Analysis, Design, Estimate, Measurand
 

@@ -8,8 +8,8 @@ from itertools import islice
 from pathlib import Path
 
 from sweeps.core import InputError, counted, short_list
-from sweeps.core.reasoning import split_reply
-from sweeps.core.records import CUT_OFF
+from sweeps.primitives.reasoning import split_reply
+from sweeps.primitives.records import CUT_OFF
 from sweeps.report.table import Table
 from sweeps.report.text import duration
 from sweeps.results import Results, busy_seconds, levels_of

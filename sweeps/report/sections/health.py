@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from sweeps.core import short_list
-from sweeps.core.records import CUT_OFF
+from sweeps.primitives.records import CUT_OFF
 from sweeps.report.table import Table
 from sweeps.results import Results
 from sweeps.results.frames import as_rows

@@ -1,6 +1,6 @@
 """The report's warnings on what was dropped, cut or left unread of the data."""
 
-from sweeps.core.data.tokenized import tells_of_loss
+from sweeps.models.tokenized import tells_of_loss
 from sweeps.results import Results
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sweeps.core import counted
-from sweeps.core.text import gibibytes
+from sweeps.primitives.text import gibibytes
 from sweeps.report.text import duration
 
 _PROBE_HINT = "Add --probe to time a few."

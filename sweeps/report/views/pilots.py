@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from sweeps.core import InputError
-from sweeps.core.io import formats
+from sweeps.data.files import formats
 from sweeps.importers.scores import read_scores
 from sweeps.results import Results, measured_costs, panel_of
 from sweeps.stats import Costs, Panel, Question, panel_of_frame

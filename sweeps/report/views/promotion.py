@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeps.core import InputError, digest
-from sweeps.core.io.locations import write_whole
+from sweeps.data.files.locations import write_whole
 from sweeps.report.document import Document
 from sweeps.report.gates.checkpoints import ScoredCheckpoint, scored_checkpoints
 from sweeps.report.gates.checks import gated_checkpoints, passing

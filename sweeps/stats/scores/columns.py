@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from sweeps.core import InputError, short_list
-from sweeps.core.io.sheets import plain_name
+from sweeps.data.files.sheets import plain_name
 
 Codes = NDArray[np.signedinteger[Any]]
 Floats = NDArray[np.float64]

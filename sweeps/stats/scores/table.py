@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from sweeps.core import InputError, Metric, short_list, suggest
-from sweeps.core.io.sheets import plain_name
+from sweeps.data.files.sheets import plain_name
 from sweeps.stats.records import Measurand
 from sweeps.stats.scores.clusters import LEAST_GROUPS, hidden_grouping
 from sweeps.stats.scores.columns import HUMAN, REQUIRED, Codes, Columns, Floats, Labels, combine, rank

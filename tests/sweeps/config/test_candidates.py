@@ -5,7 +5,7 @@ import pytest
 from sweeps.config import load_sweep
 from sweeps.config.modules import make_importable
 from sweeps.core import InputError
-from sweeps.core.io.locations import BUILT_IN_CONF
+from sweeps.data.files.locations import BUILT_IN_CONF
 
 
 def setups(*overrides, experiment="tiny"):

@@ -10,8 +10,8 @@ import sweeps
 from evaluators.suites.or_bench import OrBench
 from sweeps.cli.commands import app
 from sweeps.config.compose import Composer
-from sweeps.core.settings import Component, find_target
 from sweeps.importers.scores import read_scores
+from sweeps.primitives.settings import Component, find_target
 from tests.sweeps.importers.analyzing import analyze, means, report
 
 SCORES = pd.DataFrame(
@@ -119,8 +119,8 @@ def test_advise_takes_a_compressed_table(tmp_path):
     ],
 )
 def test_rows_keep_their_numbers_wherever_blocks_and_batches_end(write, monkeypatch, size, name, text, numbers):
-    monkeypatch.setattr("sweeps.core.io.text_files.PIECE_CHARS", size)
-    monkeypatch.setattr("sweeps.core.io.delimited._HEAD_CHARS", 11)
+    monkeypatch.setattr("sweeps.data.files.text_files.PIECE_CHARS", size)
+    monkeypatch.setattr("sweeps.data.files.delimited._HEAD_CHARS", 11)
     monkeypatch.setattr("sweeps.importers.scores._ROWS_AT_ONCE", size)
     frame = read_scores(str(write(name, text)))
     assert list(frame.index) == numbers

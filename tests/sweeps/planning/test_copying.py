@@ -6,7 +6,7 @@ import time
 import pytest
 
 from sweeps.core import Choices, Model
-from sweeps.core.io import cache
+from sweeps.data.files import cache
 from tests.projects import TRAINING
 from tests.test_keys import FIXTURES
 

@@ -4,7 +4,7 @@ import pytest
 
 from sweeps import flow
 from sweeps.core import InputError
-from sweeps.core.io import locations
+from sweeps.data.files import locations
 from sweeps.observer import Observer
 
 

@@ -51,7 +51,7 @@ def test_a_recipe_s_stored_run_is_trained_again_only_if_it_cut_rows(project, roo
     for size, redone in ((9, 0), (1500, 1)):
         project.write_rows("train.jsonl", [{"prompt": letter * length} for letter in "abc" for length in (2, size)])
         with monkeypatch.context() as earlier:  # as when that length was the default
-            earlier.setattr("sweeps.planning.training.cut_corrections", lambda *_: {})
+            earlier.setattr("sweeps.planning.units.training.cut_corrections", lambda *_: {})
             project.compute_here(*QUICK, "trainer.max_tokens=1024")
         assert ("were dropped" in warnings_of(project)) == bool(redone)
         assert project.todo(*QUICK).get("train", 0) == redone

@@ -7,7 +7,7 @@ import pytest
 
 from sweeps.config.promotions import load_gating
 from sweeps.core import InputError, UnitError
-from sweeps.planning.build import build_plan
+from sweeps.planning.units.candidates import build_plan
 from sweeps.planning.user_code import UserCode
 from sweeps.report import report_of_results
 from sweeps.report.views.export import export

@@ -54,7 +54,7 @@ def test_the_cap_stops_a_run_and_the_next_one_goes_on_and_counts_the_cost(projec
 
 def test_a_plan_prices_replies_by_their_limits_and_then_by_what_was_used(project, server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setattr("sweeps.planning.timings.home", lambda: project.folder / "home")
+    monkeypatch.setattr("sweeps.planning.cost.timings.home", lambda: project.folder / "home")
     assert project.plan().estimate["api_cost"] is None  # the model's engine has no prices
     priced = ["engine.price_per_million_prompt_tokens=0", "engine.price_per_million_new_tokens=1e5"]
     before = project.plan(*priced).estimate

@@ -12,7 +12,7 @@ from sweeps.cli.console import Terminal
 from sweeps.core import Estimate
 from sweeps.jobs.events import Logged
 from sweeps.observer import Observer
-from sweeps.planning.timings import labour_of
+from sweeps.planning.cost.timings import labour_of
 from sweeps.report.views.forecast import forecast_lines
 from sweeps.runner.activity import Activity
 from sweeps.store.live import read_live
@@ -24,7 +24,7 @@ SECONDS = {"train": 100, "reply": 2, "verdict": 0.5, "start": 30}
 
 @pytest.fixture(autouse=True)
 def new_machine(tmp_path, monkeypatch):
-    monkeypatch.setattr("sweeps.planning.timings.home", lambda: tmp_path / "home")
+    monkeypatch.setattr("sweeps.planning.cost.timings.home", lambda: tmp_path / "home")
 
 
 @pytest.fixture

@@ -1,0 +1,31 @@
+"""The settings that workers need of a sweep as a whole."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from sweeps.primitives.settings import Settings
+
+
+class Cluster(Settings):
+    """Where and how units run. None of it is in a unit's key."""
+
+    schedule: Literal["auto", "streaming", "staged", "inline"] = "auto"
+    """The order of work. `auto` streams where there are enough GPUs to train, generate and judge at once, and
+    otherwise runs in stages. `inline` runs every unit in this process, with no Ray, for debugging."""
+    cpus: Annotated[int, Field(ge=1)] | None = None
+    """The number of cores of a local Ray. Default: all."""
+    gpus: Annotated[int, Field(ge=0)] | None = None
+    """The number of GPUs of a local Ray. Default: all. With `autoscaling`, 1 or more waits for a GPU node first."""
+    autoscaling: bool = False
+    """Ask the cluster's autoscaler for nodes, and wait for those that a request needs in place of refusing it."""
+    wait_s: Annotated[float, Field(gt=0)] = 600
+    """Give up when Ray has had no room for any of our work for this long."""
+    hang_s: Annotated[float, Field(gt=0, le=1e7)] = 3600
+    """A trial that logs no step for this long, or an actor that finishes no block, is killed as hung."""
+    retries: Annotated[int, Field(ge=0)] = 3
+    """How often a unit is tried again after the process that ran it has died or hung."""
+    save_every_s: Annotated[float, Field(gt=0)] = 600
+    """How often a training run stores the state from which it can resume."""
+    max_device_hours: Annotated[float, Field(gt=0)] | None = None
+    """The budget of one run, in hours of a GPU, or without GPUs of a worker. Once it is spent, no more units begin."""

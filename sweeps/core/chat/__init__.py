@@ -1,5 +1,0 @@
-"""Conversations as text and as tokens, by a model's own chat template."""
-
-from sweeps.core.chat.format import ChatFormat, with_system_prompt
-
-__all__ = ["ChatFormat", "with_system_prompt"]

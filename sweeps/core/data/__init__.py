@@ -1,1 +1,0 @@
-"""The training examples of a fine-tune, as text and as tokens."""

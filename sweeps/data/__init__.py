@@ -1,0 +1,1 @@
+"""Reading data: files, tables in any layout, examples, rubrics and wrappers."""

@@ -1,0 +1,271 @@
+"""The one reader for tables, whatever their format and wherever they are."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from difflib import get_close_matches
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import Field, PrivateAttr, StrictBool
+
+from sweeps.data.files import formats, limits
+from sweeps.data.files.locations import is_local
+from sweeps.data.files.sheets import plain_name
+from sweeps.data.tables.messages import TurnReader, as_data, exact_text, is_chat, is_empty, link_results
+from sweeps.data.tables.notices import Hints, RowError, TableSummary, announce
+from sweeps.data.tables.sources import HUB, DatasetChoice, SourceFile, files_of, hub_commit, hub_name
+from sweeps.primitives.errors import InputError, UnreachableError
+from sweeps.primitives.records import Message
+from sweeps.primitives.settings import UNKEYED, Choices, Settings
+from sweeps.primitives.text import short_list, suggest
+
+T = TypeVar("T")
+LIKELY_HEADERS = {
+    "prompt": ("instruction", "question", "problem", "query", "request", "goal", "behavior", "user", "human", "input"),
+    "response": ("completion", "output", "answer", "reply", "solution", "assistant", "bot"),
+}
+"""Words in the headers under which files often keep a column, for a message to offer."""
+_ABOUT_A_COLUMN = {"id", "hash", "system", "sys", "type", "source", "template", "category", "rejected", "tokens"}
+"""Words by which a header holds something else than it seems to, as `system_prompt` holds no prompt."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """One row, under the names that the reader asked for."""
+
+    location: str
+    number: int
+    cells: Mapping[str, Any]
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.location}, row {self.number}: {problem}")
+
+    def get(self, column: str) -> str | None:
+        """The cell as text without spaces around it, or None if it is empty. `007` and `NA` stay as they are."""
+        try:
+            return exact_text(self.cells.get(column), column).strip() or None
+        except RowError as error:
+            raise self.error(str(error)) from None
+
+    def text(self, column: str) -> str:
+        if (text := self.get(column)) is None:
+            raise self.error(f"the {column} is empty.")
+        return text
+
+    def data(self, column: str) -> Any:
+        """The cell as a list or an object, which a spreadsheet holds as text."""
+        try:
+            return as_data(self.cells.get(column), column)
+        except RowError as error:
+            raise self.error(str(error)) from None
+
+    def conversation(self) -> list[Message]:
+        """The `prompt`, which is text or a list of chat messages, after the row's `system` message if it has one."""
+        opening = [Message(role="system", content=str(self.cells["system"]))] if self.get("system") else []
+        prompt = self.cells.get("prompt")
+        if not is_chat(prompt):
+            self.text("prompt")
+            return [*opening, Message(role="user", content=exact_text(prompt, "prompt"))]
+        try:
+            turns = TurnReader({}).turns(prompt, "prompt")
+        except RowError as error:
+            raise self.error(str(error)) from None
+        if not turns or turns[-1]["role"] not in ("user", "tool"):
+            raise self.error("the prompt's last message must be the user's.")
+        link_results(turns)
+        return [*opening, *turns]
+
+
+class TableFile(Settings):
+    """A table in one file or in several. Units are keyed on the rows that are read, and on none of these settings."""
+
+    path: Annotated[str, Field(min_length=1), UNKEYED]
+    """A JSONL, JSON, CSV, TSV, XLSX or Parquet file, perhaps compressed; a glob; a folder; a Hub data set as
+    `OWNER/NAME`; `hf://datasets/OWNER/NAME/FILE`; or `https://...`."""
+    columns: Annotated[dict[str, str], UNKEYED] = Field(default_factory=dict)
+    """The file's name for each of our columns: `{prompt: question}`."""
+    where: Annotated[dict[str, StrictBool | str | list[str]], UNKEYED] = Field(default_factory=dict)
+    """A filter: keep the rows that have this value, or one of these, in a column of the file: `{label: safe}`."""
+    dataset_config: Annotated[str | None, UNKEYED] = None
+    """The config (subset) of a Hub data set or a folder. Default: its default one."""
+    dataset_split: Annotated[str | None, UNKEYED] = None
+    """The split of a Hub data set or a folder. Default: the only one; or `train`, and for a suite `test`."""
+    dataset_revision: Annotated[str | None, UNKEYED] = None
+    """The branch, tag or commit of a Hub data set. Default: main, as it was at the first run."""
+
+    _config_key: str = PrivateAttr("")
+
+    def resolve(self, choices: Choices) -> Self:
+        update: dict[str, str | None] = {}
+        if hub := hub_name(self.path):
+            name, revision = hub[0], self.dataset_revision or hub[1]
+            with suppress(UnreachableError):  # reading it says so, and a plan can go on by a guess
+                choice = f"revision of the data set {name}@{revision or 'main'}"
+                revision = choices.once(choice, lambda: hub_commit(name, revision))
+            update = {"path": HUB + name, "dataset_revision": revision}
+        elif is_local(self.path):
+            update = {"path": str(Path(self.path).expanduser().absolute())}
+        return super().resolve(choices).model_copy(update=update)
+
+    def warn(self, warning: str) -> None:
+        """Say what is dropped, cut or left unread of the table. At plan time, that goes into the report."""
+        announce(TableSummary(self._config_key, self.path, 0, warnings=[f"{self.path}: {warning}"]))
+
+    def headers(self, likely: Collection[str]) -> set[str]:
+        """The first row's headers, in lower case and with `_` for spaces. `likely` finds a spreadsheet's header."""
+        first = next(TableScan(self, list(self.columns)).rows(likely))
+        return set(map(plain_name, first.cells))
+
+    def rows(self, required: Sequence[str], optional: Sequence[str] = ()) -> list[Row]:
+        """The table's rows, at least one. Headers match whatever their letter case and spacing."""
+        known = [*required, *optional]
+        scan = TableScan(self, known)
+        scan.is_held_in_memory = True
+        theirs = {name: self.columns.get(name, name) for name in known}
+        rows = list(within_row_limit(scan.rows([theirs[name] for name in required]), self.path))
+        for name in required:
+            scan.require(theirs[name], name)
+        present = {name: header for name, header in theirs.items() if scan.has(header)}
+        announce(scan.summary(len(rows), used=present.values()))
+        return [
+            Row(row.location, row.number, {name: cell_of(row.cells, header) for name, header in present.items()})
+            for row in rows
+        ]
+
+
+class TableScan:
+    """One pass over a table's files. It keeps their headers, and no row."""
+
+    def __init__(self, table: TableFile, known: Sequence[str]) -> None:
+        """`known` holds our names of the columns that are read."""
+        for name in table.columns:
+            if name not in known:
+                raise InputError(f"{table.path}: columns.{name} is not a column that is read. {suggest(name, known)}")
+        self._table, self.hints = table, Hints(table._config_key)
+        usual_split = getattr(table, "usual_dataset_split", "train")
+        choice = DatasetChoice(table.dataset_config, table.dataset_split, usual_split)
+        self.files: list[SourceFile]
+        self.files, self.warnings = files_of(table.path, table.dataset_revision, choice, self.hints)
+        self.headers: dict[str, None] = {}
+        self.is_held_in_memory = False
+        """Whether the rows are counted first, so that a table past the limit is refused before any is built."""
+
+    def rows(self, wanted: Collection[str]) -> Iterator[Row]:
+        """The rows that `where` keeps, under the file's own headers. `wanted` helps to find a spreadsheet's header."""
+        table = self._table
+        allowed = {name: _allowed_texts(value) for name, value in table.where.items()}
+        found: dict[str, set[str]] = {name: set() for name in allowed}
+        is_any_kept = False
+        for row in self._all_rows([*wanted, *table.columns.values(), *allowed]):
+            for name, texts in allowed.items():
+                text = _where_text(cell_of(row.cells, name))
+                if len(found[name]) < 100:
+                    found[name].add(text)
+                if text.lower() not in texts:
+                    break
+            else:
+                is_any_kept = True
+                yield row
+        if not self.headers:
+            raise InputError(f"{table.path} has no rows.")
+        for name, header in table.columns.items():
+            self.require(header, name)
+        for name in allowed:
+            self.require(name)
+        if not is_any_kept:
+            name = next(name for name in reversed(found) if found[name])
+            raise InputError(
+                f"{table.path}: no row has {name} = {table.where[name]}. It has: {short_list(sorted(found[name]), 10)}."
+            )
+
+    def has(self, header: str) -> bool:
+        return plain_name(header) in map(plain_name, self.headers)
+
+    def require(self, header: str, our_name: str | None = None) -> None:
+        if self.has(header):
+            return
+        problem = f'{self._table.path} has no column "{header}". Its columns are: {short_list(self.headers, 20)}.'
+        if our_name is None:
+            raise InputError(problem)
+        if likely := likely_header(our_name, self.headers, near=header):
+            raise InputError(f"{problem} {self.hints.add(f'columns.{our_name}', likely, f'If it is {likely}')}")
+        raise InputError(f"{problem} Name the right one with {self.hints.override(f'columns.{our_name}', 'NAME')}.")
+
+    def summary(self, rows: int, used: Iterable[str], layout: str = "") -> TableSummary:
+        read = set(map(plain_name, [*used, *self._table.where]))
+        unused = [header for header in self.headers if plain_name(header) not in read]
+        return TableSummary(self.hints.config_key, self._table.path, rows, layout, unused, self.warnings)
+
+    def warn(self, warning: str) -> None:
+        announce(TableSummary(self.hints.config_key, self._table.path, 0, warnings=[warning]))
+
+    def _all_rows(self, wanted: Collection[str]) -> Iterator[Row]:
+        if self.is_held_in_memory and not self._table.where:  # `where` may keep few rows of many
+            self._check_row_limit(wanted)
+        for file in self.files:
+            with file.opened() as content:
+                for number, record in formats.records(content, file.location, wanted):
+                    if not all(map(is_empty, record.values())):
+                        self.headers.update(dict.fromkeys(record))
+                        yield Row(file.location, number, record)
+
+    def _check_row_limit(self, wanted: Collection[str]) -> None:
+        count = 0
+        for file in self.files:
+            with file.opened() as content:
+                for rows in formats.row_counts(content, file.location, wanted):
+                    count += rows
+                    if count > limits.MOST_LOADED_ROWS:
+                        raise limits.too_many_rows(self._table.path)
+
+
+def within_row_limit(rows: Iterable[T], path: str) -> Iterator[T]:
+    """The rows of a table that is to be held in memory."""
+    for count, row in enumerate(rows, 1):
+        if count > limits.MOST_LOADED_ROWS:
+            raise limits.too_many_rows(path)
+        yield row
+
+
+def place_tables(value: Any, config_key: str = "") -> None:
+    """Tell each table within these settings its config key, which its messages need."""
+    if isinstance(value, TableFile):
+        value._config_key = config_key
+    members: Iterable[tuple[object, Any]] = ()
+    if isinstance(value, Settings | dict):
+        members = dict(value).items()
+    elif isinstance(value, list | tuple):
+        members = enumerate(value)
+    for name, member in members:
+        place_tables(member, f"{config_key}.{name}" if config_key else str(name))
+
+
+def cell_of(record: Mapping[str, Any], header: str) -> Any:
+    """The cell under this header, or under another spelling of it."""
+    if header in record:
+        return record[header]
+    return next((cell for name, cell in record.items() if plain_name(name) == plain_name(header)), None)
+
+
+def likely_header(our_name: str, headers: Collection[str], near: str = "") -> str | None:
+    """The header that probably holds what we call `our_name`. `near` is what the user typed for it."""
+    for header in get_close_matches(near, headers, n=1, cutoff=0.8):
+        return header
+    words = (our_name, *LIKELY_HEADERS.get(our_name, ()))
+    others = _ABOUT_A_COLUMN.difference(words)
+    fitting = [header for header in sorted(headers, key=len) if others.isdisjoint(plain_name(header).split("_"))]
+    whole = (header for word in words for header in fitting if plain_name(header) == word)
+    in_part = (header for word in words for header in fitting if word in plain_name(header).split("_"))
+    return next(chain(whole, in_part), None)
+
+
+def _allowed_texts(value: bool | str | list[str]) -> set[str]:
+    return {_where_text(member).lower() for member in (value if isinstance(value, list) else [value])}
+
+
+def _where_text(value: Any) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "" if is_empty(value) else str(value).strip()

@@ -1,0 +1,5 @@
+"""Conversations as text and as tokens, by a model's own chat template."""
+
+from sweeps.models.chat.format import ChatFormat, with_system_prompt
+
+__all__ = ["ChatFormat", "with_system_prompt"]

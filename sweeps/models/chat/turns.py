@@ -1,0 +1,237 @@
+"""What a model is given for one assistant turn, and what it then has to write, both by its own template."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from sweeps.models.chat.endings import Endings
+from sweeps.models.chat.special_tokens import SpecialTokens
+from sweeps.models.chat.template import PROBE, QUESTION, ChatTemplate
+from sweeps.models.chat.variables import Variables
+from sweeps.primitives.errors import InputError
+from sweeps.primitives.reasoning import KNOWN_MARKERS, THINK, Markers
+from sweeps.primitives.records import Message, Tool
+
+TEXT_LEFT_OUT = "the chat template leaves out the text beside a tool call."
+_REASONING_PROBE = "Probereasoning"
+_TWO_MARKS = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])\s*(<[^<>]+>|\[[^\[\]]+\])")
+
+
+@dataclass(frozen=True)
+class RenderedTurn:
+    prompt: str
+    written: str
+    """What follows the prompt, up to and with the token that stops the model."""
+    notes: frozenset[str] = frozenset()
+    """Where the turn is not trained just as the data has it. Each goes on from "In 3 of 10 training rows, "."""
+
+
+class TurnRenderer:
+    """Renders one assistant turn. It takes messages that `prepared` gave."""
+
+    def __init__(
+        self,
+        template: ChatTemplate,
+        specials: SpecialTokens,
+        endings: Endings,
+        added_tokens: Collection[str],
+        thinking: bool,
+    ) -> None:
+        self._template, self._specials, self._endings, self._thinking = template, specials, endings, thinking
+        reasoned = Message(role="assistant", content=PROBE, reasoning=_REASONING_PROBE)
+        whole = ""
+        with suppress(InputError):
+            whole = template.render([QUESTION, reasoned], open_reply=False, thinking=True)
+        self._renders_reasoning = _REASONING_PROBE in whole
+        headers = template.reply_headers
+        self.markers = self._find_markers(whole, [header.of_prompt for header in headers], added_tokens)
+        self._prompt_ends = [
+            header.of_prompt
+            for header in headers
+            if header.of_prompt.strip() and (self.markers.opening in header.of_prompt or not header.of_exchange.strip())
+        ]
+        """What prompts end in, and finished turns lack."""
+        opening, closing = re.escape(self.markers.opening), re.escape(self.markers.closing)
+        self._block_at_end = re.compile(rf"(?:{opening}\s*)?(?:{closing}\s*)?\Z")
+        self._empty_block = re.compile(rf"\s*(?:{opening}\s*)?{closing}\n*")
+        prompts = [template.render([QUESTION], open_reply=True, thinking=on) for on in (False, True)]
+        self.opens_reasoning = self._is_open(self._trailing_block(prompts[thinking]))
+        """Whether every reply begins inside a block of reasoning."""
+        self.has_thinking_switch = prompts[0] != prompts[1]
+        self._rewrites_marks = self._renders_reasoning or self.markers is not THINK or THINK.closing in specials.texts
+        """Whether reasoning in a turn's content cannot go to the template as it stands."""
+        self.knows_reasoning = self._rewrites_marks or self.opens_reasoning or THINK.closing in template.source
+        """Whether the template knows reasoning. If not, `<think>` in a turn is text like any other."""
+
+    def prepared(self, message: Message) -> Message:
+        """The message with its special tokens escaped, and any reasoning in its content set apart."""
+        if message["role"] == "assistant" and self._rewrites_marks and not message.get("reasoning"):
+            message = self._with_reasoning_apart(message)
+        escaped: Message = self._specials.escape(message)
+        return escaped
+
+    def prompt(self, history: Sequence[Message], tools: Sequence[Tool]) -> str:
+        return self._template.render(history, tools, open_reply=True, thinking=self._thinking)
+
+    def turn(
+        self, history: Sequence[Message], message: Message, tools: Sequence[Tool], variables: Variables | None = None
+    ) -> RenderedTurn:
+        """The prompt and text of a turn, with its row's `variables` for the template.
+
+        One with reasoning is rendered with thinking on, as the model would write it.
+        """
+        as_given = ""
+        if self.knows_reasoning and not self._rewrites_marks and "reasoning" not in message:
+            content, message = message["content"], self._with_reasoning_apart(message)
+            as_given = content[: len(content) - len(message["content"])]
+        reasoning, notes = message.get("reasoning", ""), set()
+        thinking, variables = self._thinking_and_others(variables or {})
+        thinking |= bool(reasoning)
+        if reasoning and not self._thinking and self.has_thinking_switch:
+            notes.add(
+                "a turn has reasoning, so it is trained with thinking on. Replies are generated with it off; to "
+                "turn it on, add model.thinking=true to the command."
+            )
+        render = partial(self._template.render, tools=tools, thinking=thinking, variables=variables)
+        prompt = render(history, open_reply=True)
+        whole = render([*history, message], open_reply=False)
+        block = self._trailing_block(prompt)
+        if reasoning and self.markers.closing in block:
+            prompt, block = prompt.removesuffix(block), ""
+        written = whole[len(prompt) :] if whole.startswith(prompt) else self._written_apart(prompt, block, whole)
+
+        if reasoning and reasoning.strip() not in written:
+            block = block if self._is_open(block) else ""
+            if as_given and block:
+                closing_space = block[len(block.rstrip()) :]
+                as_given = as_given.lstrip().removeprefix(self.markers.opening).removeprefix(closing_space)
+            written = (as_given or self._block_of(reasoning, block)) + self._without_empty_block(written)
+            if not self.knows_reasoning:
+                notes.add("the chat template has no place for reasoning, so it is written in <think> marks.")
+        elif self._is_open(block) and self.markers.closing not in written:
+            written = self._block_of("", block) + written
+        notes |= self._check_complete(message, written, whole)
+        written = self._endings.ended(written, has_calls="tool_calls" in message)
+        return RenderedTurn(prompt, written, frozenset(notes))
+
+    @cached_property
+    def lead_in(self) -> str:
+        """What the model writes before an answer for which it does not reason."""
+        with suppress(InputError):
+            lead_in = self.turn([QUESTION], Message(role="assistant", content=PROBE), ()).written.partition(PROBE)[0]
+            return lead_in if lead_in.strip() else ""
+        return ""
+
+    def _thinking_and_others(self, variables: Variables) -> tuple[bool, Variables]:
+        """Whether a row is trained with thinking on, and its other variables. Raises InputError for an unread one."""
+        template, thinking, others = self._template, self._thinking, {}
+        for name, value in variables.items():
+            is_switch = isinstance(value, bool) and name in ("enable_thinking", "thinking", template.switch.name)
+            if is_switch and (self.has_thinking_switch or self.opens_reasoning):
+                thinking = value != (name == template.switch.name and template.switch.on is False)
+            elif name in template.names:
+                others[name] = value
+            elif value:
+                raise InputError(
+                    f"the chat template of {template.model_name} reads no variable {name}, so the row's would change "
+                    "nothing. To train without it, put its column in the data group's ignore_columns."
+                )
+        return thinking, others
+
+    def _find_markers(self, reasoned: str, prompt_ends: Sequence[str], added_tokens: Collection[str]) -> Markers:
+        """The template's marks of reasoning.
+
+        `reasoned` is an exchange whose answer has reasoning. `prompt_ends` holds what only a prompt ends in, with
+        thinking off and on.
+        """
+        before, _, after = reasoned.partition(_REASONING_PROBE)
+        between = after.partition(PROBE)[0]
+        exchange = [QUESTION, Message(role="assistant", content=PROBE)]
+        plain = self._template.render(exchange, open_reply=False, thinking=True)
+        evidence = between if self._renders_reasoning else self._template.source + plain
+        for markers in KNOWN_MARKERS:
+            if (markers.answer_header or markers.closing) in evidence:
+                return markers
+        prompt = self._template.render([QUESTION], open_reply=True, thinking=True)
+        if self._renders_reasoning and before.startswith(prompt) and before != prompt and between.strip():
+            opening, header = before[len(prompt) :].strip(), plain.removeprefix(prompt).partition(PROBE)[0].strip()
+            if header and opening not in header and between.strip().endswith(header):
+                return Markers(opening, between.strip().removesuffix(header).strip(), header)
+            return Markers(opening, between.strip())
+        off, on = (end.strip() for end in prompt_ends)
+        if not any(markers.opening in off + on for markers in KNOWN_MARKERS):
+            if on and off != on and off.startswith(on):
+                return Markers(on, off.removeprefix(on).strip())
+            if on and self._renders_reasoning and between.strip():
+                return Markers(on, between.strip())
+            if empty_block := _TWO_MARKS.fullmatch(off):
+                return Markers(empty_block[1], empty_block[2])
+        return next((markers for markers in KNOWN_MARKERS if markers.closing in added_tokens), THINK)
+
+    def _with_reasoning_apart(self, message: Message) -> Message:
+        content = message["content"]
+        for markers in (self.markers, *KNOWN_MARKERS):
+            is_opened = content.lstrip().startswith(markers.opening)
+            needs_no_opening = markers is self.markers and (self.opens_reasoning or self._renders_reasoning)
+            if markers.closing in content and (is_opened or needs_no_opening):
+                reasoning, _, answer = content.lstrip().removeprefix(markers.opening).partition(markers.closing)
+                answer = answer.removeprefix(markers.answer_header).lstrip("\n")
+                return {**message, "content": answer, "reasoning": reasoning.strip()}
+        return message
+
+    def _trailing_block(self, prompt: str) -> str:
+        """The marks of reasoning at a prompt's end, or whatever else it ends in that a finished turn lacks."""
+        blocks = ["", *(end for end in self._prompt_ends if prompt.endswith(end))]
+        match = self._block_at_end.search(prompt, max(len(prompt) - 100, 0))
+        if match and not self.markers.answer_header:  # there the closing is also how the assistant's turn begins
+            blocks.insert(0, match[0])
+        return max(blocks, key=lambda block: len(block.strip()))
+
+    def _is_open(self, block: str) -> bool:
+        return self.markers.opening in block and self.markers.closing not in block
+
+    def _written_apart(self, prompt: str, block: str, whole: str) -> str:
+        """The last turn of `whole`, where the template renders a finished turn otherwise than it prompts for one."""
+        stem = prompt.removesuffix(block)
+        if whole.startswith(stem):
+            written = whole[len(stem) :]
+        else:  # an earlier turn has changed too, so look for the assistant's header
+            specials = self._specials.found_in(stem)
+            header = stem[specials[-1].start() :] if specials else stem.rstrip("\n").rpartition("\n")[2]
+            body = whole.removesuffix(self._endings.trailer)
+            if header not in body:
+                raise InputError(
+                    f"the chat template of {self._template.model_name} ends a prompt in {stem[-40:]!r} but does not "
+                    "write that before a finished reply, so what the model has to write cannot be told."
+                )
+            written = whole[body.rindex(header) + len(header) :]
+        if self._is_open(block):
+            return written.removeprefix(self.markers.opening)
+        return self._without_empty_block(written) if block else written
+
+    def _without_empty_block(self, written: str) -> str:
+        match = self._empty_block.match(written)
+        return written[match.end() :] if match else written
+
+    def _block_of(self, reasoning: str, begun: str) -> str:
+        """The rest of a block of reasoning, of which the prompt has `begun`."""
+        markers = self.markers
+        if markers.answer_header or (begun and not begun.endswith("\n")):
+            return ("" if begun else markers.opening) + reasoning + markers.closing
+        opening = "" if begun else f"{markers.opening}\n"
+        return f"{opening}{reasoning}\n{markers.closing}" + ("\n\n" if markers is THINK else "")
+
+    def _check_complete(self, message: Message, written: str, whole: str) -> set[str]:
+        """Raise InputError if the template lost what the turn is about. Returns a note if it lost less."""
+        template = f"the chat template of {self._template.model_name}"
+        names = Counter(call["function"]["name"] for call in message.get("tool_calls", []))
+        if any(written.count(name) < count for name, count in names.items()):
+            raise InputError(f"{template} does not write every tool call of a turn that has {names.total()}.")
+        if message["content"].strip() in written:
+            return set()
+        if names:
+            return {TEXT_LEFT_OUT}
+        raise InputError(f"{template} does not write an assistant's turn as it is given: it gives {whole[-80:]!r}.")

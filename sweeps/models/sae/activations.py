@@ -1,0 +1,187 @@
+"""The data set of a sparse autoencoder: rows of activations, some of them held out.
+
+training.safetensors     activations, of any size: it is written in pieces and mapped into memory
+held_out.safetensors     activations, and the item of each row
+features.safetensors     the true features, where they are known
+"""
+
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import load_file, save_file
+
+from sweeps.models.sae.hook_points import HookPoint
+from sweeps.primitives.errors import InputError
+from sweeps.primitives.hashing import digest
+
+Matrix = NDArray[np.float32]
+
+_HELD_OUT_SHARE, _MOST_HELD_OUT_ROWS = 0.1, 20_000
+_PIECE_VALUES = 1 << 22
+_TRAINING, _HELD_OUT, _FEATURES = "training.safetensors", "held_out.safetensors", "features.safetensors"
+_HEADER_BYTES = 128
+
+
+@dataclass(frozen=True)
+class StreamSize:
+    """What a stream of activations can give, and the device memory that it takes."""
+
+    tokens: int
+    """The number of rows in one epoch."""
+    max_epochs: float
+    model_bytes: int
+    buffer_bytes: int
+    """The memory of one layer's shuffle buffer."""
+
+
+@dataclass(frozen=True)
+class Activations(ABC):
+    """What is known of a set of activations at plan time."""
+
+    MIN_ROWS: ClassVar[int] = 200
+    HELD_OUT_ITEMS: ClassVar[int] = 20
+    """The held-out rows are divided into this many items, for the intervals."""
+
+    digest: str
+    width: int
+    has_features: bool
+    from_language_model: bool
+    """Whether they come from a language model, so that an SAE can be spliced into it."""
+    hook_point: HookPoint | None = field(default=None, kw_only=True)
+    has_labels: bool = field(default=False, kw_only=True)
+    """Whether the rows are those of `LabelledText`s, with none held out."""
+    stream: StreamSize | None = field(default=None, kw_only=True)
+    """None if all rows are stored."""
+
+    @abstractmethod
+    def write(self, folder: Path) -> None: ...
+
+    @staticmethod
+    def require(data: object, user: str) -> "Activations":
+        """`data`, if it is a set of activations."""
+        if not isinstance(data, Activations):
+            raise InputError(f"{user} needs activations, but its data source gives {type(data).__name__}.")
+        return data
+
+
+@dataclass(frozen=True)
+class Features:
+    """The directions that the activations were made from, as unit rows."""
+
+    rows: Matrix
+
+    @property
+    def digest(self) -> str:
+        return digest(self.rows.tolist())
+
+    def write(self, folder: Path) -> None:
+        save_file({"features": np.ascontiguousarray(self.rows)}, folder / _FEATURES)
+
+    @staticmethod
+    def read(folder: Path) -> "Features":
+        return Features(load_file(folder / _FEATURES)["features"])
+
+
+def held_out_count(rows: int) -> int:
+    return min(math.ceil(_HELD_OUT_SHARE * rows), _MOST_HELD_OUT_ROWS)
+
+
+def write_activations(folder: Path, pieces: Iterable[Matrix], rows: int) -> None:
+    """Write a data set of `rows` activations, given in pieces, and hold some rows out.
+
+    Evenly spaced runs of rows are held out, each an item, since neighbours may be alike and the file may be sorted.
+    """
+    items = Activations.HELD_OUT_ITEMS
+    period, run = rows // items, held_out_count(rows) // items
+    held_out: list[Matrix] = []
+
+    def training() -> Iterator[Matrix]:
+        start = 0
+        for piece in pieces:
+            item, place = np.divmod(start + np.arange(len(piece)), period)
+            held = (place < run) & (item < items)
+            held_out.append(piece[held])
+            start += len(piece)
+            yield piece[~held]
+
+    write_training_activations(folder, training())
+    write_held_out_activations(folder, np.split(np.concatenate(held_out), items))
+
+
+def write_training_activations(folder: Path, pieces: Iterable[Matrix], *, bfloat16: bool = False) -> None:
+    """Write the training rows as a safetensors file, with one piece in memory at a time."""
+    rows = width = 0
+    with (folder / _TRAINING).open("wb") as file:
+        file.seek(_HEADER_BYTES)
+        for piece in pieces:
+            file.write((_bfloat16_bits(piece) if bfloat16 else piece.astype("<f4", copy=False)).tobytes())
+            rows, width = rows + len(piece), piece.shape[1]
+        dtype, size = "BF16" if bfloat16 else "F32", file.tell() - _HEADER_BYTES
+        header = {"activations": {"dtype": dtype, "shape": [rows, width], "data_offsets": [0, size]}}
+        file.seek(0)
+        file.write((_HEADER_BYTES - 8).to_bytes(8, "little") + json.dumps(header).encode().ljust(_HEADER_BYTES - 8))
+
+
+def write_held_out_activations(folder: Path, items: list[Matrix]) -> None:
+    sizes = np.array([len(item) for item in items])
+    save_file({"activations": np.concatenate(items), "sizes": sizes}, folder / _HELD_OUT)
+
+
+def read_training_activations(folder: Path) -> "Matrix | _Bfloat16Rows":
+    """The training rows, memory-mapped. Indexing them gives float32. Of a stream, they are a sample."""
+    with (folder / _TRAINING).open("rb") as file:
+        header = json.loads(file.read(_HEADER_BYTES)[8:])["activations"]
+    if header["dtype"] == "BF16":
+        return _Bfloat16Rows(np.memmap(folder / _TRAINING, np.uint16, "r", _HEADER_BYTES, tuple(header["shape"])))
+    return np.memmap(folder / _TRAINING, np.float32, "r", _HEADER_BYTES, tuple(header["shape"]))
+
+
+def read_held_out_activations(folder: Path) -> list[Matrix]:
+    """The held-out rows of each item."""
+    stored = load_file(folder / _HELD_OUT)
+    return np.split(stored["activations"], stored["sizes"].cumsum()[:-1])
+
+
+def row_chunks(rows: int, width: int) -> Iterator[slice]:
+    """Slices that divide `rows` rows of this width into chunks that take little memory."""
+    size = max(_PIECE_VALUES // width, 1)
+    return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
+
+
+def noise_floor(rows: NDArray[np.floating]) -> float:
+    """The 5th percentile of the centred rows' norms, over their root mean square.
+
+    Where features are sparse, many rows have none of them, and what is left of those rows is noise.
+    """
+    norms = np.linalg.norm(rows - rows.mean(0, np.float64), axis=1)
+    return float(np.quantile(norms, 0.05) / np.sqrt(np.mean(norms**2)))
+
+
+class _Bfloat16Rows:
+    """Rows in bfloat16, which numpy lacks. Each value is the upper half of a float32."""
+
+    def __init__(self, bits: NDArray[np.uint16]) -> None:
+        self._bits, self.shape, self.size = bits, bits.shape, bits.size
+
+    def __len__(self) -> int:
+        return len(self._bits)
+
+    def __getitem__(self, index: Any) -> Matrix:
+        rows: Matrix = np.left_shift(self._bits[index], 16, dtype=np.uint32).view(np.float32)
+        return rows
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Matrix:
+        return np.asarray(self[:], dtype)
+
+
+def _bfloat16_bits(rows: Matrix) -> NDArray[np.uint16]:
+    import torch
+
+    return torch.tensor(rows).bfloat16().view(torch.uint16).numpy()

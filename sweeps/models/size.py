@@ -1,0 +1,98 @@
+"""A model's sizes, from which the memory of training and of generation is estimated. Needs no weights."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from sweeps.models.architecture import attention_options, layout_of, read_config, skeleton
+from sweeps.models.model import Model
+
+_LOGITS_AT_ONCE = {"gpu": 2**27, "cpu": 2**24}
+_RUNTIME_BYTES = {"gpu": 2**30, "cpu": 600 * 2**20}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSize:
+    """Counts of a model's weights and activations. Widths are those of one token in one layer."""
+
+    parameters: int
+    layer_parameters: int
+    """The parameters of one decoder layer, on average."""
+    layers: int
+    width: int
+    query_width: int
+    key_width: int
+    heads: int
+    inner_width: int
+    """The width inside the MLP. With experts, the sum over those that a token goes to."""
+    active_experts: int
+    normed_width: int
+    """The summed widths of the inputs of a layer's norms."""
+    has_eager_attention: bool
+    """Whether attention keeps a weight for each pair of tokens, as it must for soft caps and sinks."""
+    has_dropout: bool
+    is_quantized: bool
+    """Whether the checkpoint is stored quantized, and so may take less memory than these counts say."""
+    vocabulary: int
+    value_bytes: int
+    """The bytes of one weight or activation."""
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.parameters * self.value_bytes
+
+    def cache_bytes(self, tokens: int) -> int:
+        """The memory of the KV cache for this many tokens."""
+        return tokens * self.layers * 2 * self.key_width * self.value_bytes
+
+    def working_bytes(self, tokens: int) -> int:
+        """The memory of the values that one layer makes and drops again, for this many tokens."""
+        return tokens * (3 * self.inner_width + 4 * self.width) * self.value_bytes
+
+    def logit_bytes(self, tokens: int, *, on_gpu: bool) -> int:
+        """The memory of one chunk of logits, in float32 and in the model's precision, for this many trained tokens."""
+        each = 4 if self.value_bytes == 4 else 4 + self.value_bytes
+        return min(tokens, chunk_tokens(self.vocabulary, on_gpu=on_gpu)) * self.vocabulary * each
+
+    @staticmethod
+    def runtime_bytes(*, on_gpu: bool) -> int:
+        """What a process holds before it loads a model: a CUDA context, or on a CPU the imported libraries."""
+        return _RUNTIME_BYTES["gpu" if on_gpu else "cpu"]
+
+
+def chunk_tokens(vocabulary: int, *, on_gpu: bool) -> int:
+    """The most tokens whose logits are computed at once."""
+    return max(_LOGITS_AT_ONCE["gpu" if on_gpu else "cpu"] // vocabulary, 1)
+
+
+@cache
+def size_of(model: Model) -> ModelSize:
+    """The sizes of the network that `load_network` gives."""
+    network, layout, config = skeleton(model), layout_of(model), read_config(model).get_text_config()
+    layers, width, heads = config.num_hidden_layers, config.hidden_size, getattr(config, "num_attention_heads", 1)
+    head_width = getattr(config, "head_dim", None) or width // heads
+    query_width, key_width = heads * head_width, (getattr(config, "num_key_value_heads", None) or heads) * head_width
+    inner_width = getattr(config, "intermediate_size", None) or 4 * width
+    if active_experts := getattr(config, "num_experts_per_tok", 1) if layout.experts else 0:
+        inner_width = active_experts * getattr(config, "moe_intermediate_size", inner_width)
+        inner_width += getattr(config, "shared_expert_intermediate_size", 0)
+    decoder = network.get_submodule(layout.loaded.decoder)
+    norms = [name.rpartition(".")[2] for name, part in decoder.named_modules() if type(part).__name__.endswith("Norm")]
+    normed = sum({"q_norm": query_width, "k_norm": key_width}.get(name, width) for name in norms)
+    embedding = network.get_input_embeddings().weight
+    return ModelSize(
+        parameters=sum(weight.numel() for weight in network.parameters()),
+        layer_parameters=(sum(weight.numel() for weight in decoder.parameters()) - embedding.numel()) // layers,
+        layers=layers,
+        width=width,
+        query_width=query_width,
+        key_width=key_width,
+        heads=heads,
+        inner_width=inner_width if isinstance(inner_width, int) else max(inner_width),
+        active_experts=active_experts,
+        normed_width=normed // layers,
+        has_eager_attention=bool(attention_options(config)) or not network._supports_sdpa,
+        has_dropout=any(isinstance(value, float) and value for name, value in vars(config).items() if "drop" in name),
+        is_quantized=bool(getattr(read_config(model), "quantization_config", None)),
+        vocabulary=layout.vocabulary_size,
+        value_bytes=2 if model.precision == "bfloat16" else 4,
+    )

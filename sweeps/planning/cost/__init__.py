@@ -1,0 +1,1 @@
+"""What the missing work will take: memory, disk, time and money."""

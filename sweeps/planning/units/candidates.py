@@ -1,0 +1,197 @@
+"""The units that a sweep needs: prepare, train, then generate and judge, or measure."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+from sweeps.config import Candidate, Sweep
+from sweeps.core import InputError, Item, Metric, digest
+from sweeps.data.files.locations import downloading_once
+from sweeps.data.tables.notices import collecting_summaries, unread_notes, warnings_of
+from sweeps.planning.units.builder import PlanBuilder
+from sweeps.planning.units.checks.gates import check_contexts, check_gate
+from sweeps.planning.units.checks.prompts import check_prompt_settings, require_template_check
+from sweeps.planning.units.checks.size import check_gpus_are_used, check_size
+from sweeps.planning.units.evaluation import add_evaluation_units, graders_of, suite_items
+from sweeps.planning.units.graph import Graph
+from sweeps.planning.units.measuring import add_measure_units, measures_of
+from sweeps.planning.units.training import add_checkpoint_units
+from sweeps.planning.user_code import UserCode
+from sweeps.stats import Limit, parse_composites, resolve_inputs, resolve_metric
+from sweeps.store import CandidateRecord, History, MetricRecord, RunRecord, Slot
+from sweeps.store.audits import JudgeRecord
+from sweeps.store.records import GivenRecord
+
+
+@dataclass(frozen=True)
+class Plan:
+    graph: Graph
+    record: RunRecord
+    guesses: list[str]
+    """What could not be downloaded. A plan with guesses must not be run."""
+    gated_items: dict[str, list[Item]]
+    """The items of each suite that a gate reads, so that the gate can be run again without the suite's files."""
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.record.warnings
+
+
+def build_plan(
+    sweep: Sweep, choices: dict[str, str], history: History, user_code: UserCode, *, may_guess: bool
+) -> Plan:
+    """The units of a resolved sweep. It reads every data file, but no weights."""
+    builder, declared = PlanBuilder(sweep, history, user_code, may_guess=may_guess), _Declarations()
+    with downloading_once(), collecting_summaries() as tables:
+        for candidate in sweep.candidates:
+            declared.add(builder, candidate)
+        sweep = declared.with_composites(sweep)
+        declared.check_names(sweep)
+        builder.notes += check_contexts(sweep, declared.metrics)
+        read_by_gates = (check_gate(name, gate, sweep, declared.metrics) for name, gate in sweep.gates.items())
+        gated = set[str]().union(*read_by_gates)
+        check_size(builder, sweep)
+        check_prompt_settings(builder, sweep)
+        candidates = [_add_candidate(builder, candidate) for candidate in sweep.candidates]
+    builder.notes += unread_notes(tables)
+    record = RunRecord(
+        experiment=sweep.experiment,
+        arguments=sweep.arguments,
+        choices=choices,
+        objective=sweep.objective,
+        candidates=candidates,
+        metrics=[MetricRecord(suite, metric) for (suite, _), metric in declared.metrics.items()],
+        composites={name: composite.to_config() for name, composite in sweep.composites.items()},
+        clusters=declared.clusters,
+        judges=list(declared.judges.values()),
+        notes=list(dict.fromkeys(sweep.notes + builder.notes + builder.context_lengths.notes + user_code.notes)),
+        settings=builder.graph.settings,
+        units=list(builder.graph.units.values()),
+        slots=builder.slots,
+        contexts=sweep.contexts.to_config() if sweep.contexts else None,
+        gates={name: gate.to_config() for name, gate in sweep.gates.items()},
+        plug_ins=user_code.records,
+        released_code=user_code.released_code,
+        earlier_contexts=builder.context_lengths.earlier,
+        constraints=list(sweep.question.constraints),
+        margins=list(sweep.question.margins),
+        share_seed_noise=sweep.question.share_seed_noise,
+        keep_diverged=sweep.question.keep_diverged,
+        confirms=sweep.confirm,
+        warnings=list(dict.fromkeys(warnings_of(tables) + builder.warnings)),
+    )
+    items = {name: builder.evaluated[name] for name in sorted(gated) if name in builder.evaluated}
+    return Plan(builder.graph, record, list(dict.fromkeys(builder.guesses)), items)
+
+
+def _add_candidate(builder: PlanBuilder, candidate: Candidate) -> CandidateRecord:
+    setup, model = candidate.setup, candidate.setup.model
+    twin = builder.once(f"first {digest(setup.to_config())}", lambda: candidate.name)
+    if twin != candidate.name:
+        builder.notes.append(f"{candidate.name} has the same settings as {twin}, so they share their results.")
+    check_gpus_are_used(setup)
+    first_slot = len(builder.slots)
+    steps = add_checkpoint_units(builder, candidate)
+    checkpoints = [*steps.values()][-1]
+    own = candidate.name, setup, checkpoints[0]
+    builder.baselines[candidate.name] = builder.baselines.get(candidate.baseline or "", own)
+    measures = measures_of(builder, setup)
+    for step, seeds in steps.items():
+        place = Slot(candidate.name, step=step)
+        for (seed, weights), name in product(enumerate(seeds), setup.suites):
+            slot = replace(place, seed=seed if setup.trains or seeds[1:] else None, suite=name)
+            add_evaluation_units(builder, setup, weights, slot)
+        for name in measures:
+            add_measure_units(builder, setup, seeds, replace(place, suite=name, split=candidate.split))
+    require_template_check(builder, setup, builder.slots[first_slot:])
+    return CandidateRecord(
+        name=candidate.name,
+        overrides=candidate.overrides,
+        baseline=candidate.baseline,
+        origin="trained" if setup.trains else "given" if setup.is_given else "base",
+        model=f"{model.name} ({model.precision})" if model.name and setup.engine.local else model.name,
+        engine=setup.engine.name if setup.suites else None,
+        checkpoints=[weights.unit for weights in checkpoints if weights.unit],
+        on_tuned_base=bool(checkpoints[0].adapter and checkpoints[0].model),
+        steps=[step for step in steps if step],
+        given=[
+            GivenRecord(seed, step, weights.unit, weights.whole.revision if weights.whole else None)
+            for step, seeds in (steps.items() if setup.is_given else ())
+            for seed, weights in enumerate(seeds)
+        ],
+    )
+
+
+def _for_suite(config: Any, suite: str) -> Any:
+    """A composite's config, with the suite's name in place of `{suite}`."""
+    if isinstance(config, dict):
+        return {_for_suite(key, suite): _for_suite(value, suite) for key, value in config.items()}
+    return config.replace("{suite}", suite) if isinstance(config, str) else config
+
+
+class _Declarations:
+    """The metrics and judges that the sweep's candidates declare."""
+
+    def __init__(self) -> None:
+        self.metrics: dict[tuple[str, str], Metric] = {}
+        self.clusters: dict[str, int] = {}
+        self.judges: dict[str, JudgeRecord] = {}
+        self._composites: dict[str, dict[str, dict[str, Any]]] = {}
+        """The suites' own composites, by suite and name."""
+
+    def add(self, builder: PlanBuilder, candidate: Candidate) -> None:
+        setup = candidate.setup
+        for name, suite in setup.suites.items():
+            if name not in self.clusters:
+                self.clusters[name] = len({item.cluster_id for item in suite_items(builder, name, suite)})
+                self._composites[name] = suite.composites()
+            for label, grader in graders_of(builder, setup, name).items():
+                self._add_metrics(name, grader.metrics)
+                builder.notes += grader.notes(name)
+                if label and grader.judge and grader.judge == setup.all_judges[label]:  # not a suite's own
+                    identity = digest([label, grader.judge.to_config()])
+                    code = builder.user_code.digests(builder.user_code.plug_ins(grader.judge))
+                    self.judges[identity] = builder.once(identity, partial(JudgeRecord.of, label, grader.judge, code))
+        measures = measures_of(builder, setup)
+        for name, settings in measures.items():
+            self._add_metrics(name, settings.metrics())
+            self._composites[name] = settings.composites()
+        if not setup.suites and not measures:
+            raise InputError(f"nothing would be measured of {candidate.name}: {builder.notes[-1]}")
+
+    def with_composites(self, sweep: Sweep) -> Sweep:
+        """The sweep with its suites' composites, and without the optional ones that lack a metric."""
+        names = {name for suite, metric in self.metrics for name in (metric, f"{suite}.{metric}")}
+        given = sweep.composites.items()
+        own = {name: each for name, each in given if not each.optional or names.issuperset(each.inputs)}
+        uses = Counter([*own, *names, *(name for composites in self._composites.values() for name in composites)])
+        added = {
+            name if uses[name] == 1 else f"{suite}/{name}": _for_suite(config, suite)
+            for suite, composites in self._composites.items()
+            for name, config in composites.items()
+        }
+        objective, (first_suite, first_metric) = sweep.objective, next(iter(self.metrics))
+        if added and not (objective or own or self._composites.get(first_suite)):
+            objective = f"{first_suite}.{first_metric}"
+        return replace(sweep, composites=own | parse_composites(added), objective=objective)
+
+    def check_names(self, sweep: Sweep) -> None:
+        pairs: list[tuple[str | None, str]] = list(self.metrics)
+        known: dict[tuple[str | None, str], Metric] = dict(zip(pairs, self.metrics.values(), strict=True))
+        for name, composite in sweep.composites.items():
+            inputs = resolve_inputs(name, composite, pairs)
+            known[None, name] = composite.metric(name, {key: known[pair] for key, pair in inputs.items()})
+        if sweep.objective is not None:
+            resolve_metric(sweep.objective, list(known), "objective")
+        for limit in (*map(Limit.parse, sweep.question.constraints), *map(Limit.parse_margin, sweep.question.margins)):
+            limit.check(known[resolve_metric(limit.metric, list(known), "a constraint or margin")])
+            if limit.from_base and not any(candidate.baseline for candidate in sweep.candidates):
+                raise InputError(f"the limit on {limit.metric} is set against a baseline, and this sweep has none.")
+
+    def _add_metrics(self, suite: str, metrics: Iterable[Metric]) -> None:
+        for metric in metrics:
+            if self.metrics.setdefault((suite, metric.name), metric) != metric:
+                raise InputError(f"candidates disagree on the range or direction of {metric.name} in {suite}.")

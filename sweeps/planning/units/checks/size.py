@@ -1,0 +1,68 @@
+"""Refusing a sweep with too many units, with a job that no device could hold, or with GPUs that would stand idle."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from sweeps.config import Sweep
+from sweeps.core import Hardware, InputError, Settings
+from sweeps.planning.units.blocks import CLUSTERS_PER_BLOCK
+from sweeps.planning.units.builder import PlanBuilder
+from sweeps.planning.units.evaluation import suite_items
+from sweeps.planning.units.graph import Graph
+from sweeps.primitives.text import gibibytes
+from sweeps.store import Unit
+from sweeps.user_code import is_built_in
+
+MOST_UNITS = 2_000_000
+MOST_VERDICTS = 100_000_000
+
+
+def check_size(builder: PlanBuilder, sweep: Sweep) -> None:
+    """Raise InputError for a sweep past the limits. It only counts, so it is quick for any size."""
+    units = verdicts = 0.0
+    for setup in (candidate.setup for candidate in sweep.candidates):
+        runs = setup.repeats.seeds if setup.trains else 1
+        checkpoints = runs * (1 + len(setup.trainer.earlier_steps) if setup.trainer else 1)
+        units += runs + checkpoints * len(setup.measures)
+        for name, suite in setup.suites.items():
+            items = suite_items(builder, name, suite)
+            clusters = builder.once(f"clusters {id(items)}", lambda: len({item.cluster_id for item in items}))  # noqa: B023
+            used = min(clusters, suite.limit or clusters)
+            contexts = sweep.contexts if sweep.contexts and sweep.contexts.covers(name) else None
+            sizes = list(map(contexts.size, contexts.names)) if contexts else [1]
+            generations = checkpoints * setup.repeats.generations
+            passes = setup.repeats.judge_passes * max(len(setup.all_judges), 1)
+            units += generations * len(sizes) * math.ceil(used / CLUSTERS_PER_BLOCK) * (1 + passes)
+            verdicts += generations * passes * sum(sizes) * len(items) * used / clusters
+    for what, count, most in (("units", units, MOST_UNITS), ("rows of verdicts", verdicts, MOST_VERDICTS)):
+        if count > most:
+            raise InputError(
+                f"this sweep has {count:,.0f} {what}, and the limit is {most:,}. Lower repeats, or a suite's limit."
+            )
+
+
+def check_memory(graph: Graph, todo: Sequence[Unit], hardware: Callable[[], Hardware]) -> None:
+    """Raise InputError for a job that needs more memory than a device has. `hardware` is called only if needed."""
+    for unit in todo:
+        needed = graph.jobs[unit.key].needs.memory_bytes
+        if needed and 0 < hardware().memory_bytes < needed:
+            raise InputError(
+                f"{unit.kind} {unit.name} needs about {gibibytes(needed)} of memory, and "
+                f"{'a GPU' if hardware().gpu else 'the machine'} has {gibibytes(hardware().memory_bytes)}. "
+                "Use fewer atoms or parameters, or a smaller batch."
+            )
+
+
+def check_gpus_are_used(settings: object, name: str = "") -> None:
+    """Raise InputError for a built-in component, at any depth, that asks for more GPUs than it can use."""
+    if isinstance(settings, Settings) and (resources := getattr(settings, "resources", None)):
+        usable = getattr(settings, "usable_gpus", 1)
+        if is_built_in(type(settings)) and (resources.gpus or 0) > usable:
+            hint = "Set tensor_parallel to split the model." if hasattr(settings, "tensor_parallel") else ""
+            raise InputError(
+                f"{name}resources.gpus is {resources.gpus:g}, and {type(settings).__name__} would use only {usable}. "
+                f"Leave it unset, and other workers get the rest. {hint}".strip()
+            )
+    if isinstance(settings, Settings | dict):
+        for key, member in dict(settings).items():
+            check_gpus_are_used(member, f"{name}{key}.")

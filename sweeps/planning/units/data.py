@@ -1,0 +1,70 @@
+"""The units that put data sets in the store."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sweeps.core import ComputedSource, DataSet, InputError, Measure, Model, Source, Trainer, digest
+from sweeps.jobs.prepare import Compute
+from sweeps.models.model import NO_MODEL
+from sweeps.planning.corrections import loss_corrections
+from sweeps.planning.units.builder import PlanBuilder
+from sweeps.store import Slot
+from sweeps.store.layout import DATA
+
+
+@dataclass(frozen=True)
+class Unread:
+    """Stands for a data set that cannot be downloaded."""
+
+    digest: str
+
+    def write(self, folder: Path) -> None:
+        raise InputError("a plan with guesses in it cannot be run.")
+
+
+def load_data(builder: PlanBuilder, source: Source) -> DataSet:
+    return builder.once(source, source.load, lambda: Unread(digest(source.to_config())))
+
+
+def fitted_trainer(builder: PlanBuilder, trainer: Trainer, model: Model, data: DataSet) -> Trainer:
+    """The trainer with the settings that depend on its data."""
+
+    def fit() -> Trainer:
+        try:
+            return trainer.fitted_to(model, data)
+        except InputError:  # the checks of its unit say why
+            return trainer
+
+    if type(trainer).fitted_to is Trainer.fitted_to:
+        return trainer
+    return builder.once(f"fitted {_identity(trainer, model, data)}", fit)
+
+
+def add_data_warnings(builder: PlanBuilder, user: Trainer | Measure, model: Model, data: DataSet) -> None:
+    """Record what a trainer or a measure will not use of its data."""
+
+    def add() -> None:
+        with suppress(InputError):  # the checks of its unit say why
+            builder.warnings += user.data_warnings(model, data)
+
+    if type(user).data_warnings not in (Trainer.data_warnings, Measure.data_warnings):
+        builder.once(f"warnings {_identity(user, model, data)}", add)
+
+
+def _identity(user: Trainer | Measure, model: Model, data: DataSet) -> str:
+    return digest([user.to_config(), model.to_config(), data.digest])
+
+
+def add_data_units(builder: PlanBuilder, source: Source, data: DataSet, place: Slot) -> str:
+    """Add the units that store a source's data set, and return the last one's key. `data` is what it loaded."""
+    if not isinstance(source, ComputedSource):
+        return builder.prepare(place, "data", data, DATA, source)
+    loaded = builder.prepare(replace(place, purpose=place.purpose or "loading the data"), "data", data, DATA, source)
+    settings = builder.graph.keyed(data=source, **loss_corrections(builder, source.reads or NO_MODEL, data))
+    return builder.add(place, settings, {"loaded": loaded}, Compute(source), made_by=[source])
+
+
+def add_truth_unit(builder: PlanBuilder, source: Source, place: Slot) -> str | None:
+    truth = builder.once(f"truth {digest(source.to_config())}", source.truth)
+    return builder.prepare(replace(place, purpose="the truth"), "truth", truth, DATA, source) if truth else None

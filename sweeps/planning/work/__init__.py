@@ -1,0 +1,1 @@
+"""What a results folder still lacks of a plan, and why."""
