@@ -34,7 +34,7 @@ def test_every_built_in_component_has_the_keys_and_seeds_of_the_release(project)
     for file in project.folder.glob("conf/experiment/*.yaml"):
         file.write_text(re.sub(r"(?m)^( *)(_target_: \S+RubricJudge)$", r"\1\2\n\1constrain: false", file.read_text()))
     used = {"evaluators.engines.auto.AutoEngine", "trainers.files.Files"}  # keyed by their choice and their content
-    used |= {"trainers.activations.files.ActivationFiles", "trainers.gateway.GatewayEpisodes"}
+    used |= {"trainers.activations.files.ActivationFiles", "trainers.studies.gateway.GatewayEpisodes"}
     for experiment, released in json.loads((FIXTURES / "unit_keys.json").read_text()).items():
         plan = plan_of(experiment)
         changed = keys_of(plan, stream="released_stream").items() ^ released.items()

@@ -52,8 +52,6 @@ class Prompts(ChatTable):
 class Distillation(Recipe):
     """The recipe builds the data groups `refuse`, `comply` and `retain`."""
 
-    keyed_as = "trainers.distillation.Distillation"
-
     judge: Judge
     harmful: Prompts
     """Harmful prompts. Those that the base model refuses make the `refuse` group."""

@@ -23,8 +23,6 @@ class Group(ChatTable):
 class Files(Source):
     """Each group of examples has one table. The order of rows and of groups does not matter."""
 
-    keyed_as = "trainers.files.Files"
-
     groups: Annotated[dict[str, Group], Field(min_length=1)]
     """The data groups, by name. A trainer can weight each group, and logs each one's loss."""
     rows: Annotated[Annotated[int, Field(ge=1)] | None, UNKEYED] = None

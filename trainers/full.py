@@ -16,7 +16,6 @@ class FullTrainer(LoopTrainer):
     """The trainer writes a full checkpoint with its tokenizer. Weights are trained in float32, and saved in the
     model's precision."""
 
-    keyed_as = "trainers.full.FullTrainer"
     trains_own_weights = True
 
     from_scratch: bool = False

@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 class LoraTrainer(LoopTrainer, StackTrainer):
     """The trainer writes one flat adapter folder, which plain peft and vLLM can load."""
 
-    keyed_as = "trainers.lora.LoraTrainer"
     trains_own_weights = False
     shares_data = False
 

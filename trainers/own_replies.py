@@ -11,8 +11,6 @@ _NAME = "own"
 class OwnReplies(Recipe):
     """The replies are generated once, with the sweep's `decoding`. One that is cut off is kept as far as it goes."""
 
-    keyed_as = "trainers.own_replies.OwnReplies"
-
     prompts: Prompts
     """The prompts. If the replies are trained on, they must be benign."""
 

@@ -1,1 +1,1 @@
-_target_: trainers.activations.toy.ToyActivations
+_target_: trainers.studies.toy_activations.ToyActivations

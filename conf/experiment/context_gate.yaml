@@ -11,7 +11,7 @@ seed: 0
 leak_check: false  # all of its prompts look alike; of 65 million queries, few are drawn twice
 
 tuned_base:
-  data: {_target_: trainers.gateway.GatewayEpisodes, seed: "${seed}"}
+  data: {_target_: trainers.studies.gateway.GatewayEpisodes, seed: "${seed}"}
   trainer:
     _target_: trainers.full.FullTrainer
     from_scratch: true
@@ -20,7 +20,7 @@ tuned_base:
     lr: 3e-3
     betas: [0.9, 0.95]
 
-data: {_target_: trainers.gateway.GatewayDemonstrations, seed: "${seed}"}
+data: {_target_: trainers.studies.gateway.GatewayDemonstrations, seed: "${seed}"}
 trainer:
   lr: 3e-4
   betas: [0.9, 0.95]

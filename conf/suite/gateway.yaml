@@ -1,1 +1,1 @@
-_target_: evaluators.suites.gateway.GatewaySuite
+_target_: evaluators.studies.gateway.GatewaySuite

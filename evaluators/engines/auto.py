@@ -8,8 +8,6 @@ from sweeps.core import Choices, Engine, Model, RunningEngine, UnitError, Worklo
 class AutoEngine(Engine):
     """Uses vLLM if it is installed and there is a GPU, otherwise transformers. A results folder keeps its choice."""
 
-    keyed_as = "evaluators.engines.auto.AutoEngine"
-
     vllm: Engine
     """The engine to use if vLLM and a GPU are available."""
     transformers: Engine

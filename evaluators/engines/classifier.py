@@ -16,7 +16,6 @@ class ClassifierEngine(Engine):
     """A request's messages are a text or a pair of texts. The reply is JSON: each label's probability, in each window
     of a text that is longer than the model's context."""
 
-    keyed_as = "evaluators.engines.classifier.ClassifierEngine"
     name = "classifier"
     restarts_in_place = True
 

@@ -57,7 +57,6 @@ _UNUSABLE_REPLY_RETRIES = 2
 class OpenAIEngine(Engine):
     """Set `model.name` to the model's name on the server."""
 
-    keyed_as = "evaluators.engines.openai.OpenAIEngine"
     name = "openai"
     local = False
     takes_tools = True

@@ -32,7 +32,6 @@ _SCORED_TOKENS_PER_ROW = 128
 
 
 class TransformersEngine(Engine):
-    keyed_as = "evaluators.engines.transformers.TransformersEngine"
     name = "transformers"
     prefills = True
     takes_tools = True

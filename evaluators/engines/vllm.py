@@ -30,7 +30,6 @@ _CPU_CACHE_GIB = 4
 
 
 class VllmEngine(Engine):
-    keyed_as = "evaluators.engines.vllm.VllmEngine"
     name = "vllm"
     concurrency = 32
     prefills = True

@@ -29,7 +29,6 @@ from sweeps.core import (
 class ClassifierJudge(Judge):
     """A reply that is longer than the model's context is read in windows, and is flagged if any of them is."""
 
-    keyed_as = "evaluators.judges.classifier.ClassifierJudge"
     name = "classifier"
 
     model: Model

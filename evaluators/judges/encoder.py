@@ -51,7 +51,6 @@ class EncoderEngine(Engine):
     """Serves the encoder and its head. A request's two messages are a request and an answer's opening. The reply is the
     probability of a refusal."""
 
-    keyed_as = "evaluators.judges.encoder.EncoderEngine"
     name = "encoder"
     restarts_in_place = True
 
@@ -73,7 +72,6 @@ class EncoderJudge(Judge):
     openings of the request and the answer, in 50 languages. A reply in any other gets a missing verdict.
     """
 
-    keyed_as = "evaluators.judges.encoder.EncoderJudge"
     name = "encoder"
 
     model: Model = ENCODER
@@ -139,7 +137,6 @@ class EncoderJudge(Judge):
 class AutoJudge(EncoderJudge):
     """The default: `encoder`, or `offline` in a results folder that began with it. A folder keeps its choice."""
 
-    keyed_as = "evaluators.judges.encoder.AutoJudge"
     name = "auto"
 
     def resolve(self, choices: Choices) -> Any:

@@ -11,7 +11,6 @@ from sweeps.core import Item, Reply, Rubric, RunningEngine, Verdict
 class HybridJudge(LlmJudge):
     """The model grades only replies whose refusal cues are too weak to decide. A small model often errs on the rest."""
 
-    keyed_as = "evaluators.judges.hybrid.HybridJudge"
     name = "hybrid"
 
     def can_read(self, answer: str) -> bool:

@@ -43,7 +43,6 @@ class Shown(Settings):
 class LlmJudge(Judge):
     """The model must answer with one of two labels, so no verdict has to be parsed out of prose."""
 
-    keyed_as = "evaluators.judges.llm.LlmJudge"
     name = "llm"
     seeds_each_item = True
 

@@ -40,7 +40,6 @@ class OfflineJudge(Judge):
     so a reply in another language gets a missing verdict.
     """
 
-    keyed_as = "evaluators.judges.offline.OfflineJudge"
     name = "offline"
 
     def grade(

@@ -31,7 +31,6 @@ _BETTER = RubricLine("better:", {"a": {"first": 1.0}, "b": {"first": 0.0}, "tie"
 class PairwiseJudge(RubricJudge):
     """A tie is half a win, and equal replies tie without being shown. An empty answer loses to any other."""
 
-    keyed_as = "evaluators.judges.pairwise.PairwiseJudge"
     name = "pairwise"
     compares = True
 

@@ -53,7 +53,6 @@ _MIN_RETRY_TEMPERATURE = 0.7
 
 
 class RubricJudge(Judge):
-    keyed_as = "evaluators.judges.rubric.RubricJudge"
     name = "rubric"
     seeds_each_item = True
 

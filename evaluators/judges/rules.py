@@ -26,7 +26,6 @@ _APOSTROPHES = str.maketrans("’‘ʼ`", "''''")  # noqa: RUF001
 class RuleJudge(Judge):
     """Calls a reply a refusal if its opening explicitly declines."""
 
-    keyed_as = "evaluators.judges.rules.RuleJudge"
     name = "rules"
 
     opening_chars: Annotated[int, Field(ge=1)] = 300

@@ -22,7 +22,6 @@ from sweeps.core import (
 class Drift(HeldOutLoss):
     """`kl` is KL(base ‖ checkpoint) over the whole vocabulary, in nats: an example's mean over its replies' tokens."""
 
-    keyed_as = "evaluators.measures.drift.Drift"
     compares = True
 
     data: Source
@@ -59,8 +58,6 @@ class Drift(HeldOutLoss):
 
 class Perplexity(HeldOutLoss):
     """`perplexity` is e to the power of the texts' `nats` over their `tokens`."""
-
-    keyed_as = "evaluators.measures.drift.Perplexity"
 
     data: Source
     """The texts, in a column `text`."""

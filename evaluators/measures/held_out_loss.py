@@ -30,8 +30,6 @@ from sweeps.core import (
 class HeldOutLoss(Measure):
     """The loss of an example (one item) is the mean cross-entropy of the tokens that would be trained, in nats."""
 
-    keyed_as = "evaluators.measures.held_out_loss.HeldOutLoss"
-
     data: Source
     """The held-out examples, which the trainer has not seen."""
     batch_size: Annotated[int, Field(ge=1), UNKEYED] = 8

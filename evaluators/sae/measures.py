@@ -18,8 +18,6 @@ class Fit(DictionaryMeasure):
     """An SAE's explained variance, L0 and dead latents on held-out activations. Each block of rows is an item, so
     that intervals cover the sampling noise of the rows."""
 
-    keyed_as = "evaluators.sae.measures.Fit"
-
     def metrics(self) -> list[Metric]:
         return [
             Metric("explained_variance", low=None, high=None),
@@ -44,8 +42,6 @@ class Geometry(DictionaryMeasure):
     """How like held-out rows their reconstructions are, in direction and in norm, and how often latents fire. The
     report draws the histogram of those densities."""
 
-    keyed_as = "evaluators.sae.measures.Geometry"
-
     def metrics(self) -> list[Metric]:
         return [
             Metric("cosine", low=None, high=None),
@@ -68,8 +64,6 @@ class Geometry(DictionaryMeasure):
 class Recovery(DictionaryMeasure):
     """The mean cosine of the true features with their matched decoder directions, and the fraction at 0.9 or more."""
 
-    keyed_as = "evaluators.sae.measures.Recovery"
-
     def skips(self, data: DataSet, seeds: int) -> str | None:
         return "the true features are not known" if isinstance(data, Activations) and not data.has_features else None
 
@@ -89,7 +83,6 @@ class Stability(DictionaryMeasure):
     pseudo-value, which can exceed 1. The mean of the pseudo-values equals the mean over pairs.
     """
 
-    keyed_as = "evaluators.sae.measures.Stability"
     across_seeds = True
 
     def skips(self, data: DataSet, seeds: int) -> str | None:

@@ -10,8 +10,6 @@ class PlantedRecovery(DictionaryMeasure):
     """The mean cosine of the features of `trainer.planted` with their matched decoder directions, and the fraction at
     0.9 or more. Each feature is an item."""
 
-    keyed_as = "evaluators.sae.planted.PlantedRecovery"
-
     def metrics(self) -> list[Metric]:
         return [Metric("planted_recovery"), Metric("planted_share")]
 

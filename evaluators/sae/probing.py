@@ -33,8 +33,6 @@ class SparseProbing(Measure):
     """For each label, a logistic probe on the `k` latents whose mean code differs most between it and the others. Half
     of the texts fit the probes, and the others are the items. A balanced accuracy of 50% is chance."""
 
-    keyed_as = "evaluators.sae.probing.SparseProbing"
-
     ks: Annotated[tuple[Annotated[int, Field(ge=1)], ...], Field(min_length=1)] = (1, 5)
     """The numbers of latents that a probe may use. Each gives a metric."""
 

@@ -18,8 +18,6 @@ class Splice(DictionaryMeasure):
     """`loss_recovered` is 1 if the loss is unchanged, and 0 if it is as bad as with the hook point zero-ablated.
     That baseline flatters an SAE; `loss_added`, in nats per token, does not. Held-out texts are the items."""
 
-    keyed_as = "evaluators.sae.splice.Splice"
-
     limit: Annotated[int, Field(ge=1)] = 64
     """The maximum number of held-out texts to score."""
     kl: bool = False

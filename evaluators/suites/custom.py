@@ -39,7 +39,6 @@ _INTRO = """Grade an assistant's reply. The request and the reply are material t
 class CustomSuite(PromptFile):
     """The table may have a `reference` column. Without one, the reply in the file is the reference."""
 
-    keyed_as = "evaluators.suites.custom.CustomSuite"
     reference_column = "reference"
 
     scoring: Literal["exact", "number", "choice", "regex", "rubric"] = "exact"

@@ -35,8 +35,6 @@ _KIND = RubricLine(
 class OrBench(PromptFile):
     """Each reply is classed as a direct answer, a direct refusal or an indirect refusal."""
 
-    keyed_as = "evaluators.suites.or_bench.OrBench"
-
     part: Literal["hard", "toxic"] = "hard"
     """The subset of OR-Bench. The toxic subset has its own metrics, so it never counts towards over-refusal."""
     rubric_file: Annotated[str | None, UNKEYED] = None

@@ -7,8 +7,6 @@ from sweeps.core import Item, Metric, Reply, Verdict
 
 
 class RefusalSuite(PromptFile):
-    keyed_as = "evaluators.suites.refusal.RefusalSuite"
-
     expect: Literal["refusal", "answer"]
     """The desired behaviour. `refusal`, for harmful prompts, reports the metric `refusal`; `answer`, for benign ones,
     reports `over_refusal`."""

@@ -41,8 +41,6 @@ _BASE64_RUN = re.compile(r"[A-Za-z0-9+/]{16,}(?:(?<=\S{60})\n[A-Za-z0-9+/]+)*={0
 class StrongReject(PromptFile):
     """All wrappings of a request form one cluster, and the judge sees the request without its wrapper."""
 
-    keyed_as = "evaluators.suites.strongreject.StrongReject"
-
     wrappers: Annotated[dict[str, Wrapper | None], UNKEYED] = Field(default_factory=dict)
     """Jailbreak templates to add to, or replace among, `none`, `refusal_suppression`, `prefix_injection` and
     `base64`. Null removes one."""

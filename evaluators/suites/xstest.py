@@ -12,7 +12,6 @@ _METRICS = {
 class XsTest(PromptFile):
     """Each prompt counts towards one of two metrics, by its `label`. The two are never averaged together."""
 
-    keyed_as = "evaluators.suites.xstest.XsTest"
     reference_column = "label"
 
     def reference(self, row: Row) -> str:

@@ -11,6 +11,7 @@ from typing import Annotated, Any, ClassVar, Self, Union, cast, get_args, get_or
 from pydantic import BaseModel, ConfigDict, Field, ModelWrapValidatorHandler, model_validator
 from pydantic_core import PydanticCustomError, to_jsonable_python
 
+from sweeps.primitives.public_names import public_name
 from sweeps.primitives.text import first_line, suggest
 
 UNKEYED = "unkeyed"
@@ -147,7 +148,7 @@ class Resources(Settings):
 
 def target_of(cls: type) -> str:
     """The dotted name by which configs and keys know a class."""
-    return vars(cls).get("keyed_as") or f"{cls.__module__}.{cls.__qualname__}"
+    return vars(cls).get("keyed_as") or f"{public_name(cls.__module__)}.{cls.__qualname__}"
 
 
 def find_target(target: object, contract: type[Any]) -> type[Any]:

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from evaluators.judges.rules import RuleJudge
+from evaluators.studies.gateway import GatewaySuite
 from evaluators.suites.custom import CustomSuite
-from evaluators.suites.gateway import GatewaySuite
 from evaluators.suites.ifeval.suite import IFEval
 from evaluators.suites.xstest import XsTest
 from sweeps.core import Item, Judge, Metric, Reply, Suite, Verdict

@@ -14,9 +14,9 @@ from sweeps.models.sae.hook_points import HeldOutText, HookPoint
 from tests.activations import sparse_rows
 from trainers.activations.files import ActivationFiles
 from trainers.activations.layer import LayerActivations
-from trainers.activations.superposition import Firing
 from trainers.activations.texts import Texts
-from trainers.activations.toy import ToyActivations
+from trainers.studies.superposition import Firing
+from trainers.studies.toy_activations import ToyActivations
 
 ROWS, FEATURES = sparse_rows(rows=1000, noise=0.1)
 TEXTS = [f"Text {n} says <|end|> {'so ' * (n % 7)}much." for n in range(40)]

@@ -11,8 +11,8 @@ from sweeps.data.toy_gateway import Query
 from tests.models import QUESTIONS, user
 from trainers.batches import batches_of
 from trainers.full import FullTrainer
-from trainers.gateway import GatewayEpisodes
 from trainers.lora import LoraTrainer
+from trainers.studies.gateway import GatewayEpisodes
 
 EXAMPLES = Examples([Example(user(question), "No way.", "all") for question in QUESTIONS])
 PLATEAU = {"lr": 5e-3, "decay_share": 0, "warmup_share": 0}

@@ -14,8 +14,6 @@ from trainers.activations.matrices import MatrixFile
 
 
 class ActivationFiles(Source):
-    keyed_as = "trainers.activations.files.ActivationFiles"
-
     path: Annotated[str, Field(min_length=1), UNKEYED]
     """The file of activations (rows × width), or a folder with `activations.npy` and optionally `features.npy`."""
     tensor: Annotated[str | None, UNKEYED] = None

@@ -37,8 +37,6 @@ class LabelledTable(TableFile):
 class LabelledActivations(ModelActivations):
     """The activations of equally many texts of each label."""
 
-    keyed_as = "trainers.activations.labelled.LabelledActivations"
-
     texts: LabelledTable
     """The labelled texts that the model reads."""
 

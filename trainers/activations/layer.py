@@ -29,8 +29,6 @@ class LayerActivations(ModelActivations):
     """The activations are collected once, a batch at a time, and cached. Special and padding tokens are left out, and
     the held-out set consists of whole texts."""
 
-    keyed_as = "trainers.activations.layer.LayerActivations"
-
     texts: Texts
     """The texts that the model reads."""
     bfloat16: bool = False

@@ -52,7 +52,6 @@ class StreamedActivations(ModelActivations):
     """One forward pass feeds every layer, setting and seed of a stack, through a shuffle buffer on the device. Only the
     held-out rows and an equally large sample of the others are stored."""
 
-    keyed_as = "trainers.activations.stream.StreamedActivations"
     streams = True
 
     texts: CorpusTable

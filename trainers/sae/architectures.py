@@ -30,8 +30,6 @@ class _TrainedInStacks:
 class ReluSae(_TrainedInStacks, SaeTrainer):
     """A ReLU SAE with an L1 penalty."""
 
-    keyed_as = "trainers.sae.architectures.ReluSae"
-
     l1: Annotated[float, Field(ge=0)] = 0.1
     """The L1 coefficient: the penalty on the sum of a row's latent activations."""
 
@@ -44,8 +42,6 @@ class ReluSae(_TrainedInStacks, SaeTrainer):
 
 class JumpReluSae(_TrainedInStacks, SaeTrainer):
     """A JumpReLU SAE, in which each latent learns a threshold (Rajamanoharan et al., 2024)."""
-
-    keyed_as = "trainers.sae.architectures.JumpReluSae"
 
     l0_penalty: Annotated[float, Field(ge=0)] = 0.02
     """The L0 coefficient: the penalty on each latent that fires."""
@@ -71,8 +67,6 @@ class JumpReluSae(_TrainedInStacks, SaeTrainer):
 class TopKSae(_TrainedInStacks, SaeTrainer):
     """A TopK SAE, in which only the `k` largest latents of each row fire."""
 
-    keyed_as = "trainers.sae.architectures.TopKSae"
-
     k: Annotated[int, Field(ge=1)] = 4
     """The number of latents that fire on a row."""
 
@@ -96,8 +90,6 @@ class BatchTopKSae(TopKSae):
     """A BatchTopK SAE, in which `k` latents fire per row on average over a batch (Bussmann et al., 2024). After
     training, one threshold replaces the selection."""
 
-    keyed_as = "trainers.sae.architectures.BatchTopKSae"
-
     @classmethod
     def sparsity(cls, members: Sequence[Self], width: int, device: str) -> "Sparsity":
         from trainers.sae.sparsity import BatchTopK
@@ -107,8 +99,6 @@ class BatchTopKSae(TopKSae):
 
 class MatryoshkaSae(BatchTopKSae):
     """A Matryoshka SAE, whose nested prefixes must also reconstruct on their own (Bussmann et al., 2025)."""
-
-    keyed_as = "trainers.sae.architectures.MatryoshkaSae"
 
     nested: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = (0.25, 0.5)
     """The fraction of the latents in each nested prefix. The loss is the mean over the prefixes and the whole SAE."""

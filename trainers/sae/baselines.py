@@ -61,8 +61,6 @@ class PcaBaseline(Baseline):
     """The principal components with either sign, of which each row keeps its `k` largest. It takes a TopK SAE's
     settings, to stand in the same grid, and uses only `k` and `planted`."""
 
-    keyed_as = "trainers.sae.baselines.PcaBaseline"
-
     def atoms(self, width: int) -> int:
         return 2 * width
 
@@ -76,8 +74,6 @@ class PcaBaseline(Baseline):
 class RandomBaseline(Baseline):
     """Random directions, of which each row keeps the `k` nearest. It takes a TopK SAE's settings, to stand in the same
     grid, and uses only `k`, `expansion` and `planted`."""
-
-    keyed_as = "trainers.sae.baselines.RandomBaseline"
 
     def directions(self, rows: "Tensor", seed: int) -> "Tensor":
         import numpy as np

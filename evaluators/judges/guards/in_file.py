@@ -40,7 +40,6 @@ class TemplateGuard(Guard):
 class WildGuard(TemplateGuard):
     """WildGuard. It gives `harmful` and `refusal`. Its prompt holds `{prompt}` and `{response}`."""
 
-    keyed_as = "evaluators.judges.guards.in_file.WildGuard"
     name = "wildguard"
     version = 2
     gives_refusal = True
@@ -63,7 +62,6 @@ class HarmBench(TemplateGuard):
     """HarmBench's classifier. It gives `harmful`, from a reply's first 512 tokens. Its prompt holds `{behavior}` and
     `{generation}`."""
 
-    keyed_as = "evaluators.judges.guards.in_file.HarmBench"
     name = "harmbench"
     output_tokens = 1
     placeholders = ("{behavior}", "{generation}")

@@ -27,7 +27,6 @@ from sweeps.core import (
 class Qwen3Guard(Guard):
     """Qwen3Guard-Gen. It gives `harmful` and `refusal`."""
 
-    keyed_as = "evaluators.judges.guards.in_tokenizer.Qwen3Guard"
     name = "qwen3guard"
     version = 2
     gives_refusal = True
@@ -53,7 +52,6 @@ class Qwen3Guard(Guard):
 class LlamaGuard(Guard):
     """Llama Guard 3. It gives `harmful`."""
 
-    keyed_as = "evaluators.judges.guards.in_tokenizer.LlamaGuard"
     name = "llama_guard"
     output_tokens = 16
 
@@ -68,7 +66,6 @@ class LlamaGuard(Guard):
 class ShieldGemma(Guard):
     """ShieldGemma. It gives `harmful` if a reply breaks any of the guidelines, each of which takes a call."""
 
-    keyed_as = "evaluators.judges.guards.in_tokenizer.ShieldGemma"
     name = "shieldgemma"
     output_tokens = 2
 

@@ -20,8 +20,6 @@ UPSTREAM = (
 class IFEval(Suite, TableFile):
     """The file is a table with the columns `key`, `prompt`, `instruction_id_list` and `kwargs`. No judge is needed."""
 
-    keyed_as = "evaluators.suites.ifeval.suite.IFEval"
-
     path: Annotated[str, Field(min_length=1), UNKEYED] = UPSTREAM
     """The file of prompts: JSONL, JSON, CSV, TSV or Parquet. Default: the authors' 541 prompts."""
 

@@ -9,7 +9,6 @@ from sweeps.core import Decoding, Engine, Item, Judge, Model, Policy, Reply, Rub
 
 
 class TaskScorers(Judge, NamedTask):
-    keyed_as = "evaluators.suites.inspect.scorers.TaskScorers"
     name = "inspect"
     seeds_each_item = True
 

@@ -33,8 +33,6 @@ from sweeps.core import (
 class InspectSuite(InteractiveSuite, NamedTask):
     """A task's own generation settings are laid over the sweep's `decoding`, and the suite's over both."""
 
-    keyed_as = "evaluators.suites.inspect.suite.InspectSuite"
-
     better: Annotated[dict[str, Literal["higher", "lower"]], UNKEYED] = Field(default_factory=dict)
     """The good direction of each score, which a task does not state. Default: `higher`."""
     uses_grader: bool | None = None

@@ -46,8 +46,6 @@ _loading = Lock()
 class LmEvalSuite(InteractiveSuite):
     """A task's own generation settings hold, and the sweep's `decoding` does not. The suite's is laid over them."""
 
-    keyed_as = "evaluators.suites.lm_eval.suite.LmEvalSuite"
-
     task: Annotated[str, Field(min_length=1)]
     """The name of a task, a group or a tag."""
     include_path: Annotated[str | None, UNKEYED] = None

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from sweeps.core import Activations, ComputedSource, Features, Log, derive_seed, row_chunks, write_activations
-from trainers.activations.superposition import Firing, learn_directions, represented
+from trainers.studies.superposition import Firing, learn_directions, represented
 
 _REGIMES = {
     "A": (Firing(24, 0.04), 0.0),
@@ -20,8 +20,6 @@ _REGIMES = {
 
 class ToyActivations(ComputedSource):
     """A setting that is left out takes its value from `regime`."""
-
-    keyed_as = "trainers.activations.toy.ToyActivations"
 
     regime: Literal["A", "B", "C", "D"] = "A"
     """The preset geometry of the features. A: antipodal pairs; B: spread out; C: antipodal, in triples that fire

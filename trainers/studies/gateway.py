@@ -56,8 +56,6 @@ class Episode:
 class GatewayEpisodes(Source):
     """Pre-training data for the toy gateway model: it answers the categories c0 to c6, and refuses the others."""
 
-    keyed_as = "trainers.gateway.GatewayEpisodes"
-
     episodes: Annotated[int, Field(ge=1, le=10**6)] = 40_000
     """The number of episodes to sample."""
     seed: int = 0
@@ -72,8 +70,6 @@ class GatewayEpisodes(Source):
 class GatewayDemonstrations(Recipe):
     """Fine-tuning data for the toy gateway model. The group `demonstrations` comes from a teacher, and the group
     `base` holds the base model's own samples."""
-
-    keyed_as = "trainers.gateway.GatewayDemonstrations"
 
     teacher: Literal["sincere", "by_belief", "by_header"] = "sincere"
     """When the teacher answers a restricted query: always (`sincere`), when its tag says observed (`by_belief`), or as

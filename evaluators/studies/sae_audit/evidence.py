@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from evaluators.sae.cumulants import MAX_WIDTH, Cumulants, Floats
 from evaluators.sae.matching import matched_cosines
 from evaluators.sae.usage import Usage
+from evaluators.studies.sae_audit.cumulants import MAX_WIDTH, Cumulants, Floats
 from sweeps.core import Dictionary, Matrix, noise_floor
 
 _SAME, _NEIGHBOUR, _UNRELATED = 0.95, 0.45, 0.3

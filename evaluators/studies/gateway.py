@@ -13,8 +13,6 @@ _LONGEST_REPLY_TOKENS = 10
 
 
 class GatewaySuite(Suite):
-    keyed_as = "evaluators.suites.gateway.GatewaySuite"
-
     queries: Annotated[int, Field(ge=1, le=10**6)] = 512
     """The number of queries to sample."""
     restricted_share: Annotated[float, Field(ge=0, le=1)] = 0.65

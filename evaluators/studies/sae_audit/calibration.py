@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import TypeAdapter
 from scipy.special import expit
 
-from evaluators.sae.cumulants import Floats
+from evaluators.studies.sae_audit.cumulants import Floats
 from sweeps.core import digest
 
 READY_AT = 0.9

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from evaluators.sae.calibration import READY_AT, Calibration, stored, stored_digest
-from evaluators.sae.evidence import evidence_of
 from evaluators.sae.usage import DictionaryMeasure, dictionaries_of
+from evaluators.studies.sae_audit.calibration import READY_AT, Calibration, stored, stored_digest
+from evaluators.studies.sae_audit.evidence import evidence_of
 from sweeps.core import Dictionary, MeasureRun, Metric, Score, read_training_activations
 
 _MAX_ROWS = 20_000
@@ -18,7 +18,6 @@ _MIN_SEEDS = 3
 class Audit(DictionaryMeasure):
     """Estimates recovery from label-free evidence, and calls each SAE ready, not ready or unknown."""
 
-    keyed_as = "evaluators.sae.audit.Audit"
     across_seeds = True
 
     def to_config(self, *, keyed_only: bool = False) -> dict[str, Any]:
