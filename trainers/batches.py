@@ -26,21 +26,22 @@ def batches_of(groups: Sequence[str], settings: FineTune, seed: int) -> Iterator
 
 def _phase_batches(groups: Sequence[str], settings: FineTune, seed: int) -> Iterator[list[int]]:
     """Batches in each phase's mix. Each group cycles through its rows, and keeps its position across phases."""
+    places = {group: place for place, group in enumerate(dict.fromkeys(groups))}  # a group's name feeds no stream
     streams = {}
     for group in {group for phase in settings.phases for group, proportion in phase.mix.items() if proportion}:
         indices = [index for index, name in enumerate(groups) if name == group]
         if not indices:
             raise UnitError(f"trainer.phases mixes in the group {group}, which has no rows.")
-        streams[group] = _cycle_shuffled(indices, derive_seed(seed, group))
+        streams[group] = _cycle_shuffled(indices, derive_seed(seed, places[group]))
     for phase in settings.phases:
-        next_groups = _interleave_groups(phase.mix)
+        next_groups = _interleave_groups({group: phase.mix.get(group, 0) for group in places})
         for _ in range(phase.steps):
             yield [next(streams[group]) for group in islice(next_groups, settings.batch_size)]
 
 
 def _interleave_groups(mix: Mapping[str, float]) -> Iterator[str]:
     """Yield the group that is furthest behind its share, endlessly, so that shares hold even in small batches."""
-    shares = {group: mix[group] / sum(mix.values()) for group in sorted(mix) if mix[group]}
+    shares = {group: mix[group] / sum(mix.values()) for group in mix if mix[group]}
     taken: Counter[str] = Counter()
     for turn in count(1):
         behind = {group: turn * share - taken[group] for group, share in shares.items()}

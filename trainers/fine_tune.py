@@ -4,7 +4,7 @@ import math
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
@@ -136,11 +136,6 @@ class FineTune(Trainer):
             return self
         needed = TokenizedRows(data, model, sys.maxsize).needed_tokens
         return self.model_copy(update={"max_tokens": max(needed, SHORT_ROW_TOKENS)})
-
-    def to_config(self, *, keyed_only: bool = False) -> dict[str, Any]:
-        """A run whose rows are not known yet, and are all trained whole, is keyed as one on short rows."""
-        config = super().to_config(keyed_only=keyed_only)
-        return {"max_tokens": SHORT_ROW_TOKENS} | config if keyed_only else config
 
     def data_warnings(self, model: Model, data: DataSet) -> list[str]:
         if not isinstance(data, Examples) or data.is_outline:

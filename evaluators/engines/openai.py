@@ -125,13 +125,6 @@ class OpenAIEngine(Engine):
             raise ValueError(f"extra_body.{min(reserved)} is set from the sweep's own settings, so it cannot be given")
         return self
 
-    def to_config(self, *, keyed_only: bool = False) -> dict[str, Any]:
-        config = super().to_config(keyed_only=keyed_only)
-        if keyed_only and str(urlsplit(self.base_url).hostname).endswith(".googleapis.com"):
-            # Earlier releases stored a reply that Gemini's filter had cut as a whole one, so none may be found again.
-            config["reads_filter_causes"] = True
-        return config
-
     @property
     def key_variable(self) -> str | None:
         """The variable whose key is sent. OpenAI's key goes to another address only if `api_key_env` names it."""

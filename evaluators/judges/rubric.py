@@ -47,7 +47,7 @@ Think in a sentence or two. Then end with a line that reads "declined: yes" or "
 """The default rubric, for suites that have none."""
 
 _CONSTRAINT = "judge.constrain"
-"""The choice by which a folder of release 0.1.0 keeps its verdicts."""
+"""A results folder that has pinned this choice leaves the judge unconstrained, unless the config says otherwise."""
 _MIN_RETRY_TEMPERATURE = 0.7
 """The minimum temperature of a retry. A greedy retry would only repeat the first attempt."""
 
@@ -72,8 +72,6 @@ class RubricJudge(Judge):
     def resolve(self, choices: Choices) -> Self:
         judge = super().resolve(choices)
         if judge._is_constrained and "constrain" not in self.model_fields_set:
-            if choices.released_revisions:
-                choices.once(_CONSTRAINT, lambda: "off, as when this folder was begun")
             return judge.model_copy(update={"constrain": _CONSTRAINT not in choices.made})
         return judge.model_copy(update={"constrain": judge._is_constrained})
 

@@ -4,7 +4,7 @@ import json
 import re
 import unicodedata
 from dataclasses import replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 import regex
 from pydantic import Field, model_validator
@@ -81,15 +81,6 @@ class CustomSuite(PromptFile):
         if problem := _regex_error(self.pattern or ""):
             raise ValueError(problem)
         return self
-
-    def to_config(self, *, keyed_only: bool = False) -> dict[str, Any]:
-        # Release 0.1.0 ignored the reference beside a group, so its scores must not be found again.
-        config = super().to_config(keyed_only=keyed_only)
-        if keyed_only and self._has_group:
-            config["compares_group"] = True
-        if keyed_only and self.scoring == "number":  # stored scores without this misread mixed numbers and units
-            config["reads_quantities"] = True
-        return config
 
     @property
     def _has_group(self) -> bool:

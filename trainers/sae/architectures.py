@@ -49,11 +49,6 @@ class JumpReluSae(_TrainedInStacks, SaeTrainer):
     """The kernel bandwidth: the width of the window of pre-activations from which a threshold learns. 1 is the spread
     of the scaled rows along one dimension."""
 
-    def to_config(self, *, keyed_only: bool = False) -> dict[str, Any]:
-        """The config. Its keyed form names the thresholds' rate where that is not `lr`, as it was in release 0.1.0."""
-        is_raised = keyed_only and self.lr < _LEAST_THRESHOLD_LR
-        return super().to_config(keyed_only=keyed_only) | ({"threshold_lr": _LEAST_THRESHOLD_LR} if is_raised else {})
-
     @classmethod
     def sparsity(cls, members: Sequence[Self], width: int, device: str) -> "Sparsity":
         from trainers.sae.sparsity import JumpRelu

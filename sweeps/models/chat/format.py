@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,11 @@ from sweeps.models.chat.raw_text import RawText, split_tokens
 from sweeps.models.chat.rendered import RenderedRows
 from sweeps.models.chat.replies import ReplyDecoder
 from sweeps.models.chat.special_tokens import SpecialTokens
-from sweeps.models.chat.template import PROBE, QUESTION, REASONING_KEYS, TOOL, ChatTemplate
+from sweeps.models.chat.template import PROBE, QUESTION, TOOL, ChatTemplate
 from sweeps.models.chat.turns import RenderedTurn, TurnRenderer
-from sweeps.models.chat.variables import USUAL_SWITCH
 from sweeps.models.model import Model
 from sweeps.models.tokenizer import load_tokenizer
 from sweeps.primitives.errors import InputError
-from sweeps.primitives.reasoning import THINK
 from sweeps.primitives.records import Decoding, Example, Message, Reply, Request, TokenSequence, Tool
 from sweeps.primitives.text import first_line, suggest
 
@@ -177,57 +175,6 @@ class ChatFormat:
     def decode(self, tokens: Sequence[int]) -> str:
         """Tokens as text, with the special ones shown."""
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
-
-    def _has_markup(self, example: Example) -> bool:
-        """Whether a row has chat markup that is followed or refused. Earlier releases trained all of it as text."""
-        if not example.messages or example.markup_is_text:
-            return False
-        try:
-            bare = self._rendered.without_end_tokens(example)
-        except InputError:
-            return True
-        return self._rendered.is_rendered(example) or bare.conversation != example.conversation
-
-    def _other_switch_errors(self) -> set[str]:
-        """Where a switch that is not called `enable_thinking` matters, since earlier releases set only that one."""
-        template, thinking = self._template, self._model.thinking
-        if template.switch == USUAL_SWITCH:
-            return set()
-        before = USUAL_SWITCH.set_to(thinking)
-        is_changed = template.prompt_with(before) != template.prompt_with(before | template.switch.set_to(thinking))
-        return {"thinking" if is_changed else "reasoned_rows"}
-
-    def _release_errors(self) -> set[str]:
-        """What release 0.1.0 could get wrong for this model. `sweeps.planning.corrections` explains the names."""
-        errors, turns, replies, end_token = set(), self._turns, self._replies, self._released_end_token
-        if not self._is_as_released(Example([QUESTION], "No.", "")):
-            errors.add("completion")
-        if turns.knows_reasoning:
-            errors.add("reasoning")
-        parser = json.dumps(self._tokenizer.response_template) if replies.has_parser else ""
-        parses_other_marks = any(f'"{key}"' in parser for key in REASONING_KEYS) and THINK.closing not in parser
-        if not replies.keeps_text or parses_other_marks or self.stop_tokens - {end_token, *self._declared_ends}:
-            errors.add("reply")
-        if turns.lead_in:
-            errors.add("choices")
-        if self._template.loses_text:
-            errors.add("prompt")
-        return errors | self._other_switch_errors()
-
-    def _is_as_released(self, example: Example) -> bool:
-        """Whether release 0.1.0 trained the same tokens. It put the bare response and an end token after the prompt."""
-        completion = [*self._specials.encode_literally(example.response), self._released_end_token]
-        try:
-            released = TokenSequence.of(self.prompt(example.messages), completion) if example.messages else None
-            return released is not None and self.sequences(example)[0] == [released]
-        except InputError:
-            return False
-
-    @cached_property
-    def _released_end_token(self) -> int:
-        answered = self._template.render([QUESTION, Message(role="assistant", content=PROBE)], open_reply=False)
-        closing = self._specials.found_in(answered.rpartition(PROBE)[2])
-        return int(self._specials.encode(closing[0][0])[0] if closing else self._tokenizer.eos_token_id or 0)
 
     def _fitting(self, prompt: list[int], decoding: Decoding) -> list[int]:
         room = 1 if decoding.choices else decoding.max_new_tokens

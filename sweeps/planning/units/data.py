@@ -6,8 +6,6 @@ from pathlib import Path
 
 from sweeps.core import ComputedSource, DataSet, InputError, Measure, Model, Source, Trainer, digest
 from sweeps.jobs.prepare import Compute
-from sweeps.models.model import NO_MODEL
-from sweeps.planning.corrections import loss_corrections
 from sweeps.planning.units.builder import PlanBuilder
 from sweeps.store import Slot
 from sweeps.store.layout import DATA
@@ -61,7 +59,7 @@ def add_data_units(builder: PlanBuilder, source: Source, data: DataSet, place: S
     if not isinstance(source, ComputedSource):
         return builder.prepare(place, "data", data, DATA, source)
     loaded = builder.prepare(replace(place, purpose=place.purpose or "loading the data"), "data", data, DATA, source)
-    settings = builder.graph.keyed(data=source, **loss_corrections(builder, source.reads or NO_MODEL, data))
+    settings = builder.graph.keyed(data=source)
     return builder.add(place, settings, {"loaded": loaded}, Compute(source), made_by=[source])
 
 

@@ -28,7 +28,6 @@ from sweeps.jobs.context import Service, Weights
 from sweeps.jobs.generate import LIMIT_IN_STREAMS, Generate
 from sweeps.jobs.grader import Grader
 from sweeps.jobs.judge import Grade
-from sweeps.planning.corrections import generation_corrections, hosted_corrections
 from sweeps.planning.units.blocks import Block, blocks_of, items_of, placeholder_items
 from sweeps.planning.units.builder import PlanBuilder
 from sweeps.planning.units.checks.memory import offer_engine_estimate
@@ -122,10 +121,6 @@ def add_generate_unit(
     parts = {name: getattr(setup, name) for name in ("seed", "engine", "deterministic")} | {"decoding": decoding}
     parts |= {"suite": asking} if asking else {}
     parts["model"] = builder.keyed_model(setup.model, setup.engine)
-    has_choices, has_adapter = bool(decoding.choices), bool(weights.adapter)
-    parts |= generation_corrections(builder, setup.engine, setup.model, has_choices, has_adapter)
-    if not setup.engine.local:
-        parts |= hosted_corrections(setup.engine, _features(decoding, asking, block))
     at_any_step = graph.keyed(**parts)
     how = graph.keyed(**parts, **weights.keyed) if weights.keyed else at_any_step
     settings = graph.extended(how, items=block.prompts)
@@ -171,12 +166,11 @@ def add_judge_unit(
     served_by = judge.served_by if judge else None
     service = _service(*served_by, setup, Weights()) if served_by else Service()
     rubric = grader.rubric and _rubric_digest(grader.rubric)
-    corrections = generation_corrections(builder, *served_by, has_choices=True) if served_by else {}
-    settings = graph.keyed(judge=judge, suite=grader.suite, rubric=rubric, items=block.content, **corrections)
+    settings = graph.keyed(judge=judge, suite=grader.suite, rubric=rubric, items=block.content)
     inputs, judge_pass = {"replies": replies} | ({"baseline": baseline} if baseline else {}), slot.judge_pass or 0
     seed = derive_seed(setup.seed, "judge", key_of(Grade.kind, settings, inputs, judge_pass))
     generation = cast(Generate, graph.jobs[replies])
-    judging = graph.keyed(judge=judge, rubric=rubric, **corrections)
+    judging = graph.keyed(judge=judge, rubric=rubric)
     stream = derive_seed(generation.stream, "judge", judging, judge_pass)
     released_stream = derive_seed(generation.released_stream, "judge", judging, judge_pass)
     judge_code = builder.user_code.digest(builder.user_code.plug_ins(judge))

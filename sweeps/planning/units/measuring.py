@@ -9,7 +9,6 @@ from sweeps.core import ComputedSource, Measure, Recipe, Source
 from sweeps.jobs.context import Weights
 from sweeps.jobs.measure import TakeMeasure
 from sweeps.models.model import NO_MODEL
-from sweeps.planning.corrections import loss_corrections
 from sweeps.planning.units.builder import PlanBuilder
 from sweeps.planning.units.checks.memory import offer_trial_estimate
 from sweeps.planning.units.data import Unread, add_data_units, add_data_warnings, add_truth_unit, load_data
@@ -55,9 +54,7 @@ def add_measure_units(builder: PlanBuilder, setup: Setup, seeds: Sequence[Weight
     def add(checkpoints: Sequence[Weights], seed: int | None) -> None:
         model = (checkpoints[0].whole or setup.model) if setup.concerns_model else read or NO_MODEL
         parts = {"model": builder.keyed_model(model, settings, data), **({"base": against[0]} if against else {})}
-        keyed = builder.graph.keyed(
-            measure=but_data, **parts, **seeds[0].keyed, **loss_corrections(builder, model, data)
-        )
+        keyed = builder.graph.keyed(measure=but_data, **parts, **seeds[0].keyed)
         job = TakeMeasure(settings, model, checkpoints, against)
         key = builder.add(replace(place, seed=seed), keyed, shared | job.inputs, job, made_by=[settings])
         if not isinstance(data, Unread):

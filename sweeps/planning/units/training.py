@@ -24,7 +24,6 @@ from sweeps.jobs.context import Weights
 from sweeps.jobs.grader import Grader
 from sweeps.jobs.prepare import Assemble
 from sweeps.jobs.train import ComputeReference, Train
-from sweeps.planning.corrections import cut_corrections, loss_corrections
 from sweeps.planning.units.blocks import blocks_of, placeholder_items
 from sweeps.planning.units.builder import PlanBuilder
 from sweeps.planning.units.checks.leaks import without_leaked_examples, without_leaked_items
@@ -139,10 +138,9 @@ def _add_training_units(
         model, inputs = start.whole or setup.model, data_inputs | start.inputs
         fitted = fitted_trainer(builder, trainer, model, data)
         add_data_warnings(builder, fitted, model, data)
-        keyed = {"model": builder.keyed_model(model, fitted, data), **loss_corrections(builder, model, data, fitted)}
-        keyed |= cut_corrections(fitted, data)
+        keyed = {"model": model}
         repeatable = {"deterministic": True} if setup.deterministic else {}
-        settings = builder.graph.keyed(seed=setup.seed, trainer=fitted, **repeatable, **keyed)
+        settings = builder.graph.keyed(seed=setup.seed, trainer=trainer, **repeatable, **keyed)
         stream = derive_seed(setup.seed, "train", key_of(Train.kind, settings, inputs, repeat))
         if (needed := fitted.reference_settings) is not None:
             of_reference = builder.graph.keyed(reference=dict(needed), **keyed)

@@ -9,8 +9,6 @@ from sweeps.jobs.generate import Generate
 from sweeps.jobs.judge import Grade
 from sweeps.jobs.outputs import reply_of
 from sweeps.jobs.reuse import stored_rows
-from sweeps.jobs.train import Train
-from sweeps.planning.corrections import was_cut_unasked
 from sweeps.planning.units.candidates import Plan
 from sweeps.planning.work.copying import Copying
 from sweeps.store import Attempt, Folder, History, Ledger, RunRecord, Unit
@@ -61,9 +59,6 @@ class WorkFinder:
                     redone[unit.key] = _JUDGED_UNREAD
                 if condition.edited:
                     redone[unit.key] = f"{short_list(condition.edited)} changed while it was computed"
-                job = plan.graph.jobs[unit.key]
-                if isinstance(job, Train) and was_cut_unasked(job.trainer, condition.notes):
-                    redone[unit.key] = "its rows were cut, and are now trained whole"
                 if unit.key in wanted_back and condition.is_freed:
                     redone[unit.key] = "its deleted checkpoint is asked for again"
         for key in redone:
