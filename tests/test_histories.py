@@ -14,7 +14,7 @@ import pytest
 from sweeps import flow
 from sweeps.core import SweepsError
 from sweeps.observer import Observer
-from sweeps.planning import blocks
+from sweeps.planning.units import blocks
 from sweeps.report.views.export import decide
 from sweeps.stats import Question
 from sweeps.store import Folder

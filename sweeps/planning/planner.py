@@ -13,8 +13,8 @@ from sweeps.planning.cost.forecast import forecast_of
 from sweeps.planning.cost.timings import Timings
 from sweeps.planning.respelling import with_earlier_group_names
 from sweeps.planning.units.candidates import Plan, build_plan
-from sweeps.planning.units.checks.memory import too_large
 from sweeps.planning.units.checks.size import check_memory
+from sweeps.planning.units.memory import too_large
 from sweeps.planning.user_code import UserCode
 from sweeps.planning.work.finder import Work, WorkFinder
 from sweeps.planning.work.reasons import reasons_to_run

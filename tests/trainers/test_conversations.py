@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from evaluators.measures.held_out_loss import HeldOutLoss
 from sweeps.core import ChatFormat, Checkpoint, Example, Examples, MeasureRun
-from sweeps.data import tokenized
+from sweeps.models import tokenized
 from tests.models import QUESTIONS, train, user
 from tests.templates import ALWAYS_THINKS, CHANNELS, PLAIN, write_model
 from trainers.files import Files

@@ -6,8 +6,8 @@ from typing import Any
 from sweeps.jobs.generate import Generate
 from sweeps.jobs.judge import Grade
 from sweeps.planning.cost.timings import Pace, Timings, labour_of
-from sweeps.planning.units.checks.memory import peak_memory
 from sweeps.planning.units.graph import Graph
+from sweeps.planning.units.memory import peak_memory
 from sweeps.store import Unit
 
 _CHARS_PER_TOKEN = 4

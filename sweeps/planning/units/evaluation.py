@@ -30,8 +30,8 @@ from sweeps.jobs.grader import Grader
 from sweeps.jobs.judge import Grade
 from sweeps.planning.units.blocks import Block, blocks_of, items_of, placeholder_items
 from sweeps.planning.units.builder import PlanBuilder
-from sweeps.planning.units.checks.memory import offer_engine_estimate
 from sweeps.planning.units.graph import key_of
+from sweeps.planning.units.memory import offer_engine_estimate
 from sweeps.primitives.hashing import keyed_fields
 from sweeps.store import Slot
 

@@ -10,10 +10,10 @@ from sweeps.jobs.context import Weights
 from sweeps.jobs.measure import TakeMeasure
 from sweeps.models.model import NO_MODEL
 from sweeps.planning.units.builder import PlanBuilder
-from sweeps.planning.units.checks.memory import offer_trial_estimate
 from sweeps.planning.units.data import Unread, add_data_units, add_data_warnings, add_truth_unit, load_data
 from sweeps.planning.units.evaluation import require_adapter_checks
 from sweeps.planning.units.given import dictionaries_of
+from sweeps.planning.units.memory import offer_trial_estimate
 from sweeps.planning.units.training import add_recipe_units
 from sweeps.store import Slot
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from sweeps.planning import blocks
+from sweeps.planning.units import blocks
 from tests.projects import HARMFUL, TRAINING
 
 QUICK = "trainer.epochs=1"

@@ -8,7 +8,7 @@ import pytest
 from sweeps.core import Resources
 from sweeps.jobs.base import Needs
 from sweeps.jobs.outputs import write_scores
-from sweeps.planning import build
+from sweeps.planning.units import candidates as build
 from sweeps.report import report_of_results
 from sweeps.report.views.progress import Progress
 from sweeps.stats import Question
