@@ -52,6 +52,16 @@ def redacted(value: T) -> T:
     return cast(T, _each_text(value, redact)) if _PLACEHOLDERS else value
 
 
+def restored(value: T) -> T:
+    """The inverse of `redacted`, for the secrets that this process knows. Any other placeholder stays as it is."""
+    secret_of = {placeholder: secret for secret, placeholder in _PLACEHOLDERS.items()}
+
+    def restore(text: str) -> str:
+        return _PLACEHOLDER.sub(lambda match: secret_of.get(match[0], match[0]), text)
+
+    return cast(T, _each_text(value, restore)) if secret_of else value
+
+
 def _each_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, Mapping):
         return {key: _each_text(member, change) for key, member in value.items()}
