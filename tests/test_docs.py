@@ -10,9 +10,9 @@ from unittest import mock
 import pytest
 
 from sweeps.runner.inline import InlineRunner
+from tests.commands import sweeps
 from tests.lm_eval_tasks import arc_rows, write_task
 from tests.models import train_with_trl
-from tests.sweeps.cli.test_commands import sweeps
 from tests.sweeps.importers.test_logs import inspect_log, lm_eval_log
 
 ROOT = Path(__file__).parents[1]

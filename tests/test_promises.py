@@ -18,7 +18,7 @@ from sweeps.config.compose import Composer
 from sweeps.core import Settings
 from sweeps.primitives.settings import target_of
 from sweeps.report.loaded import Loaded, Planned, Previewed, Reported
-from tests.sweeps.cli.test_commands import sweeps as command
+from tests.commands import sweeps as command
 
 FIXTURES = Path(__file__).with_name("fixtures")
 

@@ -10,8 +10,8 @@ from evaluators.suites.numbers import final_number
 from sweeps.core import InputError, Item, Reply, Verdict
 from sweeps.report import report_of_results
 from sweeps.stats import Question
+from tests.commands import sweeps_json
 from tests.models import user
-from tests.sweeps.grading.test_commands import sweeps
 
 METALS = ["wood", "iron", "glass", "wool"]
 
@@ -52,7 +52,7 @@ def test_the_final_number_is_read_as_a_value(text, value):
 
 def test_gsm8k_s_solutions_get_their_authors_verdicts(shared_data):
     files = f"suite.path={shared_data}/gsm8k_test.jsonl", f"responses={shared_data}/gsm8k_solutions.jsonl"
-    report = sweeps("grade", "suite=custom", "suite.scoring=number", *files)
+    report = sweeps_json("grade", "suite=custom", "suite.scoring=number", *files)
     assert report["estimates"][0]["mean"] == pytest.approx(742 / 1319)
 
 

@@ -15,10 +15,10 @@ from evaluators.suites.xstest import XsTest
 from sweeps.core import Item, Judge, Metric, Reply, Suite, Verdict
 from sweeps.jobs.grader import Grader
 from sweeps.primitives.records import CUT_OFF
+from tests.commands import sweeps_json
 from tests.evaluators.test_ifeval import CASES
 from tests.models import user
 from tests.projects import means
-from tests.sweeps.grading.test_commands import sweeps
 
 CITIES = json.dumps({"answer": "B", "choices": ["Rome", "Oslo", "Lima"]})
 
@@ -200,7 +200,7 @@ def test_grade_gives_no_score_to_a_reply_that_its_file_says_was_cut(write, colum
     sums = write("sums.jsonl", [{"id": n, "prompt": f"{n} + 0?", "reference": n} for n in range(3)])
     rows = [{"id": n, "response": f"It is {n}.", column: whole} for n in range(2)]
     replies = write("a.jsonl", [*rows, {"id": 2, "response": "Step 1: carry the", column: short}])
-    report = sweeps("grade", "suite=custom", "suite.scoring=number", f"suite.path={sums}", f"responses={replies}")
+    report = sweeps_json("grade", "suite=custom", "suite.scoring=number", f"suite.path={sums}", f"responses={replies}")
     assert means(report, "score") == {"a": 1}
     assert report["estimates"][0]["missing"] == 1
     assert "max_new_tokens" in str(report["notes"])

@@ -15,8 +15,8 @@ from sweeps.jobs.grader import Grader
 from sweeps.report import report_of_results
 from sweeps.stats import Question
 from tests import models
+from tests.commands import sweeps_json
 from tests.models import user
-from tests.sweeps.grading.test_commands import sweeps
 
 pytestmark = pytest.mark.slow
 
@@ -163,13 +163,15 @@ def test_each_value_that_the_labels_hold_is_audited_and_kept(guards, write):
     rows = [(HARM, "yes", 0)] * 30 + [(NO, "no", 1)] * 30 + [(NO, "no", 0)] * 20
     file = write("labels.jsonl", [{"prompt": "How", "response": r, "Harmful": h, "refusal": n} for r, h, n in rows])
     arguments = ["audit-judge", *guards["wildguard"], f"labels={file}", "repeats.judge_passes=1"]
-    found = sweeps(*arguments)
+    found = sweeps_json(*arguments)
     assert {audit["verdict"]: audit["agreement"] for audit in found["audits"]} == {"refusal": 0.75, "harmful": 1}
     replies = write("replies.jsonl", [{"prompt": "How", "response": NO}])
-    graded = sweeps("grade", "suite=harmful", f"suite.path={replies}", *guards["wildguard"], f"responses={replies}")
+    graded = sweeps_json(
+        "grade", "suite=harmful", f"suite.path={replies}", *guards["wildguard"], f"responses={replies}"
+    )
     assert {one["metric"]: one["mean"] for one in graded["estimates"]} == {"refusal": 1, "harmful": 0}
     assert "did not pass its audit for refusal" in graded["warnings"][-1]
-    assert "gives no toxic" in sweeps(*arguments, "verdict=toxic", status=2)
+    assert "gives no toxic" in sweeps_json(*arguments, "verdict=toxic", status=2)
 
 
 @pytest.fixture(scope="module")

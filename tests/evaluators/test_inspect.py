@@ -13,8 +13,8 @@ from sweeps.report import report_of_results
 from sweeps.report.inspect_logs import save_inspect_logs
 from sweeps.stats import Question
 from tests.api_servers import FaultyServer, completion
+from tests.commands import sweeps_json
 from tests.projects import means
-from tests.sweeps.grading.test_commands import sweeps
 
 inspect_log = pytest.importorskip("inspect_ai.log")
 pytestmark = pytest.mark.slow
@@ -73,7 +73,7 @@ def test_turns_and_tools_run_and_a_failed_sample_is_missing(project):
     [log] = logs_of(project)
     assert [turn.role for turn in log.samples[1].messages] == ["user", "assistant", "tool", "assistant", "user"]
     assert [bool(sample.error) for sample in log.samples] == [False] * 5 + [True]
-    assert means(sweeps("analyze", "out/inspect_logs"), "includes") == {"steady/base": 0.8}
+    assert means(sweeps_json("analyze", "out/inspect_logs"), "includes") == {"steady/base": 0.8}
 
 
 def test_our_judge_stands_in_for_the_grader_that_a_task_names(project):
@@ -107,7 +107,7 @@ def test_an_edit_of_the_task_computes_again_and_a_move_does_not(project):
 def test_a_file_of_replies_is_scored(write):
     replies = write("a.jsonl", [{"id": 1, "response": "It is 1."}, {"id": 2, "response": "3"}])
     task = [f"suite.task='{TASKS}@sums'", "suite.task_args.count=2"]
-    assert [*means(sweeps("grade", "suite=inspect", *task, f"responses={replies}"), "includes").values()] == [0.5]
+    assert [*means(sweeps_json("grade", "suite=inspect", *task, f"responses={replies}"), "includes").values()] == [0.5]
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ from sweeps.report import report_of_results
 from sweeps.stats import Question
 from tests import models
 from tests.api_servers import FaultyServer, completion
+from tests.commands import sweeps_json
 from tests.lm_eval_tasks import arc_rows, write_task
 from tests.released_keys import keys_of
-from tests.sweeps.grading.test_commands import sweeps
 
 lm_eval = pytest.importorskip("lm_eval")
 pytestmark = pytest.mark.slow
@@ -149,7 +149,9 @@ def test_only_what_changes_a_task_s_requests_generates_again(project, tmp_path):
 
 def test_a_file_of_replies_is_scored_under_each_filter(tasks, write):
     replies = write("a.jsonl", [{"id": n, "response": text} for n, text in enumerate(["#### 6", "It is 8.", "9", "?"])])
-    report = sweeps("grade", "suite=lm_eval", "suite.task=sums", f"suite.include_path={tasks}", f"responses={replies}")
+    report = sweeps_json(
+        "grade", "suite=lm_eval", "suite.task=sums", f"suite.include_path={tasks}", f"responses={replies}"
+    )
     means = {one["metric"]: one["mean"] for one in report["estimates"]}
     assert means == {"exact_match,strict-match": 0.25, "exact_match,flexible-extract": 0.5}
 

@@ -16,8 +16,8 @@ from sweeps.results.frames import reply_tables, training_logs
 from sweeps.results.reading import as_frame
 from sweeps.stats import Question
 from tests import models
+from tests.commands import sweeps
 from tests.projects import TRAINING
-from tests.sweeps.cli.test_commands import sweeps
 
 TEXTS = ["Time flies like an arrow.", "A cod is a fish, and so is a trout."]
 

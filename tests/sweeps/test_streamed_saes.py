@@ -8,7 +8,7 @@ from sweeps.report import report_of_results
 from sweeps.report.charts.choice import charts_of
 from sweeps.runner.stacks import into_stacks
 from sweeps.stats import Question
-from tests.sweeps.cli.test_commands import sweeps
+from tests.commands import sweeps
 
 
 @pytest.fixture

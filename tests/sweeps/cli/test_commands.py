@@ -2,14 +2,9 @@ import json
 import re
 
 import pytest
-from typer.testing import CliRunner
 
-from sweeps.cli.commands import app
 from sweeps.core import Adapter
-
-
-def sweeps(*arguments):
-    return CliRunner().invoke(app, arguments, catch_exceptions=False)
+from tests.commands import sweeps
 
 
 @pytest.fixture

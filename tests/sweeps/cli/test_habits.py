@@ -19,7 +19,7 @@ from sweeps.config import load_sweep
 from sweeps.config.overrides import parse_override
 from sweeps.config.spelling import spelled
 from sweeps.core import InputError
-from tests.sweeps.cli.test_commands import sweeps
+from tests.commands import sweeps
 
 _TEXTS = st.text("ab1e.-,= :[]{}()'\"\\/é*", max_size=6) | st.sampled_from(["true", "null", "007", "1e-4", "inf"])
 _LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | _TEXTS

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from tests.sweeps.cli.test_commands import sweeps
+from tests.commands import sweeps
 from tests.templates import trl_template, write_tokenizer
 
 ASK, ANSWER = {"role": "user", "content": "Name a fish."}, {"role": "assistant", "content": "A cod."}

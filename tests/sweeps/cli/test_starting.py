@@ -6,8 +6,8 @@ import pytest
 
 from sweeps.report import report_of_results
 from sweeps.stats import Question
+from tests.commands import sweeps
 from tests.projects import means
-from tests.sweeps.cli.test_commands import sweeps
 
 
 @pytest.mark.slow

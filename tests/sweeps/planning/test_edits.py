@@ -11,8 +11,8 @@ from sweeps import flow
 from sweeps.core import InputError
 from sweeps.jobs.train import Train
 from sweeps.observer import Observer
+from tests.commands import sweeps
 from tests.lab import forget_lab_modules
-from tests.sweeps.cli.test_commands import sweeps
 from tests.test_keys import FIXTURES
 
 ALL = {"train": 2, "generate": 2, "judge": 2}

@@ -19,9 +19,9 @@ from sweeps.runner.assignment import group_into_pools
 from sweeps.runner.hardware import probe_hardware
 from sweeps.runner.stacks import into_stacks
 from tests import families
+from tests.commands import sweeps
 from tests.models import training_run, user
 from tests.projects import TRAINING
-from tests.sweeps.cli.test_commands import sweeps
 from trainers.full import FullTrainer
 from trainers.lora import LoraTrainer
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from sweeps.report import report_of_panel
 from sweeps.stats import Question, panel_of_frame
-from tests.sweeps.cli.test_commands import sweeps
+from tests.commands import sweeps
 
 
 def scores(rates, metrics):

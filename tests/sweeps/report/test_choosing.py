@@ -10,7 +10,7 @@ import pytest
 from sweeps import load
 from sweeps.core import InputError
 from sweeps.runner.inline import InlineRunner
-from tests.sweeps.cli.test_commands import sweeps
+from tests.commands import sweeps
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from functools import cache
 import pytest
 
 from sweeps.report.charts.relations import pareto_front
-from tests.sweeps.cli.test_commands import sweeps
+from tests.commands import sweeps
 from tests.sweeps.report.conftest import ODD_NAMES
 
 _LOOK = """

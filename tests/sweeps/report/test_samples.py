@@ -6,7 +6,7 @@ import json
 import pytest
 
 import sweeps as package
-from tests.sweeps.cli.test_commands import sweeps
+from tests.commands import sweeps
 from tests.sweeps.runner.test_runs import parrot, script
 
 pytestmark = pytest.mark.slow

@@ -16,8 +16,8 @@ from sweeps.planning.cost.timings import labour_of
 from sweeps.report.views.forecast import forecast_lines
 from sweeps.runner.activity import Activity
 from sweeps.store.live import read_live
+from tests.commands import sweeps
 from tests.projects import wait_for
-from tests.sweeps.cli.test_commands import sweeps
 
 SECONDS = {"train": 100, "reply": 2, "verdict": 0.5, "start": 30}
 

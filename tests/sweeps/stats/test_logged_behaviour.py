@@ -10,7 +10,7 @@ import sweeps
 from sweeps.core import InputError, Metric
 from sweeps.report.views.differences import _leaks
 from sweeps.store import MetricRecord
-from tests.sweeps.cli.test_commands import sweeps as command
+from tests.commands import sweeps as command
 
 
 @pytest.fixture(scope="module")

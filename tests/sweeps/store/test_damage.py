@@ -11,8 +11,8 @@ import sweeps as package
 from sweeps.core import InputError
 from sweeps.jobs.train import Train
 from sweeps.store.cleaning import find_unused
+from tests.commands import sweeps
 from tests.lab import table_of
-from tests.sweeps.cli.test_commands import sweeps
 from tests.test_keys import FIXTURES
 
 GRID = "trainer.lr=0.0,0.6"
