@@ -48,7 +48,7 @@ def preview(
     *overrides: Overrides, limit: int | None = _ROWS_PREVIEWED, candidate: str | None = None, **settings: Any
 ) -> Previewed:
     """The first `limit` rows of each group and suite, as the model gets them. None gives all."""
-    from sweeps import previewing
+    from sweeps.cli import previewing
 
     with Terminal() as terminal:
         shown = previewing.preview(_of_sweep(overrides, settings), candidate, limit, terminal)
@@ -163,7 +163,7 @@ def advise(
 
 
 def _arguments(overrides: Sequence[Overrides], settings: Mapping[str, Any]) -> list[str]:
-    from sweeps.config.spelling import overrides_of
+    from sweeps.config.overrides import overrides_of
 
     given = [*overrides, settings]
     return [text for each in given for text in ([each] if isinstance(each, str) else overrides_of(each))]

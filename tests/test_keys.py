@@ -10,7 +10,7 @@ from typing import Annotated
 
 import pytest
 
-from sweeps.catalog import every_class
+from sweeps.cli.catalog import every_class
 from sweeps.config.compose import Composer
 from sweeps.core import Example, Examples, Since
 from sweeps.primitives.settings import Component, find_target

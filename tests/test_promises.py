@@ -12,7 +12,7 @@ import typer
 
 import sweeps
 import sweeps.core.weights
-from sweeps.catalog import every_class
+from sweeps.cli.catalog import every_class
 from sweeps.cli.commands import app
 from sweeps.config.compose import Composer
 from sweeps.core import Settings

@@ -8,13 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from sweeps.config.compose import Composer
-from sweeps.config.habits import without_hydra_keys
-from sweeps.config.limits import MAX_CANDIDATES
-from sweeps.config.overrides import Axis, Change, Interval, candidate_changes, grid_axis, parse_override, value_text
+from sweeps.config.overrides import (
+    MAX_CANDIDATES,
+    Axis,
+    Change,
+    Interval,
+    candidate_changes,
+    grid_axis,
+    parse_override,
+    value_text,
+    without_hydra_keys,
+)
 from sweeps.config.schema import FRESH_SEEDS, Candidate, Outline, Setup, Sweep
 from sweeps.config.search import Space
-from sweeps.config.secrets import remember_in_settings
-from sweeps.config.validation import validate
+from sweeps.config.validation import remember_in_settings, validate
 from sweeps.core import InputError, short_list, suggest
 from sweeps.primitives.records import BASE
 from sweeps.primitives.secrets import redacted

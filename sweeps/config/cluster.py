@@ -1,8 +1,9 @@
-"""The settings that workers need of a sweep as a whole."""
+"""The settings that the runner needs of a sweep as a whole."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from sweeps.primitives.settings import Settings
 
@@ -29,3 +30,21 @@ class Cluster(Settings):
     """How often a training run stores the state from which it can resume."""
     max_device_hours: Annotated[float, Field(gt=0)] | None = None
     """The budget of one run, in hours of a GPU, or without GPUs of a worker. Once it is spent, no more units begin."""
+
+
+class Callbacks(Settings):
+    """Tune's logger callbacks. Each training run is one trial to them, even in a stack."""
+
+    tensorboard: Annotated[str, Field(min_length=1)] | None = None
+    """A local folder for TensorBoard's event files."""
+    mlflow: dict[str, Any] | None = None
+    """The arguments of Tune's `MLflowLoggerCallback`: `{tracking_uri: ..., experiment_name: ...}`."""
+    wandb: dict[str, Any] | None = None
+    """The arguments of Tune's `WandbLoggerCallback`: `{project: ...}`."""
+
+    @model_validator(mode="after")
+    def _holds_no_secret(self) -> Self:
+        for name in (*(self.mlflow or {}), *(self.wandb or {})):
+            if re.search("api_key$|token|password", name):
+                raise ValueError(f"{name} would be stored with the results. Use the environment")
+        return self

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,12 +14,14 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from sweeps.config.limits import check_interpolations
-from sweeps.config.overrides import Change
-from sweeps.config.secrets import remember_from_environment
-from sweeps.config.user_files import read_mapping, readable_conf
+from sweeps.config.overrides import MOST_NESTING, Change
+from sweeps.config.user_files import MOST_VALUES, read_mapping, readable_conf
+from sweeps.config.validation import remember_from_environment
 from sweeps.core import InputError, first_line, suggest
 from sweeps.data.files.locations import BUILT_IN_CONF
+
+_REFERENCE = re.compile(r"(?<!\\)\$\{\s*(\.*)([\w.\[\]-]+)\s*\}")
+
 
 ROOTS = Path(__file__).with_name("roots")
 _AUTO_ENGINES = {"vllm", "transformers"}
@@ -157,3 +160,29 @@ def _apply(config: DictConfig, change: Change) -> None:
         del parent[leaf]
     except (OmegaConfBaseException, TypeError, ValueError) as error:
         raise InputError(f"cannot set {change.path}: {first_line(error)}") from None
+
+
+def check_interpolations(config: Any) -> None:
+    """Raise InputError if `${...}` multiplies a value past the limit. `config` is unresolved data."""
+    sizes: dict[tuple[str, ...], int] = {}
+
+    def size_at(path: tuple[str, ...], depth: int) -> int:
+        if path not in sizes:
+            sizes[path], node = 1, config  # a loop is left to OmegaConf, which names it
+            for key in path:
+                if isinstance(node, list):
+                    node = node[int(key)] if key.isdecimal() and int(key) < len(node) else None
+                else:
+                    node = node.get(key) if isinstance(node, dict) else None
+            keys = range(len(node)) if isinstance(node, list) else node if isinstance(node, dict) else ()
+            parts = [(*path, str(key)) for key in keys]
+            for dots, target in _REFERENCE.findall(node) if isinstance(node, str) else ():
+                parts.append((*(path[: -len(dots)] if dots else ()), *re.findall(r"[^.\[\]]+", target)))
+            if depth <= 4 * MOST_NESTING:
+                sizes[path] += sum(size_at(part, depth + 1) for part in parts)
+            if sizes[path] > MOST_VALUES or depth > 4 * MOST_NESTING:
+                where = ".".join(path) or "the config"
+                raise InputError(f"through ${{...}}, {where} is past the limit of {MOST_VALUES:,} values.")
+        return sizes[path]
+
+    size_at((), 0)

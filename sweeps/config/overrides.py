@@ -1,19 +1,27 @@
-"""Hydra's override grammar, parsed into changes and the axes of a grid."""
+"""Hydra's override grammar: parsed into changes and the axes of a grid, and written from Python values."""
 
 import math
+import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cache
 from itertools import islice
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep, Transformer
+from hydra.core.override_parser.types import IntervalSweep, Quote, QuotedString, Transformer
 from hydra.errors import HydraException
 
-from sweeps.config.limits import MAX_CANDIDATES, check_override
 from sweeps.core import InputError, first_line
 from sweeps.primitives.text import clipped
+
+MAX_CANDIDATES = 10_000
+MOST_NESTING = 32
+_QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
+_NOW = re.compile(r"\$\{now:([^}]*)\}")
+
 
 PATHS = ("out", "responses", "labels", "suite.path", "checkpoint", "confirm")
 """The keys that are never swept, so that a comma, a space or an equals sign in them is only text."""
@@ -141,3 +149,65 @@ def _plain_value(element: Any) -> Any:
 @cache
 def _parser() -> OverridesParser:
     return OverridesParser.create()
+
+
+_PLAIN_KEY = re.compile(r"[\w-]+", re.ASCII)
+_PLAIN_TEXT = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z/][\w./-]*", re.ASCII | re.IGNORECASE)
+
+
+def overrides_of(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """An override for each value. Nested and dotted keys mean the same, and a list is one value, not a grid."""
+    for name, value in settings.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping) and value and all(_PLAIN_KEY.fullmatch(str(inner)) for inner in value):
+            yield from overrides_of(value, f"{key}.")
+        elif key not in PATHS:
+            yield f"{key}={spelled(value)}"
+        elif value is not None:
+            yield f"{key}={value}"
+
+
+def spelled(value: Any) -> str:
+    """A value in Hydra's grammar. Text stays text, whatever it holds."""
+    value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's and pandas'
+    if isinstance(value, str | os.PathLike):
+        text = os.fspath(value)
+        quoted: str = QuotedString(text.replace("${", r"\${"), Quote.double).with_quotes()
+        return text if _PLAIN_TEXT.fullmatch(text) else quoted
+    if isinstance(value, Mapping):
+        keys = [re.sub(r"[\\()\[\]{}:=, ]", r"\\\g<0>", str(key)) for key in value]
+        return f"{{{','.join(f'{key}:{spelled(member)}' for key, member in zip(keys, value.values(), strict=True))}}}"
+    if isinstance(value, list | tuple | range):
+        return f"[{','.join(map(spelled, value))}]"
+    if isinstance(value, float):
+        return repr(value)
+    if isinstance(value, int | None):
+        return value_text(value)
+    raise InputError(f"a setting cannot hold a {type(value).__name__}. Write data to a file, and name a class as text.")
+
+
+def without_hydra_keys(arguments: Sequence[str]) -> list[str]:
+    """The overrides, with `out` in place of Hydra's folders."""
+    kept = []
+    for text in arguments:
+        key, _, value = text.lstrip("+").partition("=")
+        if key in ("hydra.run.dir", "hydra.sweep.dir"):
+            kept.append(f"out={_NOW.sub(lambda found: datetime.now().strftime(found[1]), value)}")
+        elif not key.startswith(("hydra.", "hydra/")):
+            kept.append(text)
+        elif key != "hydra.mode":  # every command is a multirun
+            raise InputError(
+                f"{key} has no effect here. Ray launches the work (see cluster), search takes a sweeper's place, "
+                "and of Hydra's own keys only hydra.run.dir and hydra.sweep.dir are read."
+            )
+    return kept
+
+
+def check_override(text: str) -> None:
+    key, _, value = text.partition("=")
+    depth = deepest = 0
+    for char in _QUOTED.sub("", value):
+        depth += (char in "[{(") - (char in "]})")
+        deepest = max(deepest, depth)
+    if key.count(".") + deepest > MOST_NESTING:
+        raise InputError(f"the override {clipped(text, 40)} is nested more than {MOST_NESTING} deep, the limit.")

@@ -6,8 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from sweeps.config.callbacks import Callbacks
-from sweeps.config.cluster import Cluster
+from sweeps.config.cluster import Callbacks, Cluster
 from sweeps.config.search import Search, Space
 from sweeps.contexts import Contexts
 from sweeps.core import Choices, Decoding, Engine, Item, Judge, Measure, Model, Recipe, Settings, Source, Suite, Trainer

@@ -6,8 +6,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import Field
 
-from sweeps.config.limits import MAX_CANDIDATES
-from sweeps.config.overrides import Axis, Change, Interval
+from sweeps.config.overrides import MAX_CANDIDATES, Axis, Change, Interval
 from sweeps.core import Settings
 from sweeps.stats import Constraint
 

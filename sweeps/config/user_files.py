@@ -1,16 +1,25 @@
-"""The user's YAML files, as people really save them."""
+"""The user's project folder: its YAML files, its Python modules, and the starter that `sweeps init` writes."""
 
+import os
 import re
+import shutil
+import sys
 import tempfile
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from sweeps.config.limits import check_yaml
+from sweeps.config.overrides import MOST_NESTING
 from sweeps.core import InputError
 from sweeps.data.files import formats
+from sweeps.data.files.locations import starter_path
+from sweeps.user_code import forget_edited_modules
+
+MOST_VALUES = 1_000_000
+
 
 _LONGEST_NUMBER = 1000
 _HOLD_NAMES = ("factors", "named", "where", "columns")
@@ -75,3 +84,90 @@ def _is_misread(node: yaml.ScalarNode) -> bool:
 @cache
 def _scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="sweeps-conf-")
+
+
+_PLUG_INS = ("trainers", "evaluators")
+_MOST_FILES = 10_000
+
+
+def find_own_modules(warn: Callable[[str], None]) -> None:
+    """Make the modules in the working folder importable, as they are now."""
+    forget_edited_modules()
+    for warning in make_importable(Path.cwd()):
+        warn(warning)
+
+
+def make_importable(folder: Path) -> list[str]:
+    """Put `folder` first on the import path, as Ray does on workers. Returns a warning for each name clash."""
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    if folder.resolve() == Path(__file__).resolve().parents[2]:
+        return []
+    warnings = []
+    for name in _PLUG_INS:
+        if (folder / f"{name}.py").exists() or (folder / name / "__init__.py").exists():
+            warnings.append(f"your own `{name}` in this folder hides the built-in {name}. Rename it to use both.")
+        elif any((folder / name).glob("*.py")):
+            warnings.append(f"the built-in {name} hide your own `{name}` folder. Rename it to use its modules.")
+    return warnings
+
+
+def copy_own_modules(folder: Path, destination: Path) -> bool:
+    """Copy the Python files that lie in `folder`, and the packages there that have been imported. False if none."""
+    imported = {name.partition(".")[0] for name in list(sys.modules)} - {"sweeps", *_PLUG_INS}
+    files = list(folder.glob("*.py"))
+    for package in (folder / name for name in sorted(imported) if name and (folder / name).is_dir()):
+        files += [Path(root, name) for root, _, names in os.walk(package) for name in names if name.endswith(".py")]
+    for file in files[:_MOST_FILES]:
+        target = destination / file.relative_to(folder)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, target)
+    return bool(files)
+
+
+_TEMPLATE = Path(__file__).with_name("project")
+_FILES = {
+    "conf/experiment/mine.yaml": _TEMPLATE / "mine.yaml",
+    "my_suite.py": _TEMPLATE / "my_suite.txt",
+    "my_trainer.py": _TEMPLATE / "my_trainer.txt",
+    "data/train.jsonl": starter_path("train_answer.jsonl"),
+    "data/eval.jsonl": starter_path("eval_benign.jsonl"),
+}
+
+
+def write_project(folder: Path) -> list[str]:
+    """Write the starter project, and return its files' names. If one is there already, none is written."""
+    if taken := [name for name in _FILES if (folder / name).exists()]:
+        raise InputError(f"{folder / taken[0]} already exists, so nothing was written. Name another folder.")
+    try:
+        for name, source in _FILES.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(source.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}.") from error
+    return list(_FILES)
+
+
+def check_yaml(text: str, path: str) -> None:
+    """Raise InputError for a YAML file past the limits: a few aliases can stand for billions of values.
+
+    A file that is not YAML is left to Hydra.
+    """
+    open_nodes: list[tuple[str | None, int]] = []
+    sizes: dict[str | None, int] = {}
+    total = 0
+    try:
+        for event in yaml.parse(text, yaml.SafeLoader):
+            if isinstance(event, yaml.CollectionStartEvent):
+                open_nodes.append((event.anchor, total))
+                sizes[event.anchor] = MOST_VALUES  # until it ends: an alias inside it would never end
+            elif isinstance(event, yaml.CollectionEndEvent):
+                anchor, before = open_nodes.pop()
+                sizes[anchor] = total - before
+            total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+            if len(open_nodes) > MOST_NESTING or total > MOST_VALUES:
+                raise InputError(
+                    f"{path} is past the limits of {MOST_NESTING} levels of nesting and {MOST_VALUES:,} values."
+                )
+    except yaml.YAMLError:
+        return

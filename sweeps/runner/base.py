@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from queue import SimpleQueue
 
-from sweeps.config.callbacks import Callbacks
-from sweeps.config.cluster import Cluster
+from sweeps.config.cluster import Callbacks, Cluster
 from sweeps.core import Hardware, Workload, short_list
 from sweeps.jobs.events import Event
 from sweeps.observer import Observer

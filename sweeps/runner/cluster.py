@@ -74,7 +74,7 @@ def loopback_only() -> Iterator[None]:
 
 
 def _join(address: str) -> None:
-    from sweeps.config.modules import copy_own_modules  # workers import this module, and need no config
+    from sweeps.config.user_files import copy_own_modules  # workers import this module, and need no config
 
     if address.startswith(("ray://", "http://", "https://")):
         raise InputError(f"RAY_ADDRESS is {address}. Run on a node of the cluster, with HOST:PORT of its head or auto.")

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from sweeps.config.callbacks import Callbacks
+from sweeps.config.cluster import Callbacks
 from sweeps.jobs.events import Failed, Finished, Logged
 from sweeps.jobs.executor import JobExecutor, Served, Task
 from sweeps.runner.assignment import PoolSpec

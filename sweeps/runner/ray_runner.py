@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from sweeps.config.callbacks import Callbacks
+from sweeps.config.cluster import Callbacks
 from sweeps.core import Hardware
 from sweeps.planning.units.graph import Graph
 from sweeps.runner.assignment import PoolSpec

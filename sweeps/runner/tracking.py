@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sweeps.config.callbacks import Callbacks
+from sweeps.config.cluster import Callbacks
 from sweeps.core import InputError, first_line
 from sweeps.store import Unit, unit_path
 

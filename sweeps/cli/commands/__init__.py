@@ -1,15 +1,37 @@
-"""The commands, one to a file. Each imports what it needs when it runs, so that `--help` is quick."""
+"""The commands, by subject. Each imports what it needs when it runs, so that `--help` is quick."""
 
-from importlib import import_module
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-_COMMANDS = (
-    *("run", "plan", "preview", "status", "report", "analyze", "advise", "export", "samples", "diff", "init", "list"),
-    *("confirm", "regrade", "grade", "audit_judge", "gate", "replay", "doctor", "keep", "verify", "clean"),
-)
-"""Each names a file in this folder, and the function in it. `--help` lists them in this order."""
+from sweeps.cli.commands import grading, reporting, starting, sweeping, upkeep
+
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "run": sweeping.run,
+    "plan": sweeping.plan,
+    "preview": sweeping.preview,
+    "status": reporting.status,
+    "report": reporting.report,
+    "analyze": reporting.analyze,
+    "advise": reporting.advise,
+    "export": upkeep.export,
+    "samples": reporting.samples,
+    "diff": reporting.diff,
+    "init": starting.init,
+    "list": starting.list_choices,
+    "confirm": sweeping.confirm,
+    "regrade": sweeping.regrade,
+    "grade": grading.grade,
+    "audit-judge": grading.audit_judge,
+    "gate": sweeping.gate,
+    "replay": grading.replay,
+    "doctor": starting.doctor,
+    "keep": upkeep.keep,
+    "verify": upkeep.verify,
+    "clean": upkeep.clean,
+}
+"""`--help` lists them in this order."""
 
 app = typer.Typer(
     help="From a Hydra config to an ablation table whose error bars can be trusted.",
@@ -18,8 +40,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for name in _COMMANDS:
-    app.command()(getattr(import_module(f"{__name__}.{name}"), name))
+for name, command in _COMMANDS.items():
+    app.command(name)(command)
 
 
 def _print_version(is_asked: bool) -> None:

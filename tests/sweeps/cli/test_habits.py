@@ -16,8 +16,7 @@ from hypothesis import strategies as st
 
 import sweeps as api
 from sweeps.config import load_sweep
-from sweeps.config.overrides import parse_override
-from sweeps.config.spelling import spelled
+from sweeps.config.overrides import parse_override, spelled
 from sweeps.core import InputError
 from tests.commands import sweeps
 

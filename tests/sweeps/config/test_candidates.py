@@ -3,7 +3,7 @@ import re
 import pytest
 
 from sweeps.config import load_sweep
-from sweeps.config.modules import make_importable
+from sweeps.config.user_files import make_importable
 from sweeps.core import InputError
 from sweeps.data.files.locations import BUILT_IN_CONF
 

@@ -1,4 +1,4 @@
-"""Scores and the flags that describe them, as a panel."""
+"""What the flags that ask a question or describe scores mean. It is slow to import, unlike `options`."""
 
 import math
 import shlex
@@ -8,6 +8,17 @@ from typing import Any
 from sweeps.core import InputError
 from sweeps.importers.collecting import Collected
 from sweeps.stats import Panel, Question, panel_of_frame
+
+
+def as_overrides(
+    objective: str | None, constraints: Sequence[str] | None, margins: Sequence[str] | None, share_seed_noise: bool
+) -> list[str]:
+    from sweeps.config.overrides import overrides_of  # the config package is slow to import
+
+    asked = {"objective": objective, "constraints": constraints, "margins": margins}
+    overrides = list(overrides_of({key: value for key, value in asked.items() if value}))
+    return overrides if share_seed_noise else [*overrides, "share_seed_noise=false"]
+
 
 Texts = Sequence[str] | None
 
