@@ -25,7 +25,7 @@ from evaluators.judges.encoder import ENCODER, OPENING_TOKENS, EncoderJudge, tok
 from evaluators.judges.refusal_head import WEIGHTS, Encoder, Inputs, Member, RefusalHead
 from sweeps.core import Choices, Hardware, Item, Message, Reply, Workload, digest
 from sweeps.data.files.locations import BUILT_IN_CONF
-from sweeps.grading.audit import audit_of
+from sweeps.grading.judge_audit import audit_of
 from sweeps.stats.analysis.agreement import kappa
 from sweeps.store.audits import Audit, JudgeRecord
 

@@ -10,7 +10,7 @@ from typing import Literal
 from sweeps.config.cluster import Cluster
 from sweeps.core import SweepsError
 from sweeps.observer import Observer
-from sweeps.primitives.ticking import every
+from sweeps.primitives.runtime import every
 from sweeps.report.saving import PAGE, partial_page
 from sweeps.results import Results
 from sweeps.runner.activity import Activity

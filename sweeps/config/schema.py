@@ -10,11 +10,11 @@ from sweeps.config.cluster import Callbacks, Cluster
 from sweeps.config.search import Search, Space
 from sweeps.contexts import Contexts
 from sweeps.core import Choices, Decoding, Engine, Item, Judge, Measure, Model, Recipe, Settings, Source, Suite, Trainer
+from sweeps.core.contracts.suite import Split
 from sweeps.models.given_checkpoints import pinned
 from sweeps.models.model import NO_MODEL
 from sweeps.primitives.secrets import redacted
 from sweeps.primitives.settings import resolve_all
-from sweeps.primitives.splits import Split
 from sweeps.stats import Composite, Question
 from sweeps.stats.checks.gates import Gate
 

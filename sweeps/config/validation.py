@@ -10,7 +10,7 @@ from pydantic import SecretStr, ValidationError
 from sweeps.config.overrides import value_text
 from sweeps.core import InputError, Settings, suggest
 from sweeps.data.files.locations import refuse_credentials
-from sweeps.data.tables.table import place_tables
+from sweeps.data.tables.table_file import place_tables
 from sweeps.primitives import secrets
 from sweeps.stats.inference.composites import KINDS
 

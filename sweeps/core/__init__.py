@@ -12,11 +12,10 @@ from sweeps.data.examples import Examples
 from sweeps.data.files.cache import cached_folder
 from sweeps.data.languages import language_of
 from sweeps.data.rubrics import Rubric, RubricLine, read_template
-from sweeps.data.tables.chat_table import ChatTable
+from sweeps.data.tables.chat_table import ChatTable, read_prompts
 from sweeps.data.tables.example_groups import ExampleGroup, read_examples
 from sweeps.data.tables.layouts import Conversation
-from sweeps.data.tables.prompt_rows import read_prompts
-from sweeps.data.tables.table import Row, TableFile
+from sweeps.data.tables.table_file import Row, TableFile
 from sweeps.data.wrappers import Wrapper, standard_wrappers
 from sweeps.models.adapters import Adapter
 from sweeps.models.chat import ChatFormat, with_system_prompt

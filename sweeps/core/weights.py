@@ -25,7 +25,7 @@ from sweeps.models.model import Model
 from sweeps.models.self_check import passes_self_check, self_check_notes, with_gradients
 from sweeps.models.size import ModelSize, size_of
 from sweeps.models.tokenizer import load_tokenizer
-from sweeps.primitives.heap import trim_heap
+from sweeps.primitives.runtime import trim_heap
 
 __all__ = [
     "Decoder",

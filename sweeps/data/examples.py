@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from sweeps.data.files.record_file import RecordFile
+from sweeps.data.files.cache import RecordFile
 from sweeps.primitives.errors import InputError
 from sweeps.primitives.hashing import keyed_fields
 from sweeps.primitives.records import Example

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from sweeps.config import find_own_modules
 from sweeps.config.grading import Auditing, Grading, load_judging, load_replaying
 from sweeps.core import Choices
-from sweeps.grading.audit import audit_judge
 from sweeps.grading.grade import grade_replies
+from sweeps.grading.judge_audit import audit_judge
 from sweeps.grading.replay import replay
 from sweeps.observer import Observer
 from sweeps.report import Document

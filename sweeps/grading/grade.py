@@ -10,9 +10,8 @@ from sweeps.config.grading import Grading
 from sweeps.core import InputError, Item, Reply, Row, TableFile
 from sweeps.data.files import formats
 from sweeps.data.tables.notices import collecting_summaries, warnings_of
-from sweeps.grading.joining import OWNERS, join, owner_of
-from sweeps.grading.passes import judge_here, judge_record
-from sweeps.grading.replies import ENDING_COLUMNS, replies_in, without_unknown_reasoning
+from sweeps.grading.judging import judge_here, judge_record
+from sweeps.grading.responses import ENDING_COLUMNS, OWNERS, join, owner_of, replies_in, without_unknown_reasoning
 from sweeps.jobs.grader import Grader
 from sweeps.observer import Observer
 from sweeps.planning.units.blocks import blocks_of, items_of

@@ -19,7 +19,7 @@ from sweeps.importers.lm_eval_logs import is_lm_eval_samples, read_lm_eval_logs,
 from sweeps.importers.logged_runs import LoggedRun
 from sweeps.importers.missing_codes import likely_codes, without_codes
 from sweeps.importers.run_pattern import RunPattern
-from sweeps.importers.scores import read_table, with_one_number_a_row
+from sweeps.importers.score_tables import read_table, with_one_number_a_row
 from sweeps.primitives.text import clipped
 from sweeps.stats.scores.columns import REQUIRED
 from sweeps.stats.scores.columns import Labels as ColumnLabels

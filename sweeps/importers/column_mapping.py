@@ -11,7 +11,7 @@ import pandas as pd
 from sweeps.core import InputError, short_list, suggest
 from sweeps.data.files import formats
 from sweeps.data.files.sheets import plain_name
-from sweeps.importers.scores import as_numbers, with_one_number_a_row
+from sweeps.importers.score_tables import as_numbers, with_one_number_a_row
 from sweeps.stats.scores.columns import Labels
 from sweeps.stats.scores.table import COLUMNS
 

@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 
 from sweeps.core import InputError, counted, first_line, short_list
-from sweeps.data.files import formats, limits, locations
+from sweeps.data.files import formats, locations, size_limits
 from sweeps.data.files.sheets import plain_name
 from sweeps.data.tables.sources import SourceFile
 from sweeps.importers.logged_runs import LoggedRun
@@ -63,9 +63,9 @@ def _read_zip(location: str) -> tuple[Json, list[Json]]:
         with file, zipfile.ZipFile(file) as archive:
 
             def member(name: str) -> Any:
-                if archive.getinfo(name).file_size > limits.MOST_LOADED_BYTES:
-                    raise limits.too_large(f"{name} in {location}", limits.MOST_LOADED_BYTES)
-                return limits.load_json(archive.read(name).decode())
+                if archive.getinfo(name).file_size > size_limits.MOST_LOADED_BYTES:
+                    raise size_limits.too_large(f"{name} in {location}", size_limits.MOST_LOADED_BYTES)
+                return size_limits.load_json(archive.read(name).decode())
 
             if "header.json" not in (names := archive.namelist()):
                 raise InputError(f"{location} is cut off: it has no header, which Inspect writes last. {_RETRY}")
@@ -86,7 +86,7 @@ def _read_json(location: str) -> tuple[Json, list[Json]]:
     with SourceFile.at(location).opened() as file:
         content = formats.read_whole(file, location)
     try:
-        log = limits.load_json(content.decode("utf-8-sig"))
+        log = size_limits.load_json(content.decode("utf-8-sig"))
     except ValueError as error:
         raise InputError(f"{location} is cut off or damaged ({first_line(error)}).") from error
     return log, log.get("samples") or []

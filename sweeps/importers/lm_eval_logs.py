@@ -16,7 +16,7 @@ from statistics import fmean
 from typing import Any
 
 from sweeps.core import InputError, first_line, short_list
-from sweeps.data.files import formats, limits
+from sweeps.data.files import formats, size_limits
 from sweeps.data.tables.sources import SourceFile
 from sweeps.importers.logged_runs import LoggedRun
 from sweeps.stats.scores.columns import parse_number
@@ -101,7 +101,7 @@ def _read_json(path: Path) -> Any:
     with SourceFile.at(str(path)).opened() as file:
         content = formats.read_whole(file, str(path))
     try:
-        return limits.load_json(content.decode("utf-8-sig"))
+        return size_limits.load_json(content.decode("utf-8-sig"))
     except ValueError as error:
         raise InputError(f"{path} is cut off or damaged ({first_line(error)}).") from error
 

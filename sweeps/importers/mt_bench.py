@@ -3,8 +3,8 @@
 import pandas as pd
 
 from sweeps.core import counted
-from sweeps.data.tables.messages import as_data
-from sweeps.importers.scores import as_numbers
+from sweeps.data.tables.chat_turns import as_data
+from sweeps.importers.score_tables import as_numbers
 
 _SINGLE = {"question_id", "model", "judge", "score", "turn"}
 _PAIRWISE = {"question_id", "model_1", "model_2", "judge", "g1_winner", "g2_winner", "turn"}

@@ -9,7 +9,7 @@ from sweeps.core import InputError, Row, short_list
 from sweeps.data.files import formats
 from sweeps.data.files.sheets import plain_name
 from sweeps.data.tables.sources import SourceFile
-from sweeps.importers.scores import OR_THOUSANDS
+from sweeps.importers.score_tables import OR_THOUSANDS
 from sweeps.stats import Estimate, Measurand
 from sweeps.stats.checks.published import Figure
 

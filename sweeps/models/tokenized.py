@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sweeps.data.examples import Examples, LazyRows, chunks_of
-from sweeps.data.files.cache import cached_folder
-from sweeps.data.files.record_file import RecordFile
+from sweeps.data.files.cache import RecordFile, cached_folder
 from sweeps.models.chat import ChatFormat
 from sweeps.models.chat.masking import shared_length
 from sweeps.models.chat.turns import TEXT_LEFT_OUT

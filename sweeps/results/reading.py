@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sweeps.core import InputError, counted, short_list
-from sweeps.primitives.splits import split_of
+from sweeps.core.contracts.suite import split_of
 from sweeps.store import Attempt, DamagedError, Failure, Folder, Ledger, Manifest, Run, RunRecord, Slot
 from sweeps.store.integrity import Condition, inspect
 from sweeps.store.layout import HEALTH, SCORE_COLUMNS, SCORES

@@ -4,7 +4,7 @@ import gc
 import os
 import subprocess
 
-from sweeps.primitives.heap import trim_heap
+from sweeps.primitives.runtime import trim_heap
 
 _REAPER = 'read _; kill -KILL -- "-$0"'
 

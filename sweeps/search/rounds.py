@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from sweeps.config import Candidate
-from sweeps.primitives.splits import Split
+from sweeps.core.contracts.suite import Split
 from sweeps.results import Results, panel_of
 from sweeps.stats import FAILED, Goal, Panel, Question, Size, Standing
 from sweeps.store import Manifest, RunRecord, Selection, Suggestions

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import psutil
 
 from sweeps.core import InputError
-from sweeps.primitives.ticking import every
+from sweeps.primitives.runtime import every
 from sweeps.store.folder import Folder, unique_name
 
 _DRIVERS = "drivers"

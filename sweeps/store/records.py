@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from sweeps.core import InputError, Metric
-from sweeps.primitives.splits import Split
+from sweeps.core.contracts.suite import Split
 from sweeps.store.audits import JudgeRecord
 from sweeps.store.layout import checkpoint_at
 from sweeps.store.searches import Selection

@@ -8,9 +8,17 @@ from pydantic import Field, field_validator
 
 from sweeps.core.contracts.judge import Judge
 from sweeps.data.rubrics import Rubric
+from sweeps.primitives.hashing import derive_seed
 from sweeps.primitives.records import Decoding, Item, Metric, Reply, Verdict
 from sweeps.primitives.settings import UNKEYED, Component
-from sweeps.primitives.splits import DEV_SHARE
+
+Split = Literal["dev", "held_out"]
+"""The items to choose on, and the items to report on."""
+DEV_SHARE = 0.3
+
+
+def split_of(cluster: str, dev_share: float = DEV_SHARE, seed: int = 0) -> Split:
+    return "dev" if derive_seed("split", seed, cluster) < dev_share * 2**63 else "held_out"
 
 
 class Suite(Component):

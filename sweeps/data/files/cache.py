@@ -7,17 +7,22 @@ import os
 import shutil
 import tempfile
 import time
+import weakref
+from array import array
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 
 from sweeps.data.files.locations import home, write_whole
 from sweeps.primitives.hashing import digest, digest_file
 
+_RECORDS = "records.bin"
+_OFFSETS = "offsets.npy"
 _KEPT_UNUSED_S = 30 * 86_400
 _QUICKLY_HASHED_BYTES = 1 << 22
 _CLOCK_TICK_S = 1.0
@@ -87,3 +92,28 @@ def _delete_unused(root: Path) -> None:
             if entry.is_dir() and time.time() - entry.stat().st_mtime > _KEPT_UNUSED_S:
                 shutil.rmtree(entry)
                 entry.with_name(f"{entry.name}.lock").unlink()
+
+
+class RecordFile:
+    """Byte strings in one file of a cached folder, read by number. Memory holds eight bytes for each."""
+
+    def __init__(self, folder: Path) -> None:
+        self._offsets = np.load(folder / _OFFSETS)
+        # Read and not mapped, since every mapped page that is touched counts towards a process's memory.
+        self._descriptor = os.open(folder / _RECORDS, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    @staticmethod
+    def write(folder: Path, records: Iterable[bytes]) -> None:
+        offsets = array("q", [0])
+        with (folder / _RECORDS).open("wb") as file:
+            for record in records:
+                offsets.append(offsets[-1] + file.write(record))
+        np.save(folder / _OFFSETS, np.asarray(offsets))
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, number: int) -> bytes:
+        start, end = int(self._offsets[number]), int(self._offsets[number + 1])
+        return os.pread(self._descriptor, end - start, start)

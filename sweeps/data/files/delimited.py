@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from sweeps.data.files import limits, sheets
+from sweeps.data.files import sheets, size_limits
 from sweeps.data.files.sheets import Layout, Record, plain_name
 from sweeps.data.files.text_files import FENCE, refuse_second_fence
 from sweeps.primitives.errors import InputError
@@ -114,9 +114,9 @@ class _Parser:
                 return
             line = self._unread.popleft()
             row_chars = row_chars + len(line) if self._row_lines else len(line)
-            if row_chars > limits.MOST_ROW_CHARS:
+            if row_chars > size_limits.MOST_ROW_CHARS:
                 cause = f"A double quote in row {self._number} may be left open."
-                raise InputError(f"{limits.too_long(self._location)} {cause}")
+                raise InputError(f"{size_limits.too_long(self._location)} {cause}")
             self._row_lines.append(line)
             yield line
 

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sweeps.data.files import delimited, json_rows, limits, sheets
+from sweeps.data.files import delimited, json_rows, sheets, size_limits
 from sweeps.data.files.delimited import PlainRows
 from sweeps.data.files.locations import PIN, read_bytes
 from sweeps.data.files.nested import unnested
@@ -85,7 +85,7 @@ def row_counts(file: BinaryIO, location: str, wanted: Collection[str]) -> Iterat
 
 def read_text(location: str) -> str:
     """A config, a rubric or a template."""
-    return "".join(pieces_of(io.BytesIO(read_bytes(location, limits.MOST_TEXT_BYTES)), location))
+    return "".join(pieces_of(io.BytesIO(read_bytes(location, size_limits.MOST_TEXT_BYTES)), location))
 
 
 def read_parquet(file: BinaryIO, location: str) -> pa.Table:
@@ -93,11 +93,11 @@ def read_parquet(file: BinaryIO, location: str) -> pa.Table:
         return _parquet_file(file, location).read()
 
 
-def read_whole(file: BinaryIO, location: str, most_bytes: int = limits.MOST_LOADED_BYTES) -> bytes:
+def read_whole(file: BinaryIO, location: str, most_bytes: int = size_limits.MOST_LOADED_BYTES) -> bytes:
     content = io.BytesIO()
     while piece := file.read(_PIECE_BYTES):
         if content.tell() + content.write(piece) > most_bytes:
-            raise limits.too_large(location, most_bytes)
+            raise size_limits.too_large(location, most_bytes)
     return content.getvalue()
 
 
@@ -121,7 +121,9 @@ def _rows_as_written(file: BinaryIO, location: str, wanted: Collection[str]) -> 
         for rows in delimited_rows(file, location, wanted):
             yield from rows.records() if isinstance(rows, PlainRows) else [rows]
     elif suffix == ".xlsx":
-        yield from sheets.workbook_records(read_whole(file, location, limits.MOST_WORKBOOK_BYTES), location, wanted)
+        yield from sheets.workbook_records(
+            read_whole(file, location, size_limits.MOST_WORKBOOK_BYTES), location, wanted
+        )
     else:
         raise InputError(f"{location}: the name must end in {ENDINGS}.")
 
@@ -139,8 +141,8 @@ def _parquet_file(file: BinaryIO, location: str) -> pq.ParquetFile:
     source = pa.BufferReader(read_whole(file, location)) if compression_of(location) else file
     parquet = pq.ParquetFile(source, pre_buffer=False, buffer_size=_PIECE_BYTES)
     for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
-        if group.total_byte_size > max(group.num_rows, 1) * limits.MOST_ROW_CHARS:
-            raise limits.too_long(location)
+        if group.total_byte_size > max(group.num_rows, 1) * size_limits.MOST_ROW_CHARS:
+            raise size_limits.too_long(location)
     return parquet
 
 
@@ -168,5 +170,5 @@ def _as_written(value: Any, kind: pa.DataType) -> Any:
             return {key: _as_written(member, kind.item_type) for key, member in value}
         return [_as_written(member, kind.value_type) for member in value] if pa.types.is_nested(kind) else value
     if isinstance(value, str) and getattr(kind, "extension_name", "") == "arrow.json":
-        return limits.load_json(value)
+        return size_limits.load_json(value)
     return value

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from sweeps.data.files import limits
+from sweeps.data.files import size_limits
 from sweeps.data.files.sheets import Record
 from sweeps.data.files.text_files import FENCE, PIECE_CHARS, refuse_second_fence, whole_lines
 from sweeps.primitives.errors import InputError
@@ -70,7 +70,7 @@ def _line_values(pieces: Iterator[str], location: str) -> Iterator[tuple[int, An
     for number, line in enumerate(chain.from_iterable(_lines_by_block(pieces, location)), 1):
         if line:
             try:
-                yield number, limits.load_json(line)
+                yield number, size_limits.load_json(line)
             except ValueError as error:
                 raise _not_json(location, number, _reason(error)) from None
 
@@ -106,20 +106,20 @@ class _ArrayReader:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
-                limits.check_json(value, self._text[self._at : end])
+                size_limits.check_json(value, self._text[self._at : end])
             except json.JSONDecodeError as error:
-                is_long = len(self._text) - self._at > limits.MOST_ROW_CHARS
+                is_long = len(self._text) - self._at > size_limits.MOST_ROW_CHARS
                 if is_long and (error.msg.startswith("Unterminated") or len(self._text) - error.pos < PIECE_CHARS):
-                    raise limits.too_long(self._location) from None
+                    raise size_limits.too_long(self._location) from None
                 if is_long or not self._read_more():
                     raise self._error(error.msg, error.pos) from None
             except (ValueError, RecursionError) as error:
                 raise self._error(
-                    _reason(error) if isinstance(error, ValueError) else limits.TOO_DEEP, self._at
+                    _reason(error) if isinstance(error, ValueError) else size_limits.TOO_DEEP, self._at
                 ) from None
             else:
-                if end - self._at > limits.MOST_ROW_CHARS:
-                    raise limits.too_long(self._location)
+                if end - self._at > size_limits.MOST_ROW_CHARS:
+                    raise size_limits.too_long(self._location)
                 self._at = end
                 return value
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import parse_qsl, urlsplit
 
-from sweeps.data.files import limits
+from sweeps.data.files import size_limits
 from sweeps.primitives.errors import InputError, UnreachableError
 from sweeps.primitives.text import first_line, suggest
 
@@ -63,7 +63,7 @@ def write_whole(path: Path, content: bytes) -> None:
     partial.replace(path)
 
 
-def read_bytes(location: str, most_bytes: int = limits.MOST_LOADED_BYTES) -> bytes:
+def read_bytes(location: str, most_bytes: int = size_limits.MOST_LOADED_BYTES) -> bytes:
     """The content of a file or an address. With `#sha256=DIGEST`, it is verified and downloaded only once."""
     refuse_credentials(location)
     if is_local(location):
@@ -116,8 +116,8 @@ def _fetch(address: str) -> bytes:
     if scheme in ("https", "http"):
         try:
             with urllib.request.urlopen(address, timeout=_TIMEOUT_S) as response:
-                if (response.length or 0) > limits.MOST_LOADED_BYTES:
-                    raise limits.too_large("it", limits.MOST_LOADED_BYTES)
+                if (response.length or 0) > size_limits.MOST_LOADED_BYTES:
+                    raise size_limits.too_large("it", size_limits.MOST_LOADED_BYTES)
                 return bytes(response.read())
         except Exception as error:
             raise _unreachable(address, error) from error
@@ -128,10 +128,10 @@ def _unreachable(address: str, error: Exception) -> UnreachableError:
     return UnreachableError(f"cannot download {address} ({first_line(error)}). A path to a copy would do too.")
 
 
-def open_file(path: Path, most_bytes: int = limits.MOST_STREAMED_BYTES) -> BinaryIO:
+def open_file(path: Path, most_bytes: int = size_limits.MOST_STREAMED_BYTES) -> BinaryIO:
     try:
         if path.stat().st_size > most_bytes:
-            raise limits.too_large(str(path), most_bytes)
+            raise size_limits.too_large(str(path), most_bytes)
         if path.is_char_device():
             raise InputError(f"{path} is a device, and not a file.")
         return path.open("rb")
@@ -142,7 +142,7 @@ def open_file(path: Path, most_bytes: int = limits.MOST_STREAMED_BYTES) -> Binar
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
 
 
-def _read_file(path: Path, most_bytes: int = limits.MOST_LOADED_BYTES) -> bytes:
+def _read_file(path: Path, most_bytes: int = size_limits.MOST_LOADED_BYTES) -> bytes:
     with open_file(path, most_bytes) as file:
         return file.read()
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
-from sweeps.data.files import limits
+from sweeps.data.files import size_limits
 from sweeps.primitives.errors import InputError
 
 PIECE_CHARS = 1 << 20
@@ -30,9 +30,9 @@ def pieces_of(file: BinaryIO, location: str) -> Iterator[str]:
                 raise InputError(f"{location} holds NUL bytes, so it is not UTF-8 text. Save the file as UTF-8.")
             line += piece.count("\n")
             empty_lines += piece.count("\n", 0, len(piece) - len(piece.lstrip()))
-            if empty_lines > limits.MOST_EMPTY_LINES:
+            if empty_lines > size_limits.MOST_EMPTY_LINES:
                 raise InputError(
-                    f"{location} has more than {limits.MOST_EMPTY_LINES:,} empty lines in a row, the limit."
+                    f"{location} has more than {size_limits.MOST_EMPTY_LINES:,} empty lines in a row, the limit."
                 )
             if not piece.isspace():
                 empty_lines = piece.count("\n", len(piece.rstrip())) - 1
@@ -48,8 +48,8 @@ def whole_lines(pieces: Iterable[str], location: str) -> Iterator[str]:
     begun = ""
     for piece in pieces:
         first_end = piece.find("\n") if "\n" in piece else len(piece)
-        if len(begun) + first_end > limits.MOST_ROW_CHARS:
-            raise limits.too_long(location)
+        if len(begun) + first_end > size_limits.MOST_ROW_CHARS:
+            raise size_limits.too_long(location)
         end = piece.rfind("\n") + 1
         if end:
             yield _without_marks(begun + piece[:end])

@@ -10,7 +10,7 @@ from typing import Any
 import openpyxl
 from openpyxl.utils import range_boundaries
 
-from sweeps.data.files import limits
+from sweeps.data.files import size_limits
 from sweeps.primitives.errors import InputError
 from sweeps.primitives.text import first_line
 
@@ -38,10 +38,10 @@ def read_sheets(content: bytes, location: str) -> dict[str, list[list[Any]]]:
         raise InputError(f"{location} is not a readable .xlsx file: {first_line(error)}") from error
     sheets = {}
     for sheet in (sheet for sheet in values.worksheets if sheet.sheet_state == "visible"):
-        if sheet.max_row * sheet.max_column > limits.MOST_WORKBOOK_CELLS:
+        if sheet.max_row * sheet.max_column > size_limits.MOST_WORKBOOK_CELLS:
             raise InputError(
                 f"{location}: the sheet {sheet.title} spans {sheet.dimensions}, past the limit of "
-                f"{limits.MOST_WORKBOOK_CELLS:,} cells. Delete the empty rows and columns around its table."
+                f"{size_limits.MOST_WORKBOOK_CELLS:,} cells. Delete the empty rows and columns around its table."
             )
         for cell in (cell for row in formulas[sheet.title].iter_rows() for cell in row if cell.data_type == "f"):
             if (result := sheet[cell.coordinate]).value is None and result.data_type == "n":
@@ -58,8 +58,8 @@ def read_sheets(content: bytes, location: str) -> dict[str, list[list[Any]]]:
 
 def _check_size(workbook: zipfile.ZipFile, location: str) -> None:
     """Loading makes an object of every cell in a merged range, so they are counted first."""
-    if sum(part.file_size for part in workbook.infolist()) > limits.MOST_WORKBOOK_BYTES:
-        raise limits.too_large(location, limits.MOST_WORKBOOK_BYTES)
+    if sum(part.file_size for part in workbook.infolist()) > size_limits.MOST_WORKBOOK_BYTES:
+        raise size_limits.too_large(location, size_limits.MOST_WORKBOOK_BYTES)
     cells = 0
     for part in workbook.infolist():
         for match in _RANGE.finditer(workbook.read(part)):
@@ -68,9 +68,9 @@ def _check_size(workbook: zipfile.ZipFile, location: str) -> None:
             columns = (right or _LAST_COLUMN) - (left or 1) + 1
             rows = (bottom or _LAST_ROW) - (top or 1) + 1
             cells += abs(columns * rows)
-            if cells > limits.MOST_MERGED_CELLS:
+            if cells > size_limits.MOST_MERGED_CELLS:
                 raise InputError(
-                    f"{location}: with {span}, more than {limits.MOST_MERGED_CELLS:,} cells are merged or linked, "
+                    f"{location}: with {span}, more than {size_limits.MOST_MERGED_CELLS:,} cells are merged or linked, "
                     "the limit. Unmerge them."
                 )
 

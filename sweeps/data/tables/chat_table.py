@@ -3,12 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 from typing import Annotated
 
 from pydantic import Field, field_validator
 
 from sweeps.data.files.sheets import plain_name
+from sweeps.data.markup import mark_of_prompt
 from sweeps.data.tables import preferences
+from sweeps.data.tables.chat_turns import TurnReader, is_chat, is_empty, order_problem
 from sweeps.data.tables.hosted import unnested
 from sweeps.data.tables.layouts import (
     ALPACA,
@@ -21,9 +24,16 @@ from sweeps.data.tables.layouts import (
     template_parts,
 )
 from sweeps.data.tables.masks import MaskReader, Meaning, UnknownMaskError, as_flag, snake_case
-from sweeps.data.tables.messages import TurnReader, is_chat, is_empty, order_problem
 from sweeps.data.tables.notices import RowError, announce
-from sweeps.data.tables.table import LIKELY_HEADERS, Row, TableFile, TableScan, cell_of, likely_header
+from sweeps.data.tables.table_file import (
+    LIKELY_HEADERS,
+    Row,
+    TableFile,
+    TableScan,
+    cell_of,
+    likely_header,
+    within_row_limit,
+)
 from sweeps.primitives.errors import InputError
 from sweeps.primitives.records import Feedback, Message
 from sweeps.primitives.settings import UNKEYED
@@ -334,3 +344,42 @@ def _as_prompt(conversation: Conversation) -> Conversation:
     if not messages or messages[-1]["role"] in ("system", "assistant"):
         raise RowError("no turn of the user asks for a reply.")
     return replace(conversation, messages=messages, reply=reply)
+
+
+def read_prompts(
+    table: ChatTable, columns: Sequence[str] = (), factors: Sequence[str] = ()
+) -> list[tuple[Row, Conversation]]:
+    """Each row of a table, with the turns that ask for a reply.
+
+    A row's cells are `response`, and those of `columns` and `factors` that the table has. A missing factor gets a
+    warning, or an error if it seems to be misspelt.
+    """
+    chat_scan = ChatScan(table, needs_reply=False, more_columns=[*factors, *columns])
+    chat_scan.scan.is_held_in_memory = True
+    rows, scan = list(within_row_limit(chat_scan.rows(), table.path)), chat_scan.scan
+    for row, conversation in rows:
+        if conversation.chat_template_kwargs:
+            ignored = [*table.ignore_columns, "chat_template_kwargs", "enable_thinking"]
+            raise row.error(
+                "it has variables for the chat template, and only training rows can have their own. Give them to all "
+                f"prompts in model.chat_template_kwargs. {scan.hints.add('ignore_columns', ignored, 'Then')}"
+            )
+    marks = [mark for _, turns in rows if (mark := mark_of_prompt(turns.messages[-1]["content"]))]
+    if marks and not table.markup_is_text:
+        scan.warn(
+            f"{table.path}: in {len(marks):,} of {counted(len(rows), 'row')}, the prompt has chat markup such as "
+            f"{marks[0]!r}. It is sent as text, inside the model's own chat template. "
+            + scan.hints.add("markup_is_text", True, "If that is meant")
+        )
+    absent = [name for name in (*factors, *columns) if not scan.has(table.columns.get(name, name))]
+    for name in (name for name in factors if name in absent):
+        problem = f'{table.path} has no column "{name}", which factors names.'
+        near = get_close_matches(name.lower(), map(str.lower, scan.headers), n=1, cutoff=0.75)
+        if near:
+            meant = [near[0] if factor == name else factor for factor in factors]
+            raise InputError(f"{problem} Did you mean {near[0]}? {scan.hints.add('factors', meant, 'If so')}")
+        scan.warn(f"{problem} Scores cannot be sliced by it.")
+    return [
+        (Row(row.location, row.number, {name: cell for name, cell in row.cells.items() if name not in absent}), turns)
+        for row, turns in rows
+    ]

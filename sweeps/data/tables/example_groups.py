@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sweeps.data.examples import Examples, examples_in, from_record, to_record
-from sweeps.data.files.cache import cached_folder
-from sweeps.data.files.record_file import RecordFile
+from sweeps.data.files.cache import RecordFile, cached_folder
 from sweeps.data.tables.chat_table import ChatScan, ChatTable
 from sweeps.data.tables.layouts import Conversation
 from sweeps.data.tables.notices import TableSummary, announce, collecting_summaries

@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from sweeps.data.files.sheets import plain_name
+from sweeps.data.tables.chat_turns import as_data
 from sweeps.data.tables.layouts import as_list
-from sweeps.data.tables.messages import as_data
 from sweeps.data.tables.notices import RowError
 
 _REQUESTS = ("input", "body", "request")

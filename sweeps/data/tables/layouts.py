@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sweeps.data.files.sheets import plain_name
-from sweeps.data.tables.masks import MaskReader, as_flag, merged, unmasked
-from sweeps.data.tables.messages import (
+from sweeps.data.tables.chat_turns import (
     TurnReader,
     as_data,
     exact_text,
@@ -20,6 +19,7 @@ from sweeps.data.tables.messages import (
     read_text,
     read_tools,
 )
+from sweeps.data.tables.masks import MaskReader, as_flag, merged, unmasked
 from sweeps.data.tables.notices import RowError
 from sweeps.primitives.records import Message, Tool
 from sweeps.primitives.text import suggest

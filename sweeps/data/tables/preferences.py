@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from sweeps.data.files.sheets import plain_name
+from sweeps.data.tables.chat_turns import is_chat
 from sweeps.data.tables.layouts import TEXT, Cells, Conversation
-from sweeps.data.tables.messages import is_chat
 from sweeps.data.tables.notices import Hints, RowError
 from sweeps.primitives.text import clipped
 

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from sweeps.data.files import formats, limits
+from sweeps.data.files import formats, size_limits
 from sweeps.data.files.cache import cached_folder
 from sweeps.data.files.locations import PIN, download_from_hub, is_local, open_file, read_bytes
 from sweeps.data.tables.notices import Hints
@@ -74,7 +74,7 @@ class _Expanding(io.RawIOBase):
 
     def __init__(self, file: BinaryIO, compressed_bytes: int, location: str) -> None:
         self._file, self._location = file, location
-        self._room = max(compressed_bytes * limits.MOST_EXPANSION, limits.EXPANSION_COUNTS_FROM_BYTES)
+        self._room = max(compressed_bytes * size_limits.MOST_EXPANSION, size_limits.EXPANSION_COUNTS_FROM_BYTES)
 
     def readable(self) -> bool:
         return True
@@ -84,7 +84,7 @@ class _Expanding(io.RawIOBase):
         self._room -= len(piece)
         if self._room < 0:
             raise InputError(
-                f"{self._location} expands to more than {limits.MOST_EXPANSION} times its size, the limit. "
+                f"{self._location} expands to more than {size_limits.MOST_EXPANSION} times its size, the limit. "
                 "If that is right, decompress it first."
             )
         buffer[: len(piece)] = piece

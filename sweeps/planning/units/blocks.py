@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sweeps.core import InputError, Item, Suite, digest
+from sweeps.core.contracts.suite import split_of
 from sweeps.primitives.hashing import keyed_fields
-from sweeps.primitives.splits import split_of
 from sweeps.store.layout import SCORE_COLUMNS
 
 CLUSTERS_PER_BLOCK = 64

@@ -7,7 +7,7 @@ from typing import Self
 
 from sweeps.core import InputError
 from sweeps.data.files import formats
-from sweeps.importers.scores import read_scores
+from sweeps.importers.score_tables import read_scores
 from sweeps.results import Results, measured_costs, panel_of
 from sweeps.stats import Costs, Panel, Question, panel_of_frame
 

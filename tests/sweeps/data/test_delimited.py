@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from evaluators.suites.refusal import RefusalSuite
 from sweeps.core import InputError, TableFile
-from sweeps.data.files import delimited, formats, limits, text_files
-from sweeps.importers.scores import read_scores
+from sweeps.data.files import delimited, formats, size_limits, text_files
+from sweeps.importers.score_tables import read_scores
 
 
 def outcome(text):
@@ -88,7 +88,7 @@ def test_the_rule_of_a_markdown_table_is_no_row(write, text):
 def test_rows_are_counted_before_any_is_built(write, monkeypatch, name):
     texts = {"a.jsonl": '{"prompt": []}\n\n' * 5, "a.json": str([{"prompt": []}] * 5).replace("'", '"')}
     path = write(name, texts.get(name, "Title\nid,prompt\n" + "1,Hi\n" * 5))
-    monkeypatch.setattr(limits, "MOST_LOADED_ROWS", 4)
+    monkeypatch.setattr(size_limits, "MOST_LOADED_ROWS", 4)
     with pytest.raises(InputError, match="more than 4 rows"):
         RefusalSuite(path=path, expect="refusal").items()
 

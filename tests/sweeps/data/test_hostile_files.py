@@ -21,7 +21,7 @@ from evaluators.suites.refusal import RefusalSuite
 from sweeps.config import load_sweep
 from sweeps.config.overrides import parse_override
 from sweeps.core import InputError, Rubric, RubricLine
-from sweeps.importers.scores import read_scores
+from sweeps.importers.score_tables import read_scores
 from trainers.files import Files
 
 EXAMPLES = int(os.environ.get("SWEEPS_FUZZ_EXAMPLES", "100"))
@@ -32,7 +32,7 @@ import resource, sys
 from evaluators.suites.refusal import RefusalSuite
 from sweeps.config.user_files import read_mapping
 from sweeps.core import InputError
-from sweeps.importers.scores import read_scores
+from sweeps.importers.score_tables import read_scores
 
 resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
 resource.setrlimit(resource.RLIMIT_CPU, (120, 120))

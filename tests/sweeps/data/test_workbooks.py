@@ -5,7 +5,7 @@ import pytest
 
 import sweeps
 from sweeps.core import InputError, TableFile
-from sweeps.importers.scores import read_scores
+from sweeps.importers.score_tables import read_scores
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import sweeps
 from evaluators.suites.or_bench import OrBench
 from sweeps.cli.commands import app
 from sweeps.config.compose import Composer
-from sweeps.importers.scores import read_scores
+from sweeps.importers.score_tables import read_scores
 from sweeps.primitives.settings import Component, find_target
 from tests.sweeps.importers.analyzing import analyze, means, report
 
@@ -121,7 +121,7 @@ def test_advise_takes_a_compressed_table(tmp_path):
 def test_rows_keep_their_numbers_wherever_blocks_and_batches_end(write, monkeypatch, size, name, text, numbers):
     monkeypatch.setattr("sweeps.data.files.text_files.PIECE_CHARS", size)
     monkeypatch.setattr("sweeps.data.files.delimited._HEAD_CHARS", 11)
-    monkeypatch.setattr("sweeps.importers.scores._ROWS_AT_ONCE", size)
+    monkeypatch.setattr("sweeps.importers.score_tables._ROWS_AT_ONCE", size)
     frame = read_scores(str(write(name, text)))
     assert list(frame.index) == numbers
     assert list(frame["item"]) == ["a", "b\u2028c", "d", "e"]

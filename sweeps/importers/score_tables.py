@@ -15,11 +15,11 @@ import pyarrow.compute as pc
 from pydantic_core import to_json
 
 from sweeps.core import InputError
-from sweeps.data.files import formats, limits
+from sweeps.data.files import formats, size_limits
 from sweeps.data.files.delimited import PlainRows
 from sweeps.data.files.locations import is_local, open_file
 from sweeps.data.files.sheets import Record, plain_name
-from sweeps.data.tables.messages import as_data
+from sweeps.data.tables.chat_turns import as_data
 from sweeps.data.tables.sources import SourceFile
 from sweeps.stats.scores.columns import REQUIRED
 
@@ -39,7 +39,7 @@ def read_table(location: str, headers: Collection[str] = ()) -> pd.DataFrame:
     wanted = [*headers, *REQUIRED] if all("*" in name for name in headers) else headers
     suffix = formats.format_of(location)
     if is_local(location):  # it is held in memory, so its limit is lower than that of other tables
-        open_file(Path(location).expanduser(), limits.MOST_LOADED_BYTES).close()
+        open_file(Path(location).expanduser(), size_limits.MOST_LOADED_BYTES).close()
     with SourceFile.at(location).opened() as file:
         if suffix in formats.DELIMITED:
             frame = _frame_of_texts(formats.delimited_rows(file, location, wanted))

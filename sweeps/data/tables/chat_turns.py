@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sweeps.data.files import limits
+from sweeps.data.files import size_limits
 from sweeps.data.tables.masks import MaskReader, merged, snake_case, unmasked
 from sweeps.data.tables.notices import RowError
 from sweeps.primitives.records import Message, Tool, ToolCall
@@ -55,7 +55,7 @@ def as_data(value: Any, name: str) -> Any:
     for parse in (json.loads, ast.literal_eval):
         try:
             data = parse(value.strip())
-            limits.check_nesting(data)
+            size_limits.check_nesting(data)
             return data
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue

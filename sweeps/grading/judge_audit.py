@@ -10,7 +10,7 @@ from scipy import stats
 
 from sweeps.config.grading import Auditing
 from sweeps.core import InputError, Item, Reply, Row, Rubric, language_of, short_list, suggest
-from sweeps.grading.passes import judge_here, judge_record
+from sweeps.grading.judging import judge_here, judge_record
 from sweeps.jobs.grader import Grader
 from sweeps.observer import Observer
 from sweeps.report.document import Document

@@ -10,10 +10,10 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import Field, PrivateAttr, StrictBool
 
-from sweeps.data.files import formats, limits
+from sweeps.data.files import formats, size_limits
 from sweeps.data.files.locations import is_local
 from sweeps.data.files.sheets import plain_name
-from sweeps.data.tables.messages import TurnReader, as_data, exact_text, is_chat, is_empty, link_results
+from sweeps.data.tables.chat_turns import TurnReader, as_data, exact_text, is_chat, is_empty, link_results
 from sweeps.data.tables.notices import Hints, RowError, TableSummary, announce
 from sweeps.data.tables.sources import HUB, DatasetChoice, SourceFile, files_of, hub_commit, hub_name
 from sweeps.primitives.errors import InputError, UnreachableError
@@ -217,15 +217,15 @@ class TableScan:
             with file.opened() as content:
                 for rows in formats.row_counts(content, file.location, wanted):
                     count += rows
-                    if count > limits.MOST_LOADED_ROWS:
-                        raise limits.too_many_rows(self._table.path)
+                    if count > size_limits.MOST_LOADED_ROWS:
+                        raise size_limits.too_many_rows(self._table.path)
 
 
 def within_row_limit(rows: Iterable[T], path: str) -> Iterator[T]:
     """The rows of a table that is to be held in memory."""
     for count, row in enumerate(rows, 1):
-        if count > limits.MOST_LOADED_ROWS:
-            raise limits.too_many_rows(path)
+        if count > size_limits.MOST_LOADED_ROWS:
+            raise size_limits.too_many_rows(path)
         yield row
 
 

@@ -1,5 +1,7 @@
-"""Calling a function at intervals, in the background."""
+"""The running process: its background threads, and the memory that it has freed."""
 
+import ctypes
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,3 +25,9 @@ def every(seconds: float, tick: Callable[[], None], name: str) -> Iterator[None]
     finally:
         stop.set()
         thread.join(_END_WITHIN_S)
+
+
+def trim_heap() -> None:
+    """Return freed memory to the system. glibc keeps it otherwise, and tensors of varying sizes fragment it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
