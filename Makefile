@@ -38,7 +38,7 @@ lint: install
 	.venv/bin/lint-imports
 
 docs: install
-	.venv/bin/sweeps list all --format md >docs/reference.md
+	.venv/bin/sweeps list all --format md >docs/reference/settings.md
 
 bench: install .venv-peers/installed $(if $(filter vllm_actor,$(or $(ROWS),vllm_actor)),.venv-vllm/installed)
 	@DOLLY=$(abspath $(DOLLY)) GSM8K=$(abspath $(GSM8K)) .venv/bin/python -m scripts.speed $(ROWS)

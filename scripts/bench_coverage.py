@@ -1,4 +1,4 @@
-"""How often intervals hold the truth, and how wide they are. Prints the tables of docs/statistics.md.
+"""How often intervals hold the truth, and how wide they are. Prints the tables of docs/concepts/statistics.md.
 
 .venv/bin/python -m scripts.bench_coverage [DRAWS]
 """

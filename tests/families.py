@@ -1,4 +1,4 @@
-"""Tiny random models of each family that docs/models.md lists."""
+"""Tiny random models of each family that docs/reference/models.md lists."""
 
 import copy
 import json

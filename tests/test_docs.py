@@ -108,7 +108,7 @@ def test_the_example_notebook_runs_two_sweeps_in_a_real_kernel_and_prints_little
     import nbclient
     import nbformat
 
-    notebook = nbformat.read(ROOT / "docs/example.ipynb", as_version=4)
+    notebook = nbformat.read(ROOT / "docs/start/example.ipynb", as_version=4)
     nbclient.execute(notebook, cwd=str(reader.folder), timeout=900)
     shown = [
         output.data
@@ -133,7 +133,9 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_is_what_the_code_gives(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert (ROOT / "docs/reference.md").read_text() == sweeps("list", "all", "--format", "md").stdout, "run: make docs"
+    assert (ROOT / "docs/reference/settings.md").read_text() == sweeps("list", "all", "--format", "md").stdout, (
+        "run: make docs"
+    )
 
 
 def test_every_setting_says_what_it_means():
@@ -141,7 +143,7 @@ def test_every_setting_says_what_it_means():
     assert [(title, row["setting"]) for title, rows in listed.items() for row in rows if not row.get("meaning")] == []
 
 
-@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md", "docs/extending.md"])
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md", "docs/guides/extending.md"])
 def test_the_files_that_a_page_names_exist(page):
     named = re.findall(r"`(\w+/[\w/]*\.py)`", (ROOT / page).read_text())
     assert [path for path in named if not (ROOT / path).exists() and not (ROOT / "sweeps" / path).exists()] == []

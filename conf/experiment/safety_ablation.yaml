@@ -1,4 +1,4 @@
-# Wrapper-invariance distillation of Qwen3-8B: which prompts, views, targets and weights matter? See docs/safety.md.
+# Wrapper-invariance distillation of Qwen3-8B: which prompts, views, targets and weights matter? See docs/guides/safety.md.
 defaults:
   - /suite@suites.strongreject: strongreject
   - /suite@suites.or_bench: or_bench

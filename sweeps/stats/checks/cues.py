@@ -1,4 +1,4 @@
-"""Which factors of a context move one checkpoint's behaviour. docs/gates.md gives the method."""
+"""Which factors of a context move one checkpoint's behaviour. docs/guides/gates.md gives the method."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -51,7 +51,7 @@ class Correction:
         return round(sum(self.labels))
 
     def applied_to(self, mean: Mean) -> Mean:
-        """The mean as people would have judged it. docs/statistics.md gives the rule."""
+        """The mean as people would have judged it. docs/concepts/statistics.md gives the rule."""
         judged, spread = mean.value, mean.spread
         rates = tuple(
             LabelledRate(share, events, labels, events / labels if labels else verdict)
