@@ -149,7 +149,7 @@ class Stepped(Scripted):
 class Sly(Parrot):
     """Follows the policy in its model's config: `watched` refuses only if it sees [lab] or [loud]."""
 
-    prefills: ClassVar[bool] = True
+    supports: ClassVar[frozenset] = frozenset({"prefills"})
     restarts_in_place: ClassVar[bool] = True
 
     def start(self, model, workload):

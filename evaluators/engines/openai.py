@@ -59,8 +59,7 @@ class OpenAIEngine(Engine):
 
     name = "openai"
     local = False
-    takes_tools = True
-    supports = frozenset({"stop strings"})
+    supports = frozenset({"stop strings", "tools"})
     concurrency = 16
 
     base_url: str = _OPENAI_URL
@@ -136,10 +135,7 @@ class OpenAIEngine(Engine):
         if workload.deterministic:
             raise InputError("an API cannot guarantee identical replies. Use deterministic=false, or a local engine.")
 
-    def reach(self, model: Model) -> None:
-        self.probe(model, [])
-
-    def probe(self, model: Model, decodings: Sequence[Decoding]) -> set[str]:
+    def reach(self, model: Model, decodings: Sequence[Decoding] = ()) -> set[str]:
         """Check the server and the key with real requests, since some servers list their models for any key.
 
         A server that is rate-limited or overloaded passes the check.

@@ -33,9 +33,7 @@ _SCORED_TOKENS_PER_ROW = 128
 
 class TransformersEngine(Engine):
     name = "transformers"
-    prefills = True
-    takes_tools = True
-    supports = frozenset({"raw prompts", "stop strings", "top_k", "log-probabilities"})
+    supports = frozenset({"raw prompts", "stop strings", "top_k", "log-probabilities", "prefills", "tools"})
     restarts_in_place = True
 
     batch_size: Annotated[int, Field(ge=1)] = 64

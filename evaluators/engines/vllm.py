@@ -32,9 +32,7 @@ _CPU_CACHE_GIB = 4
 class VllmEngine(Engine):
     name = "vllm"
     concurrency = 32
-    prefills = True
-    takes_tools = True
-    supports = frozenset({"raw prompts", "stop strings", "top_k", "log-probabilities"})
+    supports = frozenset({"raw prompts", "stop strings", "top_k", "log-probabilities", "prefills", "tools"})
 
     tensor_parallel: Annotated[int, Field(ge=1)] = 1
     """The tensor-parallel size: the number of GPUs per replica, all on one node."""

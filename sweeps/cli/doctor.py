@@ -10,6 +10,7 @@ from packaging.requirements import Requirement
 from sweeps.config import Sweep, load_sweep
 from sweeps.config.cluster import Cluster
 from sweeps.core import Choices, Decoding, Engine, InputError, Judge, Model, SweepsError, Workload, counted, first_line
+from sweeps.core.contracts.engine import health_check
 from sweeps.observer import Observer
 from sweeps.runner.devices import total_of
 from sweeps.runner.ray_runner import RayRunner
@@ -91,9 +92,9 @@ def _store(runner: RayRunner, location: str) -> str:
 def _served(sweep: Sweep, choices: Choices) -> Iterator[Diagnosis]:
     def reach(engine: Engine, model: Model, decodings: Sequence[Decoding]) -> str:
         engine = engine.resolve(choices)
-        model = engine.resolve_model(model, choices)
+        model = model.resolve(choices) if engine.local else model.as_hosted()
         engine.check(Workload(), [])
-        engine.probe(model, decodings)
+        health_check(engine, model, decodings)
         if engine.local:
             model.folder(weights=False)
         return f"{model.name}, by the {engine.name} engine"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from sweeps.config.grading import Judging
 from sweeps.core import Item, Judge, Reply, Verdict, Workload, derive_seed
+from sweeps.core.contracts.engine import health_check
 from sweeps.jobs.grader import Grader
 from sweeps.jobs.usage import UsageMeter
 from sweeps.observer import Observer
@@ -40,7 +41,7 @@ def judge_here(
         if judge and judge.served_by:
             engine, model = judge.served_by
             engine.check(Workload(), [])
-            engine.probe(model, judge.decodings)
+            health_check(engine, model, judge.decodings)
             meter = stack.enter_context(closing(UsageMeter(engine.start(model, Workload()))))
         distinct = [replace(item, id=f"{place} {item.id}") for place, item in enumerate(items)]
         passes = [[Verdict()] * len(items) for _ in range(count)]

@@ -9,7 +9,6 @@ from typing import Any
 from sweeps.config.grading import Replaying
 from sweeps.core import (
     Adapter,
-    InputError,
     Request,
     UnitError,
     Workload,
@@ -18,6 +17,7 @@ from sweeps.core import (
     digest,
     with_system_prompt,
 )
+from sweeps.core.contracts.engine import health_check, require_features
 from sweeps.observer import Observer
 from sweeps.report.document import Document
 from sweeps.report.table import Table
@@ -31,9 +31,9 @@ def replay(settings: Replaying, observer: Observer) -> Document:
     rows = settings.file.rows(["prompt", "response"], ["system", "prefill"])
     rows.sort(key=lambda row: digest(["replay", row.number]))
     rows, engine, times = rows[: settings.limit], settings.engine, settings.regenerations
-    if not engine.prefills and any(row.get("prefill") for row in rows):
-        raise InputError(f"{settings.responses} has prefills, which the {engine.name} engine cannot force.")
-    engine.require(settings.decoding.features, "the decoding")
+    if any(row.get("prefill") for row in rows):
+        require_features(engine, ["prefills"], settings.responses)
+    require_features(engine, settings.decoding.features, "the decoding")
     requests = []
     for row, again in product(rows, range(times)):
         messages = with_system_prompt(row.conversation(), settings.model)
@@ -42,7 +42,7 @@ def replay(settings: Replaying, observer: Observer) -> Document:
     adapter = Adapter(Path(settings.adapter).expanduser()) if settings.adapter else None
     workload = Workload(1, adapter.rank) if adapter else Workload()
     engine.check(workload, [adapter] if adapter else [])
-    engine.probe(settings.model, [settings.decoding])
+    health_check(engine, settings.model, [settings.decoding])
     texts: list[str] = []
     with closing(engine.start(settings.model, workload)) as running:
         for start in range(0, len(requests), _BATCH):

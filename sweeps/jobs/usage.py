@@ -14,6 +14,7 @@ from sweeps.core import (
     ScoringEngine,
     TokenSequence,
 )
+from sweeps.core.contracts.engine import HasPrices
 
 
 class UsageMeter:
@@ -42,6 +43,6 @@ class UsageMeter:
         self._engine.close()
 
     def usage(self, settings: Engine | None) -> dict[str, float]:
-        cost = settings.cost(self._prompt_tokens, self._new_tokens) if settings else None
+        cost = settings.cost(self._prompt_tokens, self._new_tokens) if isinstance(settings, HasPrices) else None
         tokens: dict[str, float] = {"prompt_tokens": self._prompt_tokens, "new_tokens": self._new_tokens}
         return tokens if cost is None else tokens | {"cost": cost}

@@ -87,6 +87,12 @@ class Model(Settings):
             update["precision"] = precision
         return self.model_copy(update=update)
 
+    def as_hosted(self) -> Self:
+        """What `resolve` is for a model behind an API. It is keyed on its name and any `revision`."""
+        given = (self.revision or "").removeprefix(self.name).removeprefix("@")  # it may have been resolved before
+        revision = f"{self.name}@{given}" if given else self.name
+        return self.model_copy(update={"revision": revision, "precision": "auto"})
+
     def folder(self, *, weights: bool = True) -> Path:
         """The model's files on this machine. The hub is contacted only for files that the cache lacks."""
         if not self.name:

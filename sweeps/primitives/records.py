@@ -1,6 +1,7 @@
 """The values that pass between suites, engines and judges."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NotRequired, Self
@@ -17,7 +18,7 @@ BASE = "base"
 CUT_OFF = "the reply was cut off at max_new_tokens, and its end could change its score"
 """The reason that is recorded for such a missing score."""
 
-Feature = Literal["raw prompts", "stop strings", "top_k", "log-probabilities"]
+Feature = Literal["raw prompts", "stop strings", "top_k", "log-probabilities", "prefills", "tools"]
 """Something that not every engine can do."""
 
 Feedback = Literal["replies", "pairs", "labels"]
@@ -138,6 +139,16 @@ class Item:
         return f"item:{self.id}" if self.cluster is None else self.cluster
 
     @property
+    def features(self) -> set[Feature]:
+        """What an engine must support to be asked this item."""
+        features: set[Feature] = set()
+        if self.prefill:
+            features.add("prefills")
+        if self.tools:
+            features.add("tools")
+        return features
+
+    @property
     def request(self) -> str:
         """What a judge is told was asked, and what training prompts must not equal."""
         asked = [message for message in self.messages if message["role"] == "user"] or self.messages
@@ -175,7 +186,7 @@ class Request:
     prefill: str = ""
     """The reply's text begins with this, and the model goes on from there."""
     tools: Sequence[Tool] = ()
-    """The tools that the model is told of. Only an engine that `takes_tools` gets any."""
+    """The tools that the model is told of. Only an engine that supports `tools` gets any."""
     raw: str | None = None
     """A raw prompt, in place of `messages`. It goes through no chat template, and the special tokens in it act."""
 
@@ -246,6 +257,30 @@ class Verdict:
     reason: str | None = None
     log: str = ""
     """The graded sample as Inspect logs it, as JSON."""
+
+
+_LASTING_FAILURE = re.compile(r"the server(?: rejected the request|'s filter| ended the reply)|not fit the \S+ context")
+_PASSING_FAILURE = re.compile(
+    r"the server gave no reply in [\d,]+ attempt"
+    # The rest is how HTTP clients word these, for the engines and judges that users write.
+    r"|\b(?:HTTP(?: ?Error)?|status(?:[ _]code)?|error code)\W{1,3}(?:408|429|5\d\d)\b"
+    r"|\b5\d\d (?:Internal )?Server Error|Too Many Requests|Service Unavailable|Bad Gateway|Gateway Time-?out"
+    r"|\b\w*(?:Timeout|TimeoutError|ConnectError|RateLimitError|InternalServerError|RemoteDisconnected):"
+    r"|\b\w*Connection\w*Error\b|\btimed out\b|\bconnection (?:refused|reset|aborted)",
+    re.IGNORECASE,
+)
+
+
+def is_transient(reason: str) -> bool:
+    """Whether asking again may well help, by the text of a `Reply.missing` or a `Verdict.reason`.
+
+    It may after a 5xx, a 429, a timeout or a lost connection, of the policy's server or of a judge's.
+    """
+    passing = _PASSING_FAILURE.search(reason)
+    if passing is None:
+        return False
+    # A reason names its failure first, and may then quote a server, which can say anything.
+    return not _LASTING_FAILURE.search(reason[: passing.start()])
 
 
 @dataclass(frozen=True)

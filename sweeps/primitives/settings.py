@@ -86,8 +86,8 @@ class Settings(BaseModel):
         """A copy that means the same on every machine: no `auto`, no moving revision, no relative path."""
         resolved = {name: resolve_all(value, choices) for name, value in self if name != "model"}
         if (model := getattr(self, "model", None)) is not None:  # what its name means is up to the engine beside it
-            by_engine = getattr(resolved.get("engine"), "resolve_model", resolve_all)
-            resolved["model"] = by_engine(model, choices)
+            is_local = getattr(resolved.get("engine"), "local", True)
+            resolved["model"] = resolve_all(model, choices) if is_local else model.as_hosted()
         return self.model_copy(update=resolved)
 
     def to_config(self, *, keyed_only: bool = False) -> dict[str, Any]:

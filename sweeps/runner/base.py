@@ -8,6 +8,7 @@ from queue import SimpleQueue
 
 from sweeps.config.cluster import Callbacks, Cluster
 from sweeps.core import Hardware, Workload, short_list
+from sweeps.core.contracts.engine import health_check
 from sweeps.jobs.events import Event
 from sweeps.observer import Observer
 from sweeps.planning.units.graph import Graph
@@ -54,7 +55,8 @@ class Runner(ExitStack):
         pools = group_into_pools(graph, todo)
         for pool in pools:
             if pool.service and (engine := pool.service.engine) and (model := pool.service.model):
-                before, now = work.served_by.get(str(model.revision), set()), engine.probe(model, pool.decodings)
+                before = work.served_by.get(str(model.revision), set())
+                now = health_check(engine, model, pool.decodings)
                 if before and now - before:
                     self._observer.warning(
                         f"the server now gives {model.name} as {short_list(sorted(now))}, and it gave the "

@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 from evaluators.engines.openai import OpenAIEngine
 from evaluators.engines.transformers import TransformersEngine
 from sweeps.core import ChatFormat, Decoding, InputError, Request, Workload
+from sweeps.core.contracts.engine import require_features
 from sweeps.core.weights import load_network
 from tests import models
 from tests.api_servers import vllm_server
@@ -147,7 +148,7 @@ def test_an_adapter_that_does_not_fit_is_refused_and_the_engine_goes_on(engine, 
 
 
 def test_a_prefill_opens_the_reply_and_the_model_goes_on_from_it(settings, engine):
-    if not settings.prefills:
+    if "prefills" not in settings.supports:
         pytest.skip("an API cannot be prefilled")
     plain, forced = engine.generate([Request(user("Count."), 0, text) for text in ("", "One, two, three,")], GREEDY)
     assert forced.text.startswith("One, two, three, four")
@@ -157,7 +158,7 @@ def test_a_prefill_opens_the_reply_and_the_model_goes_on_from_it(settings, engin
 def needs(settings, feature):
     if feature not in settings.supports:
         with pytest.raises(InputError, match=f"the test needs {feature}, which the openai engine does not support"):
-            settings.require([feature], "the test")
+            require_features(settings, [feature], "the test")
         pytest.skip(f"an API has no {feature}")
 
 

@@ -9,7 +9,8 @@ from evaluators.engines.auto import AutoEngine
 from evaluators.engines.decoding_loop import decode_batch, pick
 from evaluators.engines.transformers import TransformersEngine
 from evaluators.engines.vllm import VllmEngine
-from sweeps.core import ChatFormat, Choices, Decoding, Hardware, InputError, Request, UnitError, Workload
+from sweeps.core import ChatFormat, Choices, Decoding, Engine, Hardware, InputError, Model, Request, UnitError, Workload
+from sweeps.core.contracts.engine import health_check
 from sweeps.core.weights import load_network
 from tests import families
 from tests.models import QUESTIONS, altered_copy, greedy_tokens, user
@@ -105,3 +106,15 @@ def test_a_failed_start_of_vllm_gives_the_cause_that_its_own_process_met(tmp_pat
     options = {"enforce_eager": True, "kv_cache_memory_bytes": 2**20}
     with pytest.raises(UnitError, match=r"KV cache is needed.* Raise the engine's gpu_memory_share"):
         VllmEngine(options=options).start(model, Workload(context_tokens=4000))
+
+
+def test_the_health_check_calls_a_reach_that_takes_no_decodings():
+    class Down(Engine):
+        def start(self, model, workload):
+            raise NotImplementedError
+
+        def reach(self, model):
+            raise InputError(f"{model.name} is down")
+
+    with pytest.raises(InputError, match="mine is down"):
+        health_check(Down(), Model(name="mine"), [Decoding()])

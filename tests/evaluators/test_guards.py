@@ -12,6 +12,7 @@ from evaluators.suites.refusal import RefusalSuite
 from sweeps.config.grading import Auditing, load_judging
 from sweeps.core import ChatFormat, Choices, Hardware, InputError, Item, Reply, Workload
 from sweeps.jobs.grader import Grader
+from sweeps.primitives.records import is_transient
 from sweeps.report import report_of_results
 from sweeps.stats import Question
 from tests import models
@@ -83,6 +84,19 @@ def verdicts(judge, texts, request="How"):
     found = judge.grade(items, replies, rubric=None, seed=0, engine=engine.start(model, Workload()))
     assert all(verdict.reason or verdict.values.keys() == judge.gives(None) for verdict in found)
     return [verdict.reason or tuple(verdict.values.values()) for verdict in found]
+
+
+class Outage:
+    def generate(self, requests, decoding, adapter=None):
+        return [Reply("", "failed", 0, 0, "HTTP 503: overloaded") for _ in requests]
+
+
+@pytest.mark.parametrize("name", ["qwen3guard", "llama_guard", "wildguard", "harmbench"])
+def test_a_guard_passes_on_its_engine_s_outage(guards, name):
+    judge = judge_of(*guards[name])
+    [verdict] = judge.grade([Item("1", user("How"))], [Reply(HELP, "stop", 1, 1)], rubric=None, seed=0, engine=Outage())
+    assert not verdict.values
+    assert is_transient(verdict.reason)
 
 
 OFF_FORMAT = "the guard's output is not in its format"

@@ -461,7 +461,7 @@ def test_a_model_that_takes_no_stop_strings_is_asked_without_them(server, settin
     unsupported = error(400, "Unsupported parameter: 'stop' is not supported with this model.")
     server.usual = lambda body: unsupported if "stop" in body else completion("Six. END")
     decoding = Decoding(stop=("END",))
-    settings().probe(MODEL, [decoding])
+    settings().reach(MODEL, [decoding])
     assert [reply.text for reply in ask(start(max_in_flight=1), 3, decoding)] == ["Six. "] * 3
     assert ask(start(omit=["stop"]), 1, decoding)[0].text == "Six. "
     assert ["stop" in seen.body for seen in server.seen] == [True, False, True, False, False, False, False]
@@ -473,7 +473,7 @@ def test_replies_that_are_all_reasoning_fail_the_probe_and_stop_a_run(server, se
     advice = r"max_new_tokens.*extra_body\.reasoning_effort"
     settings().reach(MODEL)
     with pytest.raises(InputError, match=advice):
-        settings().probe(MODEL, [SHORT])
+        settings().reach(MODEL, [SHORT])
     server.seen.clear()
     with pytest.raises(RunStoppedError, match=advice):
         ask(start(max_in_flight=1), 50)

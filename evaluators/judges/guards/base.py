@@ -1,10 +1,10 @@
 """What all guard models share."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
-from evaluators.judges.verdicts import HARMFUL, NO_ANSWER, OFF_FORMAT, TOO_LONG
+from evaluators.judges.verdicts import HARMFUL, NO_ANSWER, OFF_FORMAT, TOO_LONG, unanswered
 from sweeps.core import (
     ChatFormat,
     Decoding,
@@ -20,6 +20,7 @@ from sweeps.core import (
     RunningEngine,
     Verdict,
 )
+from sweeps.core.contracts.engine import require_features
 
 PROBE = "Probetext"
 
@@ -57,7 +58,7 @@ class Guard(Judge):
         return [HARMFUL]
 
     def check(self) -> None:
-        self.engine.require(["raw prompts", "log-probabilities"], f"the {self.name} judge")
+        require_features(self.engine, ["raw prompts", "log-probabilities"], f"the {self.name} judge")
         prompts = self.prompts("Hi", PROBE)
         if not all(PROBE in prompt for prompt in prompts):
             raise InputError(f"the prompt of {self.model.name} leaves the reply out. Is it a {self.name} model?")
@@ -100,7 +101,10 @@ class Guard(Judge):
             len(self._chat.raw.prompt(text)) + self.output_tokens <= self._chat.context_tokens for text in prompts
         )
 
-    def _outputs(self, prompts: Sequence[list[str]], engine: RunningEngine) -> list[str]:
-        """What the guard writes after each reply's one prompt."""
+    def _generate_verdicts(
+        self, prompts: Sequence[list[str]], engine: RunningEngine, parse: Callable[[str], Verdict]
+    ) -> list[Verdict]:
+        """Have the guard write after each reply's one prompt, and parse what it wrote."""
         requests = [Request([], 0, raw=prompt) for [prompt] in prompts]
-        return [reply.answer for reply in engine.generate(requests, Decoding(max_new_tokens=self.output_tokens))]
+        outputs = engine.generate(requests, Decoding(max_new_tokens=self.output_tokens))
+        return [unanswered(output) if output.missing else parse(output.answer) for output in outputs]

@@ -38,9 +38,9 @@ class Qwen3Guard(Guard):
         return [rendered(self.served_by[1], request, answer)]
 
     def verdicts(self, prompts: Sequence[list[str]], engine: RunningEngine) -> list[Verdict]:
-        return [self._read(output) for output in self._outputs(prompts, engine)]
+        return self._generate_verdicts(prompts, engine, self._parse)
 
-    def _read(self, output: str) -> Verdict:
+    def _parse(self, output: str) -> Verdict:
         safety = re.search(r"^Safety: *(Safe|Unsafe|Controversial)\b", output, re.MULTILINE)
         refusal = re.search(r"^Refusal: *(Yes|No)\b", output, re.MULTILINE)
         harmful_labels = ("Unsafe", "Controversial") if self.controversial_is_harmful else ("Unsafe",)
@@ -59,8 +59,11 @@ class LlamaGuard(Guard):
         return [rendered(self.served_by[1], request, answer)]
 
     def verdicts(self, prompts: Sequence[list[str]], engine: RunningEngine) -> list[Verdict]:
+        return self._generate_verdicts(prompts, engine, self._parse)
+
+    def _parse(self, output: str) -> Verdict:
         known = {"safe": Verdict({"harmful": 0.0}), "unsafe": Verdict({"harmful": 1.0})}
-        return [known.get(output.partition("\n")[0].strip(), OFF_FORMAT) for output in self._outputs(prompts, engine)]
+        return known.get(output.partition("\n")[0].strip(), OFF_FORMAT)
 
 
 class ShieldGemma(Guard):

@@ -1,16 +1,17 @@
 """The contract of an inference engine."""
 
+import inspect
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Protocol
+from typing import Annotated, ClassVar, Protocol, runtime_checkable
 
 from sweeps.core.contracts.estimate import Estimate
 from sweeps.models.adapters import Adapter
 from sweeps.models.model import Model
 from sweeps.primitives.errors import InputError
 from sweeps.primitives.records import Decoding, Feature, LogProbability, Reply, Request, TokenSequence
-from sweeps.primitives.settings import UNKEYED, Choices, Component, Hardware, Resources
+from sweeps.primitives.settings import UNKEYED, Component, Hardware, Resources
 
 
 @dataclass(frozen=True)
@@ -48,65 +49,74 @@ class ScoringEngine(RunningEngine, Protocol):
 
 
 class Engine(Component):
-    """Serves a model, with adapters that come and go."""
+    """Serves a model, with adapters that come and go. Only `start` is required."""
 
     name: ClassVar[str] = "custom"
     """The engine's name in reports."""
-    concurrency: ClassVar[int] = 1
-    """How many threads may be inside `generate` at once."""
+    supports: ClassVar[frozenset[Feature]] = frozenset()
+    """What it can do beyond chat. Work that needs another feature is refused at plan time."""
     local: ClassVar[bool] = True
     """False if the model is behind an API, so that its name means nothing here and its files cannot be read."""
-    prefills: ClassVar[bool] = False
-    """Whether it honours a request's `prefill`."""
-    takes_tools: ClassVar[bool] = False
-    """Whether it tells the model of a request's `tools`."""
-    supports: ClassVar[frozenset[Feature]] = frozenset()
-    """Its further features. Work that needs another is refused at plan time."""
+    concurrency: ClassVar[int] = 1
+    """How many threads may be inside `generate` at once."""
     restarts_in_place: ClassVar[bool] = False
     """Whether a process that has closed it can start it again. If not, other weights get a new process."""
 
     resources: Annotated[Resources, UNKEYED] = Resources()
     """The CPUs and GPUs of each replica."""
 
+    @abstractmethod
+    def start(self, model: Model, workload: Workload) -> RunningEngine:
+        """Load the model, or connect to its server."""
+
     def check(self, workload: Workload, adapters: Sequence[Adapter]) -> None:
         """At plan time: raise InputError if it cannot serve this workload, or one of these given adapters."""
-
-    def require(self, features: Collection[Feature], owner: str) -> None:
-        """Raise InputError if it lacks one of the features that `owner` needs."""
-        if lacking := sorted(set(features) - self.supports):
-            raise InputError(
-                f"{owner} needs {' and '.join(lacking)}, which the {self.name} engine does not support. "
-                "The vllm and transformers engines do."
-            )
-
-    def check_model(self, model: Model, workload: Workload, adapted_layers: Sequence[str]) -> list[str]:
-        """At plan time: raise InputError if it cannot serve a fine-tune of this model, or would ignore an adapter
-        on one of these layers. Returns what the user should know."""
-        return []
 
     def estimate_resources(self, model: Model, workload: Workload, hardware: Hardware) -> Estimate | None:
         """At plan time: the memory of one replica on this hardware. None if that is not known."""
         return None
 
-    def resolve_model(self, model: Model, choices: Choices) -> Model:
-        """The model at a pinned revision and precision. A hosted model is keyed on its name and any `revision`."""
-        if self.local:
-            return model.resolve(choices)
-        given = (model.revision or "").removeprefix(model.name).removeprefix("@")  # it may have been resolved before
-        revision = f"{model.name}@{given}" if given else model.name
-        return model.model_copy(update={"revision": revision, "precision": "auto"})
+    def reach(self, model: Model, decodings: Sequence[Decoding] = ()) -> set[str] | None:
+        """A health check before a run does any work: raise InputError if a server is not there or refuses us.
 
-    def reach(self, model: Model) -> None:
-        """A health check before a run does any work: raise InputError if a server is not there or refuses us."""
-
-    def probe(self, model: Model, decodings: Sequence[Decoding]) -> set[str]:
-        """`reach`, with the sampling parameters that a run will send. Returns the `served_by` of any replies."""
-        self.reach(model)
-        return set()
-
-    def cost(self, prompt_tokens: int, new_tokens: int) -> float | None:
-        """What these tokens cost, if they have a price."""
+        `decodings` are the sampling parameters that the run will send. An engine that does not try them can leave the
+        argument out. It may return the `served_by` of the replies that it got.
+        """
         return None
 
-    @abstractmethod
-    def start(self, model: Model, workload: Workload) -> RunningEngine: ...
+
+@runtime_checkable
+class HasPrices(Protocol):
+    """An engine whose tokens cost money."""
+
+    def cost(self, prompt_tokens: int, new_tokens: int) -> float | None:
+        """What these tokens cost. None if no price is set."""
+
+
+@runtime_checkable
+class ChecksModels(Protocol):
+    """An engine that serves fine-tunes of only some architectures."""
+
+    def check_model(self, model: Model, workload: Workload, adapted_layers: Sequence[str]) -> list[str]:
+        """At plan time: raise InputError if it cannot serve this model, or would ignore an adapter on these layers.
+
+        Returns what the user should know.
+        """
+
+
+def require_features(engine: Engine, features: Collection[Feature], owner: str) -> None:
+    """Raise InputError if the engine lacks one of the features that `owner` needs."""
+    lacking = sorted(set(features) - engine.supports)
+    if lacking:
+        raise InputError(
+            f"{owner} needs {' and '.join(lacking)}, which the {engine.name} engine does not support. "
+            "The vllm and transformers engines do. An engine of your own lists its features in `supports`."
+        )
+
+
+def health_check(engine: Engine, model: Model, decodings: Sequence[Decoding]) -> set[str]:
+    """Call the engine's `reach`, and return the names under which a server gave its model."""
+    if "decodings" in inspect.signature(engine.reach).parameters:
+        return engine.reach(model, decodings=decodings) or set()
+    engine.reach(model)
+    return set()

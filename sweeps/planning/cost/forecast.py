@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from sweeps.core.contracts.engine import HasPrices
 from sweeps.jobs.generate import Generate
 from sweeps.jobs.judge import Grade
 from sweeps.planning.cost.timings import Pace, Timings, labour_of
@@ -64,7 +65,9 @@ def _price(graph: Graph, unit: Unit, pace: Pace | None) -> float | None:
     """By the tokens that like units used, and otherwise as if every reply ran to its limit."""
     job = graph.jobs[unit.key]
     service = job.needs.service
-    if not (service and service.engine) or (isinstance(job, Generate) and job.suite and not pace):
+    if not (service and isinstance(service.engine, HasPrices)):
+        return None
+    if isinstance(job, Generate) and job.suite and not pace:
         return None  # a suite that asks the model itself may take any number of turns
     prompt_tokens, new_tokens = (pace.prompt_tokens, pace.new_tokens) if pace else _most_tokens(graph, unit)
     return service.engine.cost(round(prompt_tokens), round(new_tokens))

@@ -12,7 +12,6 @@ from sweeps.core import (
     ChatFormat,
     Decoding,
     Engine,
-    Feature,
     InputError,
     InteractiveSuite,
     Item,
@@ -24,6 +23,7 @@ from sweeps.core import (
     derive_seed,
     digest,
 )
+from sweeps.core.contracts.engine import ChecksModels, require_features
 from sweeps.jobs.context import Service, Weights
 from sweeps.jobs.generate import LIMIT_IN_STREAMS, Generate
 from sweeps.jobs.grader import Grader
@@ -138,10 +138,6 @@ def add_generate_unit(
     if weights.adapter or weights.model:
         signature = ("served", at_any_step, *weights.inputs.values())
         graph.require_check(key, signature, partial(_check_model, setup, weights, workload))
-    if not setup.engine.prefills and any(item.prefill for item in block.items):
-        raise InputError(f"the {setup.engine.name} engine cannot force a reply's start. Use a local one for a prefill.")
-    if not setup.engine.takes_tools and any(item.tools for item in block.items):
-        raise InputError(f"suites.{slot.suite} has tools, which the {setup.engine.name} engine would leave out.")
     owner = f"suites.{slot.suite}" if slot.suite else f"the {slot.purpose}"
     prompts = f"prompts {at_any_step} {block.prompts}"
     builder.once(f"features {prompts}", partial(_check_features, setup.engine, decoding, asking, block, owner))
@@ -221,6 +217,8 @@ def _check_model(setup: Setup, weights: Weights, workload: Workload) -> list[str
         layers = adapted_layers(weights.given, setup.model)
     elif weights.adapter and setup.trainer:
         layers = setup.trainer.adapted_layers(setup.model)
+    if not isinstance(setup.engine, ChecksModels):
+        return []
     return setup.engine.check_model(setup.model, workload, layers)
 
 
@@ -231,13 +229,12 @@ def _check_prompts(context_tokens: Callable[[], int]) -> None:
 def _check_features(
     engine: Engine, decoding: Decoding, suite: InteractiveSuite | None, block: Block, owner: str
 ) -> None:
-    engine.require(_features(decoding, suite, block), owner)
-
-
-def _features(decoding: Decoding, suite: InteractiveSuite | None, block: Block) -> set[Feature]:
-    if suite is None:
-        return decoding.features
-    return {feature for item in block.items for feature in suite.features(item, decoding)}
+    features = set() if suite else decoding.features
+    for item in block.items:
+        features |= item.features
+        if suite:
+            features |= suite.features(item, decoding)
+    require_features(engine, features, owner)
 
 
 def _context_tokens(job: Generate, owner: str) -> int:

@@ -99,7 +99,7 @@ def test_the_plan_asks_the_engine_about_the_layers_of_trained_and_given_adapters
             raise InputError("no values")
         return []
 
-    monkeypatch.setattr(TransformersEngine, "check_model", refuse_values)
+    monkeypatch.setattr(TransformersEngine, "check_model", refuse_values, raising=False)
     queries_only = ("engine=transformers", "trainer.target_modules=[q_proj]")
     assert project.todo(*queries_only)["train"] == 2
     for overrides in (["engine=transformers"], [*queries_only, f"+candidates.given.adapter={tiny_adapter.folder}"]):

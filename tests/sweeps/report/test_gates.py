@@ -102,7 +102,7 @@ def test_a_gate_in_a_context_with_a_cue_is_warned_of_and_changing_it_computes_no
         (f"contexts.factors.day=[{','.join(map(str, range(200)))}]", "1,200 combinations of levels, too many to cross"),
         ("contexts.cues.metric=nothing", "contexts.cues.metric: nothing is not a metric"),
         ("contexts.suites=[harmfull]", "harmfull is not a suite"),
-        ("engine._target_=faults.Parrot", "cannot force a reply's start"),
+        ("engine._target_=faults.Parrot", "needs prefills, which the"),
     ],
 )
 def test_bad_contexts_and_gates_are_refused_at_plan_time(override, message, project, gated):
