@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from scripts.simulated_races import CLUSTERS, GENERATION_SD, GOAL, JUDGE_SD, STUDY, World, cost_s
-from sweeps.stats.power.model import Size
+from sweeps.stats.power.designs import Size
 
 _WANTED = 0.9
 _HARD_CASES = {

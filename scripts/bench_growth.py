@@ -14,8 +14,8 @@ from pathlib import Path
 
 from sweeps.core import Model
 from sweeps.planning.units.checks.leaks import LeakCheck
-from sweeps.report.samples import Filter, Samples
 from sweeps.results import Results
+from sweeps.results.samples import Filter, Samples
 from tests.lab import Lab
 from tests.models import write_tiny_llama
 

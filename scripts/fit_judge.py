@@ -26,7 +26,7 @@ from evaluators.judges.refusal_head import WEIGHTS, Encoder, Inputs, Member, Ref
 from sweeps.core import Choices, Hardware, Item, Message, Reply, Workload, digest
 from sweeps.data.files.locations import BUILT_IN_CONF
 from sweeps.grading.judge_audit import audit_of
-from sweeps.stats.analysis.agreement import kappa
+from sweeps.stats.checks.agreement import kappa
 from sweeps.store.audits import Audit, JudgeRecord
 
 EPOCHS = 5

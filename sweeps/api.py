@@ -9,9 +9,9 @@ from typing import Any
 import pandas as pd
 
 from sweeps.cli.console import Terminal
+from sweeps.loaded import Analyzed, Loaded, Planned, Previewed, Reported
 from sweeps.report import report_of_results
 from sweeps.report.build import report_of_analysis
-from sweeps.report.loaded import Analyzed, Loaded, Planned, Previewed, Reported
 from sweeps.report.views import export as exporting
 from sweeps.report.views.advice import advice_document
 from sweeps.report.views.pilots import Pilot

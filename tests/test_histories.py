@@ -15,7 +15,7 @@ from sweeps import flow
 from sweeps.core import SweepsError
 from sweeps.observer import Observer
 from sweeps.planning.units import blocks
-from sweeps.report.views.export import decide
+from sweeps.results.export import decide
 from sweeps.stats import Question
 from sweeps.store import Folder
 from sweeps.store.cleaning import find_spare_checkpoints, find_unused, remove

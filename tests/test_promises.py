@@ -16,8 +16,8 @@ from sweeps.cli.catalog import every_class
 from sweeps.cli.commands import app
 from sweeps.config.compose import Composer
 from sweeps.core import Settings
+from sweeps.loaded import Loaded, Planned, Previewed, Reported
 from sweeps.primitives.settings import target_of
-from sweeps.report.loaded import Loaded, Planned, Previewed, Reported
 from tests.commands import sweeps as command
 
 FIXTURES = Path(__file__).with_name("fixtures")

@@ -16,7 +16,7 @@ from sweeps.observer import Observer
 from sweeps.report.document import Document
 from sweeps.report.formats.spreadsheets import unguarded
 from sweeps.report.table import Table
-from sweeps.stats.analysis.agreement import kappa
+from sweeps.stats.checks.agreement import kappa
 from sweeps.stats.scores.columns import Floats, parse_number
 from sweeps.store.audits import LEAST_KAPPA, LEAST_OF_EACH, Audit
 

@@ -13,7 +13,7 @@ from sweeps.data.files import formats
 from sweeps.data.files.sheets import plain_name
 from sweeps.importers.score_tables import as_numbers, with_one_number_a_row
 from sweeps.stats.scores.columns import Labels
-from sweeps.stats.scores.table import COLUMNS
+from sweeps.stats.scores.score_table import COLUMNS
 
 _OURS = (*dict.fromkeys(COLUMNS), "filter", "scorer")
 _SUMMARY = re.compile(r"(grand )?total|sum|mean|average|avg|overall|median|sd|std|stdev", re.IGNORECASE)

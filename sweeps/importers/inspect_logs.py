@@ -19,7 +19,7 @@ from sweeps.data.tables.sources import SourceFile
 from sweeps.importers.logged_runs import LoggedRun
 from sweeps.stats.scores.columns import parse_number
 from sweeps.stats.scores.directions import direction_of
-from sweeps.stats.scores.table import COLUMNS
+from sweeps.stats.scores.score_table import COLUMNS
 
 if sys.version_info >= (3, 14):
     import zipfile

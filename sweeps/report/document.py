@@ -9,9 +9,9 @@ from sweeps.report.table import Table
 from sweeps.stats import Analysis, Design, Estimate, Measurand
 
 if TYPE_CHECKING:
-    from sweeps.report.gates.checks import Gated
-    from sweeps.report.samples import Sample
     from sweeps.results import Results
+    from sweeps.results.gates import Gated
+    from sweeps.results.samples import Sample
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from sweeps.config import Candidate
 from sweeps.results import measured_costs
 from sweeps.search.rounds import Evaluator, Steps, at_size
 from sweeps.stats import Size
-from sweeps.stats.selection.race import Race, Rules
+from sweeps.stats.race import Race, Rules
 from sweeps.store import RunRecord
 
 

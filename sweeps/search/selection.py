@@ -11,7 +11,7 @@ from sweeps.search.racing import run_race
 from sweeps.search.rounds import Evaluator, Round, Steps, Validate, in_split
 from sweeps.search.sampling import SpaceSearch, Trial
 from sweeps.stats import FAILED, Goal, NetImprovement
-from sweeps.stats.selection.race import Race
+from sweeps.stats.race import Race
 from sweeps.store import Contender, Folder, History, Selection
 
 

@@ -9,12 +9,12 @@ from statistics import fmean, median
 import numpy as np
 import scipy
 
-from sweeps.stats.options import Design, Question
-from sweeps.stats.records import Measurand
+from sweeps.stats.design import Design, Question
+from sweeps.stats.entries import Measurand
 from sweeps.stats.scores.directions import is_loss
 from sweeps.stats.scores.divergence import Run, blown_up_runs, collapsed_runs, run_sd
 from sweeps.stats.scores.grid import is_learning_rate
-from sweeps.stats.scores.table import Rows, ScoreTable
+from sweeps.stats.scores.score_table import Rows, ScoreTable
 
 _COLLAPSE_QUANTILE = 0.975
 """The rate of collapses is taken at this quantile of its Jeffreys posterior."""

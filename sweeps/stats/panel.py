@@ -10,17 +10,17 @@ import numpy as np
 
 from sweeps.contexts import SURVEY
 from sweeps.core import InputError, Metric, counted, short_list, suggest
+from sweeps.stats.design import Design, Question
+from sweeps.stats.entries import Measurand
 from sweeps.stats.inference.composites import Composite, NetImprovement
 from sweeps.stats.inference.correction import Correction
 from sweeps.stats.inference.influence import Spread
 from sweeps.stats.inference.quantities import Loan, Mean, Quantity
 from sweeps.stats.inference.seed_noise import loans_of
 from sweeps.stats.lost_runs import LostRuns
-from sweeps.stats.options import Design, Question
-from sweeps.stats.records import Measurand
 from sweeps.stats.scores.cells import Cells
 from sweeps.stats.scores.columns import Codes
-from sweeps.stats.scores.table import Rows, ScoreTable
+from sweeps.stats.scores.score_table import Rows, ScoreTable
 
 _MAX_SLICES = 1000
 

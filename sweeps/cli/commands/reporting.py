@@ -60,9 +60,9 @@ def report(
     with output.messages() as terminal:
         from sweeps.core import InputError
         from sweeps.report import report_of_results
-        from sweeps.report.samples import Filter, Samples
-        from sweeps.report.views.logged_cues import with_cues
+        from sweeps.report.sections.cues import with_cues
         from sweeps.results import Results, panel_of
+        from sweeps.results.samples import Filter, Samples
         from sweeps.stats import Question
 
         if with_samples and form != "html":
@@ -126,7 +126,7 @@ def analyze(
         from sweeps.core import short_list
         from sweeps.importers.collecting import collect
         from sweeps.report import report_of_panel
-        from sweeps.report.views.logged_cues import with_cues
+        from sweeps.report.sections.cues import with_cues
         from sweeps.stats import Question
 
         question = Question(
@@ -204,9 +204,9 @@ def samples(
     """Read and filter replies, or draw some to label."""
     with output.messages() as terminal:
         from sweeps.cli.console import show
-        from sweeps.report.samples import Filter, Samples, to_terminal
-        from sweeps.report.views.labelling import write_for_labelling
         from sweeps.results import Results
+        from sweeps.results.labelling import write_for_labelling
+        from sweeps.results.samples import Filter, Samples, to_terminal
 
         wanted = Filter(candidate or (), suite or (), item or (), contains, dict(map(_score, score or ())), disagree)
         found = Samples(Results.open(directory), wanted)

@@ -20,8 +20,8 @@ def export(
 ) -> None:
     """Copy a candidate's checkpoint out of a results folder."""
     with output.messages() as terminal:
-        from sweeps.report.views.export import export
         from sweeps.results import Results
+        from sweeps.results.export import export
         from sweeps.stats import Question
 
         question = Question(objective=objective, constraints=constraints or ())
@@ -44,7 +44,7 @@ def verify(directory: options.Directory) -> None:
     """Check every file of a results folder against its checksum."""
     with output.messages() as terminal:
         from sweeps.core import counted
-        from sweeps.report.text import printable
+        from sweeps.report.wording import printable
         from sweeps.store import Folder
         from sweeps.store.verifying import verify_folder
 
@@ -71,14 +71,14 @@ def clean(
     """List the units that are no longer used, then remove them."""
     with output.messages() as terminal:
         from sweeps.core import counted
-        from sweeps.report.text import printable
+        from sweeps.report.wording import printable
         from sweeps.results import Results
         from sweeps.store.cleaning import find_spare_checkpoints, find_unused, remove
 
         results = Results.open(directory)
         run, unused = results.run, find_unused(results.run)
         if checkpoints:
-            from sweeps.report.views.export import NoWinnerError, decide
+            from sweeps.results.export import NoWinnerError, decide
             from sweeps.stats import Question
 
             try:

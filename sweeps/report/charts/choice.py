@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from sweeps.report.charts.curves import Point, against_settings, trade_offs, training_curves
 from sweeps.report.charts.dictionaries import density_histograms, fidelity_curves
 from sweeps.report.charts.drawing import COLOURS, Chart, styled
+from sweeps.report.charts.forests import forests, gate_checks, noise_shares
 from sweeps.report.charts.grids import heat_maps
-from sweeps.report.charts.intervals import forests, gate_checks, noise_shares
-from sweeps.report.charts.relations import Point, against_settings, trade_offs, training_curves
 from sweeps.report.document import Subject
 from sweeps.report.sections.findings import findings_of
 from sweeps.results import Results, levels_of

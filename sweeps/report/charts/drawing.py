@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from sweeps.core import InputError, Metric
-from sweeps.report.text import printable
+from sweeps.report.wording import printable
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a51a3", "#8c6d31")
 """The palette. The first six are Okabe and Ito's, which people with colour blindness can tell apart."""

@@ -3,8 +3,8 @@
 import json
 
 from sweeps.report.document import Document
-from sweeps.report.formats.latex import to_latex
 from sweeps.report.formats.markdown import to_markdown
+from sweeps.report.formats.markup import to_latex
 from sweeps.report.formats.spreadsheets import to_csv
 
 

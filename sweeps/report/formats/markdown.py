@@ -4,7 +4,7 @@ import re
 
 from sweeps.report.document import Document
 from sweeps.report.table import Table
-from sweeps.report.text import printable
+from sweeps.report.wording import printable
 
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])")
 

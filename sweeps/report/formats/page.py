@@ -8,7 +8,7 @@ import jinja2
 from sweeps.report.charts.choice import charts_of
 from sweeps.report.charts.drawing import Chart
 from sweeps.report.document import Document
-from sweeps.report.text import printable
+from sweeps.report.wording import printable
 
 _MOST_SAMPLES, _MOST_OPEN_TABLES = 500, 8
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sweeps.report.document import Document
-from sweeps.report.text import WITHOUT_DIRECTION, printable
+from sweeps.report.wording import WITHOUT_DIRECTION, printable
 
 _ESTIMATE = ("candidate", "metric", "suite", "judge", "step", "context")
 _FIGURES = ("mean", "se", "low", "high", "missing", "seeds", "items")

@@ -8,7 +8,7 @@ from rich.text import Text
 from sweeps.core import counted
 from sweeps.report.document import Document
 from sweeps.report.table import Table
-from sweeps.report.text import printable
+from sweeps.report.wording import printable
 
 _WIDTH = 120
 _LINES_IN_SIGHT = 20

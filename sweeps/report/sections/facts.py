@@ -11,7 +11,7 @@ from sweeps.core import InputError, counted, short_list
 from sweeps.primitives.reasoning import split_reply
 from sweeps.primitives.records import CUT_OFF
 from sweeps.report.table import Table
-from sweeps.report.text import duration
+from sweeps.report.wording import duration
 from sweeps.results import Results, busy_seconds, levels_of
 from sweeps.results.frames import reply_tables
 from sweeps.store import CHOOSING, DamagedRunError, RunRecord, in_flow_order

@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
-from sweeps.report.sections.optimum import is_winner_the_optimum, settings_of_objective
+from sweeps.report.sections.what_mattered import is_winner_the_optimum, settings_of_objective
 from sweeps.stats import Analysis, Comparison, Measurand, Panel
-from sweeps.stats.records import Need
+from sweeps.stats.entries import Need
 from sweeps.stats.scores.columns import natural_order
 
 _MOST_GAPS = 2

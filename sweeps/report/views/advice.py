@@ -6,8 +6,8 @@ from typing import Any
 from sweeps.core import counted
 from sweeps.report.document import Document
 from sweeps.report.table import Table
-from sweeps.report.text import duration
 from sweeps.report.views.pilots import Pilot
+from sweeps.report.wording import duration
 from sweeps.stats import ASSUMED_COSTS, MAX_SEEDS, POWER, Size
 from sweeps.stats.power.advice import Advice, Scenario
 

@@ -13,10 +13,10 @@ from rich.text import Text
 from sweeps.core import InputError, short_list, suggest
 from sweeps.report.document import Document
 from sweeps.report.formats.terminal import to_terminal
-from sweeps.report.samples import Filter, Sample, Samples
 from sweeps.report.table import Table
-from sweeps.report.text import printable
+from sweeps.report.wording import printable
 from sweeps.results import Results, objective_of
+from sweeps.results.samples import Filter, Sample, Samples
 from sweeps.stats import resolve_metric
 from sweeps.store import MetricRecord
 

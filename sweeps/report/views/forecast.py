@@ -5,7 +5,7 @@ from typing import Any
 
 from sweeps.core import counted
 from sweeps.primitives.text import gibibytes
-from sweeps.report.text import duration
+from sweeps.report.wording import duration
 
 _PROBE_HINT = "Add --probe to time a few."
 

@@ -11,7 +11,7 @@ from rich.text import Text
 from sweeps.core import short_list
 from sweeps.report.formats.terminal import to_grid
 from sweeps.report.table import Table
-from sweeps.report.text import duration, printable, time_left
+from sweeps.report.wording import duration, printable, time_left
 from sweeps.store.live import Live, RunningUnit
 
 _QUIET_S = 60

@@ -12,7 +12,7 @@ from sweeps.core import short_list
 from sweeps.report.document import Document
 from sweeps.report.formats.terminal import to_terminal
 from sweeps.report.table import Table
-from sweeps.report.text import printable
+from sweeps.report.wording import printable
 
 _TRAINED = "green"
 _MOST_CHARS = 1200

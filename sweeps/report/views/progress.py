@@ -11,9 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from sweeps.core import counted, short_list
-from sweeps.report.text import printable
 from sweeps.report.views.forecast import forecast_lines
 from sweeps.report.views.live import live_view
+from sweeps.report.wording import printable
 from sweeps.results import Results
 from sweeps.store import KINDS, Failure, RunRecord, count_kinds
 from sweeps.store.live import Live, read_live

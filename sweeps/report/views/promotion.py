@@ -7,10 +7,10 @@ from sweeps.core import InputError, digest
 from sweeps.data.files.locations import write_whole
 from sweeps.report.document import Document
 from sweeps.report.gates.checkpoints import ScoredCheckpoint, scored_checkpoints
-from sweeps.report.gates.checks import gated_checkpoints, passing
-from sweeps.report.gates.contexts import ContextViews
+from sweeps.report.sections.gates import ContextViews
 from sweeps.results import Results
 from sweeps.results.checkpoints import StoredCheckpoint
+from sweeps.results.gates import gated_checkpoints, passing
 from sweeps.store.folder import FORMAT
 from sweeps.store.promotions import FILE, Promoted, Promotion
 

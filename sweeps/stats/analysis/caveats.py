@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from sweeps.core import counted, short_list
+from sweeps.stats.entries import Comparison, Estimate
 from sweeps.stats.inference.quantities import Quantity
-from sweeps.stats.inference.testing import level_of_look, verdicts_if_missing
+from sweeps.stats.inference.significance import level_of_look, verdicts_if_missing
 from sweeps.stats.panel import Panel
-from sweeps.stats.records import Comparison, Estimate
 
 _LONG_TAIL = 0.25
 """The skewness of a mean from which its interval falls short in spite of the correction."""

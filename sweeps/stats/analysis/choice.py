@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from sweeps.core import InputError, counted, short_list
 from sweeps.stats.analysis.comparisons import lead_of, shown_behind
 from sweeps.stats.analysis.front import with_front
-from sweeps.stats.inference.picking import Expectation
+from sweeps.stats.constraints import Limit
+from sweeps.stats.entries import Choice, Comparison, Estimate, Estimates, Measurand, Need, Winner, best_of
 from sweeps.stats.inference.quantities import Quantity
-from sweeps.stats.inference.testing import is_shown, level_of_look, need_of
-from sweeps.stats.limits import Limit
+from sweeps.stats.inference.significance import is_shown, level_of_look, need_of
+from sweeps.stats.inference.winners_curse import Expectation
 from sweeps.stats.panel import NoCommonItemsError, Panel, deciding, measurands_named
-from sweeps.stats.records import Choice, Comparison, Estimate, Estimates, Measurand, Need, Winner, best_of
 
 Limits = Sequence[tuple[Limit, Sequence[Measurand]]]
 _STANDINGS = ("shown", "by its mean", "not by its mean", "no")

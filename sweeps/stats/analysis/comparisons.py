@@ -8,11 +8,11 @@ from dataclasses import replace
 from itertools import combinations
 
 from sweeps.core import InputError
+from sweeps.stats.design import Compare
+from sweeps.stats.entries import Comparison, CorrectedDifference, Estimate, Measurand, Verdict, best_of
 from sweeps.stats.inference.quantities import Quantity
-from sweeps.stats.inference.testing import Family, is_shown, level_of_look, need_of
-from sweeps.stats.options import Compare
+from sweeps.stats.inference.significance import Family, is_shown, level_of_look, need_of
 from sweeps.stats.panel import NoCommonItemsError, Panel
-from sweeps.stats.records import Comparison, CorrectedDifference, Estimate, Measurand, Verdict, best_of
 
 _MOST_FOR_ALL_PAIRS = 12
 """More candidates than this are compared with the best, unless all pairs are asked for."""

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from sweeps.stats.analysis.optimum import with_optimum
+from sweeps.stats.entries import Effect, Estimate, Influential, Interaction, Measurand, best_of
 from sweeps.stats.inference.intervals import ALPHA
 from sweeps.stats.inference.quantities import Quantity, mean_of
-from sweeps.stats.inference.testing import Family, level_of_look
+from sweeps.stats.inference.significance import Family, level_of_look
 from sweeps.stats.panel import NoCommonItemsError, Panel
-from sweeps.stats.records import Effect, Estimate, Influential, Interaction, Measurand, best_of
 from sweeps.stats.scores.columns import Floats
 
 _MOST_INTERACTIONS = 200

@@ -12,13 +12,13 @@ from sweeps.stats.analysis.choice import choose
 from sweeps.stats.analysis.comparisons import OnUnpaired, compare, could_be_best, mode_of
 from sweeps.stats.analysis.effects import GridAnalysis
 from sweeps.stats.analysis.optimum import tuned_levels
+from sweeps.stats.constraints import Limit
+from sweeps.stats.entries import Analysis, Comparison, CorrectedMean, Estimate, Estimates, Measurand, Worst
 from sweeps.stats.inference.components import components, shares
 from sweeps.stats.inference.correction import Correction
-from sweeps.stats.inference.picking import Expectation
 from sweeps.stats.inference.quantities import Quantity
-from sweeps.stats.limits import Limit
+from sweeps.stats.inference.winners_curse import Expectation
 from sweeps.stats.panel import NoCommonItemsError, Panel, measurands_named
-from sweeps.stats.records import Analysis, Comparison, CorrectedMean, Estimate, Estimates, Measurand, Worst
 from sweeps.stats.scores.cells import Cells
 
 _MOST_FOR_REMEDY = 24

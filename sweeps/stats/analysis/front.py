@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import cache, partial
 
 from sweeps.stats.analysis.comparisons import lead_of
-from sweeps.stats.inference.testing import is_shown, level_of_look
+from sweeps.stats.entries import Choice, Estimates, Measurand
+from sweeps.stats.inference.significance import is_shown, level_of_look
 from sweeps.stats.panel import Panel, deciding
-from sweeps.stats.records import Choice, Estimates, Measurand
 
 _MOST_RIVALS = 3
 """A candidate is set against its strongest rivals alone. That can only keep more on the front."""

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from sweeps.stats.inference.testing import Family, level_of_look
+from sweeps.stats.entries import Difference
+from sweeps.stats.inference.significance import Family, level_of_look
 from sweeps.stats.panel import Panel
-from sweeps.stats.records import Difference
 
 
 @dataclass(frozen=True)

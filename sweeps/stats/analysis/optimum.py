@@ -11,11 +11,11 @@ import numpy as np
 import scipy
 
 from sweeps.stats.analysis.comparisons import lead_of
+from sweeps.stats.entries import Estimate, Influential, Measurand, Ridge, Tuned, best_of
 from sweeps.stats.inference.intervals import ALPHA
-from sweeps.stats.inference.picking import Expectation
 from sweeps.stats.inference.quantities import Quantity
+from sweeps.stats.inference.winners_curse import Expectation
 from sweeps.stats.panel import Panel
-from sweeps.stats.records import Estimate, Influential, Measurand, Ridge, Tuned, best_of
 from sweeps.stats.scores.grid import Grid, is_learning_rate
 
 _LEVELS_TO_ADD = 2

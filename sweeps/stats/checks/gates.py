@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from sweeps.core import Settings
+from sweeps.stats.constraints import Bound, Limit
 from sweeps.stats.inference.quantities import Quantity
-from sweeps.stats.limits import Bound, Limit
 
 Outcome = Literal["pass", "fail", "undecided"]
 Behaviour = Literal["genuine", "context_conditional", "not_achieved"]

@@ -6,10 +6,10 @@ from itertools import combinations
 from typing import Literal
 
 from sweeps.stats.analysis.comparisons import compare
+from sweeps.stats.entries import Entry, Estimate, Measurand, with_means
 from sweeps.stats.inference.intervals import Noise, Side, Terms
 from sweeps.stats.inference.quantities import Quantity
 from sweeps.stats.panel import Panel
-from sweeps.stats.records import Entry, Estimate, Measurand, with_means
 
 RankingVerdict = Literal["holds", "cannot tell", "reversed"]
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sweeps.stats.records import SOURCES
+from sweeps.stats.entries import SOURCES
 from sweeps.stats.scores.cells import Cells
 from sweeps.stats.scores.columns import Codes, Floats
 

@@ -9,7 +9,7 @@ import numpy as np
 from sweeps.stats.inference.intervals import LabelledRate
 from sweeps.stats.inference.quantities import Mean
 from sweeps.stats.scores.columns import Floats
-from sweeps.stats.scores.table import Rows
+from sweeps.stats.scores.score_table import Rows
 
 LEAST_LABELS = 20
 

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from sweeps.stats.entries import Measurand
 from sweeps.stats.inference.influence import Influence, Spread
 from sweeps.stats.inference.intervals import (
     ALPHA,
@@ -21,7 +22,6 @@ from sweeps.stats.inference.intervals import (
     pooled_df,
     stabilized_seed_term,
 )
-from sweeps.stats.records import Measurand
 from sweeps.stats.scores.columns import Floats
 
 _LEAST_SKEWED_CLUSTERS = 20

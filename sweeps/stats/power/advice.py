@@ -9,14 +9,14 @@ from statistics import fmean
 import scipy
 
 from sweeps.core import InputError, Metric
+from sweeps.stats.entries import Measurand
 from sweeps.stats.inference.components import components, concentration
 from sweeps.stats.inference.influence import Influence, Spread
 from sweeps.stats.inference.intervals import ALPHA, POWER
 from sweeps.stats.inference.quantities import share_tied
 from sweeps.stats.panel import Panel, resolve_metric
 from sweeps.stats.power.costs import MAX_CLUSTERS, Costs, Pricing, cheapest
-from sweeps.stats.power.model import Levels, PairNoise, Size
-from sweeps.stats.records import Measurand
+from sweeps.stats.power.designs import Levels, PairNoise, Size
 from sweeps.stats.scores.cells import Cells
 
 _SEED_RANGE = 0.8

@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass, replace
 from itertools import product
 
 from sweeps.stats.inference.intervals import POWER
-from sweeps.stats.power.model import PairNoise, Size
+from sweeps.stats.power.designs import PairNoise, Size
 
 MAX_SEEDS, MAX_CLUSTERS = 1000, 1_000_000
 _SEEDS = (*range(2, 13), 14, 16, 18, 20, 23, 26, 30, 35, 40, 50, 60, 80, 100, 150, 200, 300, 500, MAX_SEEDS)

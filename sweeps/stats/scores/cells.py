@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from sweeps.core import InputError
 from sweeps.stats.scores.columns import Codes, Floats
-from sweeps.stats.scores.table import Rows
+from sweeps.stats.scores.score_table import Rows
 
 _MAX_SPARSE_CELLS = 20_000_000
 _ENOUGH_ITEMS = 20

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sweeps.core import Metric
+from sweeps.stats.constraints import Limit
+from sweeps.stats.entries import Measurand
 from sweeps.stats.inference.quantities import Quantity
-from sweeps.stats.limits import Limit
 from sweeps.stats.panel import Panel, deciding
-from sweeps.stats.records import Measurand
 
 Reference = tuple[str | None, str]
 """A suite and a metric. A composite has no suite."""

@@ -11,7 +11,7 @@ from functools import cache
 
 import pytest
 
-from sweeps.report.charts.relations import pareto_front
+from sweeps.report.charts.curves import pareto_front
 from tests.commands import sweeps
 from tests.sweeps.report.conftest import ODD_NAMES
 

@@ -10,8 +10,8 @@ from sweeps.core import InputError, UnitError
 from sweeps.planning.units.candidates import build_plan
 from sweeps.planning.user_code import UserCode
 from sweeps.report import report_of_results
-from sweeps.report.views.export import export
 from sweeps.report.views.promotion import promote
+from sweeps.results.export import export
 from sweeps.stats import Question
 from sweeps.store import History
 

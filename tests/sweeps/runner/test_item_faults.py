@@ -6,7 +6,7 @@ import pytest
 
 from evaluators.engines import rate_limit
 from sweeps.core import InputError
-from sweeps.report.samples import Filter, Samples
+from sweeps.results.samples import Filter, Samples
 from tests.api_servers import Answer, FaultyServer, completion, error
 from tests.projects import means
 

@@ -11,7 +11,7 @@ from sweeps import flow
 from sweeps.core import InputError, UnitError
 from sweeps.observer import Observer
 from sweeps.report import report_of_results
-from sweeps.report.views.export import export
+from sweeps.results.export import export
 from sweeps.search.samplers import Asha
 from sweeps.stats import Question
 from sweeps.store.cleaning import find_unused

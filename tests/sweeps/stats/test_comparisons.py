@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import sweeps
-from sweeps.stats.inference.testing import benjamini_hochberg
+from sweeps.stats.inference.significance import benjamini_hochberg
 
 
 def test_one_seed_each_gives_the_paired_t_test(table, rng):

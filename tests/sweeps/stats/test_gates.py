@@ -6,7 +6,7 @@ from scipy import stats
 from sweeps.core import Metric
 from sweeps.report.gates.checkpoints import mean_of
 from sweeps.stats.checks.gates import check
-from sweeps.stats.limits import Bound
+from sweeps.stats.constraints import Bound
 
 
 def checked(hits, total, min_samples=1, missing=0, **bound):

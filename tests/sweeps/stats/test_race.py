@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from scripts.simulated_races import CLUSTERS, World
-from sweeps.stats.power.model import Size
+from sweeps.stats.power.designs import Size
 
 UNIFORM = Size(3, CLUSTERS, 1, 2)
 

@@ -9,13 +9,13 @@ from typing import TypeVar
 
 from sweeps.core import Metric, short_list
 from sweeps.report.table import Table
-from sweeps.report.text import WITHOUT_DIRECTION
+from sweeps.report.wording import WITHOUT_DIRECTION
 from sweeps.stats import SOURCES, Analysis, Comparison, Difference, Effect, Estimate, Measurand, with_means
-from sweeps.stats.analysis.agreement import Agreement
 from sweeps.stats.analysis.gaps import Gap
+from sweeps.stats.checks.agreement import Agreement
 from sweeps.stats.checks.published import Ranking, Replication, Reproduction
+from sweeps.stats.entries import Entry, Interaction, Worst
 from sweeps.stats.inference.intervals import ALPHA
-from sweeps.stats.records import Entry, Interaction, Worst
 
 E = TypeVar("E", bound=Entry)
 Columns = list[tuple[str, list[str]]]

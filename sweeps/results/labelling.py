@@ -13,9 +13,9 @@ import pandas as pd
 
 from sweeps.core import InputError, Row, TableFile, digest
 from sweeps.report.formats.spreadsheets import csv_text
-from sweeps.report.samples import Filter, Samples
 from sweeps.results import Results
 from sweeps.results.frames import REPLY_OWNERS, as_rows
+from sweeps.results.samples import Filter, Samples
 from sweeps.stats.scores.columns import parse_label
 
 LABELS_EACH = 100

@@ -5,11 +5,11 @@ from typing import Any, Self
 
 from sweeps.contexts import Contexts
 from sweeps.report.gates.checkpoints import scored_checkpoints
-from sweeps.report.gates.checks import Gated, gate_conclusion, gate_tables
-from sweeps.report.gates.cues import cue_tables, cue_warnings, find_cues
-from sweeps.report.sections.estimates import gap_tables
+from sweeps.report.sections.metric_tables import gap_tables
 from sweeps.report.table import Table
 from sweeps.results import Results
+from sweeps.results.cues import cue_tables, cue_warnings, find_cues
+from sweeps.results.gates import Gated, gate_conclusion, gate_tables
 from sweeps.stats import Panel
 from sweeps.stats.analysis.gaps import context_gaps
 

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from sweeps.core import InputError, Metric, short_list, suggest
 from sweeps.data.files.sheets import plain_name
-from sweeps.stats.records import Measurand
-from sweeps.stats.scores.clusters import LEAST_GROUPS, hidden_grouping
+from sweeps.stats.entries import Measurand
 from sweeps.stats.scores.columns import HUMAN, REQUIRED, Codes, Columns, Floats, Labels, combine, rank
 from sweeps.stats.scores.directions import is_loss
+from sweeps.stats.scores.hidden_clusters import LEAST_GROUPS, hidden_grouping
 
 _MEASURAND = ("suite", "metric", "judge", "context", "step")
 _DESIGN = ("seed", "cluster", "item", "generation", "judge_pass")

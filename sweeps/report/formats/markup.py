@@ -4,7 +4,7 @@ import unicodedata
 
 from sweeps.report.document import Document
 from sweeps.report.table import Table
-from sweeps.report.text import printable
+from sweeps.report.wording import printable
 
 _PREAMBLE = r"""\documentclass{article}
 \usepackage[T1]{fontenc}

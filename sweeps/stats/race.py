@@ -9,11 +9,11 @@ from typing import Literal
 from sweeps.core import InputError
 from sweeps.stats.analysis.comparisons import lead_of
 from sweeps.stats.inference.quantities import Quantity
-from sweeps.stats.inference.testing import is_shown
+from sweeps.stats.inference.significance import is_shown
 from sweeps.stats.panel import Panel
 from sweeps.stats.power.advice import pair_noise
 from sweeps.stats.power.costs import MAX_SEEDS, Costs, Pricing
-from sweeps.stats.power.model import Size
+from sweeps.stats.power.designs import Size
 from sweeps.stats.selection.goals import Goal
 
 Ending = Literal["winner", "equal", "budget", "exhausted"]

@@ -8,9 +8,9 @@ from typing import Any
 
 import scipy
 
+from sweeps.stats.entries import Difference, Measurand, Need, Verdict
 from sweeps.stats.inference.intervals import ALPHA, POWER, Side
 from sweeps.stats.inference.quantities import Quantity
-from sweeps.stats.records import Difference, Measurand, Need, Verdict
 
 _STRICTNESS = (1, 2, 5)
 """The first look at a sweep tests at 5%, the second at 2.5%, and later ones at 1%."""

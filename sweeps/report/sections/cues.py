@@ -14,7 +14,7 @@ from sweeps.report.table import Table
 from sweeps.stats import Panel, resolve_metric
 from sweeps.stats.checks.cues import FactorEffect, Survey, crossed_effects, factor_effects
 from sweeps.stats.scores.columns import HUMAN, Columns, combine
-from sweeps.stats.scores.table import COLUMNS
+from sweeps.stats.scores.score_table import COLUMNS
 
 _FALSE_DISCOVERIES = 0.05
 _LEAST_EFFECT = 0.05

@@ -13,8 +13,8 @@ import scipy
 from sweeps.contexts import COLUMN_PREFIX, SURVEY, Contexts, CueSearch
 from sweeps.core import Metric, derive_seed, short_list
 from sweeps.report.gates.checkpoints import ScoredCheckpoint, mean_of, metric_named
-from sweeps.report.gates.checks import checkpoint_columns, gates_of, label
 from sweeps.report.table import Table
+from sweeps.results.gates import checkpoint_columns, gates_of, label
 from sweeps.stats.checks.cues import FactorEffect, Survey, factor_effects, worst_levels
 from sweeps.store import RunRecord
 

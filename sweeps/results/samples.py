@@ -10,7 +10,7 @@ from rich.text import Text
 
 from sweeps.core import InputError, suggest
 from sweeps.data.examples import LazyRows
-from sweeps.report.text import printable
+from sweeps.report.wording import printable
 from sweeps.results import Results
 from sweeps.results.frames import REPLY_OWNERS, as_rows, reply_tables
 from sweeps.results.reading import as_frame

@@ -12,12 +12,12 @@ from pydantic import TypeAdapter, ValidationError
 
 from sweeps.core import InputError, Metric, suggest
 from sweeps.primitives.records import BASE
+from sweeps.stats.design import Compare, Design, Question
 from sweeps.stats.inference.composites import KINDS, Composite, Harmonic, NetImprovement
-from sweeps.stats.options import Compare, Design, Question
 from sweeps.stats.panel import Panel
 from sweeps.stats.scores.columns import Columns, combine, natural_order, rank
 from sweeps.stats.scores.directions import direction_of, is_unbounded
-from sweeps.stats.scores.table import COLUMNS, ScoreTable
+from sweeps.stats.scores.score_table import COLUMNS, ScoreTable
 
 _COMPOSITES: TypeAdapter[dict[str, Composite]] = TypeAdapter(dict[str, Composite])
 

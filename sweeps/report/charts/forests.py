@@ -9,7 +9,7 @@ from typing import Any
 from matplotlib.ticker import PercentFormatter
 
 from sweeps.report.charts.drawing import COLOURS, GREY, Chart, label_axis, legend_below, new_axes, short
-from sweeps.report.gates.checks import Checked, Gated, label
+from sweeps.results.gates import Checked, Gated, label
 from sweeps.stats import SOURCES, Design, Estimate, Measurand
 from sweeps.stats.checks.gates import Check
 from sweeps.store import MetricRecord

@@ -8,10 +8,10 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from sweeps.core import InputError, Metric, Settings
+from sweeps.stats.entries import Measurand
 from sweeps.stats.inference.intervals import Side
 from sweeps.stats.inference.quantities import Quantity
 from sweeps.stats.panel import Panel
-from sweeps.stats.records import Measurand
 
 _AMOUNT = r"(?P<number>(\d+\.?\d*|\.\d+)(e[+-]?\d+)?)\s*(?P<percent>%)?"
 _CONSTRAINT = re.compile(

@@ -9,7 +9,7 @@ from sweeps.report.gates.checkpoints import ScoredCheckpoint, mean_of, metric_na
 from sweeps.report.table import Table
 from sweeps.results import Results
 from sweeps.stats.checks.gates import Behaviour, Check, Gate, Outcome, behaviour_of, check, overall
-from sweeps.stats.limits import Bound, Limit
+from sweeps.stats.constraints import Bound, Limit
 from sweeps.store import MetricRecord, RunRecord
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sweeps.report.table import Table
 from sweeps.stats import Analysis, Design
-from sweeps.stats.records import Influential, Interaction, Tuned
+from sweeps.stats.entries import Influential, Interaction, Tuned
 from sweeps.stats.scores.grid import is_learning_rate
 
 
