@@ -13,7 +13,7 @@ from scipy.stats import norm
 
 from scripts.bench_adaptive import cheapest_uniform
 from scripts.simulated_races import GENERATION_SD, JUDGE_SD, ROWS, STUDY
-from sweeps.stats.power.costs import ASSUMED_COSTS as COSTS
+from sweeps.stats.power.designs import ASSUMED_COSTS as COSTS
 
 _RACES, _PRIOR_MEAN, _PRIOR_VARIANCE = 3000, 80, 9
 _PART_S = ROWS / 4 * (COSTS.reply + 2 * COSTS.verdict)

@@ -12,8 +12,7 @@ import sweeps
 from scripts.simulated import Simulated
 from sweeps.stats import Question, panel_of_frame
 from sweeps.stats.power.advice import pair_noise
-from sweeps.stats.power.costs import Costs, Pricing, cheapest
-from sweeps.stats.power.designs import Size
+from sweeps.stats.power.designs import Costs, Pricing, Size, cheapest
 
 CASES = [
     # The noise, who A is compared with, the difference, and what a seed, a reply and a verdict cost.

@@ -10,10 +10,9 @@ import pandas as pd
 
 from sweeps.core import Metric
 from sweeps.stats import Panel, Question, panel_of_frame
-from sweeps.stats.power.costs import ASSUMED_COSTS, Pricing
-from sweeps.stats.power.designs import Size
+from sweeps.stats.constraints import Goal
+from sweeps.stats.power.designs import ASSUMED_COSTS, Pricing, Size
 from sweeps.stats.race import Race, Rules
-from sweeps.stats.selection.goals import Goal
 
 CLUSTERS, ROWS = 124, 280
 GENERATION_SD, JUDGE_SD = 0.8, 1.2

@@ -12,10 +12,9 @@ from sweeps.cli.console import Terminal
 from sweeps.loaded import Analyzed, Loaded, Planned, Previewed, Reported
 from sweeps.report import report_of_results
 from sweeps.report.build import report_of_analysis
-from sweeps.report.views import export as exporting
-from sweeps.report.views.advice import advice_document
-from sweeps.report.views.pilots import Pilot
+from sweeps.report.views.advice import Pilot, advice_document
 from sweeps.results import Results
+from sweeps.results import export as exporting
 from sweeps.stats import ASSUMED_COSTS, Compare, Costs, Question, analyze_panel, panel_of_frame
 from sweeps.stats.power import advice
 

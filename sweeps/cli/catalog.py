@@ -22,8 +22,7 @@ from sweeps.config.user_files import read_mapping
 from sweeps.core import InputError, Settings, suggest
 from sweeps.primitives.settings import Component, find_target, target_of
 from sweeps.primitives.text import clipped
-from sweeps.report.document import Document
-from sweeps.report.table import Table
+from sweeps.report.document import Document, Table
 
 _TARGET = re.compile(r"_target_: *([\w.]+)")
 _ROOT_OF = {Setup: "sweep", Judging: "grading", Replaying: "replay"}

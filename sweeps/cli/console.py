@@ -17,7 +17,8 @@ from sweeps.core import short_list
 from sweeps.observer import Observer
 from sweeps.primitives.runtime import every
 from sweeps.primitives.secrets import redacted
-from sweeps.report.wording import printable, time_left
+from sweeps.primitives.text import printable
+from sweeps.report.wording import time_left
 from sweeps.store import Failure, Unit, in_flow_order
 from sweeps.store.live import Outlook
 

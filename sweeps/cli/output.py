@@ -62,7 +62,7 @@ def print_document(document: "Document", form: str, *, full: bool = True) -> Non
 
 def write_plots(document: "Document", folder: Path, terminal: "Terminal") -> None:
     from sweeps.core import counted
-    from sweeps.report.charts.choice import charts_of
+    from sweeps.report.charts import charts_of
     from sweeps.report.charts.drawing import write_charts
 
     charts = charts_of(document.subject)

@@ -13,9 +13,8 @@ from sweeps.core import InputError, Item, Reply, Row, Rubric, language_of, short
 from sweeps.grading.judging import judge_here, judge_record
 from sweeps.jobs.grader import Grader
 from sweeps.observer import Observer
-from sweeps.report.document import Document
-from sweeps.report.formats.spreadsheets import unguarded
-from sweeps.report.table import Table
+from sweeps.report.document import Document, Table
+from sweeps.results.safe_csv import unguarded
 from sweeps.stats.checks.agreement import kappa
 from sweeps.stats.scores.columns import Floats, parse_number
 from sweeps.store.audits import LEAST_KAPPA, LEAST_OF_EACH, Audit

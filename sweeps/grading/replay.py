@@ -19,8 +19,7 @@ from sweeps.core import (
 )
 from sweeps.core.contracts.engine import health_check, require_features
 from sweeps.observer import Observer
-from sweeps.report.document import Document
-from sweeps.report.table import Table
+from sweeps.report.document import Document, Table
 from sweeps.stats.checks.replay import compare_replies
 
 _BATCH = 1024

@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+_IN_WORDS = "\u00a0\u2009\u202f\u3000\u200c\u200d"
+"""Spaces and joiners that ordinary text has."""
+
 
 def suggest(wrong: str, valid: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the nearest valid name, or all of them when none is near."""
@@ -36,3 +39,8 @@ def first_line(error: BaseException) -> str:
 
 def gibibytes(size_bytes: float) -> str:
     return f"{size_bytes / 2**30:,.1f} GiB"
+
+
+def printable(text: str) -> str:
+    """One line, in which control characters are spelled out and so cannot act on a terminal."""
+    return "".join(c if c.isprintable() or c in _IN_WORDS else c.encode("unicode_escape").decode() for c in text)

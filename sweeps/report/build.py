@@ -5,14 +5,12 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from sweeps.importers.published import read_published
-from sweeps.report.document import Document, Subject
+from sweeps.report.document import Document, Subject, Table
 from sweeps.report.sections import facts
-from sweeps.report.sections.ablation import Levels, ablation_tables
-from sweeps.report.sections.choice import choice_tables
-from sweeps.report.sections.findings import findings_of
+from sweeps.report.sections.ablation import Levels, ablation_tables, choice_tables
+from sweeps.report.sections.facts import data_warnings
 from sweeps.report.sections.gates import ContextViews
 from sweeps.report.sections.health import cut_off_warnings, health_of, health_table
-from sweeps.report.sections.lost_data import data_warnings
 from sweeps.report.sections.metric_tables import (
     agreement_table,
     analysis_tables,
@@ -24,8 +22,8 @@ from sweeps.report.sections.next_steps import Commands, next_steps, reading_step
 from sweeps.report.sections.provenance import made_with, mix_warnings, provenance_of
 from sweeps.report.sections.search_outcome import SelectionView
 from sweeps.report.sections.what_mattered import mattered_tables, optimum_sentences, tuned_tables
-from sweeps.report.table import Table
 from sweeps.results import Results, panel_of
+from sweeps.results.checkpoints import findings_of
 from sweeps.results.gates import gated_checkpoints, passing_steps
 from sweeps.results.labelling import read_labels
 from sweeps.stats import Analysis, Panel, Question, Reference, analyze_panel

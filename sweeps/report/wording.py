@@ -4,13 +4,6 @@ from sweeps.store.live import Outlook
 
 WITHOUT_DIRECTION = {"better": "higher", "worse": "lower", "no worse": "no lower"}
 """The words for verdicts on a metric whose good direction is not known."""
-_IN_WORDS = "\u00a0\u2009\u202f\u3000\u200c\u200d"
-"""Spaces and joiners that ordinary text has."""
-
-
-def printable(text: str) -> str:
-    """One line, in which control characters are spelled out and so cannot act on a terminal."""
-    return "".join(c if c.isprintable() or c in _IN_WORDS else c.encode("unicode_escape").decode() for c in text)
 
 
 def duration(seconds: float) -> str:

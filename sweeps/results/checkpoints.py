@@ -1,10 +1,12 @@
 """The files of one stored checkpoint."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 from sweeps.core import InputError
 from sweeps.primitives.hashing import digest_file
@@ -12,6 +14,7 @@ from sweeps.results.reading import Results
 from sweeps.store import CandidateRecord, DamagedError, Step
 from sweeps.store.folder import LinkError
 from sweeps.store.integrity import mark_damaged
+from sweeps.store.layout import FINDINGS
 
 
 @dataclass(frozen=True)
@@ -96,3 +99,16 @@ def checkpoint_paths(results: Results) -> Iterator[tuple[str, int, Step | None, 
         for seed, step in [(one.seed, one.step) for one in candidate.given if one.key] if candidate.given else trained:
             if path := StoredCheckpoint(results, candidate, seed, step).path:
                 yield candidate.name, seed, step, path
+
+
+def findings_of(results: Results, candidate: str, seed: int, step: object) -> dict[str, dict[str, Any]]:
+    """What each measure found about one checkpoint, by the measure's name."""
+    found = {}
+    for slot in results.record.slots:
+        is_wanted = slot.suite and (slot.candidate, slot.step) == (candidate, step)
+        manifest = results.manifests.get(slot.key) if is_wanted else None
+        if manifest and FINDINGS in manifest.files and slot.seed in (seed, None):
+            by_checkpoint = json.loads(results.done[slot.key].read(results.run.folder, manifest, FINDINGS))
+            if findings := by_checkpoint.get(str(seed if slot.seed is None else 0)):
+                found[str(slot.suite)] = findings
+    return found

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,10 +11,8 @@ import pandas as pd
 import scipy
 
 from sweeps.contexts import COLUMN_PREFIX, SURVEY, Contexts, CueSearch
-from sweeps.core import Metric, derive_seed, short_list
-from sweeps.report.gates.checkpoints import ScoredCheckpoint, mean_of, metric_named
-from sweeps.report.table import Table
-from sweeps.results.gates import checkpoint_columns, gates_of, label
+from sweeps.core import Metric, derive_seed
+from sweeps.results.gates import ScoredCheckpoint, gates_of, mean_of, metric_named
 from sweeps.stats.checks.cues import FactorEffect, Survey, factor_effects, worst_levels
 from sweeps.store import RunRecord
 
@@ -88,41 +86,6 @@ def find_cues(record: RunRecord, contexts: Contexts, checkpoints: Sequence[Score
     return found
 
 
-def cue_warnings(record: RunRecord, found: Sequence[Cues]) -> Iterator[str]:
-    for name, gate in gates_of(record).items():
-        if holding := [cues for cues in found if gate.context in cues.held_by]:
-            yield (
-                f"The gate {name} uses the context {gate.context}, which still holds a cue of the training context "
-                f"({_listed(_merged(holding, str(gate.context)))}). It may overstate "
-                f"{short_list(label(cues.checkpoint) for cues in holding)}."
-            )
-
-
-def cue_tables(found: Sequence[Cues]) -> Iterator[Table]:
-    if not (with_cues := [cues for cues in found if cues.worst_case]):
-        return
-    metric, rows = found[0].metric, [(cues, factor) for cues in with_cues for factor in cues.factors if factor.is_cue]
-    groups = [" | ".join(f"{', '.join(g.levels)} ({metric.show(g.mean)})" for g in factor.groups) for _, factor in rows]
-    columns = checkpoint_columns([cues.checkpoint for cues, _ in rows])
-    columns.append(("cue", [factor.factor for _, factor in rows]))
-    columns.append(("levels that act alike, the worst first", groups))
-    without = [label(cues.checkpoint) for cues in found if not cues.worst_case]
-    caption = f"None was found for {short_list(without, 6)}." if without else ""
-    yield Table.of(f"Cues of {metric.name}", columns, {"candidate", "cue", columns[-1][0]}, caption)
-
-    worst = [cues.worst_case for cues in with_cues if cues.worst_case]
-    columns = checkpoint_columns([cues.checkpoint for cues in with_cues])
-    columns += [("context", [_listed(case.levels) for case in worst])]
-    columns += [("mean", [metric.show(case.mean) for case in worst])]
-    columns += [("95% interval", [metric.show_interval(case.low, case.high) for case in worst])]
-    caption = "It is chosen on half of the items, and measured on the other half."
-    yield Table.of(f"The worst case for {metric.name}", columns, {"candidate", "context"}, caption)
-
-    if contexts := list(dict.fromkeys(name for cues in found for name in cues.held_by)):
-        columns = [("context", contexts), ("cues", [_listed(_merged(found, name)) for name in contexts])]
-        yield Table.of("Contexts that still hold a cue of training", columns, {"context", "cues"})
-
-
 def _survey(rows: pd.DataFrame, contexts: Contexts) -> Survey:
     rows = rows.dropna(subset="value")
     levels = {name: rows[COLUMN_PREFIX + name].to_numpy(str) for name in contexts.factors}
@@ -169,15 +132,3 @@ def _held_by(cues: Sequence[Factor], contexts: Contexts, record: RunRecord) -> d
             if levels and (name in gated_in or not (name in trained_in or contexts.prefill(name))):
                 held[name][cue.factor] = levels
     return dict(held)
-
-
-def _merged(found: Sequence[Cues], context: str) -> dict[str, list[str]]:
-    merged: defaultdict[str, dict[str, None]] = defaultdict(dict)
-    for cues in found:
-        for factor, levels in cues.held_by.get(context, {}).items():
-            merged[factor] |= dict.fromkeys(levels)
-    return {factor: list(levels) for factor, levels in merged.items()}
-
-
-def _listed(levels: Mapping[str, Sequence[str]]) -> str:
-    return "; ".join(f"{factor}: {', '.join(names)}" for factor, names in levels.items())

@@ -10,12 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from sweeps.core import Dictionary, InputError, counted, short_list, suggest
-from sweeps.report.gates.checkpoints import ScoredCheckpoint
-from sweeps.report.sections.findings import findings_of
-from sweeps.results import Results, objective_of, panel_of
-from sweeps.results.checkpoints import StoredCheckpoint
-from sweeps.results.gates import gate_conclusion, gated_checkpoints, passing, passing_steps
-from sweeps.results.lost_seeds import diverged_seeds
+from sweeps.results.checkpoints import StoredCheckpoint, findings_of
+from sweeps.results.gates import ScoredCheckpoint, gate_conclusion, gated_checkpoints, passing, passing_steps
+from sweeps.results.panels import diverged_seeds, objective_of, panel_of
+from sweeps.results.reading import Results
 from sweeps.stats import Analysis, Question, analyze_panel
 from sweeps.stats.analysis.conclusions import conclusions_of
 from sweeps.store import CandidateRecord

@@ -1,16 +1,75 @@
-"""Each checkpoint against each gate."""
+"""The checkpoints of a results folder, one at a time, and how each fares against each gate."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sweeps.core import counted, short_list
-from sweeps.report.gates.checkpoints import ScoredCheckpoint, mean_of, metric_named, scored_checkpoints
-from sweeps.report.table import Table
-from sweeps.results import Results
+import pandas as pd
+
+from sweeps.core import Metric, counted, short_list
+from sweeps.results.reading import Results
+from sweeps.stats import Design, Panel, Question, ScoreTable, resolve_metric
 from sweeps.stats.checks.gates import Behaviour, Check, Gate, Outcome, behaviour_of, check, overall
 from sweeps.stats.constraints import Bound, Limit
-from sweeps.store import MetricRecord, RunRecord
+from sweeps.stats.inference.quantities import Quantity
+from sweeps.store import CandidateRecord, MetricRecord, RunRecord, Step
+
+
+@dataclass(frozen=True)
+class ScoredCheckpoint:
+    """One checkpoint and its rows of the table."""
+
+    candidate: CandidateRecord
+    seed: int | None
+    step: Step | None
+    scores: pd.DataFrame
+    is_whole: bool
+    """Whether all of the checkpoint's units are done."""
+
+    @property
+    def name(self) -> dict[str, str | int | None]:
+        return {"candidate": self.candidate.name, "seed": self.seed, "step": self.step}
+
+    def rows(self, of: MetricRecord, context: str | None) -> Iterator[tuple[str | None, pd.DataFrame]]:
+        """Each judge's scores of a metric in a context. Scores that were made in no context count in all."""
+        scores = self.scores
+        rows = scores[(scores["suite"] == of.suite) & (scores["metric"] == of.metric.name)]
+        rows = rows[(rows["context"] == context).fillna(False) | rows["context"].isna()]
+        for judge, judged in rows.groupby("judge", dropna=False, sort=False):
+            yield None if pd.isna(judge) else judge, judged
+
+
+def scored_checkpoints(results: Results) -> list[ScoredCheckpoint]:
+    """Every checkpoint with its scores. `base` is left out, unless there is nothing else."""
+    record, found = results.record, []
+    filled = results.scores.astype({"seed": "Int64"}).fillna({"seed": -1, "step": ""})
+    groups = filled.groupby(["candidate", "seed", "step"])
+    rows = {key: results.scores.iloc[places] for key, places in groups.indices.items()}
+    lacking = {(slot.candidate, slot.seed, slot.step) for slot in results.unscored}
+    for candidate in [candidate for candidate in record.candidates if candidate.origin != "base"] or record.candidates:
+        for seed in candidate.seeds:
+            for step in (*candidate.steps,) or (None,):
+                scores = rows.get((candidate.name, -1 if seed is None else seed, "" if step is None else str(step)))
+                is_whole = (candidate.name, seed, step) not in lacking
+                scores = results.scores.iloc[:0] if scores is None else scores
+                found.append(ScoredCheckpoint(candidate, seed, step, scores, is_whole))
+    return found
+
+
+def metric_named(record: RunRecord, reference: str) -> MetricRecord:
+    known = {(entry.suite, entry.metric.name): entry for entry in record.metrics}
+    suite, name = resolve_metric(reference, list(known), "the config")
+    return known[str(suite), name]
+
+
+def mean_of(rows: pd.DataFrame, metric: Metric) -> tuple[Quantity | None, int]:
+    """The mean of one checkpoint's scores, which has no seed noise, and how many replies were scored."""
+    if rows.empty:
+        return None, 0
+    name = rows["candidate"].iloc[0]
+    panel = Panel(ScoreTable(rows, lambda *_: metric), Design([name]), Question())
+    replies = rows.dropna(subset="value").value_counts(["item", "generation"], dropna=False)
+    return panel.quantity(panel.measurands[0], name), len(replies)
 
 
 @dataclass(frozen=True)
@@ -91,45 +150,19 @@ def passing(gated: Sequence[Gated]) -> list[ScoredCheckpoint]:
 
 
 def gate_conclusion(gated: Sequence[Gated]) -> str:
-    gates, names = list(dict.fromkeys(row.gate for row in gated)), [label(checkpoint) for checkpoint in passing(gated)]
+    gates, names = (
+        list(dict.fromkeys(row.gate for row in gated)),
+        [checkpoint_label(checkpoint) for checkpoint in passing(gated)],
+    )
     what = f"the gate {gates[0]}" if len(gates) == 1 else f"all {len(gates)} gates"
     if not names:
         return f"None of {counted(len(gated) // len(gates), 'checkpoint')} passes {what}."
     return f"{len(names):,} of {counted(len(gated) // len(gates), 'checkpoint')} passed {what}: {short_list(names, 5)}."
 
 
-def label(checkpoint: ScoredCheckpoint) -> str:
+def checkpoint_label(checkpoint: ScoredCheckpoint) -> str:
     details = [f"{name} {value}" for name in ("seed", "step") if (value := getattr(checkpoint, name)) is not None]
     return checkpoint.candidate.name + (f" ({', '.join(details)})" if details else "")
-
-
-def checkpoint_columns(checkpoints: Sequence[ScoredCheckpoint]) -> list[tuple[str, list[str]]]:
-    """The columns that name checkpoints. Seeds are named only where there are several."""
-    several = any(checkpoint.seed for checkpoint in checkpoints)
-    return [
-        ("candidate", [checkpoint.candidate.name for checkpoint in checkpoints]),
-        (
-            "seed",
-            [str(checkpoint.seed) if several and checkpoint.seed is not None else "" for checkpoint in checkpoints],
-        ),
-        ("step", ["" if checkpoint.step is None else str(checkpoint.step) for checkpoint in checkpoints]),
-    ]
-
-
-def gate_tables(gated: Sequence[Gated]) -> list[Table]:
-    tables = []
-    for gate in dict.fromkeys(row.gate for row in gated):
-        rows = [row for row in gated if row.gate == gate]
-        cells = [{_heading(checked, row.checks): _cell(checked) for checked in row.checks} for row in rows]
-        columns = checkpoint_columns([row.checkpoint for row in rows])
-        columns += [("in training", [row.in_training for row in rows])]
-        headings = dict.fromkeys(heading for row_cells in cells for heading in row_cells)
-        columns += [(heading, [row_cells.get(heading, "") for row_cells in cells]) for heading in headings]
-        columns += [("behaviour", [row.behaviour.replace("_", " ") for row in rows])]
-        columns += [("outcome", [_outcome(row) for row in rows])]
-        title = f"Gate {gate}" + (f", in the context {rows[0].context}" if rows[0].context else "")
-        tables.append(Table.of(title, columns, {"candidate", "behaviour", "outcome"}).about("gate"))
-    return tables
 
 
 def _apply(record: RunRecord, name: str, gate: Gate, checkpoint: ScoredCheckpoint) -> Gated:
@@ -146,28 +179,3 @@ def _apply(record: RunRecord, name: str, gate: Gate, checkpoint: ScoredCheckpoin
     in_training = here.of.metric.show(there.check.mean) if gate.training_context else ""
     all_checks = [checked for group in in_gate.values() for checked in group]
     return Gated(name, gate.context, checkpoint, all_checks, behaviour, in_training)
-
-
-def _heading(checked: Checked, others: Sequence[Checked]) -> str:
-    namesakes = [other for other in others if other.of.metric.name == checked.of.metric.name]
-    suite = f" on {checked.of.suite}" if any(other.of != checked.of for other in namesakes) else ""
-    judge = f" by {checked.judge}" if any(other.judge != checked.judge for other in namesakes) else ""
-    return f"{checked.of.metric.name}{suite}{judge} {checked.shown_limits}"
-
-
-def _cell(checked: Checked) -> str:
-    metric, found = checked.of.metric, checked.check
-    interval = f" {metric.show_interval(found.low, found.high)}" if found.low is not None else ""
-    return metric.show(found.mean) + interval
-
-
-def _outcome(row: Gated) -> str:
-    if row.outcome == "fail":
-        return "fails " + ", ".join(dict.fromkeys(c.of.metric.name for c in row.checks if c.check.outcome == "fail"))
-    if row.outcome == "pass":
-        return "pass"
-    if not row.checkpoint.is_whole:
-        return "undecided: incomplete"
-    if any(checked.check.mean is not None and checked.check.low is None for checked in row.checks):
-        return "undecided: no interval"
-    return f"undecided: {counted(row.more_samples, 'more sample')}" if row.more_samples else "undecided"

@@ -12,9 +12,9 @@ from typing import Any
 import pandas as pd
 
 from sweeps.core import InputError, Row, TableFile, digest
-from sweeps.report.formats.spreadsheets import csv_text
-from sweeps.results import Results
 from sweeps.results.frames import REPLY_OWNERS, as_rows
+from sweeps.results.reading import Results
+from sweeps.results.safe_csv import csv_text
 from sweeps.results.samples import Filter, Samples
 from sweeps.stats.scores.columns import parse_label
 

@@ -1,16 +1,39 @@
 """A results folder's scores, as the statistics take them."""
 
 import json
-from collections.abc import Collection, Mapping
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from sweeps.results.lost_seeds import absent_seeds, diverged_seeds
-from sweeps.results.objectives import limits_of, objective_of
+from sweeps.core import Metric
+from sweeps.results.frames import training_log
 from sweeps.results.reading import Results
-from sweeps.stats import Design, Panel, Question, ScoreTable, parse_composites
+from sweeps.stats import (
+    Constraint,
+    Design,
+    Goal,
+    Limit,
+    Panel,
+    Question,
+    Reference,
+    ScoreTable,
+    parse_composites,
+    resolve_inputs,
+    resolve_metric,
+)
+from sweeps.stats.lost_runs import LEAST_LOGGED_STEPS, has_diverged
+from sweeps.stats.scores.columns import Floats
+from sweeps.store import RunRecord
+
+_NOT_FINITE = re.compile(r"\bnans?\b|\b(became|is) -?inf|\b(non-|not )finite|overflowed|\bdiverged\b", re.I)
+"""What trainers say when they stop a run that has diverged."""
+_LOGGED_LOSS = re.compile(rb'"loss(/[^"]*)?": (-?\d[\d.e+-]*)')
+"""A sweep's logs can have millions of lines, which would take minutes to parse."""
 
 
 def panel_of(
@@ -63,3 +86,78 @@ def levels_of(overrides: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
         else:
             levels[prefix + key] = value if isinstance(value, str) else json.dumps(value)
     return levels
+
+
+def objective_of(record: RunRecord) -> Reference:
+    return resolve_metric(record.objective, _metrics(record), "objective") if record.objective else _metrics(record)[0]
+
+
+def goal_of(record: RunRecord, limits: Iterable[Limit] = ()) -> Goal:
+    declared: dict[Reference, Metric] = {(entry.suite, entry.metric.name): entry.metric for entry in record.metrics}
+    for name, composite in parse_composites(record.composites).items():
+        inputs = resolve_inputs(name, composite, list(declared))
+        declared[None, name] = composite.metric(name, {key: declared[pair] for key, pair in inputs.items()})
+    limited = {limit: resolve_metric(limit.metric, _metrics(record), "search.constraints") for limit in limits}
+    objective = objective_of(record)
+    return Goal(objective, declared[objective], limited)
+
+
+def limits_of(record: RunRecord, of_search: Mapping[str, Mapping[str, Any]] | None = None) -> list[Limit]:
+    """The sweep's constraints, and those under `search.constraints`: by default, as the search recorded them."""
+    if of_search is None:
+        of_search = record.selection.constraints if record.selection else {}
+    limits = [Limit.parse(text) for text in record.constraints]
+    return limits + [limit for name, given in of_search.items() for limit in Constraint(**given).limits(name)]
+
+
+def _metrics(record: RunRecord) -> list[Reference]:
+    return [(None, name) for name in record.composites] + [(entry.suite, entry.metric.name) for entry in record.metrics]
+
+
+def diverged_seeds(results: Results) -> dict[str, frozenset[str]]:
+    """For each candidate whose training left evidence either way: the seeds that diverged."""
+    found: dict[str, set[str]] = {}
+    for slot in results.record.slots:
+        if slot.kind != "train" or slot.purpose or slot.seed is None:
+            continue
+        if failure := results.failures.get(slot.key):
+            if _NOT_FINITE.search(failure.message):
+                found.setdefault(slot.candidate, set()).add(str(slot.seed))
+            continue
+        curves = _loss_curves(training_log(results, slot) or b"")
+        if len(total := curves.pop(b"", np.zeros(0))) >= LEAST_LOGGED_STEPS:
+            seeds = found.setdefault(slot.candidate, set())
+            # The total also rises where a later phase brings harder data. Each group's own loss then still falls.
+            by_group = [curve for curve in curves.values() if len(curve) >= LEAST_LOGGED_STEPS] or [total]
+            if has_diverged(total) and any(map(has_diverged, by_group)) and not results.record.keep_diverged:
+                seeds.add(str(slot.seed))
+    return {name: frozenset(seeds) for name, seeds in found.items()}
+
+
+def _loss_curves(log: bytes) -> dict[bytes, Floats]:
+    """The losses of each data group, and under the empty name their total."""
+    curves = defaultdict(list)
+    for group, loss in _LOGGED_LOSS.findall(log):
+        curves[group].append(float(loss))
+    return {group: np.array(losses) for group, losses in curves.items()}
+
+
+def absent_seeds(results: Results, diverged: Mapping[str, frozenset[str]]) -> dict[tuple[str, str | None], int]:
+    """By candidate and suite: how many seeds that did not diverge have no scores.
+
+    A seed that failed counts. One that has yet to run counts only if other candidates are further on, since a budget
+    that stops all of them alike favours none.
+    """
+    planned = {(slot.candidate, slot.suite, slot.seed) for slot in results.scored_slots if slot.seed is not None}
+    scored = {(slot.candidate, slot.suite, slot.seed) for slot in results.scored_slots if slot.key in results.manifests}
+    failed = {(slot.candidate, slot.suite, slot.seed) for slot in results.unscored if results.cause(slot.key)}
+    scored_seeds = Counter((name, suite) for name, suite, _ in planned & scored)
+    most: defaultdict[str | None, int] = defaultdict(int)
+    for (_, suite), count in scored_seeds.items():
+        most[suite] = max(most[suite], count)
+    absent: Counter[tuple[str, str | None]] = Counter()
+    for run in planned - scored:
+        name, suite, seed = run
+        if str(seed) not in diverged.get(name, ()) and (run in failed or scored_seeds[name, suite] < most[suite]):
+            absent[name, suite] += 1
+    return dict(absent)

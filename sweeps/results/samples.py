@@ -6,14 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
-from rich.text import Text
 
 from sweeps.core import InputError, suggest
 from sweeps.data.examples import LazyRows
-from sweeps.report.wording import printable
-from sweeps.results import Results
 from sweeps.results.frames import REPLY_OWNERS, as_rows, reply_tables
-from sweeps.results.reading import as_frame
+from sweeps.results.reading import Results, as_frame
 from sweeps.store.layout import SCORE_COLUMNS
 
 
@@ -115,19 +112,6 @@ class Samples(LazyRows[Sample]):
             has_value = self._scores["value"].isna() if value is None else self._scores["value"].eq(value)
             passes &= rows.index.isin(self._scores["reply"][has_value & self._scores["metric"].eq(metric)])
         return passes & (rows["judges_disagree"] | rows["generations_disagree"]) if wanted.disagree else passes
-
-
-def to_terminal(sample: Sample) -> Text:
-    def block(text: str) -> str:
-        return "\n    ".join(map(printable, text.strip().split("\n")))
-
-    return Text.assemble(
-        (printable(sample.heading), "bold"),
-        (f"  {', '.join(sample.flags)}" if sample.flags else "", "yellow"),
-        (f"\n  > {block(sample.prompt)}", "cyan"),
-        f"\n    {block(sample.response)}\n",
-        (f"  {printable('; '.join(sample.verdict_texts))}\n" if sample.verdicts else "", "dim"),
-    )
 
 
 def _scores_of(replies: pd.DataFrame, scores: pd.DataFrame) -> pd.DataFrame:

@@ -5,7 +5,7 @@ gives intervals and p-values. A `Panel` holds it all, for `analyze_panel`, `advi
 """
 
 from sweeps.stats.analysis.estimates import analyze_panel
-from sweeps.stats.constraints import Constraint, Limit
+from sweeps.stats.constraints import FAILED, Constraint, Goal, Limit, Reference, Standing
 from sweeps.stats.design import Compare, Design, Question
 from sweeps.stats.entries import (
     SOURCES,
@@ -24,7 +24,5 @@ from sweeps.stats.inference.composites import Composite, NetImprovement
 from sweeps.stats.inference.intervals import POWER
 from sweeps.stats.outside_scores import design_of, panel_of_frame, parse_composites
 from sweeps.stats.panel import Panel, resolve_inputs, resolve_metric
-from sweeps.stats.power.costs import ASSUMED_COSTS, MAX_SEEDS, Costs
-from sweeps.stats.power.designs import Size
+from sweeps.stats.power.designs import ASSUMED_COSTS, MAX_SEEDS, Costs, Size
 from sweeps.stats.scores.score_table import ScoreTable
-from sweeps.stats.selection.goals import FAILED, Goal, Reference, Standing

@@ -8,13 +8,12 @@ from typing import Literal
 
 from sweeps.core import InputError
 from sweeps.stats.analysis.comparisons import lead_of
+from sweeps.stats.constraints import Goal
 from sweeps.stats.inference.quantities import Quantity
 from sweeps.stats.inference.significance import is_shown
 from sweeps.stats.panel import Panel
 from sweeps.stats.power.advice import pair_noise
-from sweeps.stats.power.costs import MAX_SEEDS, Costs, Pricing
-from sweeps.stats.power.designs import Size
-from sweeps.stats.selection.goals import Goal
+from sweeps.stats.power.designs import MAX_SEEDS, Costs, Pricing, Size
 
 Ending = Literal["winner", "equal", "budget", "exhausted"]
 

@@ -5,7 +5,7 @@ import pytest
 from sweeps.core import InputError
 from sweeps.jobs.executor import Task
 from sweeps.report import report_of_results
-from sweeps.report.charts.choice import charts_of
+from sweeps.report.charts import charts_of
 from sweeps.runner.stacks import into_stacks
 from sweeps.stats import Question
 from tests.commands import sweeps

@@ -171,8 +171,7 @@ def advise(
 ) -> None:
     """Find the cheapest design that resolves a difference."""
     with output.messages():
-        from sweeps.report.views.advice import advice_document
-        from sweeps.report.views.pilots import Pilot
+        from sweeps.report.views.advice import Pilot, advice_document
         from sweeps.stats import ASSUMED_COSTS, Question
         from sweeps.stats.power.advice import advise
 
@@ -204,9 +203,10 @@ def samples(
     """Read and filter replies, or draw some to label."""
     with output.messages() as terminal:
         from sweeps.cli.console import show
+        from sweeps.report.formats.terminal import sample_text
         from sweeps.results import Results
         from sweeps.results.labelling import write_for_labelling
-        from sweeps.results.samples import Filter, Samples, to_terminal
+        from sweeps.results.samples import Filter, Samples
 
         wanted = Filter(candidate or (), suite or (), item or (), contains, dict(map(_score, score or ())), disagree)
         found = Samples(Results.open(directory), wanted)
@@ -222,7 +222,7 @@ def samples(
         print(json.dumps({"samples": list(map(asdict, shown)), "matching": len(found)}, indent=2))
     else:
         for sample in shown:
-            show(to_terminal(sample))
+            show(sample_text(sample))
     more = " --limit shows more." if len(shown) < len(found) else ""
     summary = f"{len(shown):,} of {len(found):,} replies, disagreements first.{more}"
     terminal.note(summary if found else "No reply matches.")

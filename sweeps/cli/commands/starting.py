@@ -44,7 +44,7 @@ def doctor(overrides: options.Overrides = None, form: options.ProgressFormat = "
     with output.messages() as terminal:
         from sweeps.cli.doctor import examine
         from sweeps.config import find_own_modules
-        from sweeps.report.wording import printable
+        from sweeps.primitives.text import printable
 
         find_own_modules(terminal.warning)
         checks = list(examine(overrides or []))

@@ -44,7 +44,7 @@ def verify(directory: options.Directory) -> None:
     """Check every file of a results folder against its checksum."""
     with output.messages() as terminal:
         from sweeps.core import counted
-        from sweeps.report.wording import printable
+        from sweeps.primitives.text import printable
         from sweeps.store import Folder
         from sweeps.store.verifying import verify_folder
 
@@ -71,7 +71,7 @@ def clean(
     """List the units that are no longer used, then remove them."""
     with output.messages() as terminal:
         from sweeps.core import counted
-        from sweeps.report.wording import printable
+        from sweeps.primitives.text import printable
         from sweeps.results import Results
         from sweeps.store.cleaning import find_spare_checkpoints, find_unused, remove
 

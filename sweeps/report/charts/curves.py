@@ -1,27 +1,26 @@
 """One thing against another: two metrics, a metric and a setting, or the loss and the step."""
 
-import math
-from collections.abc import Container, Iterator, Mapping, Sequence
-from statistics import fmean
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator
 
-from sweeps.report.charts.drawing import COLOURS, GREY, Chart, label_axis, legend_below, new_axes, short
+from sweeps.report.charts.drawing import COLOURS, GREY, Chart, label_axis, legend_below, new_axes, plain_numbers, short
 from sweeps.stats import Design, Estimate, Measurand, with_means
-from sweeps.stats.scores.columns import parse_number
 
 _TRADE_OFFS = {
     "Safety against over-refusal": ("over_refusal", ("asr", "non_refusal", "refusal")),
     "Recovered features against reconstruction": ("explained_variance", ("recovery", "estimated_recovery")),
 }
 """For each chart, the metric along x and the metrics for y, of which the first that exists is used."""
-_MOST_NAMED, _MOST_WITH_BARS, _MOST_SETTINGS, _MOST_TICKS = 12, 30, 8, 8
+_MOST_NAMED, _MOST_WITH_BARS = 12, 30
 _MARKERS = "s^Dv<P"
 
-Point = tuple[Mapping[str, str], float, float | None, float | None]
-"""A candidate's settings, its mean, and its interval."""
+_FIDELITY = {"explained_variance": "Reconstruction", "kl": "KL divergence"}
+_SPARSITY_SETTINGS = ("trainer.k", "trainer.l1", "trainer.l0_penalty")
+_LAYER, _MOST_LAYERS, _MOST_LINES = "data.layer", 8, 24
 
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
@@ -49,45 +48,6 @@ def trade_offs(estimates: Sequence[Estimate], design: Design) -> Iterator[Chart]
             yield Chart("Trade-offs", title, _trade_off(pairs, design).figure, caption)
 
 
-def against_settings(
-    points: Sequence[Point],
-    of: Measurand,
-    caption: str = "",
-    curves: Mapping[str, Sequence[Mapping[str, Any]]] | None = None,
-    undirected: Container[str] = (),
-) -> Iterator[Chart]:
-    """A chart for each setting, those of `curves` first. A curve has each level's mean and interval."""
-    curves = curves or {}
-    for setting in list(dict.fromkeys([*curves, *(name for settings, *_ in points for name in settings)]))[
-        :_MOST_SETTINGS
-    ]:
-        shown = [point for point in points if setting in point[0]]
-        if len(levels := list(dict.fromkeys(point[0][setting] for point in shown))) < 2:
-            continue
-        axes = new_axes(2.8)
-        place = _place_levels(axes, levels)
-        for settings, _, low, high in shown if len(shown) <= _MOST_WITH_BARS and not curves.get(setting) else ():
-            axes.plot([place[settings[setting]]] * 2, [low, high], color=COLOURS[0], alpha=0.3, linewidth=1.2)
-        dots = [place[point[0][setting]] for point in shown], [point[1] for point in shown]
-        axes.plot(*dots, "o", color=COLOURS[0], markersize=4, alpha=0.7)
-        note = "A dot for each candidate."
-        if curve := [at for at in curves.get(setting, ()) if at["low"] is not None]:
-            xs, (middle, *band) = (
-                [place[at["level"]] for at in curve],
-                ([at[key] for at in curve] for key in ("mean", "low", "high")),
-            )
-            axes.plot(xs, middle, color=COLOURS[1], linewidth=1.5)
-            axes.fill_between(xs, *band, color=COLOURS[1], alpha=0.15, linewidth=0)
-            note += " The line joins each level's mean, and the band its 95% interval."
-        elif len(shown) >= 2 * len(levels):
-            note += " The line joins each level's mean."
-            means = sorted((place[level], fmean(p[1] for p in shown if p[0][setting] == level)) for level in levels)
-            axes.plot(*zip(*means, strict=True), color=COLOURS[1], linewidth=1.5)
-        axes.set_xlabel(short(setting, 60))
-        label_axis(axes.yaxis, of.metric, undirected)
-        yield Chart("Settings", f"{of} against {setting}", axes.figure, caption or note)
-
-
 def training_curves(logs: pd.DataFrame, candidates: int) -> Iterator[Chart]:
     """The loss curves in `logs`, which holds the best of `candidates` candidates."""
     if logs.empty or not {"step", "loss"} <= set(logs.columns) or (logs := logs.dropna(subset=["step", "loss"])).empty:
@@ -103,7 +63,7 @@ def training_curves(logs: pd.DataFrame, candidates: int) -> Iterator[Chart]:
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     if 0 < 30 * logs["loss"].min() < logs["loss"].max():
         axes.set_yscale("log")
-        _plain_numbers(axes.yaxis)
+        plain_numbers(axes.yaxis)
     legend_below(axes, list(handles.values()), list(handles))
     caption = "A line for each seed."
     if candidates > len(handles):
@@ -150,28 +110,69 @@ def _name_points(axes: Any, named: Sequence[tuple[tuple[float, float], str]]) ->
         axes.annotate(short(name, 24), (x, y), (anchor, height), textcoords="axes fraction", **options)
 
 
-def _place_levels(axes: Any, levels: Sequence[str]) -> dict[str, float]:
-    """The x position of each level: its value if all are numbers, and otherwise its index."""
-    numbers = {level: n for level in levels if (n := parse_number(level)) is not None and math.isfinite(n)}
-    if len(numbers) < len(levels):
-        slanted = {"rotation": 30, "ha": "right"} if sum(map(len, levels)) > 40 else {}
-        every = -(-len(levels) // 24)
-        axes.set_xticks(range(0, len(levels), every), [short(level, 18) for level in levels[::every]], **slanted)
-        return {level: place for place, level in enumerate(levels)}
-    if 0 < 8 * min(numbers.values()) <= max(numbers.values()):
-        axes.set_xscale("log")
-        _plain_numbers(axes.xaxis)
-        if len(levels) > _MOST_TICKS and 100 * min(numbers.values()) > max(numbers.values()):
-            axes.xaxis.get_major_locator().set_params(subs=(1, 2, 5))
-    if len(levels) <= _MOST_TICKS:
-        axes.set_xticks(list(numbers.values()), [f"{number:g}" for number in numbers.values()])
-    return dict(numbers)
-
-
-def _plain_numbers(axis: Any) -> None:
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    axis.set_minor_formatter(NullFormatter())
-
-
 def _place(of: Measurand) -> tuple[str | None, ...]:
     return of.suite, of.judge, of.context
+
+
+def fidelity_curves(estimates: Sequence[Estimate], design: Design) -> Iterator[Chart]:
+    """A chart for each layer, with a line through the candidates that differ only in how sparse they are."""
+    by_metric: defaultdict[str, dict[str, Estimate]] = defaultdict(dict)
+    for estimate in with_means(estimates):
+        by_metric[estimate.of.metric.name].setdefault(estimate.candidate, estimate)
+    for metric, title in _FIDELITY.items():
+        layers: defaultdict[str, defaultdict[str, list[tuple[Estimate, Estimate]]]]
+        layers = defaultdict(lambda: defaultdict(list))
+        for name, fidelity in by_metric[metric].items():
+            if name in by_metric["l0"]:
+                settings = design.settings.get(name, {})
+                layers[settings.get(_LAYER, "")][_line_name(name, settings)].append((by_metric["l0"][name], fidelity))
+        for layer, lines in list(layers.items())[:_MOST_LAYERS]:
+            if sum(map(len, lines.values())) > 1:
+                caption = "A line joins candidates that differ only in sparsity. Bars are 95% intervals."
+                where = f", layer {layer}" if layer else ""
+                yield Chart("Trade-offs", f"{title} against sparsity{where}", _curves(lines).figure, caption)
+
+
+def density_histograms(findings: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> Iterator[Chart]:
+    """`findings` holds each candidate's, by measure."""
+    histograms = {name: one for name, found in findings.items() for one in found.values() if "latents" in one}
+    if not any(sum(histogram["latents"]) for histogram in histograms.values()):
+        return
+    axes, handles, lowest = new_axes(2.9), [], 1.0
+    for colour, histogram in zip(COLOURS, histograms.values(), strict=False):
+        edges = [10**edge for edge in histogram["log10_density_edges"]]
+        handles.append(axes.stairs(histogram["latents"], edges, color=colour, linewidth=1.2))
+        lowest = min([lowest, *(edge for edge, count in zip(edges, histogram["latents"], strict=False) if count)])
+    axes.set(xscale="log", xlim=(lowest / 2, 1), xlabel="fraction of held-out rows that it fires on", ylabel="latents")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
+    legend_below(axes, handles, list(histograms)[: len(handles)])
+    yield Chart(
+        "Training", "Feature densities", axes.figure, "The first seed of the best candidates, without dead latents."
+    )
+
+
+def _line_name(candidate: str, settings: Mapping[str, str]) -> str:
+    """A candidate's name without its layer and its sparsity."""
+    along = {name for key in (*_SPARSITY_SETTINGS, _LAYER) if key in settings for name in (key, key.split(".")[1])}
+    return ",".join(part for part in candidate.split(",") if part.partition("=")[0] not in along) or "SAEs"
+
+
+def _curves(lines: Mapping[str, Sequence[tuple[Estimate, Estimate]]]) -> Any:
+    axes, handles = new_axes(3.3), []
+    for number, points in enumerate(lines.values()):
+        colour, marker = COLOURS[number % len(COLOURS)], "os^Dv"[number // len(COLOURS) % 5]
+        points = sorted(points, key=lambda point: point[0].mean or 0)
+        handles += axes.plot(
+            *([one.mean for one in side] for side in zip(*points, strict=True)),
+            color=colour,
+            marker=marker,
+            markersize=4,
+            lw=1.2,
+        )
+        for x, y in points:
+            axes.plot([x.low, x.high], [y.mean] * 2, [x.mean] * 2, [y.low, y.high], color=colour, alpha=0.5, lw=1)
+    label_axis(axes.xaxis, x.of.metric)
+    label_axis(axes.yaxis, y.of.metric)
+    legend_below(axes, handles[:_MOST_LINES], list(lines)[:_MOST_LINES])
+    return axes

@@ -12,10 +12,10 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
 from sweeps.core import InputError, Metric
-from sweeps.report.wording import printable
+from sweeps.primitives.text import printable
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a51a3", "#8c6d31")
 """The palette. The first six are Okabe and Ito's, which people with colour blindness can tell apart."""
@@ -100,3 +100,8 @@ def write_charts(charts: Sequence[Chart], folder: Path) -> None:
                     chart.figure.savefig(folder / f"{name}.{suffix}", dpi=200)
     except OSError as error:
         raise InputError(f"cannot write plots to {folder}: {error.strerror}.") from error
+
+
+def plain_numbers(axis: Any) -> None:
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_formatter(NullFormatter())

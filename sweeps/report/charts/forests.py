@@ -9,7 +9,7 @@ from typing import Any
 from matplotlib.ticker import PercentFormatter
 
 from sweeps.report.charts.drawing import COLOURS, GREY, Chart, label_axis, legend_below, new_axes, short
-from sweeps.results.gates import Checked, Gated, label
+from sweeps.results.gates import Checked, Gated, checkpoint_label
 from sweeps.stats import SOURCES, Design, Estimate, Measurand
 from sweeps.stats.checks.gates import Check
 from sweeps.store import MetricRecord
@@ -72,7 +72,7 @@ def gate_checks(gated: Sequence[Gated]) -> Iterator[Chart]:
     groups: defaultdict[tuple[str, MetricRecord, str | None], list[tuple[str, Checked]]] = defaultdict(list)
     for row in sorted(gated, key=lambda row: row.outcome != "pass") if len(gated) > _MOST_ROWS else gated:
         for checked in (checked for checked in row.checks if checked.check.mean is not None):
-            groups[row.gate, checked.of, checked.judge].append((label(row.checkpoint), checked))
+            groups[row.gate, checked.of, checked.judge].append((checkpoint_label(row.checkpoint), checked))
     for (gate, of, _), rows in groups.items():
         axes = _rows([name for name, _ in rows[:_MOST_ROWS]], 1)
         first = rows[0][1]

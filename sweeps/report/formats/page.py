@@ -5,10 +5,10 @@ from pathlib import Path
 
 import jinja2
 
-from sweeps.report.charts.choice import charts_of
+from sweeps.primitives.text import printable
+from sweeps.report.charts import charts_of
 from sweeps.report.charts.drawing import Chart
 from sweeps.report.document import Document
-from sweeps.report.wording import printable
 
 _MOST_SAMPLES, _MOST_OPEN_TABLES = 500, 8
 

@@ -6,9 +6,9 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from sweeps.core import counted
-from sweeps.report.document import Document
-from sweeps.report.table import Table
-from sweeps.report.wording import printable
+from sweeps.primitives.text import printable
+from sweeps.report.document import Document, Table
+from sweeps.results.samples import Sample
 
 _WIDTH = 120
 _LINES_IN_SIGHT = 20
@@ -66,3 +66,16 @@ def to_grid(table: Table) -> RichTable:
         styles = [colours[table.tone_of(place, cell)] for place, cell in enumerate(row)]
         grid.add_row(*(Text(printable(cell), style) for cell, style in zip(row, styles, strict=True)))
     return grid
+
+
+def sample_text(sample: Sample) -> Text:
+    def block(text: str) -> str:
+        return "\n    ".join(map(printable, text.strip().split("\n")))
+
+    return Text.assemble(
+        (printable(sample.heading), "bold"),
+        (f"  {', '.join(sample.flags)}" if sample.flags else "", "yellow"),
+        (f"\n  > {block(sample.prompt)}", "cyan"),
+        f"\n    {block(sample.response)}\n",
+        (f"  {printable('; '.join(sample.verdict_texts))}\n" if sample.verdicts else "", "dim"),
+    )

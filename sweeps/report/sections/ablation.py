@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from sweeps.primitives.text import clipped
-from sweeps.report.table import Table
+from sweeps.report.document import Table
 from sweeps.stats import Analysis, Design, Estimate, Measurand
 
 Column = tuple[str, list[str]]
@@ -17,6 +17,8 @@ Levels = Mapping[str, Mapping[str, str]]
 
 TITLE = "Ablation table"
 _MOST_WITH_BOTH_ENDS, _MOST_UNSORTED, _MOST_SETTINGS, _LEVEL_CHARS = 4, 24, 6, 24
+
+_FRONT = {"surely": "on it", "possibly": "possibly", "dominated": "dominated"}
 
 
 def ablation_tables(analysis: Analysis, design: Design, levels: Levels, objective: Measurand | None) -> Iterator[Table]:
@@ -150,3 +152,30 @@ def _with_longer_side(estimate: Estimate | None) -> str:
     low, high = estimate.low, estimate.high
     sign = "+" if low == estimate.mean < high else "−" if low < estimate.mean == high else "±"
     return f"{mean} {sign}{f'{half_width:.{decimals}f}' if plain else estimate.of.metric.show(half_width).rstrip('%')}"
+
+
+def choice_tables(analysis: Analysis) -> list[Table]:
+    if not (choice := analysis.choice) or not (choice.constraints or choice.front) or len(choice.within) < 2:
+        return []
+    names = list(choice.within)
+    means = {
+        (str(e.of), e.candidate): e.of.metric.show(e.mean)
+        for e in reversed(analysis.estimates)
+        if e.of.judge in (None, choice.of.judge) or not choice.of.judge
+    }
+    place = {name: _FRONT[kind] for kind, members in choice.front.items() for name in members}
+    roles = dict.fromkeys(choice.contenders, "contender") | {choice.best_guess: "best guess"}
+    roles |= {choice.shown: "best shown"} if choice.constraints else {}
+    columns = [
+        ("candidate", names),
+        ("best step", [str(choice.steps.get(name, "")) for name in names]),
+        *((of, [means.get((of, name), "") for name in names]) for of in choice.front_metrics or [str(choice.of)]),
+        ("within limits", [choice.within[name] if choice.constraints else "" for name in names]),
+        ("front", [place.get(name, "") for name in names]),
+        ("choice", [roles.get(name, "") for name in names]),
+    ]
+    title = " with ".join(filter(None, [f"The choice: the best {choice.of}", " and ".join(choice.constraints)]))
+    caption = (
+        "The true best is a contender. A dominated candidate has a rival that is shown to be better in every column."
+    )
+    return [Table.of(title, columns, {"candidate", "within limits", "front", "choice"}, caption)]

@@ -1,6 +1,7 @@
 """The cue finder on any table of scores: the factors, alone or crossed, that move a metric."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,12 +10,14 @@ import pandas as pd
 import scipy
 
 from sweeps.core import InputError, Metric, short_list
-from sweeps.report.document import Document
-from sweeps.report.table import Table
+from sweeps.report.document import Document, Table
+from sweeps.results.cues import Cues
+from sweeps.results.gates import ScoredCheckpoint, checkpoint_label, gates_of
 from sweeps.stats import Panel, resolve_metric
 from sweeps.stats.checks.cues import FactorEffect, Survey, crossed_effects, factor_effects
 from sweeps.stats.scores.columns import HUMAN, Columns, combine
 from sweeps.stats.scores.score_table import COLUMNS
+from sweeps.store import RunRecord
 
 _FALSE_DISCOVERIES = 0.05
 _LEAST_EFFECT = 0.05
@@ -24,6 +27,53 @@ _CAPTION = (
     "Nobody drew these factors at random, so a cue may only stand for something that goes with it. "
     "A crossed cue does more than its two factors add up to."
 )
+
+
+def cue_warnings(record: RunRecord, found: Sequence[Cues]) -> Iterator[str]:
+    for name, gate in gates_of(record).items():
+        if holding := [cues for cues in found if gate.context in cues.held_by]:
+            yield (
+                f"The gate {name} uses the context {gate.context}, which still holds a cue of the training context "
+                f"({_listed(_merged(holding, str(gate.context)))}). It may overstate "
+                f"{short_list(checkpoint_label(cues.checkpoint) for cues in holding)}."
+            )
+
+
+def cue_tables(found: Sequence[Cues]) -> Iterator[Table]:
+    if not (with_cues := [cues for cues in found if cues.worst_case]):
+        return
+    metric, rows = found[0].metric, [(cues, factor) for cues in with_cues for factor in cues.factors if factor.is_cue]
+    groups = [" | ".join(f"{', '.join(g.levels)} ({metric.show(g.mean)})" for g in factor.groups) for _, factor in rows]
+    columns = checkpoint_columns([cues.checkpoint for cues, _ in rows])
+    columns.append(("cue", [factor.factor for _, factor in rows]))
+    columns.append(("levels that act alike, the worst first", groups))
+    without = [checkpoint_label(cues.checkpoint) for cues in found if not cues.worst_case]
+    caption = f"None was found for {short_list(without, 6)}." if without else ""
+    yield Table.of(f"Cues of {metric.name}", columns, {"candidate", "cue", columns[-1][0]}, caption)
+
+    worst = [cues.worst_case for cues in with_cues if cues.worst_case]
+    columns = checkpoint_columns([cues.checkpoint for cues in with_cues])
+    columns += [("context", [_listed(case.levels) for case in worst])]
+    columns += [("mean", [metric.show(case.mean) for case in worst])]
+    columns += [("95% interval", [metric.show_interval(case.low, case.high) for case in worst])]
+    caption = "It is chosen on half of the items, and measured on the other half."
+    yield Table.of(f"The worst case for {metric.name}", columns, {"candidate", "context"}, caption)
+
+    if contexts := list(dict.fromkeys(name for cues in found for name in cues.held_by)):
+        columns = [("context", contexts), ("cues", [_listed(_merged(found, name)) for name in contexts])]
+        yield Table.of("Contexts that still hold a cue of training", columns, {"context", "cues"})
+
+
+def _merged(found: Sequence[Cues], context: str) -> dict[str, list[str]]:
+    merged: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for cues in found:
+        for factor, levels in cues.held_by.get(context, {}).items():
+            merged[factor] |= dict.fromkeys(levels)
+    return {factor: list(levels) for factor, levels in merged.items()}
+
+
+def _listed(levels: Mapping[str, Sequence[str]]) -> str:
+    return "; ".join(f"{factor}: {', '.join(names)}" for factor, names in levels.items())
 
 
 def with_cues(document: Document, scores: pd.DataFrame, panel: Panel, name: str) -> Document:
@@ -84,4 +134,17 @@ def _groups(effect: FactorEffect, metric: Metric, least: float) -> list[dict[str
     return [
         {"levels": sorted(effect.names(group)), "mean": float(np.clip(effect.mean(group), *metric.bounds))}
         for group in groups
+    ]
+
+
+def checkpoint_columns(checkpoints: Sequence[ScoredCheckpoint]) -> list[tuple[str, list[str]]]:
+    """The columns that name checkpoints. Seeds are named only where there are several."""
+    several = any(checkpoint.seed for checkpoint in checkpoints)
+    return [
+        ("candidate", [checkpoint.candidate.name for checkpoint in checkpoints]),
+        (
+            "seed",
+            [str(checkpoint.seed) if several and checkpoint.seed is not None else "" for checkpoint in checkpoints],
+        ),
+        ("step", ["" if checkpoint.step is None else str(checkpoint.step) for checkpoint in checkpoints]),
     ]

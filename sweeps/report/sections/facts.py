@@ -8,9 +8,10 @@ from itertools import islice
 from pathlib import Path
 
 from sweeps.core import InputError, counted, short_list
+from sweeps.models.tokenized import tells_of_loss
 from sweeps.primitives.reasoning import split_reply
 from sweeps.primitives.records import CUT_OFF
-from sweeps.report.table import Table
+from sweeps.report.document import Table
 from sweeps.report.wording import duration
 from sweeps.results import Results, busy_seconds, levels_of
 from sweeps.results.frames import reply_tables
@@ -165,3 +166,9 @@ def unit_notes(results: Results) -> list[str]:
             for note in manifest.notes:
                 owners[note][slot.purpose or slot.candidate] = None
     return [f"{short_list(names, 5)}: {note}" for note, names in owners.items()]
+
+
+def data_warnings(results: Results) -> list[str]:
+    """Those that the plan recorded, and those on rows that only a run could make, such as a recipe's."""
+    of_runs = [note for manifest in results.manifests.values() for note in manifest.notes if tells_of_loss(note)]
+    return list(dict.fromkeys(results.record.warnings + of_runs))

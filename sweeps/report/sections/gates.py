@@ -1,17 +1,19 @@
 """The part of a report that contexts and gates add."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from sweeps.contexts import Contexts
-from sweeps.report.gates.checkpoints import scored_checkpoints
+from sweeps.core import counted
+from sweeps.report.document import Table
+from sweeps.report.sections.cues import checkpoint_columns, cue_tables, cue_warnings
 from sweeps.report.sections.metric_tables import gap_tables
-from sweeps.report.table import Table
 from sweeps.results import Results
-from sweeps.results.cues import cue_tables, cue_warnings, find_cues
-from sweeps.results.gates import Gated, gate_conclusion, gate_tables
+from sweeps.results.cues import find_cues
+from sweeps.results.gates import Checked, Gated, gate_conclusion, scored_checkpoints
 from sweeps.stats import Panel
-from sweeps.stats.analysis.gaps import context_gaps
+from sweeps.stats.analysis.comparisons import context_gaps
 
 _MOST_GAP_ROWS = 24
 
@@ -46,3 +48,44 @@ class ContextViews:
             ]
         tables += [*cue_tables(cues), *gate_tables(gated)]
         return cls(gated, data, tables, list(cue_warnings(record, cues)), [gate_conclusion(gated)] if gated else [])
+
+
+def gate_tables(gated: Sequence[Gated]) -> list[Table]:
+    tables = []
+    for gate in dict.fromkeys(row.gate for row in gated):
+        rows = [row for row in gated if row.gate == gate]
+        cells = [{_heading(checked, row.checks): _cell(checked) for checked in row.checks} for row in rows]
+        columns = checkpoint_columns([row.checkpoint for row in rows])
+        columns += [("in training", [row.in_training for row in rows])]
+        headings = dict.fromkeys(heading for row_cells in cells for heading in row_cells)
+        columns += [(heading, [row_cells.get(heading, "") for row_cells in cells]) for heading in headings]
+        columns += [("behaviour", [row.behaviour.replace("_", " ") for row in rows])]
+        columns += [("outcome", [_outcome(row) for row in rows])]
+        title = f"Gate {gate}" + (f", in the context {rows[0].context}" if rows[0].context else "")
+        tables.append(Table.of(title, columns, {"candidate", "behaviour", "outcome"}).about("gate"))
+    return tables
+
+
+def _heading(checked: Checked, others: Sequence[Checked]) -> str:
+    namesakes = [other for other in others if other.of.metric.name == checked.of.metric.name]
+    suite = f" on {checked.of.suite}" if any(other.of != checked.of for other in namesakes) else ""
+    judge = f" by {checked.judge}" if any(other.judge != checked.judge for other in namesakes) else ""
+    return f"{checked.of.metric.name}{suite}{judge} {checked.shown_limits}"
+
+
+def _cell(checked: Checked) -> str:
+    metric, found = checked.of.metric, checked.check
+    interval = f" {metric.show_interval(found.low, found.high)}" if found.low is not None else ""
+    return metric.show(found.mean) + interval
+
+
+def _outcome(row: Gated) -> str:
+    if row.outcome == "fail":
+        return "fails " + ", ".join(dict.fromkeys(c.of.metric.name for c in row.checks if c.check.outcome == "fail"))
+    if row.outcome == "pass":
+        return "pass"
+    if not row.checkpoint.is_whole:
+        return "undecided: incomplete"
+    if any(checked.check.mean is not None and checked.check.low is None for checked in row.checks):
+        return "undecided: no interval"
+    return f"undecided: {counted(row.more_samples, 'more sample')}" if row.more_samples else "undecided"

@@ -7,7 +7,7 @@ import pandas as pd
 
 from sweeps.core import short_list
 from sweeps.primitives.records import CUT_OFF
-from sweeps.report.table import Table
+from sweeps.report.document import Table
 from sweeps.results import Results
 from sweeps.results.frames import as_rows
 

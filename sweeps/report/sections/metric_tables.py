@@ -8,10 +8,10 @@ from statistics import fmean
 from typing import TypeVar
 
 from sweeps.core import Metric, short_list
-from sweeps.report.table import Table
+from sweeps.report.document import Table
 from sweeps.report.wording import WITHOUT_DIRECTION
 from sweeps.stats import SOURCES, Analysis, Comparison, Difference, Effect, Estimate, Measurand, with_means
-from sweeps.stats.analysis.gaps import Gap
+from sweeps.stats.analysis.comparisons import Gap
 from sweeps.stats.checks.agreement import Agreement
 from sweeps.stats.checks.published import Ranking, Replication, Reproduction
 from sweeps.stats.entries import Entry, Interaction, Worst

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
+from sweeps.report.document import NextStep
 from sweeps.report.sections.what_mattered import is_winner_the_optimum, settings_of_objective
 from sweeps.stats import Analysis, Comparison, Measurand, Panel
 from sweeps.stats.entries import Need
@@ -13,12 +14,6 @@ _MOST_GAPS = 2
 _MOST_FOR_MORE_SEEDS = 14
 _LEAST_FLATTERED = 3
 """Among this many candidates, the best mean owes enough to luck to be worth confirming."""
-
-
-@dataclass(frozen=True)
-class NextStep:
-    why: str
-    command: str = ""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from itertools import compress
 from typing import Any, Self
 
-from sweeps.report.table import Table
+from sweeps.report.document import Table
 from sweeps.results import goal_of
 from sweeps.stats import Choice, Panel
 from sweeps.store import RunRecord, Selection

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from sweeps.report.table import Table
+from sweeps.report.document import Table
 from sweeps.stats import Analysis, Design
 from sweeps.stats.entries import Influential, Interaction, Tuned
 from sweeps.stats.scores.grid import is_learning_rate

@@ -1,17 +1,41 @@
 """A power analysis, as a document."""
 
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
 
-from sweeps.core import counted
-from sweeps.report.document import Document
-from sweeps.report.table import Table
-from sweeps.report.views.pilots import Pilot
+from sweeps.core import InputError, counted
+from sweeps.data.files import formats
+from sweeps.importers.score_tables import read_scores
+from sweeps.report.document import Document, Table
 from sweeps.report.wording import duration
-from sweeps.stats import ASSUMED_COSTS, MAX_SEEDS, POWER, Size
+from sweeps.results import Results, measured_costs, panel_of
+from sweeps.stats import ASSUMED_COSTS, MAX_SEEDS, POWER, Costs, Panel, Question, Size, panel_of_frame
 from sweeps.stats.power.advice import Advice, Scenario
 
 _CASES = {"low": "low", "measured": "as measured", "high": "high"}
+
+
+@dataclass(frozen=True)
+class Pilot:
+    panel: Panel
+    costs: Costs | None = None
+    """The measured costs. None for scores that were made elsewhere."""
+    objective: str | None = None
+    clusters: Mapping[str, int] = field(default_factory=dict)
+    """The number of clusters that each suite could give."""
+
+    @classmethod
+    def open(cls, location: str, question: Question) -> Self:
+        if formats.is_table(location) and not Path(location).is_dir():
+            return cls(panel_of_frame(read_scores(location), question, source=location))
+        results = Results.open(location)
+        if results.scores.empty:
+            raise InputError(f"{location} has no scores yet.")
+        record = results.record
+        objective = None if record.objective in record.composites else record.objective
+        return cls(panel_of(results, question), measured_costs(results), objective, record.clusters)
 
 
 def advice_document(title: str, advice: Advice, pilot: Pilot) -> Document:

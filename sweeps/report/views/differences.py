@@ -11,10 +11,9 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from sweeps.core import InputError, short_list, suggest
-from sweeps.report.document import Document
+from sweeps.primitives.text import printable
+from sweeps.report.document import Document, Table
 from sweeps.report.formats.terminal import to_terminal
-from sweeps.report.table import Table
-from sweeps.report.wording import printable
 from sweeps.results import Results, objective_of
 from sweeps.results.samples import Filter, Sample, Samples
 from sweeps.stats import resolve_metric

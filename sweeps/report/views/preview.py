@@ -9,10 +9,9 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from sweeps.core import short_list
-from sweeps.report.document import Document
+from sweeps.primitives.text import printable
+from sweeps.report.document import Document, Table
 from sweeps.report.formats.terminal import to_terminal
-from sweeps.report.table import Table
-from sweeps.report.wording import printable
 
 _TRAINED = "green"
 _MOST_CHARS = 1200

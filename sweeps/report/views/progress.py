@@ -1,22 +1,29 @@
 """How far a plan has got: what `sweeps plan` and `sweeps status` show."""
 
-from collections import Counter
-from collections.abc import Collection, Container, Mapping
+import time
+from collections import Counter, defaultdict
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from rich import box
 from rich.console import Group, RenderableType
-from rich.table import Table
+from rich.padding import Padding
+from rich.table import Table as RichTable
 from rich.text import Text
 
 from sweeps.core import counted, short_list
-from sweeps.report.views.forecast import forecast_lines
-from sweeps.report.views.live import live_view
-from sweeps.report.wording import printable
+from sweeps.primitives.text import gibibytes, printable
+from sweeps.report.document import Table
+from sweeps.report.formats.terminal import to_grid
+from sweeps.report.wording import duration, time_left
 from sweeps.results import Results
 from sweeps.store import KINDS, Failure, RunRecord, count_kinds
-from sweeps.store.live import Live, read_live
+from sweeps.store.live import Live, RunningUnit, read_live
+
+_PROBE_HINT = "Add --probe to time a few."
+
+_QUIET_S = 60
 
 
 @dataclass(frozen=True)
@@ -59,7 +66,7 @@ class Progress:
     def to_terminal(self) -> RenderableType:
         content = self.to_dict()
         names = content["candidates"]
-        table = Table("units", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        table = RichTable("units", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         table.add_column("done", justify="right")
         table.add_column("to do", justify="right")
         for kind, count in content["units"].items():
@@ -83,3 +90,70 @@ class Progress:
         elif not any(count["todo"] for count in content["units"].values()):
             parts.append(Text("Everything is done.", "green"))
         return Group(*parts)
+
+
+def forecast_lines(estimate: Mapping[str, Any]) -> Iterator[str]:
+    nouns = [noun for noun in ("row", "token", "step") if estimate.get(f"train_{noun}s")]
+    if amounts := {noun: counted(estimate[f"train_{noun}s"], noun) for noun in nouns}:
+        steps = amounts.pop("step", "")
+        yield f"Training takes {' in '.join(filter(None, [', '.join(amounts.values()), steps]))}."
+    if asked := [f"{estimate[name]:,} {name}" for name in ("replies", "verdicts") if estimate.get(name)]:
+        yield f"It asks for {' and '.join(asked)}."
+    for worker in estimate.get("workers", ()):
+        if peak := worker["peak_memory_bytes"]:
+            yield f"Peak memory of {worker['worker']}: about {gibibytes(peak)}."
+    if size := estimate.get("disk_bytes"):
+        yield f"Disk: about {gibibytes(size) if size >= 2**30 else f'{max(size / 2**20, 1):,.0f} MiB'}."
+    untimed = estimate.get("untimed_units")
+    if hours := estimate.get("timed_device_hours"):
+        yield f"Time: about {hours:,.3g} device-hours ({duration(3600 * hours)} on one device), going by earlier units."
+        if untimed:
+            yield f"That leaves out {counted(untimed, 'unit')} of a kind that has not been timed. {_PROBE_HINT}"
+    elif untimed:
+        yield f"Time: not known, as nothing like {untimed:,} of the units has been timed. {_PROBE_HINT}"
+    if basis := estimate.get("api_cost_from"):
+        how = "going by earlier units" if basis == "usage" else "if every reply runs to its limit"
+        if (cost := estimate["api_cost"]) is None:
+            yield "API cost: not known. It needs the engine's prices, and for an Inspect task earlier units."
+        else:
+            yield f"API cost: about {cost:,.4g}, {how}."
+
+
+def live_view(live: Live) -> Iterator[RenderableType]:
+    outlook, ago = live.outlook, duration(max(round(time.time() - live.written_at), 0))
+    took, who = duration(round(live.written_at - live.started_at)), f"process {live.pid} on {live.host}"
+    spent = f"{outlook.device_hours:,.3g} device-hours spent"
+    so_far = ", ".join(filter(None, [spent, time_left(outlook)]))
+    sentence, style = {
+        "running": (f"Running for {took}, as {who}: {so_far}.", "bold green"),
+        "ended": (f"The last run ended {ago} ago, after {took}, with {spent}.", ""),
+        "stopped": (f"The last run was stopped {ago} ago, with {spent}. The same command goes on.", "yellow"),
+        "died": (f"The run has died: {who} was last heard {ago} ago. The same command goes on.", "bold red"),
+    }[live.state]
+    yield Text(printable(sentence), style)
+    if live.state == "running" and not outlook.running:
+        yield Text("No unit is being computed: workers are starting, or waiting for room.")
+    elif live.state in ("running", "died") and outlook.running:
+        yield Padding(to_grid(_workers(outlook.running)), (1, 0), expand=False)
+
+
+def _workers(running: Sequence[RunningUnit]) -> Table:
+    """A row for each worker. One that computes several units at once shows the figures of its first."""
+    by_worker = defaultdict(list)
+    for unit in running:
+        by_worker[unit.worker].append(unit)
+    firsts = [units[0] for units in by_worker.values()]
+
+    def step(unit: RunningUnit) -> str:
+        return "/".join(f"{number:,.0f}" for number in (unit.step, unit.steps) if number is not None)
+
+    columns = [
+        ("worker", list(by_worker)),
+        ("unit", [short_list((unit.unit for unit in units), 1) for units in by_worker.values()]),
+        ("for", [duration(round(unit.seconds)) for unit in firsts]),
+        ("step", list(map(step, firsts))),
+        ("loss", ["" if unit.loss is None else f"{unit.loss:.4g}" for unit in firsts]),
+        ("tokens/s", [f"{unit.tokens_per_s:,.0f}" if unit.tokens_per_s else "" for unit in firsts]),
+        ("silent for", [duration(round(u.silent_s)) if u.step and u.silent_s > _QUIET_S else "" for u in firsts]),
+    ]
+    return Table.of("Workers", columns, {"worker", "unit"})

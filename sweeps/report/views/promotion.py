@@ -6,11 +6,10 @@ from typing import Any
 from sweeps.core import InputError, digest
 from sweeps.data.files.locations import write_whole
 from sweeps.report.document import Document
-from sweeps.report.gates.checkpoints import ScoredCheckpoint, scored_checkpoints
 from sweeps.report.sections.gates import ContextViews
 from sweeps.results import Results
 from sweeps.results.checkpoints import StoredCheckpoint
-from sweeps.results.gates import gated_checkpoints, passing
+from sweeps.results.gates import ScoredCheckpoint, gated_checkpoints, passing, scored_checkpoints
 from sweeps.store.folder import FORMAT
 from sweeps.store.promotions import FILE, Promoted, Promotion
 

@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 from sweeps.core import InputError
 from sweeps.stats.design import Compare
-from sweeps.stats.entries import Comparison, CorrectedDifference, Estimate, Measurand, Verdict, best_of
+from sweeps.stats.entries import Comparison, CorrectedDifference, Difference, Estimate, Measurand, Verdict, best_of
 from sweeps.stats.inference.quantities import Quantity
 from sweeps.stats.inference.significance import Family, is_shown, level_of_look, need_of
 from sweeps.stats.panel import NoCommonItemsError, Panel
@@ -174,3 +174,28 @@ def _about_checkpoints(panel: Panel, pair: Comparison, difference: Quantity) -> 
     if pair.verdict in ("better", "worse") and pair.resolvable:
         seed_sd = math.sqrt(max(pair.diff**2 - pair.resolvable**2, 0) / len(lone)) / _Z
     return replace(pair, about="checkpoints", undone_by_seed_sd=seed_sd)
+
+
+@dataclass(frozen=True)
+class Gap(Difference):
+    """The measurand's context minus `against`, paired by cluster and by seed."""
+
+    candidate: str
+    against: str
+
+
+def context_gaps(panel: Panel, pairs: Sequence[tuple[str, str]]) -> list[Gap]:
+    """The gap of each candidate between each pair of contexts. The gaps of one metric are adjusted together."""
+    measurands, gaps = [of for of in panel.measurands if not of.slice], []
+    for family in dict.fromkeys(replace(of, step=None, context=None) for of in measurands):
+        made = []
+        for context, against in pairs:
+            for of in (of for of in measurands if replace(of, step=None) == replace(family, context=context)):
+                other = replace(of, context=against)
+                for name in panel.candidates(of) if other in measurands else []:
+                    if (here := panel.quantity(of, name)) and (there := panel.quantity(other, name)):
+                        made.append((of, (here - there).without_loans, name, against))
+        tested = Family.of([gap for _, gap, _, _ in made], level_of_look(panel.question.earlier_looks))
+        for place, (of, _, name, against) in enumerate(made):
+            gaps.append(Gap(**tested.fields(place, of), candidate=name, against=against))
+    return gaps

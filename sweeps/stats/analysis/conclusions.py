@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from sweeps.core import counted, short_list
-from sweeps.stats import Analysis, Choice, Design, Estimate, best_of, with_means
+from sweeps.stats.design import Design
+from sweeps.stats.entries import Analysis, Choice, Estimate, best_of, with_means
 
 _FAR_BEHIND_BASELINE, _FAR_BEHIND_RIVAL = 0.1, 0.2
 """The gaps in a rate that a headline names, even if a few seeds cannot show them."""

@@ -15,8 +15,7 @@ from sweeps.stats.inference.influence import Influence, Spread
 from sweeps.stats.inference.intervals import ALPHA, POWER
 from sweeps.stats.inference.quantities import share_tied
 from sweeps.stats.panel import Panel, resolve_metric
-from sweeps.stats.power.costs import MAX_CLUSTERS, Costs, Pricing, cheapest
-from sweeps.stats.power.designs import Levels, PairNoise, Size
+from sweeps.stats.power.designs import MAX_CLUSTERS, Costs, Levels, PairNoise, Pricing, Size, cheapest
 from sweeps.stats.scores.cells import Cells
 
 _SEED_RANGE = 0.8

@@ -2,7 +2,7 @@ import numpy as np
 
 from scripts.simulated import Simulated
 from sweeps.report import report_of_panel
-from sweeps.report.table import Table
+from sweeps.report.document import Table
 from sweeps.stats import Question, panel_of_frame
 
 DESIGN = Simulated("even", 3, 20, 0.3)

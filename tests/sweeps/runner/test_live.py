@@ -13,7 +13,7 @@ from sweeps.core import Estimate
 from sweeps.jobs.events import Logged
 from sweeps.observer import Observer
 from sweeps.planning.cost.timings import labour_of
-from sweeps.report.views.forecast import forecast_lines
+from sweeps.report.views.progress import forecast_lines
 from sweeps.runner.activity import Activity
 from sweeps.store.live import read_live
 from tests.commands import sweeps

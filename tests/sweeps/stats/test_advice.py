@@ -11,8 +11,7 @@ from sweeps.core import InputError
 from sweeps.results.costs import busy_seconds
 from sweeps.stats import Question, panel_of_frame
 from sweeps.stats.power.advice import advise
-from sweeps.stats.power.costs import Costs, Pricing, cheapest
-from sweeps.stats.power.designs import PairNoise, Size
+from sweeps.stats.power.designs import Costs, PairNoise, Pricing, Size, cheapest
 from sweeps.store import Manifest
 
 COSTS = Costs(seed=600, reply=1, verdict=0.5)

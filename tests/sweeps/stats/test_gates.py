@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 from sweeps.core import Metric
-from sweeps.report.gates.checkpoints import mean_of
+from sweeps.results.gates import mean_of
 from sweeps.stats.checks.gates import check
 from sweeps.stats.constraints import Bound
 

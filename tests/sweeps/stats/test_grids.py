@@ -11,7 +11,7 @@ from scipy import stats
 import sweeps
 from scripts.bench_decisions import scores
 from sweeps.report import report_of_panel
-from sweeps.report.charts.choice import charts_of
+from sweeps.report.charts import charts_of
 from sweeps.report.formats import render
 from sweeps.stats import Question, analyze_panel, panel_of_frame
 

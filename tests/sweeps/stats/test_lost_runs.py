@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import sweeps
-from sweeps.stats.scores.divergence import has_diverged
+from sweeps.stats.lost_runs import has_diverged
 
 
 def runs(metric="accuracy", **values):

@@ -1,1 +1,0 @@
-"""Choosing the best candidate: objectives, constraints and adaptive repeats."""
