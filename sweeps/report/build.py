@@ -61,7 +61,7 @@ def report_of_results(
     health = health_of(results.health, ["candidate", "suite"])
     warnings += mix_warnings(provenance) + facts.unparsed_warnings(results) + cut_off_warnings(results)
     warnings += data_warnings(results)
-    notes = record.notes + facts.unit_notes(results) + facts.audit_notes(judges)
+    notes = results.notes + facts.unit_notes(results) + facts.audit_notes(judges)
     notes += [note for what, reasons in missing.items() for note in facts.missing_notes(reasons, what)]
     notes += ["retry_missing=true asks again for just what is missing."] if missing.keys() - {"scores"} else []
     has_own_checkpoint = {candidate.name for candidate in record.candidates if candidate.origin != "base"}

@@ -33,6 +33,15 @@ class Results:
             raise InputError(f"{location} holds no results. Make some with: sweeps run experiment=NAME out={location}")
         return cls(run)
 
+    @property
+    def warnings(self) -> list[str]:
+        """What the report must warn of, beside what it finds in the scores."""
+        return self.record.warnings
+
+    @property
+    def notes(self) -> list[str]:
+        return self.record.notes
+
     @cached_property
     def failures(self) -> dict[str, Failure]:
         return {key: failure for key, failure in self.run.failures().items() if key not in self.done}

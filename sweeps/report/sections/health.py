@@ -71,18 +71,4 @@ def cut_off_warnings(results: Results) -> list[str]:
                 f"missing. Raise decoding.max_new_tokens, or the suite's own suites.{suite}.decoding.max_new_tokens. "
                 "Only the replies that were cut off are then asked for again."
             )
-    return warnings + _scored_as_whole_warnings(results)
-
-
-def _scored_as_whole_warnings(results: Results) -> list[str]:
-    """A warning for a folder that only earlier releases have scored in, if it has replies that were cut off."""
-    judged = [manifest for manifest in results.manifests.values() if manifest.kind == "judge"]
-    if not judged or any(manifest.minds_cut_offs for manifest in judged) or results.health.empty:
-        return []
-    suites = results.health["suite"][results.health["cut"]].unique()
-    if not len(suites):
-        return []
-    return [
-        f"{short_list(suites)}: an earlier release scored the replies that were cut off at max_new_tokens as if they "
-        "were whole. Run the sweep again, which scores them anew from what is stored."
-    ]
+    return warnings

@@ -115,8 +115,6 @@ def test_a_sampled_judge_grades_only_the_replies_that_a_higher_limit_finishes(la
 
 def test_a_folder_of_an_earlier_release_is_scored_anew_from_what_it_holds(project):
     shutil.unpack_archive(FIXTURES / "release-0.1.0.zip", project.folder)
-    before = sweeps.load("real")
-    assert "an earlier release scored the replies that were cut off" in str(before.to_dict()["warnings"])
     status = project.plan("experiment=real", "out=real")
     assert (status.todo, {unit.kind for unit in status.work.todo}) == ([], {"judge"})
 
@@ -126,5 +124,4 @@ def test_a_folder_of_an_earlier_release_is_scored_anew_from_what_it_holds(projec
     of_cut = by_rubric.merge(results.health[results.health["cut"]][owners], on=owners)
     assert len(of_cut) > 0
     assert of_cut["value"].isna().all()
-    assert "an earlier release" not in str(report_of_results(results, Question()).data["warnings"])
     assert project.plan("experiment=real", "out=real").work.todo == []
