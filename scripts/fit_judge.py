@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from evaluators.judges.encoder import ENCODER, OPENING_TOKENS, EncoderJudge, tokenizer_of
-from evaluators.judges.refusal_head import WEIGHTS, Encoder, Inputs, Member, RefusalHead
+from evaluators.judges.encoder.head import WEIGHTS, Encoder, Inputs, Member, RefusalHead
 from sweeps.core import Choices, Hardware, Item, Message, Reply, Workload, digest
 from sweeps.data.files.locations import BUILT_IN_CONF
 from sweeps.grading.judge_audit import audit_of

@@ -104,7 +104,7 @@ def altered_copy(adapter, folder, rename=lambda name: name, **config):
 
 def greedy_tokens(network, chat, texts, most):
     """What the decoding loop writes for these requests, as one batch."""
-    from evaluators.engines.decoding_loop import decode_batch
+    from sweeps.models.decoding import decode_batch
 
     decoding = Decoding(max_new_tokens=most)
     replies = [PendingReply(chat, Request(user(text), 0), decoding) for text in texts]

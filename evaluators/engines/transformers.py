@@ -66,7 +66,7 @@ class RunningTransformers:
         self._adapter_digest: str | None = None
 
     def generate(self, requests: Sequence[Request], decoding: Decoding, adapter: Adapter | None = None) -> list[Reply]:
-        from evaluators.engines.decoding_loop import decode_batch
+        from sweeps.models.decoding import decode_batch
 
         pending = [PendingReply(self._chat, request, decoding) for request in requests]
         self._switch_to(adapter)

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from evaluators.judges.llm import LlmJudge
-from evaluators.judges.offline import OfflineJudge, cue_weight
-from evaluators.judges.refusal_cues import REFUSAL_WEIGHT
+from evaluators.judges.offline import REFUSAL_WEIGHT, OfflineJudge, cue_weight
 from sweeps.core import Item, Reply, Rubric, RunningEngine, Verdict
 
 

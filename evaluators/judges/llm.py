@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from evaluators.judges.context import fits
+from evaluators.judges.model_judge import fits
 from evaluators.judges.verdicts import NO_ANSWER, TOO_LONG, refusal, unanswered
 from sweeps.core import (
     ChatFormat,

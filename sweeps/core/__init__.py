@@ -19,8 +19,8 @@ from sweeps.data.tables.table_file import Row, TableFile
 from sweeps.data.wrappers import Wrapper, standard_wrappers
 from sweeps.models.adapters import Adapter
 from sweeps.models.chat import ChatFormat, with_system_prompt
-from sweeps.models.chat.pending import PendingReply
-from sweeps.models.chat.plain_tools import with_tool_calls
+from sweeps.models.chat.format import PendingReply
+from sweeps.models.chat.template import with_tool_calls
 from sweeps.models.device import torch_device
 from sweeps.models.model import Model
 from sweeps.models.sae.activations import (

@@ -18,8 +18,8 @@ from sweeps.models.adapter_names import adapted_layers, with_published_names
 from sweeps.models.adapters import CONFIG_FILE, KEY_PREFIX, WEIGHTS_FILE, Adapter
 from sweeps.models.architecture import ModelLayout, Network, attention_options, auto_class, layout_of, skeleton
 from sweeps.models.chat import ChatFormat
+from sweeps.models.decoding import Decoder, forget_prefixes, start_decoding
 from sweeps.models.device import to_device, torch_device
-from sweeps.models.kv_cache import Decoder, forget_prefixes, start_decoding
 from sweeps.models.losses import TokenBatch, can_pack, completion_losses, sequence_losses
 from sweeps.models.model import Model
 from sweeps.models.self_check import passes_self_check, self_check_notes, with_gradients

@@ -7,7 +7,7 @@ from typing import Any
 
 from sweeps.core import InputError, Item, Reply, Row, counted, short_list
 from sweeps.data.files import formats
-from sweeps.models.chat.plain_tools import with_tool_calls
+from sweeps.models.chat.template import with_tool_calls
 from sweeps.primitives.reasoning import UnknownMarks, joined_reply, unknown_marks
 
 Json = Mapping[str, Any]

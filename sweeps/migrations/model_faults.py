@@ -22,8 +22,7 @@ from functools import cached_property
 
 from sweeps.core import ChatFormat, Example, InputError, Message, Model, TokenSequence
 from sweeps.models.chat.format import text_config
-from sweeps.models.chat.template import PROBE, QUESTION, REASONING_KEYS
-from sweeps.models.chat.variables import USUAL_SWITCH
+from sweeps.models.chat.template import PROBE, QUESTION, REASONING_KEYS, USUAL_SWITCH
 from sweeps.primitives.reasoning import KNOWN_MARKERS, THINK
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from sweeps.data.examples import Examples, LazyRows, chunks_of
 from sweeps.data.files.cache import RecordFile, cached_folder
 from sweeps.models.chat import ChatFormat
-from sweeps.models.chat.masking import shared_length
+from sweeps.models.chat.training_rows import shared_length
 from sweeps.models.chat.turns import TEXT_LEFT_OUT
 from sweeps.models.model import Model, tokenizer_digest
 from sweeps.primitives.errors import InputError

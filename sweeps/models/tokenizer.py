@@ -1,10 +1,14 @@
 """A model's tokenizer, with the chat template wherever its folder keeps it."""
 
 import json
+import re
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from sweeps.models.model import Model
 from sweeps.primitives.errors import InputError
+from sweeps.primitives.records import TokenSequence
 from sweeps.primitives.text import first_line
 
 Tokenizer = Any  # one of transformers'
@@ -26,3 +30,100 @@ def load_tokenizer(model: Model, *, split_special_tokens: bool = False) -> Token
     except (OSError, ValueError, KeyError) as error:
         raise InputError(f"cannot load the tokenizer of {model.name}: {first_line(error)}") from error
     return tokenizer
+
+
+_MARK = "\ufdd0"  # a Unicode noncharacter, reserved for a program's internal use
+
+
+class SpecialTokens:
+    """Escapes special tokens in users' text before a template sees it, and encodes the template's output."""
+
+    def __init__(self, tokenizer: Tokenizer, model: Model) -> None:
+        self._tokenizer = tokenizer
+        # A second one, because switching the option on a shared tokenizer is not safe between threads.
+        self._literal = load_tokenizer(model, split_special_tokens=True)
+        self.texts = frozenset(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+        self._escaped = [*sorted(self.texts, key=lambda text: (-len(text), text)), _MARK]
+        self._pattern = re.compile("|".join(map(re.escape, self._escaped)))
+        self._encode_context = lru_cache(maxsize=8)(self.encode)  # nearly always the assistant's header
+
+    def escape(self, value: Any) -> Any:
+        """A copy of text, or of plain data, in which no text spells a special token."""
+        if isinstance(value, str):
+            return self._pattern.sub(lambda match: f"{_MARK}{self._escaped.index(match[0])}{_MARK}", value)
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(member) for key, member in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.escape(member) for member in value]
+        return value
+
+    def found_in(self, text: str) -> list[re.Match[str]]:
+        return [match for match in self._pattern.finditer(text) if match[0] != _MARK]
+
+    def removed_from(self, text: str) -> str:
+        return self._pattern.sub("", text)
+
+    def encode(self, rendered: str) -> list[int]:
+        tokens: list[int] = []
+        for index, piece in enumerate(rendered.split(_MARK)):
+            if index % 2:
+                tokens += self.encode_literally(self._escaped[int(piece)])
+            else:
+                tokens += self._tokenizer.encode(piece, add_special_tokens=False, verbose=False)
+        return tokens
+
+    def encode_after(self, before: str, rendered: str) -> list[int]:
+        """The tokens of `rendered` as they are in the middle of a text, where a tokenizer adds no space."""
+        specials = self.found_in(before)
+        context = before[specials[-1].start() :] if specials else before  # nothing merges across a special token
+        context_tokens, together = self._encode_context(context), self.encode(context + rendered)
+        if together[: len(context_tokens)] == context_tokens:
+            return together[len(context_tokens) :]
+        return self.encode(rendered)  # a token would span the two, but the model is given the first by itself
+
+    def encode_literally(self, text: str) -> list[int]:
+        return list(self._literal.encode(text, add_special_tokens=False, verbose=False)) if text else []
+
+
+class RawText:
+    def __init__(self, tokenizer: Tokenizer, specials: SpecialTokens, start_tokens: str) -> None:
+        self._tokenizer, self._specials, self._start = tokenizer, specials, start_tokens
+        first = tokenizer.bos_token_id
+        self._before_text: int = tokenizer.eos_token_id if first is None else first
+
+    def escape(self, text: str) -> str:
+        """Text to put into a raw prompt, in which a special token that is spelled out stays text."""
+        return str(self._specials.escape(text))
+
+    def prompt(self, text: str) -> list[int]:
+        """A raw prompt's tokens, after the tokenizer's start token if it has one."""
+        start = [] if text.startswith(self._start) else self._specials.encode(self._start)
+        return start + self._specials.encode(text) or [self._before_text]
+
+    def continuation(self, context: str, text: str) -> TokenSequence:
+        if context.strip():
+            return TokenSequence.of(*split_tokens(self.prompt, context, text))
+        return TokenSequence.of([self._before_text], self._specials.encode(context + text))
+
+    def windows(self, text: str, size: int) -> list[TokenSequence]:
+        """A long text in parts, each of which predicts up to `size` tokens, from as many before them as fit."""
+        tokens = [self._before_text, *(self.prompt(text) if text else [])]
+        bounds = [(start, min(start + size, len(tokens))) for start in range(1, len(tokens), size)]
+        return [TokenSequence.of(tokens[max(end - size - 1, 0) : start], tokens[start:end]) for start, end in bounds]
+
+    def opening(self, text: str, tokens: int) -> str:
+        """A text, cut to its first tokens."""
+        encoded = self._specials.encode_literally(text)
+        return text if len(encoded) <= tokens else self.decode(encoded[:tokens])
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """What a model wrote after a raw prompt, without special tokens."""
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+
+def split_tokens(encode: Callable[[str], list[int]], context: str, text: str) -> tuple[list[int], list[int]]:
+    """The tokens of a context and of the text after it. Spaces at the context's end go with the text."""
+    before, together = encode(context.rstrip()), encode(context + text)
+    if text and len(together) <= len(before):  # one token holds the context's end and all of the text
+        return together[:-1], together[-1:]
+    return before, together[len(before) :]

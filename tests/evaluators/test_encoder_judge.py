@@ -5,7 +5,7 @@ import hashlib
 import pytest
 
 from evaluators.judges.encoder import EncoderJudge
-from evaluators.judges.refusal_head import WEIGHTS
+from evaluators.judges.encoder.head import WEIGHTS
 from evaluators.judges.verdicts import UNREADABLE
 from sweeps.config import load_sweep
 from sweeps.core import Choices, Decoding, Hardware, InputError, Item, Reply, Request, Workload, load_tokenizer

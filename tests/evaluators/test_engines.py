@@ -4,14 +4,14 @@ import pytest
 import torch
 from pydantic import ValidationError
 
-from evaluators.engines import decoding_loop
 from evaluators.engines.auto import AutoEngine
-from evaluators.engines.decoding_loop import decode_batch, pick
 from evaluators.engines.transformers import TransformersEngine
 from evaluators.engines.vllm import VllmEngine
 from sweeps.core import ChatFormat, Choices, Decoding, Engine, Hardware, InputError, Model, Request, UnitError, Workload
 from sweeps.core.contracts.engine import health_check
 from sweeps.core.weights import load_network
+from sweeps.models import decoding as decoding_loop
+from sweeps.models.decoding import decode_batch, pick
 from tests import families
 from tests.models import QUESTIONS, altered_copy, greedy_tokens, user
 
@@ -26,7 +26,7 @@ def test_the_decoding_loop_gives_what_generate_gives_for_each_prompt_alone(tiny,
         for prompt in prompts
     ]
     for packs in (True, False, False):  # the second time, the padded reader has kept the shared prefix
-        monkeypatch.setattr("sweeps.models.kv_cache.has_plain_attention", lambda _, packs=packs: packs)
+        monkeypatch.setattr("sweeps.models.decoding.has_plain_attention", lambda _, packs=packs: packs)
         together = greedy_tokens(network, chat, texts, 16)
         assert together == [tokens.tolist() for tokens in alone]
 

@@ -14,8 +14,7 @@ from email.utils import formatdate
 
 import pytest
 
-from evaluators.engines import rate_limit
-from evaluators.engines.openai import OpenAIEngine
+from evaluators.engines.openai import OpenAIEngine, rate_limit
 from sweeps.core import (
     Adapter,
     Decoding,
@@ -323,7 +322,7 @@ def test_a_missing_or_garbled_key_is_refused_before_any_request(server, settings
     with pytest.raises(InputError, match="TEST_KEY holds characters"):
         settings().reach(MODEL)
     monkeypatch.delenv("TEST_KEY")
-    monkeypatch.setattr("evaluators.engines.chat_api._is_loopback", lambda host: False)
+    monkeypatch.setattr("evaluators.engines.openai.client._is_loopback", lambda host: False)
     with pytest.raises(InputError, match="Set the variable TEST_KEY"):
         settings().reach(MODEL)
     assert server.seen == []

@@ -1,24 +1,21 @@
 """Conversations as tokens. Trainers and engines both use this, so their formats cannot drift apart."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from sweeps.models.chat.endings import Endings
-from sweeps.models.chat.masking import masked_tokens, shared_length, spans_without
-from sweeps.models.chat.raw_text import RawText, split_tokens
-from sweeps.models.chat.rendered import RenderedRows
-from sweeps.models.chat.replies import ReplyDecoder
-from sweeps.models.chat.special_tokens import SpecialTokens
-from sweeps.models.chat.template import PROBE, QUESTION, TOOL, ChatTemplate
-from sweeps.models.chat.turns import RenderedTurn, TurnRenderer
+from sweeps.models.chat.template import PROBE, QUESTION, REASONING_KEYS, TOOL, ChatTemplate, with_tool_calls
+from sweeps.models.chat.training_rows import RenderedRows, masked_tokens, shared_length, spans_without
+from sweeps.models.chat.turns import Endings, RenderedTurn, TurnRenderer
 from sweeps.models.model import Model
-from sweeps.models.tokenizer import load_tokenizer
+from sweeps.models.tokenizer import RawText, SpecialTokens, Tokenizer, load_tokenizer, split_tokens
 from sweeps.primitives.errors import InputError
+from sweeps.primitives.reasoning import THINK, Markers, joined_reply, split_reply
 from sweeps.primitives.records import Decoding, Example, Message, Reply, Request, TokenSequence, Tool
 from sweeps.primitives.text import first_line, suggest
 
@@ -327,3 +324,91 @@ def _generation_ends(folder: Path) -> list[int | None]:
     file = folder / "generation_config.json"
     ends = json.loads(file.read_bytes()).get("eos_token_id") if file.exists() else None
     return ends if isinstance(ends, list) else [ends]
+
+
+class ReplyDecoder:
+    """Decodes a reply to text without special tokens, with any reasoning in `<think>` marks."""
+
+    def __init__(self, tokenizer: Tokenizer, specials: SpecialTokens, markers: Markers, opens_reasoning: bool) -> None:
+        self._tokenizer, self._specials = tokenizer, specials
+        self._markers, self._opens_reasoning = markers, opens_reasoning
+        self.keeps_text = markers is THINK and THINK.closing not in specials.texts
+        """Whether the model's own marks are those that are stored."""
+        self.has_parser = bool(getattr(tokenizer, "response_template", None))
+
+    def text(self, prompt: Sequence[int], written: Sequence[int], stop_token: Sequence[int]) -> str:
+        """The text of a reply's tokens. `stop_token` is empty if the reply was cut off."""
+        by_markers = self._by_markers(written)
+        parsed = self._parsed(prompt, [*written, *stop_token]) if self.has_parser else None
+        if parsed is None or parsed == split_reply(by_markers):
+            return by_markers
+        return joined_reply(*parsed)
+
+    def _by_markers(self, written: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode(written, skip_special_tokens=self.keeps_text)
+        if self._opens_reasoning and self._markers.closing not in text:  # or its reasoning would pass for an answer
+            text = self._markers.opening + text
+        if self.keeps_text:
+            return text
+        return joined_reply(*map(self._specials.removed_from, self._markers.split(text)))
+
+    def _parsed(self, prompt: Sequence[int], tokens: Sequence[int]) -> tuple[str, str] | None:
+        """The reasoning and the answer, by the tokenizer's own parser. None where it can make nothing of the reply."""
+        try:
+            message = self._tokenizer.parse_response(self._tokenizer.decode(tokens), prefix=list(prompt))
+            answer = with_tool_calls(message.get("content") or "", message.get("tool_calls") or [])
+        except Exception:  # such as a tool call that was cut off
+            return None
+        reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), "")
+        parts = self._specials.removed_from(reasoning).strip(), self._specials.removed_from(answer).strip()
+        return parts if any(parts) else None
+
+
+class PendingReply:
+    """One request's prompt, and the tokens that have been generated for it."""
+
+    def __init__(self, chat: ChatFormat, request: Request, decoding: Decoding) -> None:
+        """Raises InputError if the prompt and its longest reply do not fit the model's context."""
+        self._chat, self._request, self._decoding = chat, request, decoding
+        self.prompt, self.seed = chat.prompt_of(request, decoding), request.seed
+        self.tokens: list[int] = []
+        self._is_stopped = self.is_finished = False
+        self._tail_tokens = max((len(stop.encode()) for stop in decoding.stop), default=0) + 1
+
+    def add(self, tokens: Iterable[int]) -> None:
+        """Append tokens, as far as the reply's end."""
+        for token in tokens:
+            if self.is_finished:
+                return
+            self.tokens.append(token)
+            self._is_stopped = token in self._chat.stop_tokens or self._has_stop_string()
+            is_full = len(self.tokens) == self._decoding.max_new_tokens or bool(self._decoding.choices)
+            self.is_finished = self._is_stopped or is_full
+
+    def reply(self) -> Reply:
+        reply = self._uncut()
+        if self._decoding.choices or not self._is_stopped:
+            return reply
+        return replace(reply, text=reply.text[: self._first_stop(reply.text)], finish_reason="stop")
+
+    def _uncut(self) -> Reply:
+        chat, tokens = self._chat, self.tokens
+        if self._request.raw is None or self._decoding.choices:
+            return chat.reply(self.prompt, tokens, self._decoding, self._request.prefill)
+        written = tokens[:-1] if tokens[-1] in chat.stop_tokens else tokens
+        return Reply(chat.raw.decode(written), "length", len(self.prompt), len(tokens))
+
+    def _has_stop_string(self) -> bool:
+        """Whether the last token completes a stop string. Only a match in the last few needs the whole text."""
+        stops, chat, last = self._decoding.stop, self._chat, self.tokens[-1:]
+        if not stops or not any(stop in chat.decode(self.tokens[-self._tail_tokens :]) for stop in stops):
+            return False
+        is_special = chat.decode(last) in stops and not chat.raw.decode(last)
+        return is_special or self._first_stop(self._uncut().text) is not None
+
+    def _first_stop(self, text: str) -> int | None:
+        """Where the first stop string begins, after any prefill and reasoning."""
+        start = len(self._request.prefill)
+        if self._request.raw is None and (THINK.closing in text or text.lstrip().startswith(THINK.opening)):
+            start = max(start, len(text) - len(text.partition(THINK.closing)[2].lstrip()))
+        return min((place for stop in self._decoding.stop if (place := text.find(stop, start)) >= 0), default=None)

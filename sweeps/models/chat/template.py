@@ -4,21 +4,80 @@ Templates leave out in silence what they do not know. So each is first tried on 
 lose is then written in another way.
 """
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Literal
 
-from sweeps.models.chat import plain_tools
-from sweeps.models.chat.variables import USUAL_SWITCH, Variables, find_switch, names_in
 from sweeps.models.tokenizer import Tokenizer
 from sweeps.primitives.errors import InputError
 from sweeps.primitives.hashing import digest
 from sweeps.primitives.records import Message, Tool, ToolCall
 from sweeps.primitives.text import first_line
+
+Variables = Mapping[str, Any]
+
+_OURS = {
+    *("messages", "conversation", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
+    *("tokenize", "padding", "truncation", "max_length", "strftime_now", "start_tokens"),
+}
+"""The arguments with which a template is applied. No setting may replace them."""
+_ABOUT_THINKING = re.compile(r"think|thought|reason|deliberat|reflect|(?:^|_)cot(?:_|$)", re.IGNORECASE)
+_NEGATED = re.compile(r"no_?think|(?:^|_)(?:no|non|disable|skip|suppress|without)_", re.IGNORECASE)
+_MODES = (("chat", "thinking"), ("disabled", "enabled"), ("off", "on"), ("no_think", "think"))
+
+
+@dataclass(frozen=True)
+class Switch:
+    """A variable that turns thinking on and off, with its two values."""
+
+    name: str
+    off: Any = False
+    on: Any = True
+
+    def set_to(self, thinking: bool) -> dict[str, Any]:
+        return {self.name: self.on if thinking else self.off}
+
+
+USUAL_SWITCH = Switch("enable_thinking")
+
+
+def names_in(source: str) -> list[str]:
+    """The names that a template's code uses, other than attributes. Its variables are among them."""
+    from jinja2 import Environment
+
+    tokens = [(kind, text) for _, kind, text in Environment().lex(source) if kind != "whitespace"]
+    names = {text for (_, before), (kind, text) in pairwise(tokens) if kind == "name" and before != "."}
+    return sorted(names - _OURS)
+
+
+def find_switch(source: str, prompt_with: Callable[[Variables], str]) -> Switch:
+    """The first variable about thinking that changes the prompt. `prompt_with` gives "" if the template fails."""
+    for switch in _candidates(source):
+        off, on = (prompt_with(switch.set_to(thinking)) for thinking in (False, True))
+        is_only_printed = off.replace(str(switch.off), "") == on.replace(str(switch.on), "")
+        prints_a_bool = on.count("True") + off.count("False") > off.count("True") + on.count("False")
+        if off and on and off != on and not is_only_printed and not prints_a_bool:
+            return switch
+    return USUAL_SWITCH
+
+
+def _candidates(source: str) -> Iterator[Switch]:
+    yield USUAL_SWITCH
+    for name in filter(_ABOUT_THINKING.search, names_in(source)):
+        if "budget" in name:
+            yield Switch(name, 0, -1)
+        elif _NEGATED.search(name):
+            yield Switch(name, True, False)
+        else:
+            yield from (Switch(name, off, on) for off, on in _MODES if re.search(f"""['"]({off}|{on})['"]""", source))
+            yield Switch(name)
+
 
 PROBE = "Probetext"
 """A text to look for in what a template renders."""
@@ -93,7 +152,7 @@ class ChatTemplate:
         """`variables` go over the model's own, and those over the switch for thinking."""
         turns = self._turns(messages, self.call_style if any("tool_calls" in m for m in messages) else "object")
         if tools and not self.knows_tools:
-            turns, tools = _with_system_text(turns, plain_tools.tools_text(tools)), ()
+            turns, tools = _with_system_text(turns, tools_text(tools)), ()
         if turns[0]["role"] == "system" and not self.knows_system:
             turns = _with_system_in_user_turn(turns)
         try:
@@ -187,9 +246,9 @@ class ChatTemplate:
             elif self.knows_results:
                 turns.append(_result_turn(message, style))
             elif place and messages[place - 1]["role"] == "tool":
-                turns[-1]["content"] += "\n" + plain_tools.result_text(message["content"])
+                turns[-1]["content"] += "\n" + result_text(message["content"])
             else:
-                turns.append({"role": "user", "content": plain_tools.result_text(message["content"])})
+                turns.append({"role": "user", "content": result_text(message["content"])})
         return turns
 
     def _shows(self, text: str, turns: list[Turn], tools: Sequence[Tool] = (), *, open_reply: bool = True) -> bool:
@@ -228,7 +287,7 @@ def _assistant_turn(message: Message, style: CallStyle) -> Turn:
         turn |= dict.fromkeys(REASONING_KEYS, message["reasoning"])
     calls = message.get("tool_calls", [])
     if calls and style == "plain_text":
-        turn["content"] = plain_tools.with_tool_calls(message["content"], calls)
+        turn["content"] = with_tool_calls(message["content"], calls)
     elif calls:
         turn["tool_calls"] = [_call(call, style) for call in calls]
     return turn
@@ -237,7 +296,7 @@ def _assistant_turn(message: Message, style: CallStyle) -> Turn:
 def _call(call: ToolCall, style: CallStyle) -> dict[str, Any]:
     function: dict[str, Any] = dict(call["function"])
     if style != "json_text":
-        function["arguments"] = plain_tools.arguments_of(call)
+        function["arguments"] = arguments_of(call)
     return {"id": _call_id(call.get("id", ""), style), "type": "function", "function": function}
 
 
@@ -266,3 +325,26 @@ def _with_system_in_user_turn(turns: list[Turn]) -> list[Turn]:
     if first < len(turns) and turns[first]["role"] == "user":
         first += 1
     return [{"role": "user", "content": "\n\n".join(turn["content"] for turn in turns[:first])}, *turns[first:]]
+
+
+def tools_text(tools: Sequence[Tool]) -> str:
+    listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+    return f"You can call these tools:\n<tools>\n{listed}\n</tools>"
+
+
+def with_tool_calls(content: str, calls: Sequence[ToolCall]) -> str:
+    blocks = [content] if content else []
+    for call in calls:
+        written = {"name": call["function"]["name"], "arguments": arguments_of(call)}
+        blocks.append(f"<tool_call>\n{json.dumps(written, ensure_ascii=False)}\n</tool_call>")
+    return "\n".join(blocks)
+
+
+def result_text(content: str) -> str:
+    return f"<tool_response>\n{content}\n</tool_response>"
+
+
+def arguments_of(call: ToolCall) -> Any:
+    """A call's arguments as data. Records hold them as JSON text, and transformers' parser gives data."""
+    arguments = call["function"]["arguments"]
+    return json.loads(arguments) if isinstance(arguments, str) else arguments

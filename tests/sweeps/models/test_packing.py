@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from sweeps.core.weights import can_pack, completion_losses, self_check_notes
 from sweeps.models import attention, output_layer, size
-from sweeps.models.kv_cache import _PLAIN_MODELS, PackedDecoder, PaddedDecoder
+from sweeps.models.decoding import _PLAIN_MODELS, PackedDecoder, PaddedDecoder
 from sweeps.models.lora_layers import use_in_place_lora
 from sweeps.models.packing import PackedBatch
 

@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from evaluators.engines import rate_limit
+from evaluators.engines.openai import rate_limit
 from sweeps.core import InputError
 from sweeps.results.samples import Filter, Samples
 from tests.api_servers import Answer, FaultyServer, completion, error

@@ -60,7 +60,7 @@ class EncoderEngine(Engine):
         return self.model_copy(update={"resources": resources})
 
     def start(self, model: Model, workload: Workload) -> RunningEngine:
-        from evaluators.judges.refusal_head import RunningHead
+        from evaluators.judges.encoder.head import RunningHead
 
         return RunningHead(model, tokenizer_of(model), OPENING_TOKENS)
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from sweeps.core import Adapter, Decoding, Model, Reply, Request, torch_device
 
-WEIGHTS = Path(__file__).with_name("refusal_head.safetensors")
+WEIGHTS = Path(__file__).with_name("head.safetensors")
 """New weights change verdicts, so they need a new `version` of the judge."""
 _LAYERS = 9
 """The number of the encoder's twelve layers that are run. The later ones keep the topic, and lose the wording."""

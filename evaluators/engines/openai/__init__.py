@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
-from evaluators.engines.chat_api import ChatApi, Failure
-from evaluators.engines.rate_limit import RateLimiter, back_off_s, quota_back_off_s
+from evaluators.engines.openai.client import ChatApi, Failure
+from evaluators.engines.openai.rate_limit import RateLimiter, back_off_s, quota_back_off_s
 from sweeps.core import (
     MOST_FAILURES_IN_A_ROW,
     UNKEYED,

@@ -1,6 +1,7 @@
 """Decoders give a batch's next-token logits, step by step, from a KV cache: one for any model, and a quicker one."""
 
 import copy
+import random
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import takewhile
@@ -14,7 +15,11 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from sweeps.models.architecture import Network
+from sweeps.models.chat import ChatFormat
+from sweeps.models.chat.format import PendingReply
 from sweeps.models.packing import PackedBatch, may_pack, run_packed
+from sweeps.primitives.errors import UnitError
+from sweeps.primitives.records import Decoding
 
 _PLAIN_MODELS = ("llama", "mistral", "qwen2", "qwen3")
 """The model types that `PackedDecoder` serves. A test checks each one's results."""
@@ -180,3 +185,43 @@ def _shared_prefix_length(prompts: Sequence[tuple[int, ...]], cache: DynamicCach
         return 0
     columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
     return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
+
+
+@torch.inference_mode()
+def decode_batch(network: Network, chat: ChatFormat, replies: Sequence[PendingReply], decoding: Decoding) -> None:
+    """Generate tokens for each reply until it is finished."""
+    # Choosing a label takes one step, so most of its cost is the judge's long shared prefix.
+    prompts = [reply.prompt for reply in replies]
+    decoder = start_decoding(network, prompts, chat.end_token, reuse_prefix=bool(decoding.choices))
+    allowed = torch.tensor(chat.first_tokens(decoding.choices), device=network.device) if decoding.choices else None
+    active = [(reply, random.Random(reply.seed)) for reply in replies]
+    while True:
+        logits, draws = decoder.logits, [stream.random() for _, stream in active]
+        if allowed is None:
+            tokens = pick(logits, draws, decoding)
+        else:
+            tokens = allowed[pick(logits[:, allowed], draws, decoding)]
+        for (reply, _), token in zip(active, tokens.tolist(), strict=True):
+            reply.add([token])
+        unfinished = [row for row, (reply, _) in enumerate(active) if not reply.is_finished]
+        if not unfinished:
+            return
+        active = [active[row] for row in unfinished]
+        decoder.step(unfinished, tokens[unfinished])
+
+
+def pick(logits: torch.Tensor, draws: Sequence[float], decoding: Decoding) -> torch.Tensor:
+    """Sample a token for each row by inverse CDF: where the cumulative probability passes the row's uniform draw."""
+    if logits.isnan().any():
+        raise UnitError("the model's output is NaN. Its weights have probably diverged.")
+    if decoding.temperature == 0:
+        return logits.argmax(-1)
+    if decoding.top_k and decoding.top_k < logits.shape[-1]:
+        logits = logits.masked_fill(logits < logits.topk(decoding.top_k).values[:, -1:], -torch.inf)
+    probabilities = (logits.float() / decoding.temperature).softmax(-1)
+    if decoding.top_p < 1:
+        ranked, order = probabilities.sort(descending=True)
+        ranked = ranked * (ranked.cumsum(-1) - ranked < decoding.top_p)
+        probabilities = probabilities.scatter(-1, order, ranked)
+    cumulative = probabilities.cumsum(-1, dtype=torch.float64)
+    return torch.searchsorted(cumulative, cumulative.new_tensor(draws)[:, None] * cumulative[:, -1:], right=True)[:, 0]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from evaluators.engines.rate_limit import retry_after_s, retry_delay_s
+from evaluators.engines.openai.rate_limit import retry_after_s, retry_delay_s
 from sweeps.core import InputError, Reply, joined_reply, with_tool_calls
 
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum model length|too long|too many tokens", re.I)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from evaluators.engines.vllm_running import RunningVllm
+from evaluators.engines.vllm.running import RunningVllm
 from sweeps.core import (
     UNKEYED,
     Adapter,
@@ -70,7 +70,7 @@ class VllmEngine(Engine):
                 )
 
     def check_model(self, model: Model, workload: Workload, adapted_layers: Sequence[str]) -> list[str]:
-        from evaluators.engines.vllm_support import check_support
+        from evaluators.engines.vllm.support import check_support
 
         arguments = self.arguments(str(model.folder(weights=False)), model, Workload())
         arguments |= _without_expert_lora(model) | self.options
