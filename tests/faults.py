@@ -6,7 +6,7 @@ import random
 import shutil
 import subprocess
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, ClassVar
 
@@ -132,12 +132,8 @@ class Stepped(Scripted):
     policy: str = "always"
 
     @property
-    def earlier_steps(self):
-        return [1]
-
-    @property
-    def last_step(self):
-        return 2
+    def traits(self):
+        return replace(super().traits, earlier_steps=[1], last_step=2)
 
     def train(self, run):
         for folder, policy in ((run.earlier[1], "never"), (run.checkpoint, self.policy)):

@@ -53,7 +53,8 @@ def estimate_run(trainer: LoopTrainer, model: Model, data: DataSet, hardware: Ha
     least = memory.peak(longest, accumulates=step > longest)
 
     busy = int(_BUSY_WORK / (lengths.mean_step * memory.size.layer_parameters)) if trainer.processes == 1 else 1
-    if trainer.can_stack(model):  # half of the device is left to activations
+    can_stack = trainer.can_stack(model)
+    if can_stack:  # half of the device is left to activations
         fitting = int((memory_bytes / 2 - memory.frozen) // (6 * memory.trained))
     else:
         fitting = 1 if trainer.is_stacked else int(USABLE_SHARE * memory_bytes // peak)
@@ -69,6 +70,8 @@ def estimate_run(trainer: LoopTrainer, model: Model, data: DataSet, hardware: Ha
         lengths.steps,
         rows=lengths.rows,
         disk_bytes=checkpoint_bytes * (1 + len(trainer.earlier_steps)),
+        runs_per_stack=runs_per_gpu if can_stack and hardware.gpu else 1,  # one run fills a CPU
+        shared_bytes=min(least, peak) - 4 * memory.trained,
     )
 
 

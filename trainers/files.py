@@ -37,7 +37,7 @@ class Files(Source):
             raise ValueError(f"the groups' fractions add up to {sum(fractions):g}. Leave one out, which takes the rest")
         return self
 
-    def giving(self, feedback: Feedback) -> Self:
+    def with_feedback(self, feedback: Feedback) -> Self:
         return self.model_copy(update={"feedback": feedback})
 
     def load(self) -> Examples:

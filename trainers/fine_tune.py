@@ -9,6 +9,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from sweeps.core import UNKEYED, DataSet, Examples, InputError, Model, Settings, TokenizedRows, Trainer, suggest
+from sweeps.core.contracts.trainer import TrainerTraits
 
 SHORT_ROW_TOKENS = 1024
 """The least `max_tokens` that is chosen. Stored runs that cut nothing have it in their keys."""
@@ -127,8 +128,14 @@ class FineTune(Trainer):
         return {group: scale * shares[group] / counts[group] for group in sorted(counts)}
 
     @property
-    def max_example_tokens(self) -> int | None:
-        return self.max_tokens
+    def traits(self) -> TrainerTraits:
+        return TrainerTraits(
+            earlier_steps=self.earlier_steps,
+            last_step=self.last_step,
+            max_example_tokens=self.max_tokens,
+            fitted_to=self.fitted_to,
+            data_warnings=self.data_warnings,
+        )
 
     def fitted_to(self, model: Model, data: DataSet) -> Self:
         """Without a `max_tokens`, it gets the length of the longest row. Short rows all get the same one."""

@@ -1,11 +1,13 @@
 """Full fine-tuning, of the model's own weights."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from pydantic import model_validator
 
 from sweeps.core import DataSet, Estimate, Hardware, Model, TrainingRun, derive_seed
+from sweeps.core.contracts.trainer import TrainerTraits
 from trainers.loop_trainer import LoopTrainer
 
 if TYPE_CHECKING:
@@ -28,12 +30,11 @@ class FullTrainer(LoopTrainer):
         return self
 
     @property
-    def continues(self) -> bool:
-        return super().continues and not self.from_scratch
-
-    @property
-    def needs_weights(self) -> bool:
-        return not self.from_scratch
+    def traits(self) -> TrainerTraits:
+        has_start = not self.from_scratch
+        return replace(
+            super().traits, continues=has_start, needs_weights=has_start, compute_reference=self.compute_reference
+        )
 
     def estimate_resources(self, model: Model, data: DataSet, hardware: Hardware) -> Estimate | None:
         from trainers.estimates import estimate_run

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
@@ -21,6 +22,7 @@ from sweeps.core import (
     derive_seed,
     short_list,
 )
+from sweeps.core.contracts.trainer import TrainerTraits
 from trainers.loop_trainer import LoopTrainer
 
 if TYPE_CHECKING:
@@ -59,6 +61,15 @@ class LoraTrainer(LoopTrainer, StackTrainer):
     def adapter_rank(self) -> int | None:
         return None if self.merge else self.rank
 
+    @property
+    def traits(self) -> TrainerTraits:
+        return replace(
+            super().traits,
+            adapted_layers=self.adapted_layers,
+            check_start=self.check_start,
+            compute_reference=self.compute_reference,
+        )
+
     def check(self, model: Model, data: DataSet) -> list[str]:
         if self.load_in_4bit and not find_spec("bitsandbytes"):
             raise InputError('trainer.load_in_4bit needs bitsandbytes. Run pip install ".[bitsandbytes]".')
@@ -95,8 +106,9 @@ class LoraTrainer(LoopTrainer, StackTrainer):
 
     @property
     def is_stacked(self) -> bool:
-        has_own_loop = type(self).train is not LoraTrainer.train  # a user's subclass, which a stack would pass by
-        return not (self.merge or self.dropout or self.load_in_4bit or self.processes > 1 or has_own_loop)
+        if type(self).train is not LoraTrainer.train:  # a stack would pass by a subclass's `train`
+            return False
+        return not (self.merge or self.dropout or self.load_in_4bit or self.processes > 1)
 
     @property
     def shape(self) -> tuple[Any, ...] | None:

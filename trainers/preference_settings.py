@@ -1,11 +1,13 @@
 """The choice of a fine-tune's loss, and what each loss asks of its data."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from sweeps.core import Examples, Feedback, InputError, Model, Since, TokenizedRows
+from sweeps.core.contracts.trainer import TrainerTraits
 from trainers.fine_tune import FineTune
 
 _FEEDBACK: dict[str, Feedback] = {"sft": "replies", "dpo": "pairs", "ipo": "pairs", "kto": "labels"}
@@ -31,8 +33,10 @@ class PreferenceTune(FineTune):
         return _FEEDBACK.get(self.loss, "replies")  # a subclass may have more losses
 
     @property
-    def continues(self) -> bool:
-        return True
+    def traits(self) -> TrainerTraits:
+        return replace(
+            super().traits, learns_from=self.learns_from, continues=True, reference_settings=self.reference_settings
+        )
 
     @property
     def reference_settings(self) -> Mapping[str, Any] | None:

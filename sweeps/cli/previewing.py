@@ -64,7 +64,9 @@ def _differs(other: Setup, shown: Setup) -> bool:
         return True
     if not (other.trainer and shown.trainer):
         return False
-    return (other.data, other.trainer.max_example_tokens) != (shown.data, shown.trainer.max_example_tokens)
+    return (
+        other.data != shown.data or other.trainer.traits.max_example_tokens != shown.trainer.traits.max_example_tokens
+    )
 
 
 def _add_examples(shown: Preview, builder: PlanBuilder, setup: Setup, limit: int | None) -> None:
@@ -78,7 +80,7 @@ def _add_examples(shown: Preview, builder: PlanBuilder, setup: Setup, limit: int
         shown.notes.append("The trainer's data is not text.")
         return
     shown.warnings += setup.trainer.check(setup.model, examples)
-    rows = TokenizedRows(examples, setup.model, setup.trainer.max_example_tokens or sys.maxsize)
+    rows = TokenizedRows(examples, setup.model, setup.trainer.traits.max_example_tokens or sys.maxsize)
     chat, given = ChatFormat.of(setup.model), Counter(example.group for example in examples.rows)
     in_config = list(getattr(setup.data, "groups", ()))
     for group in sorted(rows.group_names, key=[*in_config, *rows.group_names].index):

@@ -62,7 +62,7 @@ class TunedBase(Settings):
 
     def resolve(self, choices: Choices) -> Self:
         resolved = super().resolve(choices)
-        return resolved.model_copy(update={"data": resolved.data.giving(self.trainer.learns_from)})
+        return resolved.model_copy(update={"data": resolved.data.with_feedback(self.trainer.traits.learns_from)})
 
 
 class Setup(Settings):
@@ -153,7 +153,7 @@ class Setup(Settings):
             if locations := [pinned(location, choices) for location in as_list(getattr(self, name))]:
                 update[name] = locations if locations[1:] else locations[0]
         if resolved.trainer and resolved.data:
-            update["data"] = resolved.data.giving(resolved.trainer.learns_from)
+            update["data"] = resolved.data.with_feedback(resolved.trainer.traits.learns_from)
         return resolved.model_copy(update=update)
 
     def serving(self, whole: Model | None) -> Self:

@@ -25,10 +25,6 @@ class Needs:
     """The model whose files the worker reads."""
     loads_weights: bool = True
     """False if the job reads only the model's config and tokenizer."""
-    memory_bytes: int = 0
-    """The estimated device memory of one run, or 0 if it is unknown."""
-    shared_memory_bytes: int = 0
-    """The part of that which a stack needs only once."""
     stack_key: Hashable | None = None
     """Jobs with equal stack keys and equal inputs may run together in one trial. They must be `StackJob`s."""
     own_inputs: tuple[str, ...] = ()

@@ -22,18 +22,16 @@ class Train:
     model: Model
     base: Weights
     seed: int
-    memory_bytes: int
     deterministic: bool
     rung: float | None = None
     """For one part of a run in a search: the fraction of all steps at which it stops. It resumes the input `paused`."""
-    shared_memory_bytes: int = 0
     streams: bool = False
 
     @property
     def needs(self) -> Needs:
         trainer = self.trainer
-        needs = Needs("trainer", trainer.resources, model=self.model, memory_bytes=self.memory_bytes, trains=True)
-        needs = replace(needs, loads_weights=trainer.needs_weights, shared_memory_bytes=self.shared_memory_bytes)
+        needs = Needs("trainer", trainer.resources, model=self.model, trains=True)
+        needs = replace(needs, loads_weights=trainer.traits.needs_weights)
         # A deterministic run trains alone, since on a GPU a stack's size can change its rounding.
         if not isinstance(trainer, StackTrainer) or self.deterministic or trainer.shape is None:
             return needs
@@ -60,7 +58,7 @@ class Train:
         ]
 
     def _training_run(self, context: JobContext) -> TrainingRun:
-        steps = () if self.rung else self.trainer.earlier_steps
+        steps = () if self.rung else self.trainer.traits.earlier_steps
         earlier = {step: context.outputs / checkpoint_at(step) for step in steps}
         pause = Pause(self.rung, context.outputs / PAUSED) if self.rung and self.rung < 1 else None
         checkpoint = context.outputs / CHECKPOINT
@@ -106,7 +104,8 @@ class ComputeReference:
         start, folder = context.checkpoint(self.model, self.base), context.outputs / DATA
         folder.mkdir()
         data = context.inputs["data"] / DATA
-        self.trainer.compute_reference(TrainingRun(start.model, data, 0, folder, context.log, adapter=start.adapter))
+        run = TrainingRun(start.model, data, 0, folder, context.log, adapter=start.adapter)
+        self.trainer.traits.compute_reference(run)
         return []
 
 

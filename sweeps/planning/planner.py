@@ -13,7 +13,6 @@ from sweeps.planning.cost.forecast import forecast_of
 from sweeps.planning.cost.timings import Timings
 from sweeps.planning.respelling import with_earlier_group_names
 from sweeps.planning.units.candidates import Plan, build_plan
-from sweeps.planning.units.checks.size import check_memory
 from sweeps.planning.units.memory import too_large
 from sweeps.planning.user_code import UserCode
 from sweeps.planning.work.finder import Work, WorkFinder
@@ -131,7 +130,6 @@ class Planner:
         notes = plan.graph.check({unit.key for unit in todo}, may_skip=self._may_guess)
         for warning in plan.guesses + plan.warnings + notes:
             self._warn_once(warning)
-        check_memory(plan.graph, todo, self._hardware)
         plan.graph.estimate((unit.key for unit in todo), self._hardware)
         problems = list(too_large(plan.graph, todo, self._hardware))
         if self._may_guess:  # a plan is often made on a laptop, for a cluster

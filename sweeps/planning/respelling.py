@@ -33,7 +33,7 @@ class ContextLengths:
         if earlier is None or (model.revision, earlier) in self._asked:
             return model
         shorter = model.model_copy(update={"context_tokens": earlier})
-        limit = (trainer and trainer.max_example_tokens) or sys.maxsize
+        limit = (trainer and trainer.traits.max_example_tokens) or sys.maxsize
         if data is not None and limit > earlier and _may_cut(data, shorter):
             return model
         if (

@@ -61,7 +61,7 @@ def _spec_of(needs: dict[str, Needs], estimates: Mapping[str, Estimate]) -> Pool
         deterministic=bool(service and service.deterministic),
         context_tokens=max(contexts) if all(contexts) else 0,
     )
-    knows_memory = any(need.memory_bytes for need in needs.values())
+    knows_memory = any(estimate.least_bytes for estimate in expected.values())
     decodings = list(dict.fromkeys(decoding for need in needs.values() for decoding in need.decodings))
     runs_per_gpu = min(1 if need.stack_key else expected[key].runs_per_gpu for key, need in needs.items())
     return PoolSpec(list(needs), name, first.role, resources, service, workload, knows_memory, decodings, runs_per_gpu)

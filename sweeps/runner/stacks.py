@@ -11,23 +11,21 @@ MOST_STACKED = {"cpu": 16, "gpu": 256}
 """The most runs in a stack. On a CPU, larger stacks of small runs fall out of the cache and get slower."""
 
 
-def into_stacks(
-    tasks: Sequence[Task], workers: int, memory_bytes: float, most_members: int, *, on_gpu: bool = False
-) -> list[list[Task]]:
+def into_stacks(tasks: Sequence[Task], workers: int, memory_bytes: float, most_members: int) -> list[list[Task]]:
     """Compatible runs in stacks of even size that fit a worker's memory, and enough stacks for every worker.
 
-    Runs with an estimate are stacked only as far as it says that one would leave a GPU idle. One fills a CPU.
+    Runs with an estimate are stacked only as far as it says that they gain by it.
     """
     groups: defaultdict[Hashable, list[Task]] = defaultdict(list)
     for task in tasks:
         needs = task.job.needs
         shared_inputs = tuple(key for role, key in task.unit.inputs.items() if role not in needs.own_inputs)
         # A run that fills a device trains alone, and does not keep smaller ones from sharing.
-        is_alone = not needs.stack_key or _room_beside(task, memory_bytes, most_members, on_gpu) <= 1
+        is_alone = not needs.stack_key or _room_beside(task, memory_bytes, most_members) <= 1
         groups[task.unit.key if is_alone else (needs.stack_key, shared_inputs)].append(task)
     stacks = []
     for group in groups.values():
-        fitting = min(_room_beside(task, memory_bytes, most_members, on_gpu) for task in group)
+        fitting = min(_room_beside(task, memory_bytes, most_members) for task in group)
         count = math.ceil(len(group) / max(min(fitting, most_members, math.ceil(len(tasks) / workers)), 1))
         if (
             STREAM in group[0].unit.inputs
@@ -40,14 +38,16 @@ def into_stacks(
     return sorted(stacks, key=lambda stack: min(task.seed for task in stack))
 
 
-def _room_beside(task: Task, memory_bytes: float, most_members: int, on_gpu: bool) -> int:
+def _room_beside(task: Task, memory_bytes: float, most_members: int) -> int:
     """The size of the largest stack that this task should be in."""
-    if each := task.job.needs.memory_bytes:
-        shared = task.job.needs.shared_memory_bytes
-        return int((memory_bytes - shared) // (each - shared))
-    if task.estimate:
-        return task.estimate.runs_per_gpu if on_gpu else 1
-    return 1 if "data" in task.job.needs.own_inputs else most_members  # a fine-tune of unknown size
+    estimate = task.estimate
+    if estimate is None:
+        is_fine_tune = "data" in task.job.needs.own_inputs and STREAM not in task.unit.inputs
+        return 1 if is_fine_tune else most_members
+    bytes_per_run = estimate.least_bytes - estimate.shared_bytes
+    if bytes_per_run <= 0:
+        return estimate.runs_per_stack
+    return min(estimate.runs_per_stack, int((memory_bytes - estimate.shared_bytes) // bytes_per_run))
 
 
 def _work_of(stack: Sequence[Task]) -> tuple[int, int]:

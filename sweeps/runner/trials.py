@@ -71,7 +71,7 @@ class TrialPool(Pool):
         if workers and self.ready and len(self._queue) < workers:
             most = MOST_STACKED["gpu" if self.each.gpus else "cpu"]
             memory_bytes = _USABLE_MEMORY_SHARE * self._memory_bytes
-            self._queue += into_stacks(list(self.ready), workers, memory_bytes, most, on_gpu=self.each.gpus >= 1)
+            self._queue += into_stacks(list(self.ready), workers, memory_bytes, most)
             self.ready.clear()
         starts = bool(workers and self._queue and not self._is_running)
         if starts:

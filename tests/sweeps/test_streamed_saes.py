@@ -2,8 +2,10 @@
 
 import pytest
 
+from sweeps import flow
 from sweeps.core import InputError
 from sweeps.jobs.executor import Task
+from sweeps.observer import Observer
 from sweeps.report import report_of_results
 from sweeps.report.charts import charts_of
 from sweeps.runner.stacks import into_stacks
@@ -31,10 +33,11 @@ def streamed(project, tiny):
 
 def test_layers_and_architectures_share_a_stack_and_spread_where_memory_is_short(streamed):
     graph = streamed.plan("+candidates.nested={trainer:sae_matryoshka}").plan.graph
-    runs = [Task(unit, {}, graph.jobs[key], {}) for key, unit in graph.units.items() if unit.kind == "train"]
+    units = [unit for unit in graph.units.values() if unit.kind == "train"]
+    runs = [Task(unit, {}, graph.jobs[unit.key], {}, estimate=graph.estimates[unit.key]) for unit in units]
     runs = [task for task in runs if task.job.needs.stack_key]
-    needs = runs[0].job.needs
-    room_for_8 = needs.shared_memory_bytes + 8 * (needs.memory_bytes - needs.shared_memory_bytes)
+    estimate = runs[0].estimate
+    room_for_8 = estimate.shared_bytes + 8 * (estimate.least_bytes - estimate.shared_bytes)
     assert [len(stack) for stack in into_stacks(runs, 1, 2 * room_for_8, 16)] == [16]
     for stacks in (into_stacks(runs, 1, room_for_8, 16), into_stacks(runs, 2, 2 * room_for_8, 16)):
         assert [(len(stack), len({task.unit.inputs["data"] for task in stack})) for stack in stacks] == [(8, 1)] * 2
@@ -67,10 +70,14 @@ def test_a_grid_has_its_curves_and_its_exports_measure_the_same_as_given_diction
     [
         ("data.layer=2", "has the layers 0 to 1"),
         ("trainer.tokens=100000", r"each is read \d+(\.\d)? times"),
-        ("trainer.expansion=1e9", "needs about .* GiB of memory"),
         ("dictionary=nowhere", "there is no dictionary at"),
     ],
 )
 def test_what_cannot_work_is_refused_at_plan_time(override, message, streamed):
     with pytest.raises(InputError, match=message):
         streamed.plan(override)
+
+
+def test_a_streamed_dictionary_that_no_device_holds_is_refused(streamed):
+    with pytest.raises(InputError, match=r"needs at least .* GiB of memory"):
+        flow.run(streamed.arguments(["trainer.expansion=1e9", "cluster=inline"]), Observer())

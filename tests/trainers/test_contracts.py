@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 
-from sweeps.core import Example, Examples, torch_device
+from sweeps.core import Example, Examples, Trainer, torch_device
 from tests.models import QUESTIONS, train, user, weights_of
 from trainers.files import Files
 from trainers.lora import LoraTrainer
@@ -44,3 +44,28 @@ def test_a_file_of_prompts_gets_the_given_responses_and_a_higher_limit_only_adds
     )
     assert (len(more), more[:5]) == (30, few)
     assert {example.response for example in more} == {"No.", "Never."}
+
+
+@pytest.mark.parametrize(
+    ("base", "member", "value"),
+    [
+        (Trainer, "earlier_steps", property(lambda self: [1])),
+        (Trainer, "learns_from", property(lambda self: "pairs")),
+        (Trainer, "fitted_to", lambda self, model, data: self),
+        (Trainer, "memory_bytes", lambda self, data: 1),
+        (LoraTrainer, "continues", property(lambda self: False)),
+    ],
+)
+def test_a_member_that_nothing_would_read_is_refused(base, member, value):
+    subclass = type("Mine", (base,), {"__module__": __name__, "train": lambda self, run: [], member: value})
+    with pytest.raises(ValueError, match=f"Mine.{member} is not read"):
+        subclass()
+
+
+def test_a_subclass_s_override_of_a_fine_tune_s_member_reaches_its_traits():
+    class EveryStep(LoraTrainer):
+        @property
+        def earlier_steps(self):
+            return [1, 2]
+
+    assert EveryStep(steps=3).traits.earlier_steps == [1, 2]

@@ -167,7 +167,7 @@ def test_a_run_from_an_adapter_starts_as_that_adapter(tiny, nudged, tmp_path, tr
 
 
 def read(path, feedback="pairs", **settings):
-    return Files(groups={"all": {"path": str(path), **settings}}).giving(feedback).load()
+    return Files(groups={"all": {"path": str(path), **settings}}).with_feedback(feedback).load()
 
 
 def whole(row, side):

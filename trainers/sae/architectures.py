@@ -1,11 +1,12 @@
 """The SAE architectures, which differ in how they make the latents sparse."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field
 
 from sweeps.core import Activations, DataSet, InputError, Model, TrainingRun, UnitError
+from sweeps.core.contracts.trainer import TrainerTraits
 from trainers.sae.settings import SaeTrainer
 
 if TYPE_CHECKING:
@@ -18,7 +19,9 @@ _LEAST_THRESHOLD_LR = 3e-3
 class _TrainedInStacks:
     """Joins an architecture's settings to the training loop, which imports torch."""
 
-    reads_streams: ClassVar[bool] = True
+    @property
+    def traits(self) -> TrainerTraits:
+        return TrainerTraits(reads_streams=True)
 
     @classmethod
     def train_stack(cls, members: Sequence[tuple[Any, TrainingRun]]) -> list[list[str] | UnitError]:

@@ -1,6 +1,7 @@
 """The settings shared by all sparse autoencoders (SAEs)."""
 
 import math
+import sys
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -131,23 +132,24 @@ class SaeTrainer(StackTrainer):
     def training_tokens(self) -> int:
         return self.steps * self.batch_size
 
-    def memory_bytes(self, data: DataSet) -> int:
-        """Estimate one run's memory.
-
-        Two matrices with their gradients, Adam's moments and a temporary, and a few copies of a batch's codes. On a
-        stream, also the model and a shuffle buffer.
-        """
-        activations = Activations.require(data, type(self).__name__)
-        width, stream = activations.width, activations.stream
-        own = 4 * (10 * width * self.atoms(width) + 6 * self.batch_size * (self.atoms(width) + width))
-        return own + (stream.model_bytes + stream.buffer_bytes if stream else 0)
-
-    def shared_memory_bytes(self, data: DataSet) -> int:
-        stream = Activations.require(data, type(self).__name__).stream
-        return stream.model_bytes if stream else 0
-
     def estimate_resources(self, model: Model, data: DataSet, hardware: Hardware) -> Estimate:
-        steps = self.training_tokens // self.batch_size
-        width = Activations.require(data, type(self).__name__).width
-        disk_bytes = 4 * 2 * width * self.atoms(width)
-        return Estimate(self.memory_bytes(data), 0, tokens=self.training_tokens, steps=steps, disk_bytes=disk_bytes)
+        """A run holds two matrices with their gradients, Adam's moments and a temporary, and a few copies of a
+        batch's codes. On a stream it also holds a shuffle buffer, and the model, which a stack shares."""
+        activations = Activations.require(data, type(self).__name__)
+        width = activations.width
+        atoms = self.atoms(width)
+        run_bytes = 4 * (10 * width * atoms + 6 * self.batch_size * (atoms + width))
+        model_bytes = 0
+        if activations.stream:
+            model_bytes = activations.stream.model_bytes
+            run_bytes += model_bytes + activations.stream.buffer_bytes
+        return Estimate(
+            peak_bytes=run_bytes,
+            least_bytes=run_bytes,
+            advice="Use fewer atoms, or a smaller batch.",
+            tokens=self.training_tokens,
+            steps=self.training_tokens // self.batch_size,
+            disk_bytes=4 * 2 * width * atoms,
+            runs_per_stack=sys.maxsize,
+            shared_bytes=model_bytes,
+        )

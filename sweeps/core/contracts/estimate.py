@@ -23,3 +23,7 @@ class Estimate:
     """The number of rows that a training run reads, counting each epoch's."""
     disk_bytes: int | None = None
     """The size of the checkpoints that it leaves."""
+    runs_per_stack: int = 1
+    """The most runs of a `StackTrainer` that gain from sharing a stack. Fewer share one if memory is short."""
+    shared_bytes: int = 0
+    """The part of `least_bytes` that the runs of a stack need only once."""

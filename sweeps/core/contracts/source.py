@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar, Protocol, Self
 
+from pydantic import model_validator
+
 from sweeps.core.contracts.judge import Judge
 from sweeps.models.model import Model
 from sweeps.primitives.records import Feedback, Item, Reply, Verdict
@@ -32,13 +34,19 @@ class Source(Component):
     def load(self) -> DataSet:
         """Read and check the inputs, on the driver at plan time. Raises InputError for bad input."""
 
-    def giving(self, feedback: Feedback) -> Self:
-        """The source as a trainer that learns from this kind of feedback reads it."""
+    def with_feedback(self, feedback: Feedback) -> Self:
+        """The source that reads its inputs for a trainer that learns from replies, from pairs or from labels."""
         return self
 
     def truth(self) -> DataSet | None:
         """The ground truth, which measures may see and trainers may not. Changing it retrains nothing."""
         return None
+
+    @model_validator(mode="after")
+    def _refuse_unread_members(self) -> Self:
+        if hasattr(type(self), "giving"):  # it would be passed over, and pairs be read as plain replies
+            raise ValueError(f"{type(self).__name__}.giving is not read. Name that method with_feedback")
+        return self
 
 
 class ComputedSource(Source):

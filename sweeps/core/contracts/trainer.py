@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
+from pydantic import model_validator
+
 from sweeps.core.contracts.estimate import Estimate
 from sweeps.core.contracts.source import DataSet, Log
 from sweeps.models.adapters import Adapter
@@ -39,7 +41,7 @@ class TrainingRun:
     """An empty folder for the result."""
     log: Log
     earlier: Mapping[int, Path] = field(default_factory=dict)
-    """An empty folder for each of the trainer's `earlier_steps`."""
+    """An empty folder for each of the `earlier_steps` in the trainer's traits."""
     resumes: Path | None = None
     """The resume checkpoint of an interrupted try or a pause. The log and earlier checkpoints are restored too."""
     offer_state: Callable[[Callable[[Path], None]], None] = lambda _: None
@@ -50,105 +52,60 @@ class TrainingRun:
     pause: Pause | None = None
     """Only for a trainer that `pauses`: stop at that step of the whole schedule, and write checkpoint and state."""
     adapter: Adapter | None = None
-    """Only for a trainer that `continues`: the adapter of `model` that the run starts from."""
+    """Only for a trainer whose traits say that it `continues`: the adapter of `model` that the run starts from."""
     reference: Path | None = None
-    """The folder that `compute_reference` filled."""
+    """The folder that `compute_reference`, of the trainer's traits, filled."""
     stream: Path | None = None
     """For a source that `streams`: the folder of what it loaded. `model` is then the model that the source reads."""
 
 
 class Trainer(Component):
-    """Makes a checkpoint from a model and a data set."""
+    """Makes a checkpoint from a model and a data set. Only `train` is required."""
 
     tunes_model: ClassVar[bool] = True
     """False if it learns from the data alone. Its checkpoints then go to measures only, and there is no `base`."""
     pauses: ClassVar[bool] = False
     """Whether it honours a run's `pause` and `resumes`, so that a search can stop it early."""
-    reads_streams: ClassVar[bool] = False
-    """Whether it honours a run's `stream`."""
 
     resources: Annotated[Resources, UNKEYED] = Resources()
     """The CPUs and GPUs of each trial."""
+
+    @abstractmethod
+    def train(self, run: TrainingRun) -> list[str]:
+        """Fill `run.checkpoint`, and return notes for the report. The result may depend on no earlier run."""
 
     @property
     def adapter_rank(self) -> int | None:
         """The rank of the peft adapter that it writes, or None if it writes a whole model with its tokenizer."""
         return None
 
-    @property
-    def earlier_steps(self) -> Sequence[int]:
-        """The steps before the last after which it also writes a checkpoint. Each is evaluated."""
-        return ()
-
-    @property
-    def last_step(self) -> int | None:
-        """The number of training steps, or None if that depends on the data."""
-        return None
-
-    @property
-    def max_example_tokens(self) -> int | None:
-        """The length to which it cuts examples, for `sweeps preview`. None: the model's context."""
-        return None
-
-    @property
-    def learns_from(self) -> Feedback:
-        return "replies"
-
-    @property
-    def continues(self) -> bool:
-        """Whether it honours a run's `adapter`."""
-        return False
-
-    @property
-    def reference_settings(self) -> Mapping[str, Any] | None:
-        """If its runs need a reference: what that depends on, besides the starting weights and the data.
-
-        Runs that agree in all three share one.
-        """
-        return None
-
-    def compute_reference(self, run: TrainingRun) -> None:
-        """Fill `run.checkpoint` with what runs need to know of their starting weights, such as log-probabilities."""
-
-    def check_start(self, model: Model, rank: int, layers: Sequence[str]) -> None:
-        """At plan time: raise InputError if it cannot go on from an adapter of this rank on these layers."""
-
-    @property
-    def needs_weights(self) -> bool:
-        """Whether it loads the model's weights. False if it starts from random ones."""
-        return True
-
     def check(self, model: Model, data: DataSet) -> list[str]:
         """At plan time: raise InputError if training cannot work, and return what the user should know."""
         return []
-
-    def fitted_to(self, model: Model, data: DataSet) -> Self:
-        """At every plan: a copy with the settings that depend on the data filled in. That copy is keyed, and trains."""
-        return self
-
-    def data_warnings(self, model: Model, data: DataSet) -> list[str]:
-        """At every plan: what it will cut, drop or leave unread of the data. These stand in the report."""
-        return []
-
-    def adapted_layers(self, model: Model) -> Sequence[str]:
-        """At plan time: the full names of the layers that its adapter will change. Empty if they are not known."""
-        return ()
-
-    def memory_bytes(self, data: DataSet) -> int:
-        """About how much of a device's memory one run takes. 0: not known."""
-        return 0
-
-    def shared_memory_bytes(self, data: DataSet) -> int:
-        """The part of `memory_bytes` that the runs of a stack need only once."""
-        return 0
 
     def estimate_resources(self, model: Model, data: DataSet, hardware: Hardware) -> Estimate | None:
         """At plan time, after `check`: what one run takes on this hardware. None if that is not known."""
         return None
 
-    @abstractmethod
-    def train(self, run: TrainingRun) -> list[str]:
-        """Fill `run.checkpoint`, and return notes for the report. The result may depend on no earlier run."""
+    @property
+    def traits(self) -> "TrainerTraits":
+        """What it does beyond the plain contract. Override it with `dataclasses.replace(super().traits, ...)`."""
+        return TrainerTraits()
+
+    @model_validator(mode="after")
+    def _refuse_unread_members(self) -> Self:
+        """A member that looks like part of the contract, and that nothing reads, would change a run in silence."""
+        class_name = type(self).__name__
+        for name, value in vars(self.traits).items():
+            if hasattr(type(self), name) and getattr(self, name) != value:
+                raise ValueError(
+                    f"{class_name}.{name} is not read. Define the property `traits`, and return "
+                    f"dataclasses.replace(super().traits, {name}=self.{name})"
+                )
+        for name in ("memory_bytes", "shared_memory_bytes"):
+            if hasattr(type(self), name):
+                raise ValueError(f"{class_name}.{name} is not read. Give a run's memory in `estimate_resources`")
+        return self
 
 
 class StackTrainer(Trainer):
@@ -178,3 +135,41 @@ class StackTrainer(Trainer):
         if isinstance(outcome, UnitError):
             raise outcome
         return outcome
+
+
+@dataclass(frozen=True)
+class TrainerTraits:
+    """What a plan must know of a trainer that does more than write one checkpoint. Most keep every default."""
+
+    earlier_steps: Sequence[int] = ()
+    """The steps before the last after which it also writes a checkpoint. Each is evaluated."""
+    last_step: int | None = None
+    """The number of training steps, or None if that depends on the data."""
+
+    learns_from: Feedback = "replies"
+    """What its data must hold: replies to imitate, preference pairs, or labelled replies."""
+    reads_streams: bool = False
+    """Whether it honours a run's `stream`."""
+    max_example_tokens: int | None = None
+    """The length to which it cuts examples, for `sweeps preview`. None: the model's context."""
+    fitted_to: Callable[[Model, DataSet], Trainer] | None = None
+    """Gives a copy of the trainer with the settings that depend on the data filled in. That copy trains."""
+    data_warnings: Callable[[Model, DataSet], list[str]] | None = None
+    """Says what it will cut, drop or leave unread of the data. It runs at every plan, and stands in the report."""
+
+    needs_weights: bool = True
+    """Whether it loads the model's weights. False if it starts from random ones."""
+    adapted_layers: Callable[[Model], Sequence[str]] = lambda model: ()
+    """Gives the full names of the layers that its adapter will change, or none if they are not known."""
+    continues: bool = False
+    """Whether it honours a run's `adapter`."""
+    check_start: Callable[[Model, int, Sequence[str]], None] = lambda model, rank, layers: None
+    """Raises InputError if it cannot go on from an adapter of this rank on these layers."""
+
+    reference_settings: Mapping[str, Any] | None = None
+    """If its runs need a reference: what that depends on, besides the starting weights and the data.
+
+    Runs that agree in all three share one.
+    """
+    compute_reference: Callable[[TrainingRun], None] = lambda run: None
+    """Fills `run.checkpoint` with what runs need to know of their starting weights, such as log-probabilities."""

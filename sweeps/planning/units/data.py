@@ -27,27 +27,30 @@ def load_data(builder: PlanBuilder, source: Source) -> DataSet:
 
 def fitted_trainer(builder: PlanBuilder, trainer: Trainer, model: Model, data: DataSet) -> Trainer:
     """The trainer with the settings that depend on its data."""
+    fitted_to = trainer.traits.fitted_to
+    if fitted_to is None:
+        return trainer
 
     def fit() -> Trainer:
         try:
-            return trainer.fitted_to(model, data)
+            return fitted_to(model, data)
         except InputError:  # the checks of its unit say why
             return trainer
 
-    if type(trainer).fitted_to is Trainer.fitted_to:
-        return trainer
     return builder.once(f"fitted {_identity(trainer, model, data)}", fit)
 
 
 def add_data_warnings(builder: PlanBuilder, user: Trainer | Measure, model: Model, data: DataSet) -> None:
     """Record what a trainer or a measure will not use of its data."""
+    data_warnings = user.traits.data_warnings if isinstance(user, Trainer) else user.data_warnings
+    if data_warnings is None:
+        return
 
     def add() -> None:
         with suppress(InputError):  # the checks of its unit say why
-            builder.warnings += user.data_warnings(model, data)
+            builder.warnings += data_warnings(model, data)
 
-    if type(user).data_warnings not in (Trainer.data_warnings, Measure.data_warnings):
-        builder.once(f"warnings {_identity(user, model, data)}", add)
+    builder.once(f"warnings {_identity(user, model, data)}", add)
 
 
 def _identity(user: Trainer | Measure, model: Model, data: DataSet) -> str:

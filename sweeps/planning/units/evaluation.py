@@ -216,7 +216,7 @@ def _check_model(setup: Setup, weights: Weights, workload: Workload) -> list[str
 
         layers = adapted_layers(weights.given, setup.model)
     elif weights.adapter and setup.trainer:
-        layers = setup.trainer.adapted_layers(setup.model)
+        layers = setup.trainer.traits.adapted_layers(setup.model)
     if not isinstance(setup.engine, ChecksModels):
         return []
     return setup.engine.check_model(setup.model, workload, layers)

@@ -70,7 +70,7 @@ def peak_memory(graph: Graph, todo: Sequence[Unit]) -> dict[str, int | None]:
     for unit in _in_flow_order(todo):
         needs, estimate = graph.jobs[unit.key].needs, graph.estimates.get(unit.key)
         if needs.holds_device:
-            worker, peak = _worker_of(graph, unit), estimate.peak_bytes if estimate else needs.memory_bytes
+            worker, peak = _worker_of(graph, unit), estimate.peak_bytes if estimate else 0
             workers[worker] = max(workers.get(worker) or 0, peak) or None
     return workers
 

@@ -52,10 +52,11 @@ def add_checkpoint_units(builder: PlanBuilder, candidate: Candidate) -> dict[Ste
     seeds = _trained(
         builder, candidate, base, place, range(candidate.first_seed, candidate.first_seed + setup.repeats.seeds)
     )
-    if not setup.trainer.earlier_steps or candidate.split == "dev":
+    traits = setup.trainer.traits
+    if not traits.earlier_steps or candidate.split == "dev":
         return {None: seeds}
-    steps = {step: [replace(weights, earlier_step=step) for weights in seeds] for step in setup.trainer.earlier_steps}
-    return steps | {setup.trainer.last_step or "last": seeds}
+    steps = {step: [replace(weights, earlier_step=step) for weights in seeds] for step in traits.earlier_steps}
+    return steps | {traits.last_step or "last": seeds}
 
 
 def _whole(candidate: Candidate) -> Setup:
@@ -77,7 +78,7 @@ def _trained(
         stage = replace(place, purpose=f"the stage {earlier.name}")
         starts = _trained(builder, replace(earlier, split=candidate.split), base, stage, seeds)
         if starts[0].adapter and earlier.setup.trainer:
-            layers = partial(earlier.setup.trainer.adapted_layers, setup.model)
+            layers = partial(earlier.setup.trainer.traits.adapted_layers, setup.model)
             builder.once(
                 f"start {earlier.setup.trainer} {setup.trainer}", partial(_check_start, setup, starts[0].rank, layers)
             )
@@ -94,9 +95,9 @@ def _trained(
 
 def _check_start(setup: Setup, rank: int, layers: Callable[[], Sequence[str]]) -> None:
     assert setup.trainer is not None
-    if not setup.trainer.continues:
+    if not setup.trainer.traits.continues:
         raise InputError(f"{type(setup.trainer).__name__} cannot go on from an adapter. Merge it, and start from that.")
-    setup.trainer.check_start(setup.model, rank, layers())
+    setup.trainer.traits.check_start(setup.model, rank, layers())
 
 
 def _check_given_start(setup: Setup, adapter: Adapter) -> None:
@@ -126,10 +127,8 @@ def _add_training_units(
     else:
         data = drop_leaked_examples(builder, setup, data)
         data_key = add_data_units(builder, source, data, place)
-    memory_bytes = 0 if isinstance(data, Unread) else trainer.memory_bytes(data)
-    shared_bytes = memory_bytes and trainer.shared_memory_bytes(data)
     streamed = source if isinstance(source, ComputedSource) and source.streams else None
-    if streamed and not trainer.reads_streams:
+    if streamed and not trainer.traits.reads_streams:
         raise InputError(f"{type(trainer).__name__} cannot read a stream. Give it data that is stored whole.")
     data_inputs = {"data": data_key} | ({STREAM: builder.graph.units[data_key].inputs["loaded"]} if streamed else {})
 
@@ -142,12 +141,12 @@ def _add_training_units(
         repeatable = {"deterministic": True} if setup.deterministic else {}
         settings = builder.graph.keyed(seed=setup.seed, trainer=trainer, **repeatable, **keyed)
         stream = derive_seed(setup.seed, "train", key_of(Train.kind, settings, inputs, repeat))
-        if (needed := fitted.reference_settings) is not None:
+        if (needed := fitted.traits.reference_settings) is not None:
             of_reference = builder.graph.keyed(reference=dict(needed), **keyed)
             reference, at = ComputeReference(fitted, model, start), Slot(slot.candidate, purpose="the reference")
             inputs = inputs | {REFERENCE: builder.add(at, of_reference, inputs, reference, made_by=[trainer])}
-        job = Train(fitted, (streamed and streamed.reads) or model, start, stream, memory_bytes, setup.deterministic)
-        job = replace(job, shared_memory_bytes=shared_bytes, streams=bool(streamed))
+        job = Train(fitted, (streamed and streamed.reads) or model, start, stream, setup.deterministic)
+        job = replace(job, streams=bool(streamed))
         before: dict[str, str] = {}
         for begun, rung in pairwise([0, *rungs]) if rungs else [(0, None)]:
             of_rung = builder.graph.extended(settings, rung=rung) if rung else settings

@@ -162,13 +162,13 @@ def test_a_run_that_cannot_fit_is_refused_before_it_starts_and_a_plan_warns(proj
     assert planned.exit_code == 0 and "a run here would be refused" in planned.stderr
 
 
-def stack_sizes(project, *overrides, workers=1, on_gpu=True):
+def stack_sizes(project, *overrides, workers=1):
     status = project.plan("engine=transformers", "repeats.seeds=3", "trainer.rank=4,8", *overrides)
     graph = status.plan.graph
     tasks = [
         Task(u, {}, graph.jobs[u.key], {}, estimate=graph.estimates[u.key]) for u in status.todo if u.kind == "train"
     ]
-    return [len(stack) for stack in into_stacks(tasks, workers, 0, 256, on_gpu=on_gpu)]
+    return [len(stack) for stack in into_stacks(tasks, workers, 0.5 * H100.memory_bytes, 256)]
 
 
 def test_runs_are_stacked_only_where_one_would_leave_a_gpu_idle(project, on_an_h100):
@@ -177,7 +177,11 @@ def test_runs_are_stacked_only_where_one_would_leave_a_gpu_idle(project, on_an_h
     assert stack_sizes(project, small) == [6]
     assert stack_sizes(project, small, workers=3) == [2, 2, 2]
     assert stack_sizes(project, small, "data.groups.refuse.limit=8,9") == [12]
-    assert stack_sizes(project, large) == stack_sizes(project, small, on_gpu=False) == [1] * 6
+    assert stack_sizes(project, large) == [1] * 6
+
+
+def test_one_fine_tune_fills_a_cpu(project):
+    assert stack_sizes(project) == [1] * 6
 
 
 def test_two_base_models_get_two_stacks(project, tiny, on_an_h100):

@@ -19,7 +19,9 @@ def plan(*overrides):
 
 
 def training_tasks(status):
-    return [Task(unit, {}, status.plan.graph.jobs[unit.key], {}) for unit in status.todo if unit.kind == "train"]
+    graph = status.plan.graph
+    runs = [unit for unit in status.todo if unit.kind == "train"]
+    return [Task(unit, {}, graph.jobs[unit.key], {}, estimate=graph.estimates[unit.key]) for unit in runs]
 
 
 def test_only_runs_of_one_shape_on_the_same_data_share_a_stack(project):
@@ -36,7 +38,8 @@ def test_only_runs_of_one_shape_on_the_same_data_share_a_stack(project):
 )
 def test_stacks_are_spread_over_workers_and_sized_to_memory(workers, room, most, sizes, project):
     tasks = training_tasks(plan("data.regime=A", "trainer.expansion=2"))
-    assert [len(stack) for stack in into_stacks(tasks, workers, room * tasks[0].job.memory_bytes, most)] == sizes
+    memory_bytes = room * tasks[0].estimate.least_bytes
+    assert [len(stack) for stack in into_stacks(tasks, workers, memory_bytes, most)] == sizes
 
 
 def test_a_sweep_of_dictionaries_has_no_base_and_chooses_no_model_or_engine(project):
@@ -48,7 +51,6 @@ def test_a_sweep_of_dictionaries_has_no_base_and_chooses_no_model_or_engine(proj
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["trainer.expansion=1e9"], r"needs about [\d,.]+ GiB of memory.*fewer atoms"),
         (["trainer=sae_topk", "grid=null", "trainer.k=49"], "only 48 atoms"),
         (["+suite@suites.harmful=harmful"], "tunes no model"),
         (["data.regime=C", "data.features=10"], "8 triples need more"),
@@ -58,6 +60,11 @@ def test_a_sweep_of_dictionaries_has_no_base_and_chooses_no_model_or_engine(proj
 def test_what_cannot_work_is_refused_at_plan_time(overrides, message, project):
     with pytest.raises(InputError, match=message):
         plan(*overrides)
+
+
+def test_a_dictionary_that_no_device_holds_is_refused(project):
+    with pytest.raises(InputError, match=r"needs at least [\d,.]+ GiB of memory.*fewer atoms"):
+        flow.run(["experiment=sae_grid", "out=out", "trainer.expansion=1e9", "cluster=inline"], Observer())
 
 
 @pytest.mark.slow

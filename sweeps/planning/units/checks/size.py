@@ -1,16 +1,12 @@
-"""Refusing a sweep with too many units, with a job that no device could hold, or with GPUs that would stand idle."""
+"""Refusing a sweep with too many units, or with GPUs that would stand idle."""
 
 import math
-from collections.abc import Callable, Sequence
 
 from sweeps.config import Sweep
-from sweeps.core import Hardware, InputError, Settings
+from sweeps.core import InputError, Settings
 from sweeps.planning.units.blocks import CLUSTERS_PER_BLOCK
 from sweeps.planning.units.builder import PlanBuilder
 from sweeps.planning.units.evaluation import suite_items
-from sweeps.planning.units.graph import Graph
-from sweeps.primitives.text import gibibytes
-from sweeps.store import Unit
 from sweeps.user_code import is_built_in
 
 MOST_UNITS = 2_000_000
@@ -22,7 +18,7 @@ def check_size(builder: PlanBuilder, sweep: Sweep) -> None:
     units = verdicts = 0.0
     for setup in (candidate.setup for candidate in sweep.candidates):
         runs = setup.repeats.seeds if setup.trains else 1
-        checkpoints = runs * (1 + len(setup.trainer.earlier_steps) if setup.trainer else 1)
+        checkpoints = runs * (1 + len(setup.trainer.traits.earlier_steps) if setup.trainer else 1)
         units += runs + checkpoints * len(setup.measures)
         for name, suite in setup.suites.items():
             items = suite_items(builder, name, suite)
@@ -38,18 +34,6 @@ def check_size(builder: PlanBuilder, sweep: Sweep) -> None:
         if count > most:
             raise InputError(
                 f"this sweep has {count:,.0f} {what}, and the limit is {most:,}. Lower repeats, or a suite's limit."
-            )
-
-
-def check_memory(graph: Graph, todo: Sequence[Unit], hardware: Callable[[], Hardware]) -> None:
-    """Raise InputError for a job that needs more memory than a device has. `hardware` is called only if needed."""
-    for unit in todo:
-        needed = graph.jobs[unit.key].needs.memory_bytes
-        if needed and 0 < hardware().memory_bytes < needed:
-            raise InputError(
-                f"{unit.kind} {unit.name} needs about {gibibytes(needed)} of memory, and "
-                f"{'a GPU' if hardware().gpu else 'the machine'} has {gibibytes(hardware().memory_bytes)}. "
-                "Use fewer atoms or parameters, or a smaller batch."
             )
 
 
