@@ -15,12 +15,14 @@ from sweeps.core import (
     read_training_activations,
 )
 from sweeps.core.weights import load_network
-from tests.activations import train_stack
+from tests.activations import store, train_stack
 from tests.trainers.test_activations import computed
 from trainers.activations.buffers import ShuffleBuffers
 from trainers.activations.corpus import Corpus
 from trainers.activations.stream import StreamedActivations
 from trainers.sae.architectures import JumpReluSae, ReluSae, TopKSae
+from trainers.sae.batches import Batches
+from trainers.sae.training import StackTraining
 
 TEXTS = [f"{n} text says <|end|> {'so ' * (n % 17)}much." for n in range(60)]
 BRIEF = {"steps": 40, "batch_size": 48, "expansion": 1, "revive_after_steps": 10}
@@ -61,8 +63,10 @@ def test_blocks_cut_an_epoch_with_no_row_lost_or_repeated(source, tiny, tmp_path
     with mock.patch.object(buffers._network.model.layers[1], "forward", side_effect=AssertionError("too deep")):
         blocks = torch.cat([buffers.fill(block, widths)["model.layers.0"].clone() for block in range(len(epoch))[:60]])
     assert torch.cdist(blocks.double(), epoch.double()).min(1).values.max() < 1e-3
-    places = [(number, first + 7 * block) for block in range(len(epoch)) for number, first in buffers._texts_of(block)]
-    ordered = sorted(set(places), key=lambda place: place[1])
+    places = set()
+    for block in range(len(epoch)):
+        places.update((number, first + 7 * block) for number, first in buffers._sequences_of(block))
+    ordered = sorted(places, key=lambda place: place[1])
     sizes = buffers._sizes[[number for number, _ in ordered]]
     assert [first for _, first in ordered] == [0, *sizes.cumsum()[:-1]]
     assert sizes.sum() == 7 * len(epoch)
@@ -94,6 +98,66 @@ def test_a_member_is_the_same_alone_resumed_and_beside_other_layers_and_shapes(s
         np.testing.assert_allclose(resumed.weights[name], values, atol=1e-4)
     assert other_layer.metadata["hook_name"] == "model.layers.0"
     assert not np.allclose(other_layer.atoms, alone.atoms, atol=0.1)
+
+
+def rows_seen(seeds, data, folder, extras):
+    """For each seed, the first value of every row that it is trained on, in order."""
+    with mock.patch.object(StackTraining, "step", autospec=True, side_effect=StackTraining.step) as step:
+        train_stack([ReluSae(steps=25, batch_size=48)] * len(seeds), data, folder, seeds, [extras] * len(seeds))
+    return torch.cat([call.args[1][:, :, 0] for call in step.call_args_list], dim=1)
+
+
+def test_each_seed_takes_every_row_of_each_block_once_in_an_order_of_its_own(source, tiny, tmp_path, monkeypatch):
+    def numbered_rows(buffers, block, widths):
+        numbers = 500.0 * block + torch.arange(500)
+        return {module: numbers[:, None].expand(-1, width) for module, width in widths.items()}
+
+    data = computed(source(), tmp_path / "data")
+    monkeypatch.setattr(ShuffleBuffers, "fill", numbered_rows)
+    monkeypatch.setattr(Batches, "normalized", lambda batches, rows: rows)
+    streamed = {"model": tiny, "stream": data / "loaded"}
+    first, second = rows_seen([1, 2], data, tmp_path / "both", streamed)
+    [alone] = rows_seen([2], data, tmp_path / "alone", streamed)
+    assert torch.equal(second, alone)
+    for numbers in (first, second):
+        assert sorted(numbers[:500].tolist()) == [*range(500)]
+        assert sorted(numbers[500:1000].tolist()) == [*range(500, 1000)]
+    assert set(first[1000:].tolist()) != set(second[1000:].tolist())  # of a last block, each takes its own part
+    orders = [first[:500], first[500:1000], second[:500], second[500:1000], torch.arange(500)]
+    correlations = np.corrcoef(torch.stack(orders)) - np.eye(5)
+    assert np.abs(correlations).max() < 0.2  # independent orders have a standard deviation of 0.045
+
+
+def test_each_seed_draws_its_own_stored_rows(tmp_path):
+    data = store(tmp_path / "data", np.arange(2000, dtype=np.float32).reshape(-1, 2))
+    first, second = rows_seen([1, 2], data, tmp_path / "both", {})
+    [alone] = rows_seen([2], data, tmp_path / "alone", {})
+    assert torch.equal(second, alone)
+    assert abs(np.corrcoef(first, second)[0, 1]) < 0.1
+
+
+@pytest.mark.parametrize("share", [0.25, 0.5, 0.6], ids=["within a block", "between blocks", "in a later block"])
+def test_a_run_on_a_stream_resumes_exactly(share, source, tiny, tmp_path):
+    data = computed(source(buffer_tokens=320), tmp_path / "data")
+    paused = tmp_path / "paused"
+    paused.mkdir()
+
+    def train(name, **more):
+        extras = {"model": tiny, "stream": data / "loaded", **more}
+        return train_stack([TopKSae(k=4, **BRIEF)], data, tmp_path / name, [5], [extras])[0]
+
+    unbroken = train("whole")
+    train("part", pause=Pause(share, paused))
+    resumed = train("rest", resumes=paused)
+    for name, values in unbroken.weights.items():
+        np.testing.assert_array_equal(resumed.weights[name], values)
+
+
+def test_every_block_is_held_in_the_same_memory(source, tiny, tmp_path):
+    buffers = ShuffleBuffers(computed(source(), tmp_path / "data") / "loaded", tiny)
+    first, later = (buffers.fill(block, {"model.layers.0": 64})["model.layers.0"] for block in (0, 1000))
+    assert later is first
+    assert later.shape == (500, 64)
 
 
 def test_what_is_stored_does_not_grow_with_the_texts(source, tmp_path):

@@ -63,7 +63,7 @@ class StreamedActivations(ModelActivations):
     max_epochs: Annotated[float, Field(gt=0), UNKEYED] = 1
     """The most times that a run may read the texts. One that needs more is refused."""
     seed: int = 0
-    """The random seed of the order of the rows, which all candidates and seeds share."""
+    """The random seed of which texts share a buffer. Within a buffer, each run's own seed orders the rows."""
 
     def load(self) -> Activations:
         from sweeps.core.weights import size_of

@@ -45,10 +45,10 @@ class Batches:
                 yield rows if self._unscale is None else rows.mul_(self._unscale)
             skip = max(skip - _STEPS_PER_DRAW, 0)
 
-    def shared(self, rows: Tensor) -> Tensor:
-        """One batch of raw activations as the batch of every member."""
+    def normalized(self, rows: Tensor) -> Tensor:
+        """Centre and scale raw activations of members × rows × width."""
         rows = (rows - self._mean).div_(self._scale)
-        return rows.expand(len(self.scales), -1, -1) if self._unscale is None else rows * self._unscale
+        return rows if self._unscale is None else rows.mul_(self._unscale)
 
     def median_norm(self, member: int) -> float:
         """The median norm of one member's rows."""

@@ -2,11 +2,13 @@
 
 from collections.abc import Hashable, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from sweeps.core import HookPoint, TrainingRun, UnitError
-from sweeps.core.weights import self_check_notes
+from sweeps.core import HookPoint, TrainingRun, UnitError, derive_seed
+from sweeps.core.weights import self_check_notes, to_device
 from trainers.sae.members import Member
 from trainers.sae.settings import SaeTrainer
 from trainers.sae.training import StackTraining
@@ -36,7 +38,7 @@ def _fit_on_stored_rows(training: StackTraining) -> None:
 
 
 def _fit_on_stream(trainings: Sequence[StackTraining], run: TrainingRun) -> None:
-    """Give each block of the stream to every stack that has reached it. Step n trains on the stream's nth batch."""
+    """Give each block of the stream to every stack that has reached it."""
     from trainers.activations.buffers import ShuffleBuffers
 
     assert run.stream is not None
@@ -48,7 +50,7 @@ def _fit_on_stream(trainings: Sequence[StackTraining], run: TrainingRun) -> None
         reached = [reader for reader in readers if reader.position // buffers.size == block]
         filled = buffers.fill(block, {reader.module: reader.training.batches.width for reader in reached})
         for reader in reached:
-            reader.train_on(filled[reader.module][reader.position % buffers.size :])
+            reader.train_on(filled[reader.module])
     for training in trainings:
         training.finish(training.stored_batches())
 
@@ -66,13 +68,21 @@ class _StreamReader:
         """The rows of a batch that the last block ended within."""
 
     def train_on(self, rows: Tensor) -> None:
-        size = self.training.batch_size
-        while len(rows) and not self.training.is_done:
-            wanted = size - self.position % size
-            piece, rows = rows[:wanted], rows[wanted:]
-            self.position += len(piece)
-            if len(piece) < wanted:
-                self._begun.append(piece.clone())
-            else:
-                self.training.step(self.training.batches.shared(torch.cat([*self._begun, piece])))
+        """Train on what is left of the block that it has reached. Each member takes the rows in its own order."""
+        training = self.training
+        block, start = divmod(self.position, len(rows))
+        orders = np.stack([_order_of_block(member.run.seed, block, len(rows)) for member in training.members])
+        while start < len(rows) and not training.is_done:
+            missing = training.batch_size - self.position % training.batch_size
+            indices = orders[:, start : start + missing]
+            gathered = rows.index_select(0, to_device(indices.flatten(), rows.device))
+            self._begun.append(gathered.unflatten(0, indices.shape))
+            start += indices.shape[1]
+            self.position += indices.shape[1]
+            if self.position % training.batch_size == 0:
+                training.step(training.batches.normalized(torch.cat(self._begun, dim=1)))
                 self._begun.clear()
+
+
+def _order_of_block(seed: int, block: int, size: int) -> NDArray[np.int32]:
+    return np.random.default_rng(derive_seed(seed, "rows", block)).permutation(size).astype(np.int32)

@@ -90,7 +90,6 @@ class StackTraining:
                     self._planted[index][0].write(member.run.checkpoint)
 
     def _with_planted(self, rows: Tensor, step: int) -> Tensor:
-        rows = rows.contiguous() if self._planted else rows
         for index, (features, directions) in self._planted.items():
             amounts = draw_amounts(
                 features, self.batch_size, derive_seed(self.members[index].run.seed, "planted", step)
