@@ -20,7 +20,7 @@ from sweeps.jobs.events import Failed, Finished
 from sweeps.jobs.failures import failure
 from sweeps.jobs.provenance import facts_of, with_copied
 from sweeps.jobs.reuse import stored_rows
-from sweeps.jobs.usage import UsageMeter
+from sweeps.jobs.usage import ModelVersion, UsageMeter
 from sweeps.primitives import secrets
 from sweeps.store import (
     Attempt,
@@ -83,13 +83,17 @@ class JobExecutor:
         self._fetched: dict[Attempt, Path] = {}
         self._lock = threading.Lock()
         self._engine: RunningEngine | None = None
+        self._version: ModelVersion | None = None
 
     def close(self) -> None:
         self._stop_engine()
         self._scratch.cleanup()
 
-    def start_engine(self, service: Service, workload: Workload, weights: Served | None) -> Failed | None:
+    def start_engine(
+        self, service: Service, workload: Workload, weights: Served | None, version: ModelVersion
+    ) -> Failed | None:
         """Start the service's engine in place of the one that is running. Returns the failure, if it fails."""
+        self._version = version
         try:
             self._stop_engine()
             if service.engine and service.model:
@@ -115,7 +119,7 @@ class JobExecutor:
     def compute(self, tasks: Sequence[Task], on_step: OnStep = lambda *_: None) -> list[Finished | Failed]:
         """Compute one task, or a stack of tasks. A unit's error is returned as its outcome, and never raised."""
         started_at = time.time()
-        meter = UsageMeter(self._engine) if self._engine else None
+        meter = UsageMeter(self._engine, self._version) if self._engine else None
         for secret, variable in tasks[0].known_secrets.items():
             secrets.remember(secret, variable)
         for attempt in dict.fromkeys(attempt for task in tasks for attempt in task.read_inputs.values()):

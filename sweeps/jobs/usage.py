@@ -1,6 +1,7 @@
-"""Counting what is asked of an engine."""
+"""Counting what is asked of an engine, and holding a hosted model to one version."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import cast
 
 from sweeps.core import (
@@ -11,17 +12,45 @@ from sweeps.core import (
     Reply,
     Request,
     RunningEngine,
+    RunStoppedError,
     ScoringEngine,
     TokenSequence,
 )
 from sweeps.core.contracts.engine import HasPrices
+from sweeps.primitives.records import UNNAMED
+
+
+def model_names(served_by: Iterable[str]) -> set[str]:
+    """The names of the models in replies' `served_by`, without fingerprints and providers."""
+    return {text.partition(" ")[0] for text in served_by} - {"", UNNAMED}
+
+
+@dataclass
+class ModelVersion:
+    """The one name under which a server may answer. It is the first that is seen, unless it is given."""
+
+    setting: str = "judge.model"
+    """The config key of the model."""
+    name: str | None = None
+
+    def check(self, served_by: Iterable[str]) -> None:
+        """Raise RunStoppedError if any of these came from a model of another name."""
+        for name in sorted(model_names(served_by)):
+            self.name = self.name or name
+            if name != self.name:
+                raise RunStoppedError(
+                    f"the server now answers as {name}, and earlier replies came from {self.name}. Two versions of a "
+                    f"model are never compared. To ask for all of them again, set {self.setting}.revision={name}, or "
+                    f"pin a dated name that cannot change, such as {self.setting}.name={self.name}."
+                )
 
 
 class UsageMeter:
     """A running engine that adds up the tokens of the replies that pass through it."""
 
-    def __init__(self, engine: RunningEngine) -> None:
+    def __init__(self, engine: RunningEngine, version: ModelVersion | None = None) -> None:
         self._engine = engine
+        self._version = version or ModelVersion()
         self._prompt_tokens = self._new_tokens = 0
         self.served_by: set[str] = set()
         """The names and fingerprints that a server gave for its model."""
@@ -31,6 +60,7 @@ class UsageMeter:
         self._prompt_tokens += sum(reply.prompt_tokens for reply in replies)
         self._new_tokens += sum(reply.new_tokens for reply in replies)
         self.served_by.update(reply.served_by for reply in replies if reply.served_by)
+        self._version.check(self.served_by)
         return replies
 
     def log_probabilities(

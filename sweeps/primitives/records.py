@@ -18,6 +18,9 @@ BASE = "base"
 CUT_OFF = "the reply was cut off at max_new_tokens, and its end could change its score"
 """The reason that is recorded for such a missing score."""
 
+UNNAMED = "?"
+"""The first word of a reply's `served_by` if the server gave no name for its model."""
+
 Feature = Literal["raw prompts", "stop strings", "top_k", "log-probabilities", "prefills", "tools"]
 """Something that not every engine can do."""
 
@@ -202,7 +205,7 @@ class Reply:
     missing: str | None = None
     """Why a reply was filtered or failed. It is then not graded, and its scores are missing."""
     served_by: str = ""
-    """The name and fingerprint that a server gave for its model."""
+    """The name that a server gave its model, as one word, and then any fingerprint and provider."""
     details: str = ""
     """What else an `InteractiveSuite` needs to score the reply, as JSON."""
 

@@ -227,7 +227,7 @@ class ActorPool(Pool):
             self._stop(replica)
 
     def _load(self, actor: Any, weights: Served | None) -> Future[Failed | None]:
-        return self._future_of(actor.start_engine.remote(self._service, self._workload(), weights))
+        return self._future_of(actor.start_engine.remote(self._service, self._workload(), weights, self._model_version))
 
     def _dispatch(self, free: list[_Replica], replicas: int) -> None:
         """Hand out ready tasks. The first replica to be up leaves their part to those that are still starting."""

@@ -7,9 +7,10 @@ from contextlib import ExitStack
 from queue import SimpleQueue
 
 from sweeps.config.cluster import Callbacks, Cluster
-from sweeps.core import Hardware, Workload, short_list
+from sweeps.core import Hardware, InputError, RunStoppedError, Workload
 from sweeps.core.contracts.engine import health_check
 from sweeps.jobs.events import Event
+from sweeps.jobs.usage import ModelVersion, model_names
 from sweeps.observer import Observer
 from sweeps.planning.units.graph import Graph
 from sweeps.planning.work.finder import Work
@@ -37,6 +38,7 @@ class Runner(ExitStack):
         self._has_announced = False
         self._given_up: set[str] = set()
         self._spent: defaultdict[str, float] = defaultdict(float)
+        self._model_versions: dict[str, ModelVersion] = {}
         self._last_pools: Sequence[Pool] = ()
         self.activity = Activity(cluster.max_device_hours)
         self.later_rounds: Workload | None = None
@@ -54,15 +56,7 @@ class Runner(ExitStack):
         todo = work.todo
         pools = group_into_pools(graph, todo)
         for pool in pools:
-            if pool.service and (engine := pool.service.engine) and (model := pool.service.model):
-                before = work.served_by.get(str(model.revision), set())
-                now = health_check(engine, model, pool.decodings)
-                if before and now - before:
-                    self._observer.warning(
-                        f"the server now gives {model.name} as {short_list(sorted(now))}, and it gave the "
-                        f"stored units as {short_list(sorted(before))}. The table will mix them. "
-                        "A new model.revision asks for all again."
-                    )
+            self._check_server(pool, work)
         if pools:
             placement = self._place(pools, self._pool_context())
             if not self._has_announced:
@@ -103,6 +97,23 @@ class Runner(ExitStack):
     def _place(self, specs: Sequence[PoolSpec], context: PoolContext) -> Placement:
         """Make a pool for each spec, without starting a worker. Raises InputError for a pool that can never fit."""
 
+    def _check_server(self, pool: PoolSpec, work: Work) -> None:
+        """Raise InputError if the pool's server is not there, or has another version than gave the stored units."""
+        service = pool.service
+        if not (service and service.engine and service.model):
+            return
+        served_now = health_check(service.engine, service.model, pool.decodings)
+        stored_names = model_names(work.served_by.get(str(service.model.revision), ()))
+        # Stored units can have several names, as when two servers each have their own for one model.
+        expected = (stored_names & model_names(served_now)) or stored_names
+        setting = "judge.model" if pool.role == "judge" else "model"
+        version = self._model_versions.setdefault(service.id, ModelVersion(setting))
+        version.name = version.name or max(expected, default=None)
+        try:
+            version.check(served_now)
+        except RunStoppedError as error:
+            raise InputError(str(error)) from None
+
     def _next_wave(self, graph: Graph, todo: list[Unit]) -> list[Unit]:
         """Under a budget, the next seed of every candidate, and as many more as should fit. Otherwise, all."""
         if (left_s := self.activity.device_s_left) is None:
@@ -138,4 +149,4 @@ class Runner(ExitStack):
 
     def _pool_context(self) -> PoolContext:
         told = SimpleQueue[Event | None](), self._observer, self.activity
-        return PoolContext(self._folder, self._cluster, *told, self._spent, self.later_rounds)
+        return PoolContext(self._folder, self._cluster, *told, self._spent, self._model_versions, self.later_rounds)

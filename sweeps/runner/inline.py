@@ -62,7 +62,9 @@ class InlinePool(Pool):
             self._executor = JobExecutor(self._context.folder, self._context.cluster.save_every_s)
             self._served = task.served
             if self.spec.service:
-                self._start_failure = self._executor.start_engine(self.spec.service, self._workload(), task.served)
+                self._start_failure = self._executor.start_engine(
+                    self.spec.service, self._workload(), task.served, self._model_version
+                )
         if failed := self._start_failure:
             return replace(failed, key=task.unit.key, message=f"{self.name} did not start: {failed.message}")
         activity, observer = self._context.activity, self._context.observer

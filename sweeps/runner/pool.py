@@ -10,6 +10,7 @@ from sweeps.config.cluster import Cluster
 from sweeps.core import Workload
 from sweeps.jobs.events import Event, Failed, Finished
 from sweeps.jobs.executor import Task
+from sweeps.jobs.usage import ModelVersion
 from sweeps.observer import Observer
 from sweeps.runner.activity import Activity
 from sweeps.runner.assignment import PoolSpec
@@ -29,6 +30,8 @@ class PoolContext:
     activity: Activity
     spent: defaultdict[str, float]
     """The money that each service has cost, by its id, over all rounds of a search."""
+    model_versions: dict[str, ModelVersion]
+    """The version that each service's model must keep, by the service's id."""
     later_rounds: Workload | None = None
     """In a search: the most that its rounds will ask of an engine. Engines then stay up when their work is done."""
 
@@ -95,6 +98,11 @@ class Pool(ABC):
         """What one worker counts for in device-hours: its GPUs, or 1 if it runs a model on the CPU."""
         service = self.spec.service
         return self.each.gpus or float(service is None or service.local_model is not None)
+
+    @property
+    def _model_version(self) -> ModelVersion:
+        assert self.spec.service is not None
+        return self._context.model_versions.get(self.spec.service.id) or ModelVersion()
 
     def _capped(self, workers: int) -> int:
         return min(workers, self.spec.resources.max_workers or workers)

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from evaluators.engines.openai.rate_limit import retry_after_s, retry_delay_s
 from sweeps.core import InputError, Reply, joined_reply, with_tool_calls
+from sweeps.primitives.records import UNNAMED
 
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum model length|too long|too many tokens", re.I)
 _NO_MODEL = re.compile(r"model_not_found|(invalid|unknown) model|not a valid model|model.{0,99} not exist", re.I)
@@ -135,10 +136,7 @@ class ChatApi:
         ending = (choice.get("finish_reason") or "").lower()
         native_ending = str(choice.get("native_finish_reason")).lower()  # OpenRouter passes on its provider's own
         message = choice.get("message")
-        names = [
-            str(completion[field]) for field in ("model", "system_fingerprint", "provider") if completion.get(field)
-        ]
-        served_by = self._redact(" ".join(names)) if names else ""
+        served_by = self._served_by(completion)
         reply = Reply(self._text_of(message or {}), "stop", *_token_counts(completion), served_by=served_by)
         if _FILTER_ENDINGS.match(ending) or _FILTER_ENDINGS.match(native_ending):
             what = "cut the reply" if message else "blocked the prompt"
@@ -151,6 +149,13 @@ class ChatApi:
             reason = f"the server ended the reply for an unknown reason ({self._redact(ending)})"
             return replace(reply, finish_reason="failed", missing=reason)
         return reply
+
+    def _served_by(self, completion: Any) -> str:
+        name = "_".join(str(completion.get("model") or "").split())
+        backend = [str(completion[field]) for field in ("system_fingerprint", "provider") if completion.get(field)]
+        if not (name or backend):
+            return ""
+        return self._redact(" ".join([name or UNNAMED, *backend]))
 
     def _text_of(self, message: Any) -> str:
         text = message.get("refusal") or message.get("content") or ""
