@@ -78,6 +78,7 @@ def load_sweep(arguments: Sequence[str], user_conf: Path = Path("conf")) -> Swee
             margins=outline.margins,
             share_seed_noise=outline.share_seed_noise,
             keep_diverged=outline.keep_diverged,
+            ignore_differences=outline.ignore_differences,
         ),
     )
     if sweep.selects and outline.confirm:

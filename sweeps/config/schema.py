@@ -185,6 +185,9 @@ class Outline(Settings):
     """Let candidates learn their seed noise in part from one another. If false, several seeds stand alone."""
     keep_diverged: bool = False
     """Count every run that has scores, even one whose training loss ends far above where it has been."""
+    ignore_differences: list[str] = Field(default_factory=list)
+    """What may differ between the two sides of a comparison without holding its verdict back: a library such as
+    `torch`, `device`, or a hosted model's `backend`."""
     confirm: str | None = None
     """The one candidate to run, with its baseline, on seeds that it has not had. `sweeps confirm` sets it."""
     cluster: Cluster = Cluster()

@@ -17,12 +17,7 @@ from sweeps.core import (
     TokenSequence,
 )
 from sweeps.core.contracts.engine import HasPrices
-from sweeps.primitives.records import UNNAMED
-
-
-def model_names(served_by: Iterable[str]) -> set[str]:
-    """The names of the models in replies' `served_by`, without fingerprints and providers."""
-    return {text.partition(" ")[0] for text in served_by} - {"", UNNAMED}
+from sweeps.primitives.records import model_names
 
 
 @dataclass

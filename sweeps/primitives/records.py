@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NotRequired, Self
 
@@ -192,6 +192,11 @@ class Request:
     """The tools that the model is told of. Only an engine that supports `tools` gets any."""
     raw: str | None = None
     """A raw prompt, in place of `messages`. It goes through no chat template, and the special tokens in it act."""
+
+
+def model_names(served_by: Iterable[str]) -> set[str]:
+    """The names of the models in replies' `served_by`, without fingerprints and providers."""
+    return {text.partition(" ")[0] for text in served_by} - {"", UNNAMED}
 
 
 @dataclass(frozen=True)

@@ -19,13 +19,14 @@ from sweeps.report.sections.metric_tables import (
     replication_tables,
 )
 from sweeps.report.sections.next_steps import Commands, next_steps, reading_step
-from sweeps.report.sections.provenance import made_with, mix_warnings, provenance_of
+from sweeps.report.sections.provenance import made_with, mix_notes, mix_warnings
 from sweeps.report.sections.search_outcome import SelectionView
 from sweeps.report.sections.what_mattered import mattered_tables, optimum_sentences, tuned_tables
 from sweeps.results import Results, panel_of
 from sweeps.results.checkpoints import findings_of
 from sweeps.results.gates import gated_checkpoints, passing_steps
 from sweeps.results.labelling import read_labels
+from sweeps.results.provenance import provenance_of
 from sweeps.stats import Analysis, Panel, Question, Reference, analyze_panel
 from sweeps.stats.analysis.conclusions import conclusions_of
 from sweeps.stats.checks.agreement import between_judges
@@ -61,7 +62,7 @@ def report_of_results(
     health = health_of(results.health, ["candidate", "suite"])
     warnings += mix_warnings(provenance) + facts.unparsed_warnings(results) + cut_off_warnings(results)
     warnings += data_warnings(results)
-    notes = results.notes + facts.unit_notes(results) + facts.audit_notes(judges)
+    notes = results.notes + facts.unit_notes(results) + facts.audit_notes(judges) + mix_notes(provenance)
     notes += [note for what, reasons in missing.items() for note in facts.missing_notes(reasons, what)]
     notes += ["retry_missing=true asks again for just what is missing."] if missing.keys() - {"scores"} else []
     has_own_checkpoint = {candidate.name for candidate in record.candidates if candidate.origin != "base"}

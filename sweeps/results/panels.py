@@ -12,6 +12,7 @@ import pandas as pd
 
 from sweeps.core import Metric
 from sweeps.results.frames import training_log
+from sweeps.results.provenance import facts_behind_scores
 from sweeps.results.reading import Results
 from sweeps.stats import (
     Constraint,
@@ -65,6 +66,7 @@ def panel_of(
         objective=".".join(filter(None, objective_of(record))),
         passing=passing,
         picks_step=not record.selection,  # to pick a step on the held-out items would flatter them again
+        made_with=facts_behind_scores(results),
     )
     question = replace(
         question,

@@ -10,10 +10,11 @@ from sweeps.config.cluster import Callbacks, Cluster
 from sweeps.core import Hardware, InputError, RunStoppedError, Workload
 from sweeps.core.contracts.engine import health_check
 from sweeps.jobs.events import Event
-from sweeps.jobs.usage import ModelVersion, model_names
+from sweeps.jobs.usage import ModelVersion
 from sweeps.observer import Observer
 from sweeps.planning.units.graph import Graph
 from sweeps.planning.work.finder import Work
+from sweeps.primitives.records import model_names
 from sweeps.runner.activity import Activity
 from sweeps.runner.assignment import PoolSpec, group_into_pools
 from sweeps.runner.hardware import probe_hardware

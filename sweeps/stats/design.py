@@ -3,12 +3,23 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from sweeps.stats.confounds import Facts, merged
+from sweeps.stats.entries import Measurand
 from sweeps.stats.inference.composites import Composite
 from sweeps.stats.scores.grid import Grid
 
 Compare = Literal["baseline", "best", "all"]
+
+
+class ScoresOwner(NamedTuple):
+    """The scores that a unit stands behind. What is None, it serves all of: training has no suite."""
+
+    candidate: str
+    suite: str | None = None
+    context: str | None = None
+    judge: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,8 @@ class Design:
     """The candidates and steps with a checkpoint that passes every gate. If there are any, the choice is among them."""
     picks_step: bool = True
     """Whether a choice may take an earlier step than the last."""
+    made_with: Mapping[ScoresOwner, Facts] = field(default_factory=dict)
+    """The libraries, devices and hosted models that vary among the units."""
 
     @cached_property
     def grid(self) -> Grid:
@@ -53,6 +66,13 @@ class Design:
     def bases(self) -> frozenset[str]:
         """The untrained models that others are compared with."""
         return self.untrained.intersection(self.baselines.values())
+
+    def facts_behind(self, of: Measurand, candidate: str) -> Facts:
+        """What a candidate's scores were trained, generated and judged with."""
+        trained = ScoresOwner(candidate)
+        generated = ScoresOwner(candidate, of.suite, of.context)
+        judged = ScoresOwner(candidate, of.suite, of.context, of.judge)
+        return merged(self.made_with.get(owner, {}) for owner in (trained, generated, judged))
 
     def run_of(self, candidate: str) -> str:
         """What tells a candidate's training runs from others'."""
@@ -81,3 +101,5 @@ class Question:
     """Whether candidates were meant to have different numbers of seeds, so that no run is absent."""
     keep_diverged: bool = False
     """Whether every run with scores counts, even one that looks diverged."""
+    ignore_differences: Sequence[str] = ()
+    """The libraries, `device` or `backend` that are known to change no result."""

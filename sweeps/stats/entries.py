@@ -12,7 +12,7 @@ SOURCES = ("seed", "cluster", "item", "seed_x_cluster", "seed_x_item", "generati
 
 Verdict = Literal["better", "worse", "cannot tell", "no worse", "equivalent"]
 """The last two need a margin."""
-HeldBack = Literal["missing values", "collapses", "lost runs"]
+HeldBack = Literal["missing values", "collapses", "lost runs", "made differently"]
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ class Difference(Entry):
     p_adjusted: float | None
     verdict: Verdict
     held_back: HeldBack | None
-    """Why a significant difference reads "cannot tell"."""
+    """Why a difference that is significant, or that no more runs could decide, reads "cannot tell"."""
     resolvable: float | None
     """The minimum detectable effect: the smallest difference that would have been significant."""
     missing_range: list[float] | None

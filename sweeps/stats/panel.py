@@ -249,6 +249,7 @@ class Panel:
         missing = min(down, 0), max(up, 0)
         run = self.design.run_of(name)
         mean = Mean(name, of, Spread.of(cells), self.question.fixed_items, missing, run, collapse_risk)
+        mean = replace(mean, made_with=self.design.facts_behind(of, name))
         return Scored(cells, mean, int(is_missing.sum()), np.unique(rows.item) if is_missing.any() else None)
 
     def _add_composite(self, name: str, composite: Composite, measured: list[Measurand]) -> None:

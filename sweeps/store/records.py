@@ -156,6 +156,7 @@ class RunRecord:
     margins: list[str] = field(default_factory=list)
     share_seed_noise: bool = True
     keep_diverged: bool = False
+    ignore_differences: list[str] = field(default_factory=list)
     confirms: str | None = None
     """The candidate that was picked from an earlier sweep, and has fresh seeds here."""
     compared_at: list[int] = field(default_factory=list)

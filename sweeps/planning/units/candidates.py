@@ -80,6 +80,7 @@ def build_plan(
         margins=list(sweep.question.margins),
         share_seed_noise=sweep.question.share_seed_noise,
         keep_diverged=sweep.question.keep_diverged,
+        ignore_differences=list(sweep.question.ignore_differences),
         confirms=sweep.confirm,
         warnings=list(dict.fromkeys(warnings_of(tables) + builder.warnings)),
     )

@@ -81,6 +81,16 @@ def lost_run_warnings(panel: Panel, estimates: Sequence[Estimate], comparisons: 
         )
 
 
+def confound_warnings(panel: Panel, comparisons: Sequence[Comparison]) -> list[str]:
+    """A warning for each library, device or hosted model that holds verdicts back."""
+    pairs_of: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for pair in comparisons:
+        if pair.held_back == "made differently" and (both := panel.quantities(pair.of, [pair.a, pair.b])):
+            for confound in (both[0] - both[1]).confounds:
+                pairs_of[confound.explanation][f"{pair.a} against {pair.b}"] = None
+    return [f"There is no verdict on {short_list(pairs)}: {explanation}" for explanation, pairs in pairs_of.items()]
+
+
 def long_tails(panel: Panel) -> Iterator[str]:
     for of, by_name in panel.scored.items():
         if not of.slice and not math.isfinite(of.metric.bounds[1] - of.metric.bounds[0]):

@@ -89,6 +89,9 @@ def choose(
     if not pick:
         return replace(choice, no_winner=f"No candidate's mean meets {' and '.join(texts)}."), None
 
+    if reason := _confounded(panel, pick, options):
+        return replace(choice, no_winner=reason), None
+
     # Its rivals are those that stand as it does against the limits, and those whose standing is not known.
     alike = standings[pick]
     rivals = [option for option in options if option is not pick and standings.get(option, alike) == alike]
@@ -219,6 +222,20 @@ def _why_none_is_eligible(panel: Panel, of: Measurand) -> str:
             f"Say so with --lower-is-better {name} or --higher-is-better {name}."
         )
     return f"No winner is named, since no candidate has scores of {name} from all its runs."
+
+
+def _confounded(panel: Panel, pick: _Option, options: Sequence[_Option]) -> str | None:
+    """Why the pick cannot be set against a rival or its baseline: their scores were made differently."""
+    if not panel.design.made_with:
+        return None
+    others = [(option.name, option.value) for option in options if option is not pick]
+    baseline = panel.design.baselines.get(pick.name)
+    if baseline and (baseline_value := panel.quantity(pick.estimate.of, baseline)):
+        others.append((baseline, baseline_value))
+    for name, value in others:
+        if confounds := (pick.value - value).confounds:
+            return f"No winner is named, since {pick.name} cannot be set against {name}: {confounds[0].explanation}"
+    return None
 
 
 def _doubt_about(pick: _Option, rivals: Sequence[_Option]) -> str | None:

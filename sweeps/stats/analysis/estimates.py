@@ -49,6 +49,7 @@ def analyze_panel(panel: Panel, *, must_pair: bool = True) -> Analysis:
     whole = [estimate for of, own in estimates.items() if not of.slice for estimate in own.values()]
     pairs = [pair for of in estimates if not of.slice for pair in comparisons[of]]
     warnings += caveats.lost_run_warnings(panel, whole, pairs)
+    warnings += caveats.confound_warnings(panel, pairs)
     warnings += caveats.correction_warnings(pairs)
     warnings += caveats.missing_warnings(whole, pairs)
     return Analysis(

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from sweeps.stats.confounds import Confound, Facts, confounds_between
 from sweeps.stats.entries import Measurand
 from sweeps.stats.inference.influence import Influence, Spread
 from sweeps.stats.inference.intervals import (
@@ -64,6 +65,7 @@ class Mean:
     """How far the mean could move if runs that collapse were counted, at the rate at which the sweep's did."""
     labelled: tuple[LabelledRate, ...] = ()
     """For a mean that human labels have corrected: the rates that it rests on."""
+    made_with: Facts = field(default_factory=dict)
 
     @cached_property
     def value(self) -> float:
@@ -161,6 +163,20 @@ class Quantity:
         """Its least value, however the missing scores would have come out, and if collapses were counted."""
         risk = sum(slope * mean.collapse_risk for mean, slope in self.down.items())
         return (self.missing_range or [self.value])[0] + min(risk, 0)
+
+    @cached_property
+    def confounds(self) -> list[Confound]:
+        """What else than the candidates divides the means that it adds from those that it subtracts."""
+        added: defaultdict[object, list[Facts]] = defaultdict(list)
+        subtracted: defaultdict[object, list[Facts]] = defaultdict(list)
+        for mean, slope in self.up.items():
+            if mean.made_with and slope:
+                side = added if slope > 0 else subtracted
+                side[mean.of.reference].append(mean.made_with)
+        confounds = []
+        for metric in dict.fromkeys([*added, *subtracted]):  # a composite's inputs each have two sides
+            confounds += confounds_between(added[metric], subtracted[metric])
+        return confounds
 
     def seed_term(self, run: str) -> SeedTerm:
         """What one candidate's own seeds add to it."""

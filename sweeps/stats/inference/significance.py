@@ -50,7 +50,7 @@ class Family:
     def is_decided(self, place: int) -> bool:
         """Whether it is significant, and would stay so however missing values and collapses came out."""
         difference = self.differences[place]
-        if not self.is_significant(place):
+        if difference.confounds or not self.is_significant(place):
             return False
         lead = difference if difference.value > 0 else -difference
         return lead.least == lead.value or lead.least > (self.resolvable(place) or 0)
@@ -68,7 +68,9 @@ class Family:
         low, high = difference.interval
         is_decided = self.is_decided(place)
         held_back = None
-        if self.is_significant(place) and not is_decided:
+        if difference.confounds:
+            held_back = "made differently"
+        elif self.is_significant(place) and not is_decided:
             held_back = "missing values" if difference.missing_range else "collapses"
         return {
             "of": of,
@@ -98,7 +100,7 @@ def benjamini_hochberg(raw: Sequence[float | None], tests: float) -> list[float 
 
 def is_shown(lead: Quantity, level: float) -> bool:
     """Whether a quantity is above zero at this one-sided level, however missing values and collapses came out."""
-    if lead.least <= 0:
+    if lead.least <= 0 or lead.confounds:
         return False
     if lead.is_known:
         return lead.least > lead.noise(-1).half_width(-1, 2 * level)

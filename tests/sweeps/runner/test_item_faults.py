@@ -126,24 +126,6 @@ def test_a_hosted_model_s_reasoning_is_its_scratchpad(lab, server, field):
     assert means(lab.report(), "score") == {"base": 1}
 
 
-def test_a_model_that_changes_behind_its_name_is_noticed_and_a_revision_asks_again(lab, server):
-    def serve(fingerprint):
-        server.usual = lambda body: Answer(
-            usual(body).body | {"model": body["model"], "system_fingerprint": fingerprint}
-        )
-
-    serve("fp_old")
-    lab.calls("judge=rules", "~judge.model", "~judge.engine")
-    serve("fp_new")
-    lab.write_items(range(41))
-    lab.calls("judge=rules", "~judge.model", "~judge.engine")
-    assert "now gives hosted as hosted fp_new" in lab.warnings[0]
-    assert any("fp_old" in warning and "fp_new" in warning for warning in lab.report()["warnings"])
-    assert asked(lab, server, "judge=rules", "~judge.model", "~judge.engine", "model.revision=june") == ["hosted"] * 41
-    assert lab.report()["made_with"]["served as hosted@june"] == {"hosted fp_new": 1}
-    assert not any("mixes" in warning for warning in lab.report()["warnings"])
-
-
 def with_judge_that(lab, line):
     lab.edit("lab_models.py", "        words = Path", f"        {line}\n        words = Path")
 

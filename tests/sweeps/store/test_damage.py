@@ -168,12 +168,12 @@ def test_of_two_runs_that_train_one_unit_the_later_builds_on_the_earlier_s_weigh
 
 
 def test_a_table_that_mixes_versions_says_so(done, monkeypatch):
-    assert not any("mixes" in warning for warning in done.report()["warnings"])
+    assert not any("mixes" in note for note in done.report()["notes"])
     monkeypatch.setattr("sweeps.store.environment._version", lambda name: "99")
     done.calls("repeats.seeds=3")
     report = done.report()
     assert report["made_with"]["steady-sweeps"]["99"] == 3
-    assert any(w.startswith("The table mixes versions of torch") and "99 (2 units)" in w for w in report["warnings"])
+    assert any(w.startswith("The table mixes versions of torch") and "99 (2 units)" in w for w in report["notes"])
     assert list(report["made_with"]["device to train"].values()) == [3]
 
 
