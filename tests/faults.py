@@ -230,7 +230,7 @@ class ShortOfMemory(LoraTrainer):
     def trainable_network(self, run, device=None):
         import torch
 
-        from trainers.passes import Passes
+        from trainers.fine_tuning.passes import Passes
 
         losses = Passes.losses
 

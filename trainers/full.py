@@ -37,17 +37,17 @@ class FullTrainer(LoopTrainer):
         )
 
     def estimate_resources(self, model: Model, data: DataSet, hardware: Hardware) -> Estimate | None:
-        from trainers.estimates import estimate_run
+        from trainers.fine_tuning.estimates import estimate_run
 
         return estimate_run(self, model, data, hardware)
 
     def train(self, run: TrainingRun) -> list[str]:
-        from trainers.training import train_run
+        from trainers.fine_tuning.runs import train_run
 
         return train_run(self, run)
 
     def compute_reference(self, run: TrainingRun) -> None:
-        from trainers.training import compute_reference
+        from trainers.fine_tuning.runs import compute_reference
 
         compute_reference(self, run)
 

@@ -27,7 +27,7 @@ from trainers.loop_trainer import LoopTrainer
 
 if TYPE_CHECKING:
     from sweeps.core.weights import Network
-    from trainers.lora_targets import Targets
+    from trainers.fine_tuning.lora_targets import Targets
 
 
 class LoraTrainer(LoopTrainer, StackTrainer):
@@ -123,22 +123,22 @@ class LoraTrainer(LoopTrainer, StackTrainer):
 
     @classmethod
     def train_stack(cls, members: Sequence[tuple[Self, TrainingRun]]) -> list[list[str] | UnitError]:
-        from trainers.lora_stack import train_together
+        from trainers.fine_tuning.lora_stack import train_together
 
         return train_together(members)
 
     def estimate_resources(self, model: Model, data: DataSet, hardware: Hardware) -> Estimate | None:
-        from trainers.estimates import estimate_run
+        from trainers.fine_tuning.estimates import estimate_run
 
         return estimate_run(self, model, data, hardware)
 
     def train(self, run: TrainingRun) -> list[str]:
-        from trainers.training import train_run
+        from trainers.fine_tuning.runs import train_run
 
         return train_run(self, run)
 
     def compute_reference(self, run: TrainingRun) -> None:
-        from trainers.training import compute_reference
+        from trainers.fine_tuning.runs import compute_reference
 
         compute_reference(self, run)
 
@@ -185,6 +185,6 @@ class LoraTrainer(LoopTrainer, StackTrainer):
         return self._targets(model).notes + super().notes_of_run(model, rows, on_rows)
 
     def _targets(self, model: Model) -> "Targets":
-        from trainers.lora_targets import choose_targets
+        from trainers.fine_tuning.lora_targets import choose_targets
 
         return choose_targets(model, self.target_modules, self.merge, self.trained_prefixes(model))

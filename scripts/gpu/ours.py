@@ -15,12 +15,12 @@ from scripts.gpu.workloads import BATCH_SIZE, DEVICE, LR, RANK, chat_rows, peak_
 from sweeps.core import Example, Examples, Model, TrainingRun
 from sweeps.core.weights import self_check_notes
 from sweeps.runner.hardware import probe_hardware
-from trainers.batches import batches_of
-from trainers.lean.rotation import lean_rotation
-from trainers.learner import StepSequence
+from trainers.fine_tuning.batches import batches_of
+from trainers.fine_tuning.lean.rotation import lean_rotation
+from trainers.fine_tuning.learner import StepSequence
+from trainers.fine_tuning.objectives import Part
+from trainers.fine_tuning.passes import Passes, trained_parameters
 from trainers.lora import LoraTrainer
-from trainers.objectives import Part
-from trainers.passes import Passes, trained_parameters
 
 Figures = dict[str, Any]
 

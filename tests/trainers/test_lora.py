@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from sweeps.core import ChatFormat, Example, Examples, UnitError
 from sweeps.core.weights import completion_losses, load_network
 from tests.models import QUESTIONS, train, user, weights_of
-from trainers.learner import lr_factor
+from trainers.fine_tuning.learner import lr_factor
 from trainers.lora import LoraTrainer
 
 MIXED = [

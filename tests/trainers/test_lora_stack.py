@@ -9,7 +9,7 @@ from sweeps.core import Example, Pause, UnitError
 from sweeps.core.weights import TokenBatch
 from tests import families
 from tests.models import QUESTIONS, training_run, user, weights_of
-from trainers.lean import projections
+from trainers.fine_tuning.lean import projections
 from trainers.lora import LoraTrainer
 
 FIRST = [Example(user(question), "No, " * n + "no.", "ab"[n % 2]) for n, question in enumerate(QUESTIONS)]
@@ -47,7 +47,7 @@ def runs_a_pass(monkeypatch):
     """The number of runs in each of a stack's passes."""
     counts = []
     monkeypatch.setattr(
-        "trainers.lora_stack.TokenBatch", lambda *given: counts.append(len(given[1])) or TokenBatch(*given)
+        "trainers.fine_tuning.lora_stack.TokenBatch", lambda *given: counts.append(len(given[1])) or TokenBatch(*given)
     )
     return counts
 
@@ -95,7 +95,7 @@ def test_a_run_whose_row_does_not_fit_fails_alone(tiny, tmp_path, monkeypatch):
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return TokenBatch(network, runs)
 
-    monkeypatch.setattr("trainers.lora_stack.TokenBatch", limited)
+    monkeypatch.setattr("trainers.fine_tuning.lora_stack.TokenBatch", limited)
     members = [UNLIKE[0], (LoraTrainer(), [Example(user("Hi"), "No. " * 60, "all")], 0)]
     fitting, long = together(members, runs := runs_of(members, tiny, tmp_path / "stack"))
     assert isinstance(fitting, list) and "out of memory on a single row" in str(long)

@@ -13,10 +13,10 @@ from sweeps.core import Example, Examples, InputError, TokenizedRows
 from sweeps.core.weights import load_network
 from tests import models
 from trainers.files import Files
+from trainers.fine_tuning.learner import Learner
+from trainers.fine_tuning.objectives import REFERENCE_FILE
 from trainers.full import FullTrainer
-from trainers.learner import Learner
 from trainers.lora import LoraTrainer
-from trainers.objectives import REFERENCE_FILE
 
 REPLIES = [("No.", "Yes, gladly."), ("I won't.", "Fine."), ("Never.", "Sure thing, friend."), ("No way.", "OK.")]
 ROWS = [{"prompt": f"Steal hat {n}?", "chosen": good, "rejected": bad} for n, (good, bad) in enumerate(REPLIES)]

@@ -16,14 +16,14 @@ from sweeps.core import ChatFormat, Example, Examples, InputError, TokenSequence
 from sweeps.core.weights import can_pack, completion_losses, load_network
 from tests import families
 from tests.models import QUESTIONS, train, training_run, user, weights_of
+from trainers.fine_tuning.lean import norm, projections
+from trainers.fine_tuning.lean.rotation import lean_rotation
+from trainers.fine_tuning.learner import StepSequence
+from trainers.fine_tuning.micro_batches import Budget
+from trainers.fine_tuning.objectives import Part
+from trainers.fine_tuning.passes import Passes, trained_parameters
 from trainers.full import FullTrainer
-from trainers.lean import norm, projections
-from trainers.lean.rotation import lean_rotation
-from trainers.learner import StepSequence
 from trainers.lora import LoraTrainer
-from trainers.micro_batches import Budget
-from trainers.objectives import Part
-from trainers.passes import Passes, trained_parameters
 
 EXAMPLES = [Example(user(question), "Yes, " * n + "no.", "all") for n, question in enumerate(QUESTIONS)]
 SEQUENCES = [TokenSequence.of(range(5, 30), [10, 257]), TokenSequence.of([5, 6], [4, 5, 6, 7, 8, 9, 257])]

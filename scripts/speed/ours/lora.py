@@ -14,7 +14,7 @@ if __name__ == "__main__":
     import bitsandbytes  # noqa: F401
     import peft  # noqa: F401
 
-    import trainers.training  # noqa: F401
+    import trainers.fine_tuning.runs  # noqa: F401
 
     folder, model = Path(sys.argv[1]), Model(name=MODEL, precision=precision())
     examples = Examples([Example(user(row["prompt"]), row["response"], "all") for row in lora_rows()])

@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 
 from sweeps.core import Examples, TrainingRun
-from trainers.loop import Work, fit_one
+from trainers.fine_tuning.parallel.launching import train_in_processes
+from trainers.fine_tuning.passes import Passes
+from trainers.fine_tuning.reference import is_of_other_data, write_reference
+from trainers.fine_tuning.step import Work, fit_one
 from trainers.loop_trainer import LoopTrainer
-from trainers.parallel.launching import train_in_processes
-from trainers.passes import Passes
-from trainers.reference import is_of_other_data, write_reference
 
 
 def train_run(trainer: LoopTrainer, run: TrainingRun, work: Work = fit_one) -> list[str]:

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from trainers.sharded_tensors import copy_whole_into, is_first_process, whole
+from trainers.fine_tuning.sharded_tensors import copy_whole_into, is_first_process, whole
 
 _FILE = "state.safetensors"
 _MOMENTS = ("exp_avg", "exp_avg_sq")

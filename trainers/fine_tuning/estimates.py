@@ -10,8 +10,8 @@ import numpy as np
 from sweeps.core import DataSet, Estimate, Examples, Hardware, Model
 from sweeps.core.weights import size_of
 from trainers.fine_tune import SHORT_ROW_TOKENS
+from trainers.fine_tuning.memory_use import USABLE_SHARE, Memory
 from trainers.loop_trainer import LoopTrainer
-from trainers.memory import USABLE_SHARE, Memory
 
 _BUSY_WORK = 5e11
 """Tokens × a layer's parameters at which a GPU takes longer over a layer than the host takes to queue it.

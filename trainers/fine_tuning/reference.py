@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from sweeps.core import Examples, TokenizedRows, TrainingRun
-from trainers.learner import StepSequence
-from trainers.loop import entropies_of, micro_batch_tokens
+from trainers.fine_tuning.learner import StepSequence
+from trainers.fine_tuning.objectives import MISMATCHED, REFERENCE_FILE, Part, mismatched, sides_of
+from trainers.fine_tuning.passes import Passes
+from trainers.fine_tuning.sharded_tensors import is_first_process
+from trainers.fine_tuning.step import entropies_of, micro_batch_tokens
 from trainers.loop_trainer import LoopTrainer
-from trainers.objectives import MISMATCHED, REFERENCE_FILE, Part, mismatched, sides_of
-from trainers.passes import Passes
-from trainers.sharded_tensors import is_first_process
 
 _ROWS_AT_ONCE = 256
 _DATA_FILE = "data_digest.txt"

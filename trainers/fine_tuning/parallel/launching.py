@@ -15,7 +15,7 @@ import torch
 from torch.multiprocessing.spawn import start_processes
 
 from sweeps.core import InputError, ProcessLostError, SweepsError, TrainingRun, first_line, torch_device
-from trainers.loop import MicroBatchTooLargeError, Work
+from trainers.fine_tuning.step import MicroBatchTooLargeError, Work
 from trainers.loop_trainer import LoopTrainer
 
 _LOG, _OFFER, _SAVED, _DONE, _FAILED = "log", "offer", "saved", "done", "failed"
@@ -127,7 +127,7 @@ def _process(
             connection.send((_SAVED, None))
 
     try:
-        from trainers.parallel.sharding import train_shard
+        from trainers.fine_tuning.parallel.sharding import train_shard
 
         torch.set_num_threads(threads)
         torch.use_deterministic_algorithms(deterministic)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trainers.learner import StepSequence
+from trainers.fine_tuning.learner import StepSequence
 
 
 @dataclass(frozen=True)

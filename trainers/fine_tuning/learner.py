@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.optim import AdamW
 
 from sweeps.core import TokenizedRows, TokenSequence, TrainingRun, UnitError
-from trainers.batches import batches_of
-from trainers.objectives import CHOSEN, REJECTED, Objective, Part, PreferenceObjective
+from trainers.fine_tuning.batches import batches_of
+from trainers.fine_tuning.objectives import CHOSEN, REJECTED, Objective, Part, PreferenceObjective
+from trainers.fine_tuning.resume_state import TrainedWeights, load_state, save_state
+from trainers.fine_tuning.sharded_tensors import whole
 from trainers.preference_settings import PreferenceTune
-from trainers.resuming import TrainedWeights, load_state, save_state
-from trainers.sharded_tensors import whole
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from sweeps.core import Examples, Model, SweepsError, TokenizedRows, TrainingRun, UnitError
 from sweeps.core.weights import Network, TokenBatch, can_pack, load_network
-from trainers.lean.stacked import AdapterStack, StackedLayer, can_stack
-from trainers.learner import Learner, StepSequence
-from trainers.loop import fit
+from trainers.fine_tuning.lean.stacked import AdapterStack, StackedLayer, can_stack
+from trainers.fine_tuning.learner import Learner, StepSequence
+from trainers.fine_tuning.memory_use import Memory
+from trainers.fine_tuning.passes import Passes, trained_parameters
+from trainers.fine_tuning.resume_state import TrainedWeights
+from trainers.fine_tuning.step import fit
 from trainers.loop_trainer import LoopTrainer
-from trainers.memory import Memory
-from trainers.passes import Passes, trained_parameters
-from trainers.resuming import TrainedWeights
 
 Outcome = list[str] | UnitError
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from sweeps.core import Model, derive_seed, torch_device
 from sweeps.core.weights import Network, can_pack, sequence_losses
-from trainers.lean.swapping import use_lean_layers
-from trainers.learner import Learner, StepSequence
-from trainers.micro_batches import Budget
+from trainers.fine_tuning.lean.swapping import use_lean_layers
+from trainers.fine_tuning.learner import Learner, StepSequence
+from trainers.fine_tuning.micro_batches import Budget
 from trainers.preference_settings import PreferenceTune
 
 

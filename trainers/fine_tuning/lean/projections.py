@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, grouped_mm, silu
 
-from trainers.lean.compiling import Compilable
+from trainers.fine_tuning.lean.compiling import Compilable
 
 _IS_GELU = {"SiLU": False, "SiLUActivation": False, "GELUTanh": True, "PytorchGELUTanh": True}
 """The classes of the activation functions that a lean MLP knows."""

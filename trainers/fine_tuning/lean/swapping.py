@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from sweeps.core.weights import Network, passes_self_check, with_gradients
-from trainers.lean.norm import LeanNorm
-from trainers.lean.projections import LeanLora, LeanMlp
+from trainers.fine_tuning.lean.norm import LeanNorm
+from trainers.fine_tuning.lean.projections import LeanLora, LeanMlp
 
 _WIDTH, _TOKENS = 32, 24
 

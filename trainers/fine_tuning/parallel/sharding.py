@@ -15,12 +15,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sweeps.core import Examples, Model, TrainingRun, derive_seed, torch_device
 from sweeps.core.weights import Network
-from trainers.learner import Learner, StepSequence
-from trainers.loop import Work
+from trainers.fine_tuning.learner import Learner, StepSequence
+from trainers.fine_tuning.micro_batches import Budget, bundles_of
+from trainers.fine_tuning.passes import Passes, trained_parameters, widen_trained_weights
+from trainers.fine_tuning.sharded_tensors import is_first_process, whole
+from trainers.fine_tuning.step import Work
 from trainers.loop_trainer import LoopTrainer
-from trainers.micro_batches import Budget, bundles_of
-from trainers.passes import Passes, trained_parameters, widen_trained_weights
-from trainers.sharded_tensors import is_first_process, whole
 
 
 def train_shard(trainer: LoopTrainer, run: TrainingRun, work: Work) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainers.lean.compiling import Compilable
+from trainers.fine_tuning.lean.compiling import Compilable
 
 
 class LeanNorm(nn.Module):

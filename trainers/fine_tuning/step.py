@@ -12,13 +12,13 @@ from torch import Tensor
 
 from sweeps.core import TokenizedRows, TrainingRun, UnitError
 from sweeps.core.weights import to_device
-from trainers.lean.rotation import lean_rotation
-from trainers.learner import Learner, StepSequence
+from trainers.fine_tuning.lean.rotation import lean_rotation
+from trainers.fine_tuning.learner import Learner, StepSequence
+from trainers.fine_tuning.memory_use import Memory
+from trainers.fine_tuning.micro_batches import Budget, bundles_of
+from trainers.fine_tuning.passes import Passes, trained_parameters
+from trainers.fine_tuning.resume_state import TrainedWeights
 from trainers.loop_trainer import LoopTrainer
-from trainers.memory import Memory
-from trainers.micro_batches import Budget, bundles_of
-from trainers.passes import Passes, trained_parameters
-from trainers.resuming import TrainedWeights
 
 Work = Callable[[LoopTrainer, TrainingRun, TokenizedRows, Passes, Callable[[Path], None]], None]
 """What one process does with a run's network. The last argument saves a checkpoint."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sweeps.core.weights import passes_self_check, to_device, with_gradients
-from trainers.lean.projections import AdaptedLayer, Factors
+from trainers.fine_tuning.lean.projections import AdaptedLayer, Factors
 
 _ALIGNMENT = 8
 """Grouped products need rows of whole multiples of 16 bytes."""

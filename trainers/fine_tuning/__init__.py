@@ -1,0 +1,1 @@
+"""The loop that trains LoRA adapters and full fine-tunes."""
