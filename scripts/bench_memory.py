@@ -31,7 +31,7 @@ from sweeps.core import (
     TrainingRun,
     Workload,
 )
-from sweeps.runner.hardware import probe_hardware
+from sweeps.runner.devices import probe_hardware
 from trainers.files import Files
 from trainers.full import FullTrainer
 from trainers.lora import LoraTrainer

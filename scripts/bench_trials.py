@@ -40,7 +40,7 @@ import os, sys
 os.environ.update(TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1", RAY_AIR_NEW_OUTPUT="0", TUNE_GLOBAL_CHECKPOINT_S="1000000")
 import ray
 from ray import tune
-from sweeps.runner.cluster import loopback_only
+from sweeps.runner.ray_cluster import loopback_only
 with loopback_only():
     ray.init("local", include_dashboard=False, log_to_driver=False)
     tune.Tuner(

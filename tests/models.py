@@ -6,7 +6,7 @@ import pytest
 
 from evaluators.engines.vllm import VllmEngine
 from sweeps.core import Adapter, Choices, Decoding, Example, Examples, Model, PendingReply, Request, TrainingRun
-from sweeps.runner.hardware import probe_hardware
+from sweeps.runner.devices import probe_hardware
 from trainers.lora import LoraTrainer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

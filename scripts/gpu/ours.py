@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from scripts.gpu.workloads import BATCH_SIZE, DEVICE, LR, RANK, chat_rows, peak_bytes, precision
 from sweeps.core import Example, Examples, Model, TrainingRun
 from sweeps.core.weights import self_check_notes
-from sweeps.runner.hardware import probe_hardware
+from sweeps.runner.devices import probe_hardware
 from trainers.fine_tuning.batches import batches_of
 from trainers.fine_tuning.lean.rotation import lean_rotation
 from trainers.fine_tuning.learner import StepSequence

@@ -10,7 +10,7 @@ from sweeps.grading.judge_audit import audit_judge
 from sweeps.grading.replay import replay
 from sweeps.observer import Observer
 from sweeps.report import Document
-from sweeps.runner.hardware import probe_hardware
+from sweeps.runner.devices import probe_hardware
 from sweeps.stats import Question
 
 

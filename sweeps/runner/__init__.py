@@ -1,4 +1,4 @@
-"""Computes the units that are missing, starting from `base.Runner`. All code that touches Ray is here.
+"""Computes the units that are missing, starting from `runner.Runner`. All code that touches Ray is here.
 
 Every worker imports this package and `sweeps.jobs`, so neither `__init__` imports anything.
 """

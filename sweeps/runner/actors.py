@@ -16,11 +16,10 @@ from sweeps.core import Workload
 from sweeps.jobs.events import Failed, Finished
 from sweeps.jobs.executor import JobExecutor, Served
 from sweeps.jobs.failures import death
-from sweeps.runner.assignment import PoolSpec
-from sweeps.runner.cluster import log_folder
 from sweeps.runner.devices import Amount, Demand
-from sweeps.runner.pool import Pool, PoolContext
-from sweeps.runner.process import hide_gpus, kill_children_on_exit
+from sweeps.runner.pools import Pool, PoolContext, PoolSpec
+from sweeps.runner.ray_cluster import log_folder
+from sweeps.runner.worker import hide_gpus, kill_children_on_exit
 from sweeps.store import Folder
 
 _STOP_WITHIN_S = 3

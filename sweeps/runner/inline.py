@@ -7,10 +7,9 @@ from dataclasses import replace
 from sweeps.config.cluster import Callbacks
 from sweeps.jobs.events import Failed, Finished, Logged
 from sweeps.jobs.executor import JobExecutor, Served, Task
-from sweeps.runner.assignment import PoolSpec
-from sweeps.runner.base import Runner
 from sweeps.runner.devices import Amount, Demand
-from sweeps.runner.pool import Pool, PoolContext
+from sweeps.runner.pools import Pool, PoolContext, PoolSpec
+from sweeps.runner.runner import Runner
 from sweeps.runner.scheduler import Placement
 
 _THIS_PROCESS = Amount(cpus=1, gpus=0)

@@ -11,10 +11,9 @@ from pathlib import Path
 from sweeps.config.cluster import Callbacks
 from sweeps.core import Hardware
 from sweeps.planning.units.graph import Graph
-from sweeps.runner.assignment import PoolSpec
-from sweeps.runner.base import Runner
 from sweeps.runner.devices import Amount, amount_for, choose_schedule, shared_amount
-from sweeps.runner.pool import Pool, PoolContext
+from sweeps.runner.pools import Pool, PoolContext, PoolSpec
+from sweeps.runner.runner import Runner
 from sweeps.runner.scheduler import Placement
 from sweeps.runner.tracking import Tracker
 from sweeps.store import Folder, Unit
@@ -35,7 +34,7 @@ class RayRunner(Runner):
 
     def nodes(self) -> list[Amount]:
         """The CPUs and GPUs of each living node. The first call connects to Ray."""
-        from sweeps.runner.cluster import connected, nodes
+        from sweeps.runner.ray_cluster import connected, nodes
 
         if not self._is_connected:
             self.enter_context(connected(self._cluster, self._address))
@@ -44,8 +43,7 @@ class RayRunner(Runner):
 
     def hardware(self) -> Hardware:
         if self._hardware is None and self._address:
-            from sweeps.runner.cluster import worker_hardware
-            from sweeps.runner.nodes import wait_for_room
+            from sweeps.runner.ray_cluster import wait_for_room, worker_hardware
 
             self.nodes()
             if self._cluster.autoscaling and self._cluster.gpus:  # or `auto` choices would be made for the head's CPU
@@ -55,7 +53,7 @@ class RayRunner(Runner):
 
     def check_reach(self, folder: Folder, model_folders: Sequence[str]) -> None:
         """Raise InputError unless every node sees this results folder and these model folders."""
-        from sweeps.runner.nodes import check_reach
+        from sweeps.runner.ray_cluster import check_reach
 
         self.nodes()
         check_reach(folder, model_folders)
@@ -68,7 +66,7 @@ class RayRunner(Runner):
 
     def _place(self, specs: Sequence[PoolSpec], context: PoolContext) -> Placement:
         from sweeps.runner.actors import ActorPool
-        from sweeps.runner.nodes import ask_autoscaler, wait_for_room
+        from sweeps.runner.ray_cluster import ask_autoscaler, wait_for_room
         from sweeps.runner.trials import TrialPool
 
         nodes, cluster = self.nodes(), self._cluster

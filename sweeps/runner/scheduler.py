@@ -12,7 +12,7 @@ from sweeps.jobs.executor import JobExecutor, Task
 from sweeps.planning.units.graph import Graph
 from sweeps.primitives.errors import is_disk_full
 from sweeps.runner.devices import Amount, divide
-from sweeps.runner.pool import Pool, PoolContext
+from sweeps.runner.pools import Pool, PoolContext
 from sweeps.runner.tracking import Tracker
 from sweeps.store import Failure, Ledger, Unit, reject
 

@@ -19,12 +19,11 @@ from sweeps.core import InputError
 from sweeps.jobs.events import Failed, Finished
 from sweeps.jobs.executor import Task
 from sweeps.jobs.failures import death, failure
-from sweeps.runner.assignment import PoolSpec
-from sweeps.runner.cluster import log_folder
 from sweeps.runner.devices import Amount, Demand
-from sweeps.runner.pool import Pool, PoolContext
+from sweeps.runner.pools import Pool, PoolContext, PoolSpec
+from sweeps.runner.ray_cluster import log_folder
 from sweeps.runner.stacks import MOST_STACKED, into_stacks
-from sweeps.runner.trial_worker import TrialPayload, run_trial
+from sweeps.runner.worker import TrialPayload, run_trial
 
 _STOP_WITHIN_S, _END_WITHIN_S = 4, 60
 _USABLE_MEMORY_SHARE = 0.6

@@ -15,8 +15,8 @@ from sweeps.core import ChatFormat, Example, Examples, Hardware, InputError, Mod
 from sweeps.core.weights import ModelSize, size_of, unload_networks
 from sweeps.jobs.executor import Task
 from sweeps.observer import Observer
-from sweeps.runner.assignment import group_into_pools
-from sweeps.runner.hardware import probe_hardware
+from sweeps.runner.devices import probe_hardware
+from sweeps.runner.pools import group_into_pools
 from sweeps.runner.stacks import into_stacks
 from tests import families
 from tests.commands import sweeps
@@ -43,7 +43,7 @@ def shaped(name, folder):
 
 @pytest.fixture
 def on_an_h100(monkeypatch):
-    monkeypatch.setattr("sweeps.runner.base.probe_hardware", lambda use_gpu: H100)
+    monkeypatch.setattr("sweeps.runner.runner.probe_hardware", lambda use_gpu: H100)
 
 
 class TensorMeter(TorchDispatchMode):

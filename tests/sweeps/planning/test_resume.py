@@ -96,9 +96,9 @@ def test_units_of_an_earlier_config_stay_but_never_leak_into_the_table(done):
 def test_auto_choices_are_made_once(project, monkeypatch):
     from sweeps.core import Hardware
 
-    monkeypatch.setattr("sweeps.runner.base.probe_hardware", lambda use_gpu: Hardware(False, False, False))
+    monkeypatch.setattr("sweeps.runner.runner.probe_hardware", lambda use_gpu: Hardware(False, False, False))
     project.compute_here(QUICK, "model.precision=auto")
-    monkeypatch.setattr("sweeps.runner.base.probe_hardware", lambda use_gpu: Hardware(True, True, True))
+    monkeypatch.setattr("sweeps.runner.runner.probe_hardware", lambda use_gpu: Hardware(True, True, True))
     assert project.todo(QUICK, "model.precision=auto") == {}
     assert project.plan("model.precision=auto", "out=new").plan.record.choices == {
         "precision": "bfloat16",

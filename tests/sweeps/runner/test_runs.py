@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 _HOLD_A_CLUSTER = """
 import sys, ray
-from sweeps.runner.cluster import loopback_only
+from sweeps.runner.ray_cluster import loopback_only
 with loopback_only():
     print(ray.init("local", num_cpus=3, include_dashboard=False).address_info["address"], flush=True)
 sys.stdin.read()

@@ -16,9 +16,8 @@ from sweeps.planning.units.graph import Graph
 from sweeps.planning.work.finder import Work
 from sweeps.primitives.records import model_names
 from sweeps.runner.activity import Activity
-from sweeps.runner.assignment import PoolSpec, group_into_pools
-from sweeps.runner.hardware import probe_hardware
-from sweeps.runner.pool import Pool, PoolContext
+from sweeps.runner.devices import probe_hardware
+from sweeps.runner.pools import Pool, PoolContext, PoolSpec, group_into_pools
 from sweeps.runner.scheduler import Placement, Scheduler
 from sweeps.runner.tracking import Tracker
 from sweeps.store import Failure, Folder, Unit

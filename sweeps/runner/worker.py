@@ -1,7 +1,10 @@
-"""What happens inside a Tune trial."""
+"""What happens inside a worker's process."""
 
 import faulthandler
+import gc
+import os
 import pickle
+import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -14,8 +17,35 @@ from ray import tune
 from sweeps.config.cluster import Cluster
 from sweeps.jobs.events import Logged
 from sweeps.jobs.executor import JobExecutor, Task
-from sweeps.runner.process import hide_gpus, release_memory
+from sweeps.primitives.runtime import trim_heap
 from sweeps.store import Folder
+
+_REAPER = 'read _; kill -KILL -- "-$0"'
+
+
+def hide_gpus() -> None:
+    """Hide all GPUs from a worker that holds none. Ray would still let it see them."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def release_memory() -> None:
+    """Return freed memory to the system.
+
+    Tune gives each trial a new thread, and glibc keeps what each thread has freed: gigabytes after ten trials.
+    """
+    gc.collect()
+    trim_heap()
+
+
+def kill_children_on_exit() -> "subprocess.Popen[bytes]":
+    """However this process dies, its later children die too, as long as the result is kept.
+
+    vLLM's would otherwise keep their GPU. A shell kills our process group when its pipe from here closes.
+    """
+    if os.getpgid(0) != os.getpid():
+        os.setpgid(0, 0)
+    return subprocess.Popen(["bash", "-c", _REAPER, str(os.getpid())], stdin=subprocess.PIPE, start_new_session=True)
+
 
 _REPORT_EVERY_S = 1.0
 
