@@ -23,13 +23,15 @@ class Cluster(Settings):
     wait_s: Annotated[float, Field(gt=0)] = 600
     """Give up when Ray has had no room for any of our work for this long."""
     hang_s: Annotated[float, Field(gt=0, le=1e7)] = 3600
-    """A trial that logs no step for this long, or an actor that finishes no block, is killed as hung."""
+    """Work that reports its progress, as a trainer that logs steps does, is killed as hung after this long with none.
+    Work that has never reported any gets ten times as long. A forward pass of a torch module counts as progress."""
     retries: Annotated[int, Field(ge=0)] = 3
     """How often a unit is tried again after the process that ran it has died or hung."""
     save_every_s: Annotated[float, Field(gt=0)] = 600
     """How often a training run stores the state from which it can resume."""
     max_device_hours: Annotated[float, Field(gt=0)] | None = None
-    """The budget of one run, in hours of a GPU, or without GPUs of a worker. Once it is spent, no more units begin."""
+    """The budget of one run, in hours of a GPU, or without GPUs of a worker. No unit begins once it is spent,
+    nor one that is known to take more than is left."""
 
 
 class Callbacks(Settings):

@@ -16,6 +16,7 @@ from sweeps.config.overrides import MOST_NESTING
 from sweeps.core import InputError
 from sweeps.data.files import formats
 from sweeps.data.files.locations import starter_path
+from sweeps.primitives.runtime import scratch_folder
 from sweeps.user_code import forget_edited_modules
 
 MOST_VALUES = 1_000_000
@@ -83,7 +84,7 @@ def _is_misread(node: yaml.ScalarNode) -> bool:
 
 @cache
 def _scratch() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="sweeps-conf-")
+    return scratch_folder()
 
 
 _PLUG_INS = ("trainers", "evaluators")

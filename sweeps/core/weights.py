@@ -3,7 +3,6 @@
 import copy
 import json
 import shutil
-import tempfile
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -25,7 +24,7 @@ from sweeps.models.model import Model
 from sweeps.models.self_check import passes_self_check, self_check_notes, with_gradients
 from sweeps.models.size import ModelSize, size_of
 from sweeps.models.tokenizer import load_tokenizer
-from sweeps.primitives.runtime import trim_heap
+from sweeps.primitives.runtime import scratch_folder, trim_heap
 
 __all__ = [
     "Decoder",
@@ -77,7 +76,7 @@ def load_network(model: Model, adapter: Adapter | None = None) -> Network:
     from sweeps.models.lora_layers import use_in_place_lora
 
     adapter.check_fits(model)
-    with tempfile.TemporaryDirectory(prefix="sweeps-") as spare_folder:
+    with scratch_folder() as spare_folder:
         folder = adapter_names.with_loaded_names(adapter, model, Path(spare_folder))
         # In the base's precision, as vLLM does. peft's default of float32 is three times slower on a bfloat16 CPU.
         return use_in_place_lora(PeftModel.from_pretrained(network, str(folder), autocast_adapter_dtype=False).eval())
@@ -135,7 +134,7 @@ def merge_adapter(network: Network, adapter: Adapter, model: Model) -> Network:
     """The network, whose weights must be the caller's own, with an adapter added into them."""
     from peft import PeftModel
 
-    with tempfile.TemporaryDirectory(prefix="sweeps-") as spare_folder:
+    with scratch_folder() as spare_folder:
         folder = adapter_names.with_loaded_names(adapter, model, Path(spare_folder))
         return PeftModel.from_pretrained(network, str(folder)).merge_and_unload()
 

@@ -33,6 +33,8 @@ class Failed:
     """Whether the worker died. The unit itself may be fine, so it is retried."""
     damaged_input: Attempt | None = None
     stops_run: bool = False
+    most_retries: int | None = None
+    """A lower limit than `cluster.retries`, for a death that is costly to repeat."""
 
 
 Event = Logged | Finished | Failed

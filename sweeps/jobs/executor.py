@@ -22,6 +22,7 @@ from sweeps.jobs.provenance import facts_of, with_copied
 from sweeps.jobs.reuse import stored_rows
 from sweeps.jobs.usage import ModelVersion, UsageMeter
 from sweeps.primitives import secrets
+from sweeps.primitives.runtime import scratch_folder
 from sweeps.store import (
     Attempt,
     DamagedError,
@@ -79,7 +80,7 @@ class JobExecutor:
 
     def __init__(self, folder: Folder, save_every_s: float = math.inf) -> None:
         self._folder, self._save_every_s = folder, save_every_s
-        self._scratch = tempfile.TemporaryDirectory(prefix="sweeps-")
+        self._scratch = scratch_folder()
         self._fetched: dict[Attempt, Path] = {}
         self._lock = threading.Lock()
         self._engine: RunningEngine | None = None

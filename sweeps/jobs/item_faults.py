@@ -19,6 +19,7 @@ from sweeps.core import (
 )
 from sweeps.jobs.failures import is_fault_of_unit
 from sweeps.primitives.errors import MOST_FAILURES_IN_A_ROW
+from sweeps.primitives.runtime import PROGRESS
 from sweeps.primitives.secrets import redacted
 from sweeps.primitives.text import clipped
 
@@ -43,6 +44,7 @@ class ItemFaults:
 
     def attempt(self, work: Callable[[], T]) -> T | Fault:
         """The result for one item, or its fault. Raises if the fault cannot be the item's own."""
+        PROGRESS.notice()
         try:
             result = work()
         except Exception as error:

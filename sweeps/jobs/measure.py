@@ -11,6 +11,7 @@ from sweeps.jobs import outputs
 from sweeps.jobs.base import Needs
 from sweeps.jobs.context import JobContext, Weights
 from sweeps.jobs.grader import checked_value
+from sweeps.primitives.runtime import PROGRESS
 from sweeps.store.layout import DATA, FINDINGS
 
 _OF_BASE = "#base"
@@ -43,9 +44,12 @@ class TakeMeasure:
         metrics, data = self.measure.metrics(), context.inputs["data"]
         checkpoints = list(map(partial(context.checkpoint, self.model), self.checkpoints, self._suffixes))
         base = context.checkpoint(*self.base, _OF_BASE) if self.base else None
-        run = MeasureRun(checkpoints, data / DATA, context.inputs.get("truth", data) / DATA, base=base)
+        run = MeasureRun(
+            checkpoints, data / DATA, context.inputs.get("truth", data) / DATA, base=base, log=context.on_step
+        )
         rows = []
         for score in self.measure.measure(run):
+            PROGRESS.notice()  # a measure may yield its scores one by one
             value = checked_value(metrics, score.metric, score.item, score.value, context.missing)
             row = {"item": score.item, "cluster": score.item, "metric": score.metric, "value": value}
             rows.append(row | {"seed": score.checkpoint} if self.measure.across_seeds else row)

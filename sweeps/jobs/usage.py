@@ -18,6 +18,7 @@ from sweeps.core import (
 )
 from sweeps.core.contracts.engine import HasPrices
 from sweeps.primitives.records import model_names
+from sweeps.primitives.runtime import PROGRESS
 
 
 @dataclass
@@ -52,6 +53,7 @@ class UsageMeter:
 
     def generate(self, requests: Sequence[Request], decoding: Decoding, adapter: Adapter | None = None) -> list[Reply]:
         replies = self._engine.generate(requests, decoding, adapter)
+        PROGRESS.notice()
         self._prompt_tokens += sum(reply.prompt_tokens for reply in replies)
         self._new_tokens += sum(reply.new_tokens for reply in replies)
         self.served_by.update(reply.served_by for reply in replies if reply.served_by)
@@ -62,7 +64,9 @@ class UsageMeter:
         self, sequences: Sequence[TokenSequence], adapter: Adapter | None = None
     ) -> list[LogProbability]:
         self._prompt_tokens += sum(len(sequence.tokens) for sequence in sequences)
-        return cast(ScoringEngine, self._engine).log_probabilities(sequences, adapter)
+        scored = cast(ScoringEngine, self._engine).log_probabilities(sequences, adapter)
+        PROGRESS.notice()
+        return scored
 
     def close(self) -> None:
         self._engine.close()

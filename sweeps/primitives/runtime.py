@@ -1,10 +1,16 @@
-"""The running process: its background threads, and the memory that it has freed."""
+"""The running process: its background threads, its scratch folders, its progress and the memory that it has freed."""
 
 import ctypes
+import os
+import secrets
+import subprocess
 import sys
+import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 _END_WITHIN_S = 10
 
@@ -25,6 +31,58 @@ def every(seconds: float, tick: Callable[[], None], name: str) -> Iterator[None]
     finally:
         stop.set()
         thread.join(_END_WITHIN_S)
+
+
+def run_after_exit(script: str, argument: str) -> None:
+    """Have a shell run this script once this process has ended, even by SIGKILL. `argument` is the script's `$0`.
+
+    The shell waits for the end of a pipe that only this process holds open. It is no child of ours, and in a session
+    of its own, so that it outlives whatever ends our children or our process group.
+    """
+    read_end, _write_end = os.pipe()
+    detached = f"exec 3<&0; (read _ <&3; {script}) &"
+    quiet = subprocess.DEVNULL
+    command = ["/bin/sh", "-c", detached, argument]
+    subprocess.run(command, stdin=read_end, stdout=quiet, stderr=quiet, cwd="/", start_new_session=True, check=True)
+    os.close(read_end)
+
+
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """A temporary folder that is deleted even if this process is killed."""
+    prefix = _scratch_prefix(os.getpid(), tempfile.gettempdir())
+    return tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True)
+
+
+@cache
+def _scratch_prefix(pid: int, parent: str) -> str:
+    prefix = f"sweeps-{pid}-{secrets.token_hex(4)}-"
+    # The second try is for what the process's children wrote while they were being killed.
+    run_after_exit('rm -rf -- "$0"*; sleep 1; rm -rf -- "$0"*', f"{parent}/{prefix}")
+    return prefix
+
+
+class Progress:
+    """When this process last got on with its work. The runner kills a worker that has not for too long."""
+
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        """New work begins, of which nothing is known yet."""
+        self.made_at = time.monotonic()
+        self.is_reported = False
+
+    def report(self) -> None:
+        """For work that calls this regularly, as with each step or reply, so that its silence means a hang."""
+        self.made_at = time.monotonic()
+        self.is_reported = True
+
+    def notice(self) -> None:
+        """For a sign of progress that promises no next one."""
+        self.made_at = time.monotonic()
+
+
+PROGRESS = Progress()
 
 
 def trim_heap() -> None:

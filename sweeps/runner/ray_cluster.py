@@ -5,7 +5,6 @@ import os
 import secrets
 import signal
 import socket
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from sweeps.config.cluster import Cluster
 from sweeps.core import Hardware, InputError, first_line, short_list
+from sweeps.primitives.runtime import scratch_folder
 from sweeps.runner.devices import Amount, probe_hardware
 from sweeps.store import Folder
 
@@ -85,7 +85,7 @@ def _join(address: str) -> None:
     try:
         if port.isdecimal():  # Ray itself would try for minutes
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_WITHIN_S).close()
-        with tempfile.TemporaryDirectory(prefix="sweeps-modules-") as modules:
+        with scratch_folder() as modules:
             sent_already = "working_dir" in os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "")  # by `ray job submit`
             send = not sent_already and copy_own_modules(Path.cwd(), Path(modules))
             ray.init(address, runtime_env={"working_dir": modules} if send else None, **_QUIET)

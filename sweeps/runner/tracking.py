@@ -3,7 +3,6 @@
 A Tune trial of ours is a stack of runs, or a measurement, so the callbacks are given each training run in its place.
 """
 
-import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 from sweeps.config.cluster import Callbacks
 from sweeps.core import InputError, first_line
+from sweeps.primitives.runtime import scratch_folder
 from sweeps.store import Unit, unit_path
 
 
@@ -40,7 +40,7 @@ class Tracker:
     def __init__(self, settings: Callbacks, experiment: str, warn: Callable[[str], None]) -> None:
         """Raises InputError for a callback that cannot be set up."""
         self._experiment, self._warn = experiment, warn
-        self._scratch = tempfile.TemporaryDirectory(prefix="sweeps-tracking-")
+        self._scratch = scratch_folder()
         self._folder = Path(settings.tensorboard or self._scratch.name).expanduser().absolute()
         self._runs: dict[str, _Run] = {}
         self._callbacks = {}

@@ -1,7 +1,6 @@
 """Training runs, measurements and computed data sets, as Ray Tune trials."""
 
 import logging
-import tempfile
 import threading
 import time
 from collections import deque
@@ -19,6 +18,7 @@ from sweeps.core import InputError
 from sweeps.jobs.events import Failed, Finished
 from sweeps.jobs.executor import Task
 from sweeps.jobs.failures import death, failure
+from sweeps.primitives.runtime import scratch_folder
 from sweeps.runner.devices import Amount, Demand
 from sweeps.runner.pools import Pool, PoolContext, PoolSpec
 from sweeps.runner.ray_cluster import log_folder
@@ -124,7 +124,7 @@ class _Experiment:
         logging.getLogger("ray.train").setLevel(logging.CRITICAL)
         try:
             # Tune's own state is pickled and never read back, so it stays out of the results folder.
-            with tempfile.TemporaryDirectory(prefix="sweeps-tune-", ignore_cleanup_errors=True) as state:
+            with scratch_folder() as state:
                 tune.Tuner(
                     tune.with_resources(run_trial, {"cpu": self._each.cpus, "gpu": self._each.gpus}),
                     tune_config=tune.TuneConfig(

@@ -1,11 +1,11 @@
 """Trains one run: in this process, or in one for each of its GPUs."""
 
-import tempfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from sweeps.core import Examples, TrainingRun
+from sweeps.primitives.runtime import scratch_folder
 from trainers.fine_tuning.parallel.launching import train_in_processes
 from trainers.fine_tuning.passes import Passes
 from trainers.fine_tuning.reference import is_of_other_data, write_reference
@@ -16,7 +16,7 @@ from trainers.loop_trainer import LoopTrainer
 def train_run(trainer: LoopTrainer, run: TrainingRun, work: Work = fit_one) -> list[str]:
     """Fill `run.checkpoint`, and return the run's notes."""
     if is_of_other_data(run):  # a subclass has changed the rows, so the shared reference does not fit them
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             compute_reference(
                 trainer, TrainingRun(run.model, run.data, 0, Path(folder), lambda _: None, adapter=run.adapter)
             )

@@ -33,6 +33,7 @@ from sweeps.core import (
     derive_seed,
     with_system_prompt,
 )
+from sweeps.primitives.runtime import PROGRESS
 
 _ONE_ACTOR = Resources(cpus=0, gpus=0, max_workers=1)
 _RESERVED_FIELDS = {"model", "messages", "seed", "temperature", "top_p", "n", "stream", "response_format"}
@@ -291,6 +292,7 @@ class RunningOpenAI:
         await self._limiter.acquire(worst_cost)
         try:
             outcome = await self._api.send(body)
+            PROGRESS.report()
             if isinstance(outcome, Failure):
                 cost = worst_cost if outcome.maybe_billed else 0.0
             elif outcome.prompt_tokens:

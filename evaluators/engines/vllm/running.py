@@ -4,7 +4,6 @@ import asyncio
 import json
 import logging
 import os
-import tempfile
 import threading
 import uuid
 from collections import Counter
@@ -31,6 +30,7 @@ from sweeps.core import (
     first_line,
     short_list,
 )
+from sweeps.primitives.runtime import scratch_folder
 
 T = TypeVar("T")
 _WORKER_EXTENSION = "evaluators.engines.vllm.support.WorkerExtension"
@@ -62,7 +62,7 @@ class RunningVllm:
             if model_config.is_hybrid or model_config.is_attention_free:
                 arguments["enable_prefix_caching"] = False  # for recurrent layers it needs chunked prefill
         arguments["worker_extension_cls"] = _WORKER_EXTENSION
-        self._copies = tempfile.TemporaryDirectory(prefix="sweeps-")
+        self._copies = scratch_folder()
         if not os.environ.get("VLLM_LOGGING_CONFIG_PATH"):
             arguments["logging_config"] = logging_config(Path(self._copies.name))
         engine_arguments = AsyncEngineArgs(**arguments | options)

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeps.core import InputError, Model, first_line, short_list
+from sweeps.primitives.runtime import scratch_folder
 
 _TIMEOUT_S = 600
 _IN_ONE_PROCESS = {
@@ -64,7 +64,7 @@ def _run_probe(request: str, environment: tuple[tuple[str, str], ...]) -> "Suppo
     """Run the probe in a subprocess, since vLLM logs to stdout and may allocate a GPU."""
     if find_spec("vllm") is None:
         return Support(failure="it is not installed on this machine.")
-    with tempfile.TemporaryDirectory(prefix="sweeps-") as scratch:
+    with scratch_folder() as scratch:
         result_file = Path(scratch, "answer.json")
         command = [sys.executable, "-P", "-m", __name__, str(result_file)]
         env = os.environ | dict(environment)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from sweeps.core.contracts.estimate import Estimate
-from sweeps.core.contracts.source import DataSet, Source
+from sweeps.core.contracts.source import DataSet, Log, Source
 from sweeps.models.adapters import Adapter
 from sweeps.models.model import Model
 from sweeps.primitives.records import Metric, Score
@@ -39,6 +39,9 @@ class MeasureRun:
     candidate's, and `export` writes it to a JSON file that is named after the measure."""
     base: Checkpoint | None = None
     """For a measure that `compares`: the baseline."""
+    log: Log = field(default=lambda _: None)
+    """Shows its progress, as in `run.log({"step": 3, "steps": 40})`. A measure that does so regularly can run for as
+    long as it needs, and is known to hang as soon as it is silent for `cluster.hang_s`."""
 
 
 class Measure(Component):

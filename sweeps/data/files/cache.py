@@ -20,6 +20,7 @@ from filelock import FileLock
 
 from sweeps.data.files.locations import home, write_whole
 from sweeps.primitives.hashing import digest, digest_file
+from sweeps.primitives.runtime import scratch_folder
 
 _RECORDS = "records.bin"
 _OFFSETS = "offsets.npy"
@@ -75,7 +76,7 @@ def _root() -> Path:
 @cache
 def _scratch() -> tempfile.TemporaryDirectory[str]:
     """A temporary cache, for a home that cannot be written. That only costs time."""
-    return tempfile.TemporaryDirectory(prefix="sweeps-cache-")
+    return scratch_folder()
 
 
 @cache

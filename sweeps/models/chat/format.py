@@ -17,6 +17,7 @@ from sweeps.models.tokenizer import RawText, SpecialTokens, Tokenizer, load_toke
 from sweeps.primitives.errors import InputError
 from sweeps.primitives.reasoning import THINK, Markers, joined_reply, split_reply
 from sweeps.primitives.records import Decoding, Example, Message, Reply, Request, TokenSequence, Tool
+from sweeps.primitives.runtime import PROGRESS
 from sweeps.primitives.text import first_line, suggest
 
 _BOUNDARY = "\ufdd1"  # a Unicode noncharacter, reserved for a program's internal use
@@ -377,6 +378,7 @@ class PendingReply:
 
     def add(self, tokens: Iterable[int]) -> None:
         """Append tokens, as far as the reply's end."""
+        PROGRESS.report()
         for token in tokens:
             if self.is_finished:
                 return

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +14,7 @@ import torch
 from torch.multiprocessing.spawn import start_processes
 
 from sweeps.core import InputError, ProcessLostError, SweepsError, TrainingRun, first_line, torch_device
+from sweeps.primitives.runtime import scratch_folder
 from trainers.fine_tuning.step import MicroBatchTooLargeError, Work
 from trainers.loop_trainer import LoopTrainer
 
@@ -51,7 +51,7 @@ def _launch(trainer: LoopTrainer, run: TrainingRun, work: Work, progress: _Progr
     ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(trainer.processes)), strict=True)
     sent = replace(run, log=print, offer_state=print, resumes=progress.resumes)  # each process puts in its own
     inherited = max(torch.get_num_threads() // trainer.processes, 1), torch.are_deterministic_algorithms_enabled()
-    with tempfile.TemporaryDirectory(prefix="sweeps-") as scratch:
+    with scratch_folder() as scratch:
         arguments = (trainer, sent, work, theirs, Path(scratch, "rendezvous").as_uri(), *inherited)
         context: Any = start_processes(_process, arguments, trainer.processes, join=False)
         try:
