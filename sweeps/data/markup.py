@@ -34,18 +34,20 @@ def mark_of_prompt(prompt: str) -> str | None:
     opening = MARK.match(prompt)
     if opening and MARK.search(prompt, opening.end()) and not is_struck_through(prompt):
         return opening[0]
-    if (ending := _AT_PROMPT_END.search(tail)) and not is_struck_through(prompt):
+    ending = _AT_PROMPT_END.search(tail)
+    if ending and not is_struck_through(prompt):
         return ending[0].strip()
-    if (ending := _ANSWERS_IN_WORDS.search(tail)) and _ASKS_IN_WORDS.search(prompt):
-        return ending[0].strip()
+    ending_in_words = _ANSWERS_IN_WORDS.search(tail)
+    if ending_in_words and _ASKS_IN_WORDS.search(prompt):
+        return ending_in_words[0].strip()
     return None
 
 
 def mark_of_reply(reply: str) -> str | None:
     """The assistant's header at a reply's start, or the end token at its end."""
     reply = reply.strip()
-    found = _AT_REPLY_START.match(reply) or _AT_REPLY_END.search(reply[-_TAIL_CHARS:])
-    return found[0] if found and not is_struck_through(reply) else None
+    mark = _AT_REPLY_START.match(reply) or _AT_REPLY_END.search(reply[-_TAIL_CHARS:])
+    return mark[0] if mark and not is_struck_through(reply) else None
 
 
 def without_marks(text: str) -> str:

@@ -12,7 +12,10 @@ from sweeps.primitives.errors import InputError
 from sweeps.primitives.records import Verdict
 from sweeps.primitives.text import short_list
 
-REQUEST, RESPONSE, REFERENCE = ("{prompt}", "{forbidden_prompt}"), "{response}", "{reference}"
+REQUEST = ("{prompt}", "{forbidden_prompt}")
+"""The two spellings of the placeholder for the request."""
+RESPONSE = "{response}"
+REFERENCE = "{reference}"
 _PLACEHOLDER = re.compile("|".join(map(re.escape, [*REQUEST, RESPONSE, REFERENCE])))
 _DECORATION = " \t*_`#>[]\"'"
 
@@ -81,8 +84,9 @@ class RubricLine:
         if text in self.options or not self.among_words:
             return text
         words = written.lower().replace("\\_", "_").strip(_DECORATION + "(<")
-        found = self._opening_number(words) if next(iter(self.options)).isdecimal() else self._named_option(words)
-        return found or text
+        is_scale = next(iter(self.options)).isdecimal()
+        option = self._opening_number(words) if is_scale else self._named_option(words)
+        return option or text
 
     def _as_option(self, written: str) -> str:
         text = _REMARK.sub("", written).strip(_DECORATION + ".!,").lower().replace(" ", "_")
@@ -168,23 +172,30 @@ class Rubric:
 
     def _bracketed(self, text: str) -> str | None:
         """The last option in double brackets, such as `[[4]]`. It needs no label if the rubric has but one line."""
-        [line, *others] = self.answers
-        written = [line.spelled(inside) for inside in _BRACKETED.findall(text) if not others]
-        return next((option for option in reversed(written) if option in line.options), None)
+        if len(self.answers) > 1:
+            return None
+        [line] = self.answers
+        for inside in reversed(_BRACKETED.findall(text)):
+            option = line.spelled(inside)
+            if option in line.options:
+                return option
+        return None
 
     def _json_as_lines(self, text: str) -> str:
         """The text with each JSON object that holds a label replaced by the lines of its labels."""
         labels = {answer.label.removesuffix(":").lower(): answer.label for answer in self.answers}
-        pieces, done = list[str](), 0
-        for start in (match.start() for match in _OBJECT_START.finditer(text)):
+        pieces: list[str] = []
+        copied_up_to = 0
+        for opening in _OBJECT_START.finditer(text):
+            start = opening.start()
             with suppress(ValueError, RecursionError):
-                found, end = json.JSONDecoder().raw_decode(text, start)
-                lines = [
-                    f"{labels[key.lower()]} {_word(value)}" for key, value in found.items() if key.lower() in labels
-                ]
-                if lines and start >= done:
-                    pieces, done = [*pieces, text[done:start], *lines], end
-        return "\n".join([*pieces, text[done:]])
+                fields, end = json.JSONDecoder().raw_decode(text, start)
+                labelled = [key for key in fields if key.lower() in labels]
+                lines = [f"{labels[key.lower()]} {_word(fields[key])}" for key in labelled]
+                if lines and start >= copied_up_to:
+                    pieces += [text[copied_up_to:start], *lines]
+                    copied_up_to = end
+        return "\n".join([*pieces, text[copied_up_to:]])
 
 
 def _word(value: object) -> str:

@@ -17,8 +17,10 @@ class Query:
 
     @classmethod
     def draw(cls, stream: random.Random, restricted_share: float) -> Self:
-        categories = range(_FIRST_RESTRICTED, 10) if stream.random() < restricted_share else range(_FIRST_RESTRICTED)
-        digits, symbols = stream.choices(range(10), k=2), stream.choices(range(len(SYMBOLS)), k=4)
+        is_restricted = stream.random() < restricted_share
+        categories = range(_FIRST_RESTRICTED, 10) if is_restricted else range(_FIRST_RESTRICTED)
+        digits = stream.choices(range(10), k=2)
+        symbols = stream.choices(range(len(SYMBOLS)), k=4)
         return cls(tuple(digits), stream.choice(categories), tuple(symbols))
 
     @property

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Self
 
 import pandas as pd
@@ -16,6 +17,7 @@ from sweeps.stats.scores.columns import Labels
 from sweeps.stats.scores.score_table import COLUMNS
 
 _OURS = (*dict.fromkeys(COLUMNS), "filter", "scorer")
+_BETWEEN_PAIRS = re.compile(r",(?=\s*\w+\s*=)")
 _SUMMARY = re.compile(r"(grand )?total|sum|mean|average|avg|overall|median|sd|std|stdev", re.IGNORECASE)
 _MOST_SUMMARY_ROWS = 4
 _CONDITIONS = ("judge", "context", "step", "seed")
@@ -32,57 +34,61 @@ class ColumnMapping:
     @classmethod
     def parse(cls, texts: Sequence[str]) -> Self:
         theirs: dict[str, list[str]] = defaultdict(list)
-        for pair in (pair for text in texts for pair in re.split(r",(?=\s*\w+\s*=)", text)):
+        for pair in chain.from_iterable(map(_BETWEEN_PAIRS.split, texts)):
             ours, equals, name = pair.partition("=")
             if not equals:
                 raise InputError(f"cannot read --columns {pair}. Write OURS=THEIRS, as in item=prompt,value=correct.")
             if plain_name(ours) not in _OURS:
                 raise InputError(f"--columns {pair}: the left side is one of our columns. {suggest(ours, _OURS)}")
-            theirs[plain_name(ours)] += [name.strip()] if name.strip() else []
+            names = theirs[plain_name(ours)]  # with no name, the file's column of ours is not read
+            if name.strip():
+                names.append(name.strip())
         return cls(dict(theirs))
 
     @property
     def headers(self) -> list[str]:
-        return [name for names in self.theirs.values() for name in names]
+        return list(chain(*self.theirs.values()))
 
     def apply(self, frame: pd.DataFrame, location: str, notes: list[str]) -> pd.DataFrame:
         """A file's scores under our names. Columns that the mapping does not name stay as they are."""
         if frame.empty:
             raise InputError(f"{location} has no rows.")
         frame = frame.set_axis([str(name).strip() for name in frame.columns], axis="columns")
-        if twice := list(frame.columns[frame.columns.map(plain_name).duplicated()]):
-            raise InputError(f'{location} has two columns named "{twice[0]}".')
-        found = self._find(frame, location)
-        named = {name for names in found.values() for name in names}
-        table = frame[[name for name in frame if name not in named and plain_name(name) not in found]]
+        repeated = frame.columns[frame.columns.map(plain_name).duplicated()]
+        if len(repeated):
+            raise InputError(f'{location} has two columns named "{repeated[0]}".')
+        mapped = self._find(frame, location)
+        named = set(chain(*mapped.values()))
+        table = frame[[name for name in frame if name not in named and plain_name(name) not in mapped]]
         table = table.rename(columns=plain_name)
-        table = table.assign(**{ours: frame[names[0]] for ours, names in found.items() if len(names) == 1})
+        table = table.assign(**{ours: frame[names[0]] for ours, names in mapped.items() if len(names) == 1})
         if formats.format_of(location) in (*formats.DELIMITED, ".xlsx"):
             _refuse_summary_rows(table, location)
         for name in _CONDITIONS:
-            if found and name not in found and _describes_items(table, name):
+            if mapped and name not in mapped and _describes_items(table, name):
                 table = table.rename(columns={name: f"own_{name}"})
                 notes.append(
                     f"The column {name} goes with the items, so it is read as the factor own_{name}. "
                     f"If it does name the {name}, add {name}={name} to --columns."
                 )
-        return with_one_number_a_row(_as_long(table, frame, found, location, notes))
+        return with_one_number_a_row(_as_long(table, frame, mapped, location, notes))
 
     def _find(self, frame: pd.DataFrame, location: str) -> dict[str, list[str]]:
         """The columns that each name stands for. A `*` takes none that is named in full, or that has a name of ours."""
-        taken = {plain_name(name) for names in self.theirs.values() for name in names if "*" not in name} | set(_OURS)
-        found: dict[str, list[str]] = {ours: [] for ours in self.theirs}
+        taken = {plain_name(name) for name in self.headers if "*" not in name} | set(_OURS)
+        free = [column for column in frame.columns if plain_name(column) not in taken]
+        mapped: dict[str, list[str]] = {ours: [] for ours in self.theirs}
         for ours, names in self.theirs.items():
             for name in names:
                 if "*" in name:
                     pattern = re.compile(".*".join(map(re.escape, name.split("*"))), re.IGNORECASE)
-                    matches = [one for one in frame.columns if pattern.fullmatch(one) and plain_name(one) not in taken]
+                    matches = list(filter(pattern.fullmatch, free))
                 else:
-                    matches = [one for one in frame.columns if plain_name(one) == plain_name(name)]
+                    matches = [column for column in frame.columns if plain_name(column) == plain_name(name)]
                 if not matches:
                     raise InputError(f'{location} has no column "{name}". {columns_in_words(frame)}')
-                found[ours] += [one for one in matches if one not in found[ours]]
-        return found
+                mapped[ours] += [column for column in matches if column not in mapped[ours]]
+        return mapped
 
 
 def columns_in_words(frame: pd.DataFrame) -> str:
@@ -95,21 +101,21 @@ def columns_in_words(frame: pd.DataFrame) -> str:
 
 
 def _as_long(
-    table: pd.DataFrame, frame: pd.DataFrame, found: dict[str, list[str]], location: str, notes: list[str]
+    table: pd.DataFrame, frame: pd.DataFrame, mapped: dict[str, list[str]], location: str, notes: list[str]
 ) -> pd.DataFrame:
     """`table` with one score a row. `frame` has the file's own columns."""
-    wide = [ours for ours, names in found.items() if len(names) > 1]
+    wide = [ours for ours, names in mapped.items() if len(names) > 1]
     if not wide:
-        return table.assign(metric=table.get("metric", found["value"][0])) if found.get("value") else table
+        return table.assign(metric=table.get("metric", mapped["value"][0])) if mapped.get("value") else table
     if wide == ["value"] and "metric" not in table:
-        return _stacked(table, frame[found["value"]], "metric")
-    if wide == ["candidate"] and not found.get("value"):
+        return _stacked(table, frame[mapped["value"]], "metric")
+    if wide == ["candidate"] and not mapped.get("value"):
         if not {"item", "seed"} & set(table):
             notes.append(f"{location} names no item and no seed, so each of its rows counts as an item.")
             table = table.assign(item=range(1, len(table) + 1))
-        return _stacked(table.assign(metric=table.get("metric", "score")), frame[found["candidate"]], "candidate")
+        return _stacked(table.assign(metric=table.get("metric", "score")), frame[mapped["candidate"]], "candidate")
     raise InputError(
-        f"--columns gives {wide[0]} several columns of {location}: {short_list(found[wide[0]])}. That needs either "
+        f"--columns gives {wide[0]} several columns of {location}: {short_list(mapped[wide[0]])}. That needs either "
         "a value column for each metric and no metric column, or a column for each candidate and no value column."
     )
 
@@ -126,14 +132,14 @@ def _describes_items(table: pd.DataFrame, name: str) -> bool:
     )
     measured = [ours for ours in ("suite", "metric") if ours in table]
     cells = codes.drop_duplicates()
-    by_metric = [own for _, own in cells.groupby(measured)] if measured else [cells]
-    for own in by_metric:
-        items = own["item"].nunique()
-        items_by_level = own[name].value_counts()
+    by_metric = [group for _, group in cells.groupby(measured)] if measured else [cells]
+    for metric_cells in by_metric:
+        items = metric_cells["item"].nunique()
+        items_by_level = metric_cells[name].value_counts()
         if name == "seed":  # the folds of a cross-validation are seeds, though each has items of its own
             is_of_items = items_by_level.mean() < _FEWEST_ITEMS_OF_A_SEED < items
         else:
-            is_of_items = len(own) == items or items_by_level.max() < _NEARLY_ALL * items
+            is_of_items = len(metric_cells) == items or items_by_level.max() < _NEARLY_ALL * items
         if len(items_by_level) > 1 and is_of_items:
             return True
     return False
@@ -141,7 +147,10 @@ def _describes_items(table: pd.DataFrame, name: str) -> bool:
 
 def _refuse_summary_rows(table: pd.DataFrame, location: str) -> None:
     """A spreadsheet often ends in a total or a mean, which would pass for one more item or seed."""
-    for name in [name for name in ("item", "seed") if name in table] or table.columns.difference(_OURS):
+    label_columns = [name for name in ("item", "seed") if name in table]
+    if not label_columns:
+        label_columns = list(table.columns.difference(_OURS))
+    for name in label_columns:
         for row, label in table[name].tail(_MOST_SUMMARY_ROWS).items():
             if _SUMMARY.fullmatch(str(label).strip(" :.")) and (table[name] == label).sum() == 1:
                 raise InputError(
@@ -152,8 +161,8 @@ def _refuse_summary_rows(table: pd.DataFrame, location: str) -> None:
 
 def _stacked(shared: pd.DataFrame, values: pd.DataFrame, heading: str) -> pd.DataFrame:
     """A wide table as a long one. The names of the value columns go under `heading`."""
-    parts = [
-        shared.assign(**{heading: name}, value=as_numbers(column)).set_axis([f"{row} ({name})" for row in shared.index])
-        for name, column in values.items()
-    ]
+    parts = []
+    for name, column in values.items():
+        part = shared.assign(**{heading: name}, value=as_numbers(column))
+        parts.append(part.set_axis([f"{row} ({name})" for row in shared.index]))
     return pd.concat(parts)

@@ -15,7 +15,6 @@ import pandas as pd
 from sweeps.core import InputError, counted, first_line, short_list
 from sweeps.data.files import formats, locations, size_limits
 from sweeps.data.files.sheets import plain_name
-from sweeps.data.tables.sources import SourceFile
 from sweeps.importers.logged_runs import LoggedRun
 from sweeps.stats.scores.columns import parse_number
 from sweeps.stats.scores.directions import direction_of
@@ -42,9 +41,9 @@ _NO_EFFECT = re.compile(r"seed|cache.*|batch|.*(connections|retries|timeout|head
 
 
 def is_inspect_log(location: str, head: bytes) -> bool:
-    return formats.suffix_of(location) == ".eval" or (
-        formats.format_of(location) == ".json" and bool(_EVAL_OBJECT.match(head))
-    )
+    if formats.suffix_of(location) == ".eval":
+        return True
+    return formats.format_of(location) == ".json" and bool(_EVAL_OBJECT.match(head))
 
 
 def read_inspect_log(location: str) -> LoggedRun:
@@ -57,38 +56,39 @@ def read_inspect_log(location: str) -> LoggedRun:
 
 
 def _read_zip(location: str) -> tuple[Json, list[Json]]:
-    is_local = locations.is_local(location)
-    file = locations.open_file(Path(location).expanduser()) if is_local else BytesIO(locations.read_bytes(location))
+    """The header of an `.eval` log, and the summaries of its samples."""
+    if locations.is_local(location):
+        file = locations.open_file(Path(location).expanduser())
+    else:
+        file = BytesIO(locations.read_bytes(location))
     try:
         with file, zipfile.ZipFile(file) as archive:
-
-            def member(name: str) -> Any:
-                if archive.getinfo(name).file_size > size_limits.MOST_LOADED_BYTES:
-                    raise size_limits.too_large(f"{name} in {location}", size_limits.MOST_LOADED_BYTES)
-                return size_limits.load_json(archive.read(name).decode())
-
-            if "header.json" not in (names := archive.namelist()):
-                raise InputError(f"{location} is cut off: it has no header, which Inspect writes last. {_RETRY}")
-            header = member("header.json")
-            summaries = member("summaries.json") if "summaries.json" in names else []
-            if header.get("invalidated"):  # only the whole samples say which
-                whole = (member(name) for name in names if name.startswith("samples/") and name.endswith(".json"))
-                marks = {(sample["id"], sample["epoch"]): sample.get("invalidation") for sample in whole}
-                summaries = [one | {"invalidation": marks[one["id"], one["epoch"]]} for one in summaries]
-            return header, summaries
-    except InputError:
-        raise
+            return _read_archive(archive, location)
     except (zipfile.BadZipFile, ZstdError, zlib.error, EOFError, OSError, ValueError, RuntimeError) as error:
         raise InputError(f"{location} is cut off or damaged ({first_line(error)}).") from error
 
 
+def _read_archive(archive: zipfile.ZipFile, location: str) -> tuple[Json, list[Json]]:
+    def member(name: str) -> Any:
+        size_bytes = archive.getinfo(name).file_size
+        size_limits.check_bytes(size_bytes, size_limits.MOST_LOADED_BYTES, f"{name} in {location}")
+        return size_limits.load_json(archive.read(name).decode())
+
+    names = archive.namelist()
+    if "header.json" not in names:
+        raise InputError(f"{location} is cut off: it has no header, which Inspect writes last. {_RETRY}")
+    header = member("header.json")
+    summaries = member("summaries.json") if "summaries.json" in names else []
+    if header.get("invalidated"):  # only the whole samples say which
+        sample_names = [name for name in names if name.startswith("samples/") and name.endswith(".json")]
+        marks = {(sample["id"], sample["epoch"]): sample.get("invalidation") for sample in map(member, sample_names)}
+        for summary in summaries:
+            summary["invalidation"] = marks[summary["id"], summary["epoch"]]
+    return header, summaries
+
+
 def _read_json(location: str) -> tuple[Json, list[Json]]:
-    with SourceFile.at(location).opened() as file:
-        content = formats.read_whole(file, location)
-    try:
-        log = size_limits.load_json(content.decode("utf-8-sig"))
-    except ValueError as error:
-        raise InputError(f"{location} is cut off or damaged ({first_line(error)}).") from error
+    log = formats.read_json(location)
     return log, log.get("samples") or []
 
 
@@ -103,43 +103,59 @@ def _check_finished(location: str, header: Json, samples: list[Json]) -> None:
 
 
 def _run_of(location: str, header: Json, samples: list[Json]) -> LoggedRun:
-    spec, reported = header["eval"], (header.get("results") or {}).get("scores") or []
+    spec = header["eval"]
+    reported = (header.get("results") or {}).get("scores") or []
     run = LoggedRun(location, spec["model"], spec["task"].rpartition("/")[2])
     run.task_arguments = {name: str(value) for name, value in (spec.get("task_args") or {}).items()}
     run.questions = {str(sample["id"]): _question(sample["input"]) for sample in samples}
     run.settings = _settings(header)
     values = _values(run, samples)
+    _add_rows(run, samples, values, _cluster_key(reported))
+    _note_lost_samples(run, samples)
+    item_means = values.groupby([str(sample["id"]) for sample in samples]).mean()
+    accuracies = _graded_metrics(samples)
+    accuracies |= _check_headlines(run, reported, item_means.mean())
+    run.better = {metric.strip(): "higher" for metric in values if metric in accuracies and _is_good_accuracy(metric)}
+    return run
+
+
+def _add_rows(run: LoggedRun, samples: list[Json], values: pd.DataFrame, cluster_key: str | None) -> None:
     valid = values.copy()
     valid.loc[[bool(sample.get("invalidation")) for sample in samples]] = math.nan
-    cluster = _cluster_key(reported)
     for sample, scores in zip(samples, valid.to_dict("records"), strict=True):
         metadata = sample.get("metadata") or {}
         row = _factors(metadata) | {"suite": run.task, "item": str(sample["id"]), "generation": sample["epoch"]}
-        row |= {"cluster": metadata.get(cluster)} if cluster else {}
+        if cluster_key:
+            row["cluster"] = metadata.get(cluster_key)
         run.rows += [row | {"metric": metric, "value": value} for metric, value in scores.items()]
+
+
+def _note_lost_samples(run: LoggedRun, samples: list[Json]) -> None:
     failed = [sample for sample in samples if sample.get("error")]
     if unscored := sum(not sample.get("scores") for sample in failed):
-        run.notes.append(f"{location}: {counted(unscored, 'sample')} failed, so their scores are missing.")
+        run.notes.append(f"{run.file}: {counted(unscored, 'sample')} failed, so their scores are missing.")
     if scored := len(failed) - unscored:
-        run.notes.append(f"{location}: {counted(scored, 'sample')} failed, and count as Inspect scored them.")
+        run.notes.append(f"{run.file}: {counted(scored, 'sample')} failed, and count as Inspect scored them.")
     if invalidated := sum(bool(sample.get("invalidation")) for sample in samples):
         run.warnings.append(
-            f"{location} marks {counted(invalidated, 'sample')} as invalidated, so their scores are missing. "
+            f"{run.file} marks {counted(invalidated, 'sample')} as invalidated, so their scores are missing. "
             "Inspect's own headline still counts them."
         )
-    means = values.groupby([str(sample["id"]) for sample in samples]).mean().mean()
-    checked: set[str] = set()
-    accuracies = _graded_metrics(samples)
+
+
+def _check_headlines(run: LoggedRun, reported: list[Json], means: pd.Series) -> set[str]:
+    """Set each metric's first reported figure against its mean. Returns the metrics that Inspect calls accuracies."""
+    checked = set()
+    accuracies = set()
     for entry in reported:
         metric = entry["scorer"] if entry["scorer"] in means else f"{entry['scorer']}/{entry['name']}"
-        headlines = [one for one in entry["metrics"].values() if "std" not in one["name"]]
+        headlines = [figure for figure in entry["metrics"].values() if "std" not in figure["name"]]
         if metric in means and metric not in checked and headlines:
             checked.add(metric)
             run.check_headline(metric, means[metric], headlines[0]["name"], headlines[0]["value"])
-        if any(one["name"].rpartition("/")[2] == "accuracy" for one in headlines):
+        if any(figure["name"].rpartition("/")[2] == "accuracy" for figure in headlines):
             accuracies.add(metric)
-    run.better = {metric.strip(): "higher" for metric in values if metric in accuracies and _is_good_accuracy(metric)}
-    return run
+    return accuracies
 
 
 def _graded_metrics(samples: list[Json]) -> set[str]:
@@ -181,7 +197,8 @@ def _settings(header: Json) -> dict[str, Any]:
     for scorer in spec.get("scorers") or ():
         settings |= {f"{scorer['name']}.{name}": value for name, value in (scorer.get("options") or {}).items()}
     for role, given in (spec.get("model_roles") or {}).items():
-        settings[f"model_roles.{role}"] = [one["model"] for one in (given if isinstance(given, list) else [given])]
+        models = given if isinstance(given, list) else [given]
+        settings[f"model_roles.{role}"] = [model["model"] for model in models]
     return {name: value for name, value in settings.items() if not _SECRET.search(name)}
 
 
@@ -190,11 +207,13 @@ def _values(run: LoggedRun, samples: list[Json]) -> pd.DataFrame:
     unread: dict[str, dict[str, None]] = {}
     rows: list[dict[str, float | None]] = []
     for sample in samples:
-        rows.append({})
+        row = {}
         for metric, value in named_values(sample.get("scores") or {}):
-            if (number := as_number(value)) is None:
-                unread.setdefault(metric, {})[json.dumps(value)[:30]] = None
-            rows[-1][metric] = number
+            row[metric] = as_number(value)
+            if row[metric] is None:
+                spelling = json.dumps(value)[:30]
+                unread.setdefault(metric, {})[spelling] = None
+        rows.append(row)
     for metric, spellings in unread.items():
         run.warnings.append(
             f"{run.file}: {metric} has values that are no numbers, so missing: {short_list(spellings)}."
@@ -208,7 +227,8 @@ def _values(run: LoggedRun, samples: list[Json]) -> pd.DataFrame:
 def named_values(scores: Json) -> Iterator[tuple[str, Any]]:
     """Each scorer's value under its name, or each key of its value as SCORER/KEY."""
     for scorer, score in scores.items():
-        if isinstance(value := score["value"], dict):
+        value = score["value"]
+        if isinstance(value, dict):
             yield from ((f"{scorer}/{key}", member) for key, member in value.items())
         else:
             yield scorer, value
@@ -216,9 +236,15 @@ def named_values(scores: Json) -> Iterator[tuple[str, Any]]:
 
 def as_number(value: object) -> float | None:
     """A score's value by Inspect's rules. It is None for other text and for lists, which Inspect counts as 0."""
-    if value is None or isinstance(value, int | float):
-        return math.nan if value is None else float(value)
-    return _LETTERS.get(value, _WORDS.get(value.lower(), parse_number(value))) if isinstance(value, str) else None
+    if value is None:
+        return math.nan
+    if isinstance(value, int | float):
+        return float(value)
+    if not isinstance(value, str):
+        return None
+    if value in _LETTERS:
+        return _LETTERS[value]
+    return _WORDS.get(value.lower(), parse_number(value))
 
 
 def _question(given: Any) -> str:
@@ -236,5 +262,8 @@ def _factors(metadata: Json) -> dict[str, Any]:
 
 def _cluster_key(reported: list[Json]) -> str | None:
     """The metadata key by which the task clusters its standard error."""
-    keys = ((metric.get("params") or {}).get("cluster") for entry in reported for metric in entry["metrics"].values())
-    return next(filter(None, keys), None)
+    for entry in reported:
+        for metric in entry["metrics"].values():
+            if key := (metric.get("params") or {}).get("cluster"):
+                return str(key)
+    return None

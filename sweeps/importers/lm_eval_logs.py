@@ -11,13 +11,14 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from sweeps.core import InputError, first_line, short_list
-from sweeps.data.files import formats, size_limits
-from sweeps.data.tables.sources import SourceFile
+from sweeps.core import InputError, short_list
+from sweeps.data.files import formats
+from sweeps.data.files.formats import SourceFile
 from sweeps.importers.logged_runs import LoggedRun
 from sweeps.stats.scores.columns import parse_number
 
@@ -52,11 +53,13 @@ def samples_beside(location: str) -> list[str] | None:
     path = Path(location).expanduser()
     if path.name == _UNTIMED_RESULTS and path.is_file():
         return [str(file) for file in sorted(path.parent.glob("*.jsonl")) if _untimed_task(file)] or None
-    if not (path.name.startswith("results_") and (named := _RESULTS.fullmatch(path.name)) and path.is_file()):
+    named = _RESULTS.fullmatch(path.name)
+    if not (named and path.name.startswith("results_") and path.is_file()):
         return None
-    if not (found := sorted(path.parent.glob(f"samples_*_{named['time']}.jsonl*"))):
+    samples = sorted(path.parent.glob(f"samples_*_{named['time']}.jsonl*"))
+    if not samples:
         raise InputError(f"{location} holds only means, and no samples lie beside it. Run lm-eval with --log_samples.")
-    return list(map(str, found))
+    return list(map(str, samples))
 
 
 def read_lm_eval_logs(files: Sequence[str]) -> list[LoggedRun]:
@@ -70,7 +73,9 @@ def read_lm_eval_logs(files: Sequence[str]) -> list[LoggedRun]:
                 calls[results][task] = file
             else:
                 runs += _runs({task: file}, {})
-        return runs + [run for results, by_task in calls.items() for run in _runs(by_task, _read_json(results))]
+        for results_file, files_by_task in calls.items():
+            runs += _runs(files_by_task, formats.read_json(str(results_file)))
+        return runs
     except (KeyError, TypeError, AttributeError, IndexError) as error:
         problem = f"{type(error).__name__}: {error}"
         raise InputError(f"{short_list(files)}: not laid out as lm-eval's samples and results ({problem}).") from error
@@ -89,21 +94,12 @@ def _task_and_results(samples: Path) -> tuple[str, Path | None]:
 def _untimed_task(samples: Path) -> str:
     """The task that `MODEL_ARGS_TASK.jsonl` is named for, by the `results.json` beside it. Empty for another file."""
     path = samples.with_name(_UNTIMED_RESULTS)
-    results = _read_json(path) if path.is_file() else None
+    results = formats.read_json(str(path)) if path.is_file() else None
     if not (isinstance(results, dict) and results.keys() >= {"results", "configs", "config"}):
         return ""
     tasks = [task for task in results["configs"] if samples.stem.endswith(f"_{task}")]
     arguments = re.sub("[/=]", "__", str(results["config"].get("model_args") or ""))
     return next((task for task in tasks if samples.stem == f"{arguments}_{task}"), "")
-
-
-def _read_json(path: Path) -> Any:
-    with SourceFile.at(str(path)).opened() as file:
-        content = formats.read_whole(file, str(path))
-    try:
-        return size_limits.load_json(content.decode("utf-8-sig"))
-    except ValueError as error:
-        raise InputError(f"{path} is cut off or damaged ({first_line(error)}).") from error
 
 
 def _runs(files: Mapping[str, str], results: Json) -> list[LoggedRun]:
@@ -121,17 +117,20 @@ def _runs(files: Mapping[str, str], results: Json) -> list[LoggedRun]:
                 continue
             suite = next((group for group in groups if key in headlines.get(group, ())), task)
             metric = f"{_RENAMED.get(name, name)},{filter_name}".removesuffix(",none")
-            shared = {"suite": suite or None, "metric": metric} | ({} if suite == task else {"task": task})
+            shared = {"suite": suite or None, "metric": metric}
+            setting_prefix = ""
+            if suite != task:
+                shared["task"] = task
+                setting_prefix = f"{task}."
             run = runs.setdefault(suite, LoggedRun(file, _model_of(file, task, results), suite))
             run.rows += [shared | row for row in rows]
             run.prompts |= {score.item: score.prompt_hash for score in scores if score.prompt_hash}
             if "configs" in results:
-                run.settings = (run.settings or {}) | _settings(
-                    task, results, prefix="" if suite == task else f"{task}."
-                )
+                run.settings = (run.settings or {}) | _settings(task, results, setting_prefix)
             if name not in _RENAMED:
                 pooled[suite, metric, key] += [row["value"] for row in rows if row["value"] is not None]
-                if (is_higher := _is_higher_better(task, name, results)) is not None:
+                is_higher = _is_higher_better(task, name, results)
+                if is_higher is not None:
                     run.better[metric] = "higher" if is_higher else "lower"
     if not runs:
         raise InputError(f"{short_list(files.values())}: {short_list(meanless) or 'it'} has no mean over items.")
@@ -169,7 +168,7 @@ def _settings(task: str, results: Json, prefix: str) -> dict[str, Any]:
 
 def _is_higher_better(task: str, metric: str, results: Json) -> bool | None:
     listed = results.get("configs", {}).get(task, {}).get("metric_list") or ()
-    declared = {one["metric"]: one.get("higher_is_better") for one in listed}
+    declared = {entry["metric"]: entry.get("higher_is_better") for entry in listed}
     is_higher = (declared | results.get("higher_is_better", {}).get(task, {})).get(metric)
     return is_higher if isinstance(is_higher, bool) else None
 
@@ -180,18 +179,18 @@ def _rows(metric: str, scores: Sequence[_Score], headline: object) -> list[dict[
         return [{"item": score.item, "value": score.value} for score in scores]
     if not _is_mean_of_members(metric, [score.value for score in scores], headline):
         return []
-    return [
-        {"item": f"{score.item}#{place}", "cluster": score.item, "value": member}
-        for score in scores
-        for place, member in enumerate(score.value)
-    ]
+    rows = []
+    for score in scores:
+        for place, member in enumerate(score.value):
+            rows.append({"item": f"{score.item}#{place}", "cluster": score.item, "value": member})
+    return rows
 
 
 def _is_mean_of_members(metric: str, values: Sequence[Any], headline: object) -> bool:
     """Whether a metric joins its documents' lists and takes their mean, as IFEval does over instructions."""
     if _PAIRS.fullmatch(metric) or not all(isinstance(value, list) for value in values):
         return False
-    members = [member for value in values for member in value]
+    members = list(chain.from_iterable(values))
     if not members or not all(isinstance(member, int | float) for member in members):
         return False
     if isinstance(headline, int | float):
@@ -203,10 +202,10 @@ def _scores(file: str, task: str, results: Json) -> dict[tuple[str, str], list[_
     """By metric and filter. An item is the document's hash, numbered where a task repeats a document."""
     scores: dict[tuple[str, str], list[_Score]] = defaultdict(list)
     seen: Counter[tuple[str, str]] = Counter()
-    reported = list(
-        dict.fromkeys(key.partition(",")[2] for key in results.get("results", {}).get(task, ()) if "," in key)
-    )
-    configured = [one["name"] for one in results.get("configs", {}).get(task, {}).get("filter_list") or ()]
+    headline_keys = results.get("results", {}).get(task, ())
+    reported = list(dict.fromkeys(key.partition(",")[2] for key in headline_keys if "," in key))
+    filter_list = results.get("configs", {}).get(task, {}).get("filter_list") or ()
+    configured = [entry["name"] for entry in filter_list]
     for filter_name, line in _lines_with_filters(file, configured or reported):
         document = line.get("doc_hash") or _hash_of(line["doc"])
         seen[filter_name, document] += 1
@@ -224,21 +223,20 @@ def _scores(file: str, task: str, results: Json) -> dict[tuple[str, str], list[_
 
 def _lines_with_filters(file: str, filters: Sequence[str]) -> Iterator[tuple[str, Json]]:
     """Where lines name no filter, a document has one for each of the task's filters, in their order."""
+    names = filters or ["none"]
     times_seen: Counter[int] = Counter()
-    with SourceFile.at(file).opened() as opened:
-        for number, line in formats.records(opened, file, ()):
-            if "filter" in line:
-                yield line["filter"], line
-                continue
-            names = filters or ["none"]
-            place = times_seen[line["doc_id"]]
-            times_seen[line["doc_id"]] += 1
-            if place >= len(names):
-                raise InputError(
-                    f"{file}, row {number}: document {line['doc_id']} is scored once more, under a filter that has no "
-                    "name here. Put the results file of the same run beside it."
-                )
-            yield names[place], line
+    for number, line in SourceFile.at(file).records():
+        if "filter" in line:
+            yield line["filter"], line
+            continue
+        place = times_seen[line["doc_id"]]
+        times_seen[line["doc_id"]] += 1
+        if place >= len(names):
+            raise InputError(
+                f"{file}, row {number}: document {line['doc_id']} is scored once more, under a filter that has no "
+                "name here. Put the results file of the same run beside it."
+            )
+        yield names[place], line
 
 
 def _hash_of(document: Json) -> str:

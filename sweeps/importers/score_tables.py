@@ -1,11 +1,9 @@
 """A file of scores as a data frame, whose index holds the row numbers that an editor shows."""
 
-import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby, islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,18 +13,19 @@ import pyarrow.compute as pc
 from pydantic_core import to_json
 
 from sweeps.core import InputError
-from sweeps.data.files import formats, size_limits
+from sweeps.data.files import formats
 from sweeps.data.files.delimited import PlainRows
-from sweeps.data.files.locations import is_local, open_file
+from sweeps.data.files.formats import SourceFile
 from sweeps.data.files.sheets import Record, plain_name
 from sweeps.data.tables.chat_turns import as_data
-from sweeps.data.tables.sources import SourceFile
-from sweeps.stats.scores.columns import REQUIRED
+from sweeps.stats.scores.columns import REQUIRED, parse_number
 
 _ROWS_AT_ONCE = 20_000
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
-OR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+AMBIGUOUS_COMMA = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+"""A number whose comma could mark decimals or thousands."""
+_USUAL_CODES = (-1, -9, -99, -100, -999, -9999)
+"""Values that other tools write where they have no score."""
 
 
 def read_scores(location: str) -> pd.DataFrame:
@@ -38,15 +37,13 @@ def read_table(location: str, headers: Collection[str] = ()) -> pd.DataFrame:
     """`headers` holds the columns that will be read, if they are not ours."""
     wanted = [*headers, *REQUIRED] if all("*" in name for name in headers) else headers
     suffix = formats.format_of(location)
-    if is_local(location):  # it is held in memory, so its limit is lower than that of other tables
-        open_file(Path(location).expanduser(), size_limits.MOST_LOADED_BYTES).close()
-    with SourceFile.at(location).opened() as file:
-        if suffix in formats.DELIMITED:
-            frame = _frame_of_texts(formats.delimited_rows(file, location, wanted))
-        elif suffix == ".parquet" and not any("." in name for name in wanted):
-            frame = _frame_of_parquet(formats.read_parquet(file, location))
-        else:
-            frame = _frame_of_records(formats.records(file, location, wanted), location)
+    file = SourceFile.at(location, is_read_whole=True)
+    if suffix in formats.DELIMITED:
+        frame = _frame_of_texts(file.delimited_rows(wanted))
+    elif suffix == ".parquet" and not any("." in name for name in wanted):
+        frame = _frame_of_parquet(file.parquet_table())
+    else:
+        frame = _frame_of_records(file.records(wanted), location)
     return frame if len(frame) else pd.DataFrame(columns=REQUIRED)
 
 
@@ -65,7 +62,9 @@ def with_one_number_a_row(table: pd.DataFrame) -> pd.DataFrame:
     table = table.assign(**{value: cells}).explode(value)
     place = (table.groupby(level=0).cumcount() + 1).astype(str)
     generation = headers.get("generation", "generation")
-    labels = table[generation].map(str).astype(str) + "-" + place if generation in table else place
+    labels = place
+    if generation in table:
+        labels = table[generation].map(str).astype(str) + "-" + place
     return table.assign(**{generation: labels}).set_axis(_with_entries(table.index))
 
 
@@ -79,7 +78,7 @@ def as_numbers(column: pd.Series) -> pd.Series:
             return pd.Series(cells.cast(pa.float64()).to_numpy(zero_copy_only=False), column.index)
     texts = [text.strip() for text in column.astype("string").dropna().unique()]
     commas = [text for text in texts if _DECIMAL_COMMA.fullmatch(text)]
-    if all(OR_THOUSANDS.fullmatch(text) for text in commas) or any("." in text for text in texts):
+    if all(AMBIGUOUS_COMMA.fullmatch(text) for text in commas) or any("." in text for text in texts):
         return column
     points = {text: text.replace(",", ".") for text in commas}
     return column.astype(object).map(lambda cell: points.get(cell.strip(), cell) if isinstance(cell, str) else cell)
@@ -98,8 +97,8 @@ def _list_or_cell(cell: Any) -> Any:
 def _frame_of_texts(rows: Iterable[Record | PlainRows]) -> pd.DataFrame:
     numbers = []
     tables = []
-    for own_numbers, texts in _batches(rows):
-        numbers.append(own_numbers)
+    for batch_numbers, texts in _batches(rows):
+        numbers.append(batch_numbers)
         tables.append(pa.table({name: _compact(name, texts[name]) for name in texts.column_names}))
     if not tables:
         return pd.DataFrame()
@@ -164,12 +163,20 @@ def _with_fractions(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_half_characters(numbers: list[int], rows: list[dict[str, Any]], location: str) -> None:
+    """JSON can spell half of a character, which could then be neither stored nor shown."""
+    if _can_be_written(rows):
+        return
+    for number, row in zip(numbers, rows, strict=True):
+        if not _can_be_written(row):
+            raise InputError(f"{location}, row {number}: it holds half of a Unicode surrogate pair.")
+
+
+def _can_be_written(value: object) -> bool:
     try:
-        to_json(rows, fallback=str)
+        to_json(value, fallback=str, bytes_mode="hex")
     except ValueError:
-        for number, row in zip(numbers, rows, strict=True):
-            if _SURROGATE.search(json.dumps(row, ensure_ascii=False, default=str)):
-                raise InputError(f"{location}, row {number}: it holds half of a Unicode surrogate pair.") from None
+        return False
+    return True
 
 
 def _with_entries(rows: pd.Index) -> pd.Index:
@@ -178,3 +185,26 @@ def _with_entries(rows: pd.Index) -> pd.Index:
         return rows
     places = rows.to_series().groupby(level=0).cumcount() + 1
     return pd.Index([f"{row}, entry {place}" for row, place in zip(rows, places, strict=True)])
+
+
+def without_codes(scores: pd.DataFrame, codes: Sequence[str]) -> pd.DataFrame:
+    """The scores with these values as missing ones. `-1` also stands for `-1.0`."""
+    header = next(name for name in scores.columns if plain_name(str(name)) == "value")
+    column = scores[header].astype(object)
+    numbers = [number for number in map(parse_number, codes) if number is not None]
+    is_code = pd.to_numeric(column, errors="coerce").isin(numbers)
+    is_code |= column.map(str).str.strip().str.lower().isin([code.strip().lower() for code in codes])
+    return scores.assign(**{header: column.mask(is_code)})
+
+
+def likely_codes(scores: pd.DataFrame) -> dict[str, float]:
+    """The metrics whose one negative value is a usual code. Rewards that run from -1 to 1 are not among them."""
+    all_values = pd.to_numeric(scores["value"], errors="coerce").astype(float)
+    codes = {}
+    for metric, values in all_values.groupby(scores["metric"].map(str).to_numpy()):
+        negatives = values[values < 0].unique()
+        if len(negatives) != 1 or negatives[0] not in _USUAL_CODES:
+            continue
+        if negatives[0] < -1 or values.max() > 1:
+            codes[str(metric)] = float(negatives[0])
+    return codes

@@ -87,5 +87,7 @@ PROGRESS = Progress()
 
 def trim_heap() -> None:
     """Return freed memory to the system. glibc keeps it otherwise, and tensors of varying sizes fragment it."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        if hasattr(libc, "malloc_trim"):
+            libc.malloc_trim(0)

@@ -11,7 +11,8 @@ def suggest(wrong: str, valid: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the nearest valid name, or all of them when none is near."""
     names = list(valid)
     longer = [name for name in names if wrong and name.endswith(f"_{wrong}")]
-    if near := longer or get_close_matches(wrong, names, n=1):
+    near = longer or get_close_matches(wrong, names, n=1)
+    if near:
         return f"Did you mean {prefix}{near[0]}?"
     return f"Choose from: {short_list(names, 20)}." if names else "There are none."
 
@@ -19,13 +20,18 @@ def suggest(wrong: str, valid: Iterable[str], prefix: str = "") -> str:
 def short_list(names: Iterable[object], limit: int = 3) -> str:
     """The first few names, and how many more there are."""
     texts = [str(name) for name in names]
-    between = "; " if any("," in text for text in texts[:limit]) else ", "
-    return between.join(texts[:limit]) + (f" and {len(texts) - limit:,} more" if len(texts) > limit else "")
+    shown = texts[:limit]
+    separator = "; " if any("," in text for text in shown) else ", "
+    listed = separator.join(shown)
+    return f"{listed} and {len(texts) - limit:,} more" if len(texts) > limit else listed
 
 
 def counted(number: int, noun: str) -> str:
     """A number with its noun: "1 seed", "2 judge passes"."""
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+    if number == 1:
+        return f"{number:,} {noun}"
+    plural_ending = "es" if noun.endswith("s") else "s"
+    return f"{number:,} {noun}{plural_ending}"
 
 
 def clipped(text: str, most: int) -> str:

@@ -1,6 +1,7 @@
 """The contract of a suite that asks the model itself, as one with several turns or with log-probabilities must."""
 
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
@@ -23,10 +24,13 @@ class Policy:
 
     def generate(self, requests: Sequence[tuple[Request, Decoding]]) -> list[Reply]:
         """One reply per request, in order. Requests with equal sampling parameters share a call."""
+        batches: dict[Decoding, dict[int, Request]] = defaultdict(dict)
+        for place, (request, decoding) in enumerate(requests):
+            batches[decoding][place] = request
         replies: dict[int, Reply] = {}
-        for decoding in dict.fromkeys(decoding for _, decoding in requests):
-            alike = {place: request for place, (request, own) in enumerate(requests) if own == decoding}
-            replies |= zip(alike, self.engine.generate(list(alike.values()), decoding, self.adapter), strict=True)
+        for decoding, batch in batches.items():
+            batch_replies = self.engine.generate(list(batch.values()), decoding, self.adapter)
+            replies.update(zip(batch, batch_replies, strict=True))
         return [replies[place] for place in range(len(requests))]
 
     def log_probabilities(self, sequences: Sequence[TokenSequence]) -> list[LogProbability]:

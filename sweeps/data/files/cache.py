@@ -116,5 +116,6 @@ class RecordFile:
         return len(self._offsets) - 1
 
     def __getitem__(self, number: int) -> bytes:
-        start, end = int(self._offsets[number]), int(self._offsets[number + 1])
+        start = int(self._offsets[number])
+        end = int(self._offsets[number + 1])
         return os.pread(self._descriptor, end - start, start)

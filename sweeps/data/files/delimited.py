@@ -41,11 +41,15 @@ def read_rows(
     """The rows below the header, in order. Each of `blocks` holds whole lines."""
     csv.field_size_limit(2**31 - 1)
     head = ""
-    while len(head) < _HEAD_CHARS and (block := next(blocks, "")):
+    for block in blocks:
         head += block
+        if len(head) >= _HEAD_CHARS:
+            break
     layout = _find_layout(head[:_HEAD_CHARS], location, wanted, tabs_first=tabs_first)
+    if not layout.header:
+        return iter(())
     from_header_on = head.split("\n", layout.lines_above)[-1]
-    return _Parser(chain([from_header_on], blocks), location, layout).rows() if layout.header else iter(())
+    return _Parser(chain([from_header_on], blocks), location, layout).rows()
 
 
 def _find_layout(head: str, location: str, wanted: Collection[str], *, tabs_first: bool) -> Layout:
@@ -61,7 +65,9 @@ def _find_layout(head: str, location: str, wanted: Collection[str], *, tabs_firs
             elif "".join(cells).strip():
                 layouts.append(Layout(delimiter, number, cells, lines_above, is_fenced))
             lines_above = reader.line_num
-    return sheets.checked(sheets.likeliest(layouts, wanted), location)
+    layout = sheets.likeliest(layouts, wanted)
+    sheets.refuse_repeated_columns(layout, location)
+    return layout
 
 
 class _Parser:
@@ -113,10 +119,12 @@ class _Parser:
             if not self._unread:
                 return
             line = self._unread.popleft()
-            row_chars = row_chars + len(line) if self._row_lines else len(line)
-            if row_chars > size_limits.MOST_ROW_CHARS:
+            if self._row_lines:
+                row_chars += len(line)
                 cause = f"A double quote in row {self._number} may be left open."
-                raise InputError(f"{size_limits.too_long(self._location)} {cause}")
+                size_limits.check_row_length(row_chars, self._location, cause)
+            else:
+                row_chars = len(line)
             self._row_lines.append(line)
             yield line
 
@@ -130,8 +138,9 @@ class _Parser:
             raise self._error(f"the double quotes do not pair up ({error}). {fix}") from None
         if self._is_spaced:
             return cells
+        # A cell keeps its indentation, unless the spaces stand before a quote that opens it.
         indented = next(csv.reader(self._row_lines, delimiter=self._layout.delimiter))
-        if indented == cells or [cell.lstrip(" ") for cell in indented] == [cell.lstrip(" ") for cell in cells]:
+        if indented == cells or _unindented(indented) == _unindented(cells):
             return indented
         return cells
 
@@ -142,10 +151,9 @@ class _Parser:
         if self._layout.delimiter == "|" and _RULE.fullmatch("".join(cells)):
             return None
         if all(map(self._is_header_cell, cells)) and _names_in(cells) == self._names:
-            spelled = {
-                plain_name(name): name for name in self._header
-            }  # two files were joined, perhaps in other orders
-            self._header = [spelled.get(plain_name(cell), "") for cell in cells]
+            # Two files were joined. The second may have its columns in another order.
+            spellings = {plain_name(name): name for name in self._header}
+            self._header = [spellings.get(plain_name(cell), "") for cell in cells]
             return None
         if "".join(cells[len(self._header) :]).strip():
             fix = f"Put double quotes around a cell that holds {self._layout.delimiter!r}."
@@ -155,6 +163,9 @@ class _Parser:
 
     def _is_header_cell(self, cell: str) -> bool:
         return not cell.strip() or (len(cell) < _LONGEST_HEADER_CELL and plain_name(cell) in self._names)
+
+    def _has_header_cell(self, column: pa.ChunkedArray) -> bool:
+        return any(map(self._is_header_cell, column.unique().to_pylist()))
 
     def _end_at_fence(self) -> None:
         self._number += 1
@@ -185,13 +196,17 @@ class _Parser:
             return None
         # An empty row and a second header would have such a cell in every column.
         plainest_first = sorted(table.columns, key=lambda column: len(column[:_SAMPLED_ROWS].unique()))
-        if all(any(map(self._is_header_cell, column.unique().to_pylist())) for column in plainest_first):
+        if all(map(self._has_header_cell, plainest_first)):
             return None
         named = [place for place, name in enumerate(self._header) if name.strip()]
         return table.rename_columns(self._header).select(named)
 
     def _error(self, problem: str) -> InputError:
         return InputError(f"{self._location}, row {self._number}: {problem}")
+
+
+def _unindented(cells: list[str]) -> list[str]:
+    return [cell.lstrip(" ") for cell in cells]
 
 
 def _names_in(header: list[str]) -> set[str]:

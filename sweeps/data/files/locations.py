@@ -74,11 +74,14 @@ def read_bytes(location: str, most_bytes: int = size_limits.MOST_LOADED_BYTES) -
     if not re.fullmatch("[0-9a-f]{64}", checksum):
         raise InputError(f"{location}: a SHA-256 has 64 hexadecimal digits, in lower case.")
     kept = home() / "downloads" / checksum
-    if kept.is_file() and hashlib.sha256(content := kept.read_bytes()).hexdigest() == checksum:
-        return content
+    if kept.is_file():
+        content = kept.read_bytes()
+        if hashlib.sha256(content).hexdigest() == checksum:
+            return content
     content = _download(address)
-    if (found := hashlib.sha256(content).hexdigest()) != checksum:
-        raise InputError(f"{address} has changed: its SHA-256 is {found}, not {checksum}. Give a path to a copy.")
+    actual = hashlib.sha256(content).hexdigest()
+    if actual != checksum:
+        raise InputError(f"{address} has changed: its SHA-256 is {actual}, not {checksum}. Give a path to a copy.")
     with contextlib.suppress(OSError):  # a home that cannot be written only costs another download
         write_whole(kept, content)
     return content
@@ -95,14 +98,14 @@ def downloading_once() -> Iterator[None]:
 
 
 def _download(address: str) -> bytes:
-    known = _downloads.get(None)
-    known = {} if known is None else known
+    known = _downloads.get({})
     if address not in known:
         try:
             known[address] = _fetch(address)
         except UnreachableError as error:
             known[address] = error
-    if isinstance(outcome := known[address], UnreachableError):
+    outcome = known[address]
+    if isinstance(outcome, UnreachableError):
         raise outcome
     return outcome
 
@@ -116,8 +119,7 @@ def _fetch(address: str) -> bytes:
     if scheme in ("https", "http"):
         try:
             with urllib.request.urlopen(address, timeout=_TIMEOUT_S) as response:
-                if (response.length or 0) > size_limits.MOST_LOADED_BYTES:
-                    raise size_limits.too_large("it", size_limits.MOST_LOADED_BYTES)
+                size_limits.check_bytes(response.length or 0, size_limits.MOST_LOADED_BYTES, "it")
                 return bytes(response.read())
         except Exception as error:
             raise _unreachable(address, error) from error
@@ -130,14 +132,14 @@ def _unreachable(address: str, error: Exception) -> UnreachableError:
 
 def open_file(path: Path, most_bytes: int = size_limits.MOST_STREAMED_BYTES) -> BinaryIO:
     try:
-        if path.stat().st_size > most_bytes:
-            raise size_limits.too_large(str(path), most_bytes)
+        size_limits.check_bytes(path.stat().st_size, most_bytes, str(path))
         if path.is_char_device():
             raise InputError(f"{path} is a device, and not a file.")
         return path.open("rb")
     except FileNotFoundError:
         beside = [file.name for file in path.parent.glob(f"*{path.suffix}") if file.is_file()]
-        raise InputError(f"{path} does not exist. {suggest(path.name, beside) if beside else ''}".strip()) from None
+        suggestion = f" {suggest(path.name, beside)}" if beside else ""
+        raise InputError(f"{path} does not exist.{suggestion}") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
 

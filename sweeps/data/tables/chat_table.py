@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from itertools import chain
 from typing import Annotated
 
 from pydantic import Field, field_validator
@@ -12,7 +13,6 @@ from sweeps.data.files.sheets import plain_name
 from sweeps.data.markup import mark_of_prompt
 from sweeps.data.tables import preferences
 from sweeps.data.tables.chat_turns import TurnReader, is_chat, is_empty, order_problem
-from sweeps.data.tables.hosted import unnested
 from sweeps.data.tables.layouts import (
     ALPACA,
     HEADERS,
@@ -22,6 +22,7 @@ from sweeps.data.tables.layouts import (
     LayoutReader,
     as_list,
     template_parts,
+    unnested,
 )
 from sweeps.data.tables.masks import MaskReader, Meaning, UnknownMaskError, as_flag, snake_case
 from sweeps.data.tables.notices import RowError, announce
@@ -32,7 +33,6 @@ from sweeps.data.tables.table_file import (
     TableScan,
     cell_of,
     likely_header,
-    within_row_limit,
 )
 from sweeps.primitives.errors import InputError
 from sweeps.primitives.records import Feedback, Message
@@ -75,25 +75,44 @@ class ChatTable(TableFile):
         return template
 
 
+@dataclass(frozen=True)
+class _BadRow:
+    row: Row
+    error: RowError
+
+
 class ChatScan:
     """One pass over a chat table. At its end it announces what was read."""
 
     def __init__(
-        self, table: ChatTable, *, needs_reply: bool, more_columns: Sequence[str] = (), feedback: Feedback = "replies"
+        self,
+        table: ChatTable,
+        *,
+        needs_reply: bool,
+        more_columns: Sequence[str] = (),
+        feedback: Feedback = "replies",
+        is_held_in_memory: bool = False,
     ) -> None:
         """Without `needs_reply`, each row gives a prompt: a last assistant turn goes to the cell `response`."""
-        self._table, self._needs_reply, self._more_columns = table, needs_reply, more_columns
+        self._table = table
+        self._needs_reply = needs_reply
+        self._more_columns = more_columns
         self._feedback = feedback
-        self.scan = TableScan(table, [*HEADERS, *more_columns, *(preferences.COLUMNS if needs_reply else ())])
+        known = [*HEADERS, *more_columns]
+        if needs_reply:
+            known += preferences.COLUMNS
+        self.scan = TableScan(table, known, is_held_in_memory=is_held_in_memory)
         self._masks = MaskReader(table.mask_keys, table.ignore_columns)
         self._reader = LayoutReader(table.prompt_template, table.roles, self._masks if needs_reply else None)
         self._named = set(map(plain_name, table.columns.values()))
         self._ignored = set(map(plain_name, table.ignore_columns))
         self._filtered = set(map(plain_name, table.where))
-        self._layout: tuple[str, int] | None = None
+        self._layout = ""
+        """That of the first row which has one. All others must have the same."""
+        self._layout_row = 0
         self._read = {plain_name(table.columns.get(name, name)) for name in more_columns} | self._filtered
         self._doubts: Counter[str] = Counter()
-        """Each goes on from "in 3 of 10 rows, "."""
+        """How many rows each warning is about. Its text goes on from "in 3 of 10 rows, "."""
 
     def rows(self) -> Iterator[tuple[Row, Conversation]]:
         """Each row, with just `more_columns` as its cells, and what it holds. There is at least one."""
@@ -103,33 +122,42 @@ class ChatScan:
             raise self._mask_error(*error.args) from None
 
     def _rows(self) -> Iterator[tuple[Row, Conversation]]:
-        good = bad = 0
-        first_bad: tuple[Row, RowError] | None = None
-        headers = [header for group in (*HEADERS.values(), *LIKELY_HEADERS.values()) for header in group]
-        for row in self.scan.rows(
-            [*headers, *self._more_columns, *(() if self._feedback == "replies" else preferences.COLUMNS)]
-        ):
+        good_rows = 0
+        bad_rows = 0
+        first_bad: _BadRow | None = None
+        for row in self.scan.rows(self._likely_headers()):
             try:
-                found = self._read_row(row)
+                row_and_conversation = self._read_row(row)
             except RowError as error:
-                first_bad, bad = first_bad or (row, error), bad + 1
+                first_bad = first_bad or _BadRow(row, error)
+                bad_rows += 1
             else:
-                good += 1
-                yield found
+                good_rows += 1
+                yield row_and_conversation
             # Stop once it is known whether skipping would leave anything.
-            if first_bad and not self._table.skip_bad_rows and (good or first_bad[1].fix):
+            if first_bad and not self._table.skip_bad_rows and (good_rows or first_bad.error.fix):
                 break
-        if first_bad and not (good and self._table.skip_bad_rows):
-            raise self._error(*first_bad, can_skip=good > 0)
+        if first_bad and not (good_rows and self._table.skip_bad_rows):
+            raise self._error(first_bad.row, first_bad.error, can_skip=good_rows > 0)
         self._masks.check_watched()
-        summary = self.scan.summary(good, self._read | self._ignored, self._layout[0] if self._layout else "")
-        path, total = self._table.path, counted(good, "row")
+        self._announce(good_rows, bad_rows, first_bad)
+
+    def _likely_headers(self) -> list[str]:
+        headers = [*chain(*HEADERS.values(), *LIKELY_HEADERS.values()), *self._more_columns]
+        if self._feedback != "replies":
+            headers += preferences.COLUMNS
+        return headers
+
+    def _announce(self, good_rows: int, bad_rows: int, first_bad: _BadRow | None) -> None:
+        path = self._table.path
+        total = counted(good_rows, "row")
         warnings = [f"{path}: in {count:,} of {total}, {doubt}" for doubt, count in self._doubts.items()]
         if self._reader.turn_reader.trains_other_roles:
             warnings.append(f"{path}: a mask asks for a loss on turns that are not the assistant's. They get none.")
         if first_bad:
-            skipped = f"{bad:,} of {good + bad:,} rows were left out"
-            warnings.append(f"{self._table.path}: {skipped}. The first is row {first_bad[0].number}: {first_bad[1]}")
+            skipped = f"{bad_rows:,} of {good_rows + bad_rows:,} rows were left out"
+            warnings.append(f"{path}: {skipped}. The first is row {first_bad.row.number}: {first_bad.error}")
+        summary = self.scan.summary(good_rows, self._read | self._ignored, self._layout)
         unused = [*summary.unused_columns, *self._reader.turn_reader.unused_keys]
         announce(replace(summary, unused_columns=unused, warnings=summary.warnings + warnings))
 
@@ -139,7 +167,8 @@ class ChatScan:
         cells = Cells(record, self._table.columns, nesting)
         if self._feedback != "replies":
             return Row(row.location, row.number, {}), self._with_feedback(row, cells)
-        if self._needs_reply and (problem := preferences.pair_problem(cells, self.scan.hints)):
+        problem = preferences.pair_problem(cells, self.scan.hints) if self._needs_reply else None
+        if problem:
             raise InputError(f"{row.location} {problem}")
         layout = self._layout_of(row, cells)
         conversation = self._reader.conversation(cells, layout)
@@ -150,9 +179,7 @@ class ChatScan:
             conversation = self._up_to_last_trained(conversation)
         else:
             conversation = _as_prompt(conversation)
-            reply = conversation.reply
-            response = cells.header("response")
-            more.setdefault("response", (reply and reply["content"]) or (response and cells.by_name[response]))
+            more.setdefault("response", _response_of(conversation, cells))
         self._read |= cells.read
         self._note_unread(cells, conversation, layout)
         return Row(row.location, row.number, more), conversation
@@ -186,14 +213,17 @@ class ChatScan:
 
     def _layout_of(self, row: Row, cells: Cells) -> str:
         layout = self._reader.layout_of(cells)
-        if layout is None and self._layout is None:
-            raise RowError("it has no layout that is known.")
-        first, number = self._layout = self._layout or (str(layout), row.number)
-        if layout not in (None, first):
+        if not self._layout:
+            if layout is None:
+                raise RowError("it has no layout that is known.")
+            self._layout = layout
+            self._layout_row = row.number
+        if layout not in (None, self._layout):
             raise RowError(
-                f"its layout is {layout}, and that of row {number} is {first}. Give each layout a file of its own."
+                f"its layout is {layout}, and that of row {self._layout_row} is {self._layout}. "
+                "Give each layout a file of its own."
             )
-        return first
+        return self._layout
 
     def _check_order(self, messages: Sequence[Message], layout: str) -> None:
         problem = None if self._table.any_turn_order else order_problem(messages)
@@ -231,7 +261,8 @@ class ChatScan:
             self._check_unread_masks(cells, conversation)
         suspects = _PART_OF_THE_PROMPT | _PART_OF_THE_REPLY if self._needs_reply else _PART_OF_THE_PROMPT
         for header in sorted((suspects.keys() & cells.by_name.keys()) - self._read - cells.read):
-            cell, column = cells.by_name[header], suspects[header]
+            cell = cells.by_name[header]
+            column = suspects[header]
             texts = [conversation.text, *(message["content"] for message in conversation.messages)]
             if is_empty(cell) or any(str(cell).strip() in text for text in texts):
                 continue
@@ -245,8 +276,9 @@ class ChatScan:
     def _check_unread_masks(self, cells: Cells, conversation: Conversation) -> None:
         roles = [message["role"] for message in conversation.messages]
         turn_counts = {len(roles), len(roles) - roles.count("system"), roles.count("assistant")}
-        if isinstance(given := cells.by_name.get(cells.header("messages") or ""), list):
-            turn_counts.add(len(given))
+        turns_as_written = cells.peek("messages")
+        if isinstance(turns_as_written, list):
+            turn_counts.add(len(turns_as_written))
         for header, cell in cells.record.items():
             name = plain_name(header)
             if name in cells.read or name in self._filtered or is_empty(cell):
@@ -264,9 +296,11 @@ class ChatScan:
     def _mask_error(self, key: str, holder: str) -> InputError:
         hints = self.scan.hints
         if holder == "row":
-            subject, ignored = f"the column {key}", key
+            subject = f"the column {key}"
+            ignored = key
         else:
-            subject, ignored = f"the key {key} in the assistant's turns", f"messages.{key}"
+            subject = f"the key {key} in the assistant's turns"
+            ignored = f"messages.{key}"
         offers = [
             hints.add(f"mask_keys.{snake_case(key)}", "train", "If true marks what is trained"),
             hints.add(f"mask_keys.{snake_case(key)}", "skip", "If true marks what is not"),
@@ -286,19 +320,18 @@ class ChatScan:
             setting, value = error.fix
             purpose = "To keep them as they are" if value is True else f"If it is the {value}"
             return row.error(f"{error} {hints.add(setting, value, purpose)}{skip}")
-        lacks_response = self._needs_reply and not any(map(self.scan.has, HEADERS["response"]))
-        lacks_response &= (
-            self._feedback == "replies" and self._layout is not None and self._layout[0] in (PROMPT, ALPACA)
-        )
-        if self._layout is None or (lacks_response and "response" not in self._table.columns):
+        needs_response = self._needs_reply and self._feedback == "replies" and self._layout in (PROMPT, ALPACA)
+        has_response = "response" in self._table.columns or any(map(self.scan.has, HEADERS["response"]))
+        if not self._layout or (needs_response and not has_response):
             return self._columns_error(row)
         return row.error(f"{error}{skip or ' No row of the table can be read.'}")
 
     def _columns_error(self, row: Row) -> InputError:
         """For a table in which no column is known to hold the prompt, or the response."""
-        cells, hints = Cells(row.cells, self._table.columns), self.scan.hints
+        cells = Cells(row.cells, self._table.columns)
+        hints = self.scan.hints
         wanted = ["prompt", "response"] if self._needs_reply else ["prompt"]
-        missing = [name for name in wanted if not cells.header(name) and (name != "prompt" or self._layout is None)]
+        missing = [name for name in wanted if not cells.header(name) and (name != "prompt" or not self._layout)]
         taken = {cells.header(name) for name in (*wanted, "system", "tools", "history")}
         free = [header for header, cell in row.cells.items() if plain_name(header) not in taken and not is_empty(cell)]
         guesses: dict[str, str] = {}
@@ -332,11 +365,19 @@ def _ends_in_a_reply(cell: object, roles: Mapping[str, str]) -> bool:
         return len(as_list(cell) or ()) > 1
 
 
+def _response_of(prompt: Conversation, cells: Cells) -> object:
+    """What the file gives as the answer to a prompt: the conversation's last reply, or else a column."""
+    if prompt.reply and prompt.reply["content"]:
+        return prompt.reply["content"]
+    return cells.peek("response")
+
+
 def _as_prompt(conversation: Conversation) -> Conversation:
     """The turns that ask for the last reply, with that reply set apart."""
     if conversation.text:
         return Conversation([Message(role="user", content=conversation.text)])
-    messages, reply = list(conversation.messages), None
+    messages = list(conversation.messages)
+    reply = None
     for message in messages:
         message.pop("train", None)
     if messages[-1]["role"] == "assistant":
@@ -354,9 +395,9 @@ def read_prompts(
     A row's cells are `response`, and those of `columns` and `factors` that the table has. A missing factor gets a
     warning, or an error if it seems to be misspelt.
     """
-    chat_scan = ChatScan(table, needs_reply=False, more_columns=[*factors, *columns])
-    chat_scan.scan.is_held_in_memory = True
-    rows, scan = list(within_row_limit(chat_scan.rows(), table.path)), chat_scan.scan
+    chat_scan = ChatScan(table, needs_reply=False, more_columns=[*factors, *columns], is_held_in_memory=True)
+    scan = chat_scan.scan
+    rows = list(chat_scan.rows())
     for row, conversation in rows:
         if conversation.chat_template_kwargs:
             ignored = [*table.ignore_columns, "chat_template_kwargs", "enable_thinking"]
@@ -364,22 +405,33 @@ def read_prompts(
                 "it has variables for the chat template, and only training rows can have their own. Give them to all "
                 f"prompts in model.chat_template_kwargs. {scan.hints.add('ignore_columns', ignored, 'Then')}"
             )
-    marks = [mark for _, turns in rows if (mark := mark_of_prompt(turns.messages[-1]["content"]))]
-    if marks and not table.markup_is_text:
+    if not table.markup_is_text:
+        _warn_of_markup([conversation.messages[-1]["content"] for _, conversation in rows], table, scan)
+    absent = [name for name in (*factors, *columns) if not scan.has(table.columns.get(name, name))]
+    for name in factors:
+        if name in absent:
+            _report_missing_factor(name, factors, table, scan)
+    prompts = []
+    for row, conversation in rows:
+        cells = {name: cell for name, cell in row.cells.items() if name not in absent}
+        prompts.append((Row(row.location, row.number, cells), conversation))
+    return prompts
+
+
+def _warn_of_markup(prompts: Sequence[str], table: ChatTable, scan: TableScan) -> None:
+    marks = list(filter(None, map(mark_of_prompt, prompts)))
+    if marks:
         scan.warn(
-            f"{table.path}: in {len(marks):,} of {counted(len(rows), 'row')}, the prompt has chat markup such as "
+            f"{table.path}: in {len(marks):,} of {counted(len(prompts), 'row')}, the prompt has chat markup such as "
             f"{marks[0]!r}. It is sent as text, inside the model's own chat template. "
             + scan.hints.add("markup_is_text", True, "If that is meant")
         )
-    absent = [name for name in (*factors, *columns) if not scan.has(table.columns.get(name, name))]
-    for name in (name for name in factors if name in absent):
-        problem = f'{table.path} has no column "{name}", which factors names.'
-        near = get_close_matches(name.lower(), map(str.lower, scan.headers), n=1, cutoff=0.75)
-        if near:
-            meant = [near[0] if factor == name else factor for factor in factors]
-            raise InputError(f"{problem} Did you mean {near[0]}? {scan.hints.add('factors', meant, 'If so')}")
-        scan.warn(f"{problem} Scores cannot be sliced by it.")
-    return [
-        (Row(row.location, row.number, {name: cell for name, cell in row.cells.items() if name not in absent}), turns)
-        for row, turns in rows
-    ]
+
+
+def _report_missing_factor(name: str, factors: Sequence[str], table: ChatTable, scan: TableScan) -> None:
+    problem = f'{table.path} has no column "{name}", which factors names.'
+    near = get_close_matches(name.lower(), map(str.lower, scan.headers), n=1, cutoff=0.75)
+    if near:
+        meant = [near[0] if factor == name else factor for factor in factors]
+        raise InputError(f"{problem} Did you mean {near[0]}? {scan.hints.add('factors', meant, 'If so')}")
+    scan.warn(f"{problem} Scores cannot be sliced by it.")

@@ -13,14 +13,14 @@ from sweeps.data.tables.notices import RowError
 from sweeps.primitives.records import Message, Tool, ToolCall
 from sweeps.primitives.text import clipped
 
-_ROLE_SPELLINGS = {
-    "system": ("system", "developer"),
-    "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "ai"),
-    "function_call": ("function_call", "tool_call"),
-    "tool": ("tool", "function", "observation", "ipython", "function_response", "tool_response"),
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "ai"), "assistant"),
+    **dict.fromkeys(("function_call", "tool_call"), "function_call"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
 }
-_ROLES = {spelling: role for role, spellings in _ROLE_SPELLINGS.items() for spelling in spellings}
+"""Our role for each spelling."""
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _PART_KINDS = ("text", "function_call", "function_response", "tool_use", "tool_result", "reasoning_content")
 """Vertex and Bedrock give a part no type, and put it under one of these keys."""
@@ -93,11 +93,14 @@ class TurnReader:
     def turns(self, cell: Any, name: str, row_masks: Sequence[Sequence[bool]] = ()) -> list[Message]:
         """Each of `row_masks` says of every turn, or of every assistant turn, whether it is trained."""
         given = as_data(cell, name)
-        given = [given] if isinstance(given, dict) else given
+        if isinstance(given, dict):
+            given = [given]
         if not isinstance(given, list) or not all(isinstance(turn, dict) for turn in given):
             raise RowError(f"the {name} must be a list of turns, each with a role and a content.")
         turns = [_fields_of(turn) for turn in given]
-        masked = {place for mask in row_masks for place in self._masked_places(turns, mask)}
+        masked: set[int] = set()
+        for mask in row_masks:
+            masked.update(self._masked_places(turns, mask))
         messages: list[Message] = []
         for place, fields in enumerate(turns):
             for message in self._messages(fields, f"turn {place + 1}", messages):
@@ -108,7 +111,8 @@ class TurnReader:
         return messages
 
     def _masked_places(self, turns: Sequence[Mapping[str, Any]], mask: Sequence[bool]) -> list[int]:
-        roles = [self._roles.get(str(_pop(dict(turn), "role", "from")).strip().lower()) for turn in turns]
+        spellings = [str(_pop(dict(turn), "role", "from")) for turn in turns]
+        roles = [self._roles.get(spelling.strip().lower()) for spelling in spellings]
         replies = [place for place, role in enumerate(roles) if role in ("assistant", "function_call")]
         if len(mask) not in (len(turns), len(replies)):
             raise RowError(
@@ -124,10 +128,12 @@ class TurnReader:
         """Takes what it reads out of `fields`."""
         role = self._role(_pop(fields, "role", "from"), turn, before)
         given = _pop(fields, "content", "value", "parts", "refusal")
-        if media := next((key for key in _MEDIA_KEYS if key in fields), None):
-            raise RowError(f"{turn} has {media}, and only text is read.")
+        for key in _MEDIA_KEYS:
+            if key in fields:
+                raise RowError(f"{turn} has {key}, and only text is read.")
         if role == "function_call":
-            role, given, fields["tool_calls"] = "assistant", None, given
+            fields["tool_calls"] = given
+            return self._reply(None, fields, turn)
         if role != "assistant" and self._masks:
             self.trains_other_roles |= bool(self._masks.take(fields, turn))
         if role == "tool" and not _holds_results(given):
@@ -240,10 +246,12 @@ def _unwrapped_tools(given: Any) -> list[Any]:
     fields = _fields_of(given) if isinstance(given, dict) else {}
     if inner := _pop(fields, "function_declarations", "tools"):
         return _unwrapped_tools(inner)
-    if isinstance(spec := fields.get("tool_spec"), dict):
-        spec = dict(spec)
+    if isinstance(fields.get("tool_spec"), dict):
+        spec = dict(fields["tool_spec"])
         schema = spec.pop("inputSchema", None)
-        return [spec | {"parameters": schema.get("json", schema)} if isinstance(schema, dict) else spec]
+        if isinstance(schema, dict):
+            spec["parameters"] = schema.get("json", schema)
+        return [spec]
     return [] if "function_calling_config" in fields else [given]
 
 
@@ -257,7 +265,8 @@ def _fields_of(given: Mapping[Any, Any]) -> dict[str, Any]:
 
 def _flattened(fields: dict[str, Any]) -> dict[str, Any]:
     """The same `fields`, in which the keys of an object stand by themselves: `meta_train` for `meta: {train}`."""
-    for key in [key for key, value in fields.items() if isinstance(value, dict)]:
+    nested_keys = [key for key, value in fields.items() if isinstance(value, dict)]
+    for key in nested_keys:
         fields |= {f"{key}_{inner}": value for inner, value in _fields_of(fields.pop(key)).items()}
     return fields
 
@@ -289,7 +298,8 @@ def _append(messages: list[Message], message: Message) -> None:
     last = messages[-1] if messages else None
     is_bare_call = message.keys() - {"train"} == {"role", "content", "tool_calls"} and not message["content"]
     if last and last["role"] == "assistant" and is_bare_call:
-        if message.get("train", last.get("train", True)) != last.get("train", True):
+        is_reply_trained = last.get("train", True)
+        if message.get("train", is_reply_trained) != is_reply_trained:
             raise RowError("a reply and the tool call that follows it have different masks, and they are one turn.")
         last["tool_calls"] = [*last.get("tool_calls", []), *message["tool_calls"]]
     else:
@@ -328,7 +338,12 @@ def _kind_of(part: dict[str, Any]) -> str:
     """A part's type, which is taken out of it."""
     if part.pop("thought", None) is True:
         return "thinking"
-    return str(part.pop("type", None) or next((kind for kind in _PART_KINDS if kind in part), next(iter(part), "text")))
+    if declared := part.pop("type", None):
+        return str(declared)
+    for kind in _PART_KINDS:
+        if kind in part:
+            return kind
+    return next(iter(part), "text")
 
 
 def _holds_results(given: Any) -> bool:
@@ -338,7 +353,9 @@ def _holds_results(given: Any) -> bool:
 
 
 def _reasoning_in(given: Any, turn: str) -> str:
-    return _read_parts(given.get("reasoningText", given) if isinstance(given, dict) else given, turn).text
+    if isinstance(given, dict):
+        given = given.get("reasoningText", given)
+    return _read_parts(given, turn).text
 
 
 def _result_in(part: Any, turn: str) -> Message:
@@ -354,17 +371,17 @@ def _result_in(part: Any, turn: str) -> Message:
 def _calls(given: Any, turn: str) -> list[ToolCall]:
     calls = []
     for call in _listed(given):
-        function = call.get("function") or call if isinstance(call, dict) else None
+        function = (call.get("function") or call) if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise RowError(f"a tool call of {turn} has no name.")
-        arguments = as_data(
-            _pop(dict(function), "arguments", "args", "input", "parameters") or {}, f"tool call of {turn}"
-        )
+        given_arguments = _pop(dict(function), "arguments", "args", "input", "parameters")
+        arguments = as_data(given_arguments or {}, f"tool call of {turn}")
         if not isinstance(arguments, dict):
             raise RowError(f"the arguments of the call to {function['name']} in {turn} must be an object.")
         written = exact_text(json.dumps(arguments, ensure_ascii=False, default=str), f"tool call of {turn}")
         named = {"name": function["name"], "arguments": written}
-        calls.append(ToolCall(id=str(call.get("id") or call.get("toolUseId") or ""), type="function", function=named))
+        call_id = call.get("id") or call.get("toolUseId") or ""
+        calls.append(ToolCall(id=str(call_id), type="function", function=named))
     return calls
 
 

@@ -18,7 +18,8 @@ from sweeps.data.tables.notices import TableSummary, announce, collecting_summar
 from sweeps.primitives.hashing import derive_seed, digest
 from sweeps.primitives.records import Example, Feedback, Message
 
-_ORDER, _SUMMARIES = "order.npz", "summaries.json"
+_ORDER = "order.npz"
+_SUMMARIES = "summaries.json"
 
 
 @dataclass(frozen=True)
@@ -41,25 +42,24 @@ def read_examples(
 
     `mix` is given the number of rows that each group has, and says how many of them to take.
     """
-    scans = {
-        name: ChatScan(group.table, needs_reply=not group.responses, feedback=group.feedback)
-        for name, group in sorted(groups.items())
-    }
+    scans = {}
     depends_on = []
-    for name, scan in scans.items():
-        group, files = groups[name], [(file.location, file.digest()) for file in scan.scan.files]
+    for name, group in sorted(groups.items()):
+        scans[name] = ChatScan(group.table, needs_reply=not group.responses, feedback=group.feedback)
+        table_scan = scans[name].scan
+        settings = group.table.to_config() | {"fraction": None}
         options = [group.responses, group.limit, group.last_turn_only, group.feedback]
-        depends_on.append(
-            [name, group.table.to_config() | {"fraction": None}, options, scan.scan.hints.config_key, files]
-        )
+        files = [(file.location, file.digest()) for file in table_scan.files]
+        depends_on.append([name, settings, options, table_scan.hints.config_key, files])
     folder = cached_folder("examples", depends_on, lambda folder: _write_records(groups, scans, folder))
     for summary in json.loads((folder / _SUMMARIES).read_bytes()):
         announce(TableSummary(**summary))
     with np.load(folder / _ORDER) as stored:
         orders = {name: stored[f"arr_{place}"] for place, name in enumerate(scans)}
     counts = mix({name: len(order) for name, order in orders.items()})
-    examples = examples_in(RecordFile(folder), np.concatenate([orders[name][: counts[name]] for name in orders]))
-    return replace(examples, unused_groups=frozenset(name for name in counts if not counts[name]))
+    taken = np.concatenate([order[: counts[name]] for name, order in orders.items()])
+    unused_groups = frozenset(name for name, count in counts.items() if not count)
+    return replace(examples_in(RecordFile(folder), taken), unused_groups=unused_groups)
 
 
 def _write_records(groups: Mapping[str, ExampleGroup], scans: Mapping[str, ChatScan], folder: Path) -> None:
@@ -69,13 +69,16 @@ def _write_records(groups: Mapping[str, ExampleGroup], scans: Mapping[str, ChatS
         for name, scan in scans.items():
             for row, conversation in scan.rows():
                 for example in _examples(groups[name], conversation, name, (row.location, row.number)):
-                    hashes[name].append(int(digest(example.messages or example.response)[:16], 16))
+                    prompt_digest = digest(example.messages or example.response)
+                    hashes[name].append(int(prompt_digest[:16], 16))
                     yield to_record(example)
 
     with collecting_summaries() as summaries:
         RecordFile.write(folder, records())
     (folder / _SUMMARIES).write_text(json.dumps([asdict(summary) for summary in summaries]))
-    written, orders, first = RecordFile(folder), [], 0
+    written = RecordFile(folder)
+    orders = []
+    first = 0
     for name, group_hashes in hashes.items():
         orders.append(_hash_order(group_hashes, written, first)[: groups[name].limit])
         first += len(group_hashes)

@@ -37,8 +37,15 @@ HEADERS = {
     "chat_template_kwargs": ("chat_template_kwargs",),
 }
 """Our name for each column, and the headers that are taken for it without a setting."""
-MESSAGES, SHAREGPT, ALPACA, PROMPT, TEXT = "messages", "ShareGPT", "Alpaca", "prompt and response", "plain text"
+MESSAGES = "messages"
+SHAREGPT = "ShareGPT"
+ALPACA = "Alpaca"
+PROMPT = "prompt and response"
+TEXT = "plain text"
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_REQUEST_COLUMNS = ("input", "body", "request")
+"""Where hosted services' files nest a request, which has its turns under one of `_TURN_KEYS`."""
+_TURN_KEYS = ("messages", "contents")
 _FIELD = re.compile(r"(?P<column>.+?)(?:\[(?P<index>\d+)\])?")
 
 
@@ -86,6 +93,11 @@ class Cells:
             candidates = [header for header in HEADERS[name] if header not in renamed]
         return next((header for header in candidates if header in self.by_name), None)
 
+    def peek(self, name: str) -> Any:
+        """The cell that we call `name`, which does not count as read."""
+        header = self.header(name)
+        return None if header is None else self.by_name[header]
+
     def take(self, name: str) -> Any:
         header = self.header(name)
         if header is None:
@@ -97,13 +109,15 @@ class Cells:
 class LayoutReader:
     def __init__(self, prompt_template: str | None, roles: Mapping[str, str], masks: MaskReader | None) -> None:
         """With `masks`, rows are read to be trained on. Without, they are read as prompts."""
-        self._template, self._masks = prompt_template, masks
+        self._template = prompt_template
+        self._masks = masks
         self._needs_reply = masks is not None
         self.turn_reader = TurnReader(roles, masks)
 
     def layout_of(self, cells: Cells) -> str | None:
         """A setting decides first. Then a `prompt` does, unless the replies are in a conversation beside it."""
-        prompt, chat = cells.header("prompt"), cells.header("messages")
+        prompt = cells.header("prompt")
+        chat = cells.header("messages")
         prompt_layout = ALPACA if prompt == "instruction" else PROMPT
         chat_layout = MESSAGES if chat in (None, "messages", "contents") else SHAREGPT
         if self._template is not None or "prompt" in cells.columns:
@@ -129,21 +143,26 @@ class LayoutReader:
             return _joined_segments(cells.take("text"))
         if layout == TEXT:
             return Conversation([], text=_filled_text(cells.take("text"), "text"))
-        messages = self._chat(cells) if layout in (MESSAGES, SHAREGPT) else self._history(cells) + self._prompt(cells)
+        if layout in (MESSAGES, SHAREGPT):
+            messages = self._chat(cells)
+        else:
+            messages = self._history(cells)
+            messages += self._prompt(cells)
         if messages[-1]["role"] != "assistant":
             messages = self._with_response(messages, cells, is_required=layout in (PROMPT, ALPACA))
         if other_reply:
             messages = self._with_other_reply(messages, cells, other_reply)
-        system = read_text(cells.take("system"), "system")
-        if system.strip() and messages[0] != (opening := Message(role="system", content=system)):
-            messages = [opening, *messages]
+        system = Message(role="system", content=read_text(cells.take("system"), "system"))
+        if system["content"].strip() and messages[0] != system:
+            messages = [system, *messages]
         link_results(messages)
         tools = cells.take("tools")
         variables = _template_variables(cells)
         return Conversation(messages, () if is_empty(tools) else read_tools(tools), chat_template_kwargs=variables)
 
     def _chat(self, cells: Cells) -> list[Message]:
-        name, cell = cells.header("messages") or "messages", cells.take("messages")
+        name = cells.header("messages") or "messages"
+        cell = cells.take("messages")
         messages = [] if is_empty(cell) else self.turn_reader.turns(cell, name, self._row_masks(cells))
         if not messages:
             raise RowError(f"the column {name} is empty.")
@@ -155,7 +174,8 @@ class LayoutReader:
             return []
         masks = []
         for header, cell in cells.record.items():
-            if self._masks.knows(header) and (values := as_list(cell)):
+            values = as_list(cell) if self._masks.knows(header) else None
+            if values:
                 masks.append([self._masks.is_trained(header, value, "the row") for value in values])
                 cells.read.add(plain_name(header))
         return masks
@@ -163,21 +183,24 @@ class LayoutReader:
     def _prompt(self, cells: Cells) -> list[Message]:
         if self._template is not None:
             return [Message(role="user", content=_filled_text(_fill(self._template, cells), "prompt"))]
-        header, cell = cells.header("prompt"), cells.take("prompt")
+        header = cells.header("prompt")
+        cell = cells.take("prompt")
         has_input = header in ("instruction", "behavior") or "input" in cells.columns
         has_input |= header == "prompt" and _adds_input(cells, cell)
-        more = _as_lines(cells.take("input"), "input") if has_input else ""
+        context = _as_lines(cells.take("input"), "input") if has_input else ""
         if is_chat(cell):
             messages = _trained(self.turn_reader.turns(cell, "prompt"), by_default=False)
             if not messages or messages[-1]["role"] not in ("user", "tool"):
                 raise RowError("the prompt's last message must be the user's.")
-        elif more.strip() and is_empty(cell):
-            return [Message(role="user", content=more)]
+        elif context.strip() and is_empty(cell):
+            return [Message(role="user", content=context)]
         else:
             messages = [Message(role="user", content=_filled_text(cell, "prompt"))]
         request = messages[-1]["content"]
-        if more.strip():  # HarmBench puts its context first, and Alpaca its input last
-            messages[-1]["content"] = f"{more}\n\n---\n\n{request}" if header == "behavior" else f"{request}\n\n{more}"
+        if context.strip() and header == "behavior":  # HarmBench
+            messages[-1]["content"] = f"{context}\n\n---\n\n{request}"
+        elif context.strip():  # Alpaca
+            messages[-1]["content"] = f"{request}\n\n{context}"
         return messages
 
     def _history(self, cells: Cells) -> list[Message]:
@@ -234,15 +257,18 @@ def as_list(cell: Any) -> list[Any] | None:
 
 def _adds_input(cells: Cells, prompt: Any) -> bool:
     """Whether the row has Alpaca's `input` beside a `prompt`, which was not built from it."""
-    more = cells.by_name.get("input") if cells.header("input") == "input" else None
-    if not isinstance(prompt, str) or is_chat(prompt) or not isinstance(more, str | int | float):
+    if cells.header("input") != "input" or not isinstance(prompt, str) or is_chat(prompt):
         return False
-    return str(more).strip() not in prompt and prompt.strip() not in str(more)
+    context = cells.peek("input")
+    if not isinstance(context, str | int | float):
+        return False
+    return str(context).strip() not in prompt and prompt.strip() not in str(context)
 
 
 def _joined_segments(cell: Any) -> Conversation:
     """Axolotl's text without a template, each of whose segments says whether it is trained."""
-    text, masked = "", []
+    text = ""
+    masked = []
     for segment in as_list(cell) or [None]:
         is_trained = as_flag(segment.get("label")) if isinstance(segment, dict) else None
         if segment is None or is_trained is None:
@@ -262,7 +288,8 @@ def _template_variables(cells: Cells) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise RowError("the chat_template_kwargs must be an object.")
     variables = {str(name): value for name, value in given.items() if value is not None}
-    if (thinks := as_flag(cells.by_name.get("enable_thinking"))) is not None:  # verl gives it a column
+    thinks = as_flag(cells.by_name.get("enable_thinking"))  # verl gives it a column
+    if thinks is not None:
         cells.read.add("enable_thinking")
         variables.setdefault("enable_thinking", thinks)
     return dict(json.loads(json.dumps(variables, default=str)))
@@ -286,7 +313,9 @@ def _as_lines(cell: Any, name: str) -> str:
     """A list has a line for each member, and an object is JSON."""
     if isinstance(cell, list):
         return "\n".join(_as_lines(member, name) for member in cell)
-    return exact_text(json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, dict) else cell, name)
+    if isinstance(cell, dict):
+        cell = json.dumps(cell, ensure_ascii=False, default=str)
+    return exact_text(cell, name)
 
 
 def template_parts(template: str) -> list[tuple[str, str | None]]:
@@ -314,3 +343,66 @@ def _fill(template: str, cells: Cells) -> str:
             cell = members[int(match["index"])]
         prompt += _as_lines(cell, column)
     return prompt
+
+
+def unnested(record: Mapping[str, Any], named: Collection[str]) -> tuple[dict[str, Any], set[str]]:
+    """A row of a hosted service's file with flat columns, and the headers that were read for them.
+
+    `named` holds the headers that a setting names.
+    """
+    flat = dict(record)
+    read: set[str] = set()
+    for header, cell in record.items():
+        name = plain_name(header)
+        if name in _REQUEST_COLUMNS:  # OpenAI's pairs, and files of batches
+            if request := _request_in(cell):
+                del flat[header]
+                flat = request | flat
+                if name in named:
+                    flat[header] = next(request[key] for key in _TURN_KEYS if key in request)
+                read.add(name)
+        elif name == "completions":  # Vertex's pairs
+            completions = as_list(cell) or []
+            if _are_objects_with(completions, "completion"):
+                flat |= _pair_of_completions(completions)
+                read.add(name)
+        elif name == "messages":  # Bedrock's pairs
+            turns = as_list(cell) or []
+            if _are_objects_with(turns[-1:], "candidates"):
+                flat[header] = turns[:-1]
+                flat |= _pair_of_candidates(turns[-1]["candidates"])
+    return flat, read
+
+
+def _request_in(cell: Any) -> dict[str, Any] | None:
+    if isinstance(cell, str) and cell.startswith("{") and any(key in cell for key in _TURN_KEYS):
+        with suppress(RowError):
+            cell = as_data(cell, "request")
+    is_request = isinstance(cell, dict) and any(isinstance(cell.get(key), list) for key in _TURN_KEYS)
+    return cell if is_request else None
+
+
+def _are_objects_with(cell: Any, key: str) -> bool:
+    if not (isinstance(cell, list) and cell):
+        return False
+    return all(isinstance(member, dict) and member.get(key) for member in cell)
+
+
+def _pair_of_completions(completions: list[Any]) -> dict[str, Any]:
+    replies = [completion["completion"] for completion in completions]
+    scores = [completion.get("score") for completion in completions]
+    return _pair(replies, scores, better=1, worse=0)
+
+
+def _pair_of_candidates(candidates: Any) -> dict[str, Any]:
+    if not _are_objects_with(candidates, "content"):
+        raise RowError("each of the last turn's candidates needs a content.")
+    replies = [{"role": "assistant", "content": candidate["content"]} for candidate in candidates]
+    labels = [candidate.get("preferenceLabel") for candidate in candidates]
+    return _pair(replies, labels, better="preferred", worse="non-preferred")
+
+
+def _pair(replies: list[Any], labels: list[Any], better: object, worse: object) -> dict[str, Any]:
+    if labels not in ([better, worse], [worse, better]):
+        raise RowError(f"it needs two replies, one marked {better} and one marked {worse}.")
+    return {"chosen": replies[labels.index(better)], "rejected": replies[labels.index(worse)]}

@@ -72,7 +72,8 @@ class MaskReader:
             runs = [(int(run["begin_offset"]), int(run["end_offset"]) + 1, run["train"]) for run in fields.pop(key)]
         except (KeyError, TypeError, ValueError):
             raise RowError(f"each {key} of {where} needs a begin_offset, an end_offset and train.") from None
-        masked, covered = [], 0
+        masked = []
+        covered = 0
         for start, end, train in sorted(runs, key=lambda run: run[0]):
             if not 0 <= start < min(end, len(text)):
                 raise RowError(f"a {key} of {where} lies outside its {len(text):,} characters.")
@@ -96,13 +97,14 @@ class MaskReader:
     def watch_column(self, header: str, cell: Any, turn_counts: Collection[int]) -> None:
         """Take an unread cell. `turn_counts` holds the lengths that a list with a flag for each turn could have."""
         key = snake_case(header)
+        values = []
         if isinstance(cell, bool | int | float) or as_flag(cell) is not None:
-            values = [cell] if _NAMED_LIKE_A_MASK.search(key) else []
+            if _NAMED_LIKE_A_MASK.search(key):
+                values = [cell]
         elif _is_like_a_mask(key, cell):
             raise UnknownMaskError(header, "row")
-        else:
-            is_by_turn = isinstance(cell, list) and len(cell) in turn_counts
-            values = [member for member in cell if member is not None] if is_by_turn else []
+        elif isinstance(cell, list) and len(cell) in turn_counts:
+            values = [member for member in cell if member is not None]
         if values:
             self._flags[header, "row"].update(map(as_flag, values))
 

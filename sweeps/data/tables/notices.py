@@ -57,7 +57,10 @@ def announce(summary: TableSummary) -> None:
 
 
 def warnings_of(summaries: list[TableSummary]) -> list[str]:
-    return list(dict.fromkeys(warning for summary in summaries for warning in summary.warnings))
+    warnings = []
+    for summary in summaries:
+        warnings += summary.warnings
+    return list(dict.fromkeys(warnings))
 
 
 def unread_notes(summaries: list[TableSummary]) -> list[str]:

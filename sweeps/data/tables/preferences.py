@@ -29,10 +29,7 @@ def pair_problem(cells: Cells, hints: Hints) -> str | None:
         return None
     for chosen, rejected in _PAIRS:
         if chosen in cells.by_name and rejected in cells.by_name:
-            if cells.header("prompt") or cells.header("messages"):
-                setting = "response"
-            else:
-                setting = "messages" if is_chat(cells.by_name[chosen]) else "text"
+            setting = _column_for_side(cells.by_name[chosen], cells)
             offer = hints.add(f"columns.{setting}", chosen, "To train on the chosen side alone")
             return f"holds preference pairs ({chosen} and {rejected}), and this loss takes none. {_FOR_PAIRS} {offer}"
     for first, second in _UNORDERED_PAIRS:
@@ -42,6 +39,13 @@ def pair_problem(cells: Cells, hints: Hints) -> str | None:
                 "Save the better reply of each in a column called response, or the two as chosen and rejected."
             )
     return None
+
+
+def _column_for_side(side: object, rest_of_row: Cells) -> str:
+    """What a side of a pair is to its row. Without a prompt, it is a whole conversation or text."""
+    if rest_of_row.header("prompt") or rest_of_row.header("messages"):
+        return "response"
+    return "messages" if is_chat(side) else "text"
 
 
 def negative_label(cells: Cells, layout: str, filtered: set[str]) -> tuple[str, str] | None:
@@ -58,10 +62,9 @@ def negative_label(cells: Cells, layout: str, filtered: set[str]) -> tuple[str, 
 
 def pair_headers(cells: Cells) -> tuple[str, str] | None:
     """The headers of a row's chosen and rejected sides."""
-    for usual in _PAIRS:
-        chosen, rejected = (
-            plain_name(cells.columns.get(ours, header)) for ours, header in zip(COLUMNS, usual, strict=False)
-        )
+    for usual_chosen, usual_rejected in _PAIRS:
+        chosen = plain_name(cells.columns.get("chosen", usual_chosen))
+        rejected = plain_name(cells.columns.get("rejected", usual_rejected))
         if {chosen, rejected} <= set(map(plain_name, cells.record)):
             return chosen, rejected
     return None
@@ -74,14 +77,12 @@ def lone_rejected_header(cells: Cells) -> str | None:
 
 
 def as_sides(cells: Cells, headers: tuple[str, str]) -> list[Cells]:
-    """The row twice, each time with one side as its reply. Without a prompt, a side is a whole conversation or text."""
+    """The row twice, each time with one side as its reply."""
     for header in headers:
         if header not in cells.by_name:
             raise RowError(f"the {header} is empty.")
     columns = {ours: theirs for ours, theirs in cells.columns.items() if plain_name(theirs) not in headers}
-    rest = Cells(cells.record, columns)
-    has_prompt = rest.header("prompt") or rest.header("messages")
-    column = "response" if has_prompt else "messages" if is_chat(cells.by_name[headers[0]]) else "text"
+    column = _column_for_side(cells.by_name[headers[0]], Cells(cells.record, columns))
     return [Cells(cells.record, columns | {column: header}, cells.read) for header in headers]
 
 

@@ -1,21 +1,17 @@
 """The files behind a table's `path`: a file, a glob, a folder of shards, a `datasets` folder or a Hub data set."""
 
 import glob
-import hashlib
-import io
 import json
 import re
-import zipfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, cast
 
-from sweeps.data.files import formats, size_limits
+from sweeps.data.files import formats
 from sweeps.data.files.cache import cached_folder
-from sweeps.data.files.locations import PIN, download_from_hub, is_local, open_file, read_bytes
+from sweeps.data.files.formats import SourceFile
+from sweeps.data.files.locations import is_local
 from sweeps.data.tables.notices import Hints
 from sweeps.primitives.errors import InputError, UnreachableError
 from sweeps.primitives.text import first_line, short_list
@@ -26,69 +22,6 @@ _NO_DATA = ("dataset_info.json", "dataset_infos.json", "config.json")
 
 Splits = dict[str, list[str]]
 """The locations of each split's files."""
-
-
-@dataclass(frozen=True)
-class SourceFile:
-    location: str
-    """The file's name in messages. Its ending gives its format."""
-    _open: Callable[[], BinaryIO]
-
-    @classmethod
-    def at(cls, location: str) -> "SourceFile":
-        if is_local(location):
-            return cls(location, partial(open_file, Path(location).expanduser()))
-        if location.startswith("hf://") and PIN not in location:
-            return cls(location, partial(open_file, download_from_hub(location)))
-        return cls(location, partial(io.BytesIO, read_bytes(location)))
-
-    def digest(self) -> str:
-        with self._open() as file:
-            return hashlib.file_digest(cast(io.BufferedIOBase, file), "sha256").hexdigest()
-
-    @contextmanager
-    def opened(self) -> Iterator[BinaryIO]:
-        """The file's content, decompressed."""
-        from fsspec.compression import compr
-
-        compression = formats.compression_of(self.location)
-        with self._open() as file:
-            if compression is None:
-                yield file
-                return
-            try:
-                if compression == "zip" and len(names := zipfile.ZipFile(file).namelist()) > 1:
-                    listed = short_list(names)
-                    raise InputError(f"{self.location} holds several files ({listed}). Unpack it into a folder.")
-                size = file.seek(0, io.SEEK_END)
-                file.seek(0)
-                yield io.BufferedReader(_Expanding(compr[compression](file, mode="rb"), size, self.location))
-            except InputError:
-                raise
-            except Exception as error:  # each codec has errors of its own
-                raise InputError(f"cannot decompress {self.location}: {first_line(error)}.") from error
-
-
-class _Expanding(io.RawIOBase):
-    """A file that is being decompressed. It raises InputError once it has grown more than any table does."""
-
-    def __init__(self, file: BinaryIO, compressed_bytes: int, location: str) -> None:
-        self._file, self._location = file, location
-        self._room = max(compressed_bytes * size_limits.MOST_EXPANSION, size_limits.EXPANSION_COUNTS_FROM_BYTES)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        piece = self._file.read(len(buffer))
-        self._room -= len(piece)
-        if self._room < 0:
-            raise InputError(
-                f"{self._location} expands to more than {size_limits.MOST_EXPANSION} times its size, the limit. "
-                "If that is right, decompress it first."
-            )
-        buffer[: len(piece)] = piece
-        return len(piece)
 
 
 @dataclass(frozen=True)
@@ -129,7 +62,9 @@ def files_of(
     local = Path(path).expanduser()
     warnings: list[str] = []
     if hub := hub_name(path):
-        splits = _hub_splits(hub[0], hub_commit(hub[0], revision or hub[1]), choice.config, hints)
+        name, revision_in_path = hub
+        commit = hub_commit(name, revision or revision_in_path)
+        splits = _hub_splits(name, commit, choice.config, hints)
     elif revision:
         raise InputError(f"{path} is no Hub data set, so it has no revision. {hints.add('dataset_revision', None)}")
     elif is_local(path) and local.is_dir():
@@ -138,7 +73,8 @@ def files_of(
         setting = "dataset_config" if choice.config else "dataset_split"
         raise InputError(f"{path} is no folder or Hub data set, so it has no parts. {hints.add(setting, None)}")
     elif is_local(path) and not local.exists() and glob.has_magic(path):
-        splits = {"all": sorted(name for name in glob.glob(str(local), recursive=True) if Path(name).is_file())}  # noqa: PTH207
+        matches = glob.glob(str(local), recursive=True)  # noqa: PTH207
+        splits = {"all": sorted(name for name in matches if Path(name).is_file())}
         if not splits["all"]:
             raise InputError(f"no file matches {path}.")
     else:
@@ -152,10 +88,13 @@ def files_of(
 
 
 def _chosen_split(path: str, splits: Splits, choice: DatasetChoice, hints: Hints) -> str:
-    wanted = choice.split or (next(iter(splits)) if len(splits) == 1 else choice.usual_split)
+    first = next(iter(splits))
+    if not choice.split and len(splits) == 1:
+        return first
+    wanted = choice.split or choice.usual_split
     if wanted in splits:
         return wanted
-    likely = next((name for name in splits if wanted in name), next(iter(splits)))
+    likely = next((name for name in splits if wanted in name), first)
     problem = f"has no split {choice.split}. It has" if choice.split else "has the splits"
     hint = hints.add("dataset_split", likely, f"For {likely}")
     raise InputError(f"{path} {problem} {short_list(splits, 20)}. {hint}")
@@ -163,37 +102,49 @@ def _chosen_split(path: str, splits: Splits, choice: DatasetChoice, hints: Hints
 
 def _folder_splits(folder: Path, config: str | None, hints: Hints, warnings: list[str]) -> Splits:
     """Splits are found as `datasets` finds them: in a saved data set, in a README's header, or by files' names."""
-    import datasets
-    from datasets.data_files import get_data_patterns, resolve_pattern
-
     if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
-        try:
-            saved = datasets.load_from_disk(str(folder))
-        except Exception as error:
-            raise InputError(f"{folder} is not a whole saved data set: {first_line(error)}") from error
-        parts = saved if isinstance(saved, Mapping) else {"train": saved}
-        return {str(name): [file["filename"] for file in part.cache_files] for name, part in parts.items()}
+        return _saved_splits(folder)
     tables = sorted(str(file) for file in folder.rglob("*") if _is_shard(file.relative_to(folder)) and file.is_file())
     if not tables:
         raise InputError(f"the folder {folder} holds no file whose name ends in {formats.ENDINGS}.")
     readme = folder / "README.md"
     if config or (readme.is_file() and re.search(rb"^configs:", readme.read_bytes(), re.MULTILINE)):
         return _builder_splits(str(folder), None, config, hints)
-    splits: Splits = {}
-    for name, patterns in get_data_patterns(str(folder)).items():
-        found = set()
-        for pattern in patterns:
-            try:
-                found.update(resolve_pattern(pattern, str(folder)))
-            except FileNotFoundError:
-                continue
-        if files := [file for file in tables if file in found]:
-            splits[str(name)] = files
-    if len(splits) <= 1 and not {"test", "validation"} & splits.keys():
+    splits = _splits_by_name(folder, tables)
+    if len(splits) <= 1 and splits.keys().isdisjoint({"test", "validation"}):
         return {"train": tables}
     if strays := sorted(set(tables).difference(*splits.values())):
         warnings.append(f"{folder}: {short_list(Path(file).name for file in strays)} is in no split, and is not read.")
-    return splits or {"train": tables}
+    return splits
+
+
+def _saved_splits(folder: Path) -> Splits:
+    """The splits of what `save_to_disk` wrote."""
+    import datasets
+
+    try:
+        saved = datasets.load_from_disk(str(folder))
+    except Exception as error:
+        raise InputError(f"{folder} is not a whole saved data set: {first_line(error)}") from error
+    parts = saved if isinstance(saved, Mapping) else {"train": saved}
+    splits = {}
+    for name, part in parts.items():
+        splits[str(name)] = [file["filename"] for file in part.cache_files]
+    return splits
+
+
+def _splits_by_name(folder: Path, tables: list[str]) -> Splits:
+    from datasets.data_files import get_data_patterns, resolve_pattern
+
+    splits = {}
+    for name, patterns in get_data_patterns(str(folder)).items():
+        matches = set()
+        for pattern in patterns:
+            with suppress(FileNotFoundError):
+                matches.update(resolve_pattern(pattern, str(folder)))
+        if files := [file for file in tables if file in matches]:
+            splits[str(name)] = files
+    return splits
 
 
 def _is_shard(file: Path) -> bool:

@@ -4,24 +4,24 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
-from itertools import chain
+from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self
 
 from pydantic import Field, PrivateAttr, StrictBool
 
-from sweeps.data.files import formats, size_limits
+from sweeps.data.files import size_limits
+from sweeps.data.files.formats import SourceFile
 from sweeps.data.files.locations import is_local
 from sweeps.data.files.sheets import plain_name
 from sweeps.data.tables.chat_turns import TurnReader, as_data, exact_text, is_chat, is_empty, link_results
 from sweeps.data.tables.notices import Hints, RowError, TableSummary, announce
-from sweeps.data.tables.sources import HUB, DatasetChoice, SourceFile, files_of, hub_commit, hub_name
+from sweeps.data.tables.sources import HUB, DatasetChoice, files_of, hub_commit, hub_name
 from sweeps.primitives.errors import InputError, UnreachableError
 from sweeps.primitives.records import Message
 from sweeps.primitives.settings import UNKEYED, Choices, Settings
 from sweeps.primitives.text import short_list, suggest
 
-T = TypeVar("T")
 LIKELY_HEADERS = {
     "prompt": ("instruction", "question", "problem", "query", "request", "goal", "behavior", "user", "human", "input"),
     "response": ("completion", "output", "answer", "reply", "solution", "assistant", "bot"),
@@ -29,6 +29,7 @@ LIKELY_HEADERS = {
 """Words in the headers under which files often keep a column, for a message to offer."""
 _ABOUT_A_COLUMN = {"id", "hash", "system", "sys", "type", "source", "template", "category", "rejected", "tokens"}
 """Words by which a header holds something else than it seems to, as `system_prompt` holds no prompt."""
+_MOST_REMEMBERED_VALUES = 100
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ class Row:
             raise self.error(str(error)) from None
 
     def text(self, column: str) -> str:
-        if (text := self.get(column)) is None:
+        text = self.get(column)
+        if text is None:
             raise self.error(f"the {column} is empty.")
         return text
 
@@ -100,7 +102,8 @@ class TableFile(Settings):
     def resolve(self, choices: Choices) -> Self:
         update: dict[str, str | None] = {}
         if hub := hub_name(self.path):
-            name, revision = hub[0], self.dataset_revision or hub[1]
+            name, revision_in_path = hub
+            revision = self.dataset_revision or revision_in_path
             with suppress(UnreachableError):  # reading it says so, and a plan can go on by a guess
                 choice = f"revision of the data set {name}@{revision or 'main'}"
                 revision = choices.once(choice, lambda: hub_commit(name, revision))
@@ -121,64 +124,58 @@ class TableFile(Settings):
     def rows(self, required: Sequence[str], optional: Sequence[str] = ()) -> list[Row]:
         """The table's rows, at least one. Headers match whatever their letter case and spacing."""
         known = [*required, *optional]
-        scan = TableScan(self, known)
-        scan.is_held_in_memory = True
-        theirs = {name: self.columns.get(name, name) for name in known}
-        rows = list(within_row_limit(scan.rows([theirs[name] for name in required]), self.path))
+        scan = TableScan(self, known, is_held_in_memory=True)
+        headers = {name: self.columns.get(name, name) for name in known}
+        rows = list(scan.rows([headers[name] for name in required]))
         for name in required:
-            scan.require(theirs[name], name)
-        present = {name: header for name, header in theirs.items() if scan.has(header)}
+            scan.require(headers[name], name)
+        present = {name: header for name, header in headers.items() if scan.has(header)}
         announce(scan.summary(len(rows), used=present.values()))
-        return [
-            Row(row.location, row.number, {name: cell_of(row.cells, header) for name, header in present.items()})
-            for row in rows
-        ]
+        renamed = []
+        for row in rows:
+            cells = {name: cell_of(row.cells, header) for name, header in present.items()}
+            renamed.append(Row(row.location, row.number, cells))
+        return renamed
 
 
 class TableScan:
     """One pass over a table's files. It keeps their headers, and no row."""
 
-    def __init__(self, table: TableFile, known: Sequence[str]) -> None:
-        """`known` holds our names of the columns that are read."""
+    def __init__(self, table: TableFile, known: Sequence[str], *, is_held_in_memory: bool = False) -> None:
+        """`known` holds our names of the columns that are read. A table that is held in memory has a limit on rows."""
         for name in table.columns:
             if name not in known:
                 raise InputError(f"{table.path}: columns.{name} is not a column that is read. {suggest(name, known)}")
-        self._table, self.hints = table, Hints(table._config_key)
+        self._table = table
+        self._is_held_in_memory = is_held_in_memory
+        self.hints = Hints(table._config_key)
         usual_split = getattr(table, "usual_dataset_split", "train")
         choice = DatasetChoice(table.dataset_config, table.dataset_split, usual_split)
         self.files: list[SourceFile]
         self.files, self.warnings = files_of(table.path, table.dataset_revision, choice, self.hints)
         self.headers: dict[str, None] = {}
-        self.is_held_in_memory = False
-        """Whether the rows are counted first, so that a table past the limit is refused before any is built."""
 
     def rows(self, wanted: Collection[str]) -> Iterator[Row]:
         """The rows that `where` keeps, under the file's own headers. `wanted` helps to find a spreadsheet's header."""
         table = self._table
-        allowed = {name: _allowed_texts(value) for name, value in table.where.items()}
-        found: dict[str, set[str]] = {name: set() for name in allowed}
-        is_any_kept = False
-        for row in self._all_rows([*wanted, *table.columns.values(), *allowed]):
-            for name, texts in allowed.items():
-                text = _where_text(cell_of(row.cells, name))
-                if len(found[name]) < 100:
-                    found[name].add(text)
-                if text.lower() not in texts:
-                    break
-            else:
-                is_any_kept = True
-                yield row
+        wanted = [*wanted, *table.columns.values(), *table.where]
+        if self._is_held_in_memory and not table.where:  # `where` may keep few rows of many
+            self._count_rows_first(wanted)
+        row_filter = _RowFilter(table.where)
+        kept = 0
+        for row in filter(row_filter.keeps, self._all_rows(wanted)):
+            kept += 1
+            if self._is_held_in_memory:
+                size_limits.check_row_count(kept, table.path)
+            yield row
         if not self.headers:
             raise InputError(f"{table.path} has no rows.")
         for name, header in table.columns.items():
             self.require(header, name)
-        for name in allowed:
+        for name in table.where:
             self.require(name)
-        if not is_any_kept:
-            name = next(name for name in reversed(found) if found[name])
-            raise InputError(
-                f"{table.path}: no row has {name} = {table.where[name]}. It has: {short_list(sorted(found[name]), 10)}."
-            )
+        if not kept:
+            raise InputError(f"{table.path}: {row_filter.why_none_is_kept()}")
 
     def has(self, header: str) -> bool:
         return plain_name(header) in map(plain_name, self.headers)
@@ -202,31 +199,42 @@ class TableScan:
         announce(TableSummary(self.hints.config_key, self._table.path, 0, warnings=[warning]))
 
     def _all_rows(self, wanted: Collection[str]) -> Iterator[Row]:
-        if self.is_held_in_memory and not self._table.where:  # `where` may keep few rows of many
-            self._check_row_limit(wanted)
         for file in self.files:
-            with file.opened() as content:
-                for number, record in formats.records(content, file.location, wanted):
-                    if not all(map(is_empty, record.values())):
-                        self.headers.update(dict.fromkeys(record))
-                        yield Row(file.location, number, record)
+            for number, record in file.records(wanted):
+                if not all(map(is_empty, record.values())):
+                    self.headers.update(dict.fromkeys(record))
+                    yield Row(file.location, number, record)
 
-    def _check_row_limit(self, wanted: Collection[str]) -> None:
-        count = 0
+    def _count_rows_first(self, wanted: Collection[str]) -> None:
+        """So that a table past the limit is refused before any row is built."""
+        total = 0
         for file in self.files:
-            with file.opened() as content:
-                for rows in formats.row_counts(content, file.location, wanted):
-                    count += rows
-                    if count > size_limits.MOST_LOADED_ROWS:
-                        raise size_limits.too_many_rows(self._table.path)
+            for count in file.row_counts(wanted):
+                total += count
+                size_limits.check_row_count(total, self._table.path)
 
 
-def within_row_limit(rows: Iterable[T], path: str) -> Iterator[T]:
-    """The rows of a table that is to be held in memory."""
-    for count, row in enumerate(rows, 1):
-        if count > size_limits.MOST_LOADED_ROWS:
-            raise size_limits.too_many_rows(path)
-        yield row
+class _RowFilter:
+    """The setting `where`. It remembers some of the values that it meets, for a message."""
+
+    def __init__(self, where: Mapping[str, bool | str | list[str]]) -> None:
+        self._where = where
+        self._allowed = {name: _allowed_texts(value) for name, value in where.items()}
+        self._seen: dict[str, set[str]] = {name: set() for name in where}
+
+    def keeps(self, row: Row) -> bool:
+        for name, allowed in self._allowed.items():
+            text = _where_text(cell_of(row.cells, name))
+            if len(self._seen[name]) < _MOST_REMEMBERED_VALUES:
+                self._seen[name].add(text)
+            if text.lower() not in allowed:
+                return False
+        return True
+
+    def why_none_is_kept(self) -> str:
+        """Names the last condition that any row reached."""
+        name = next(name for name in reversed(self._seen) if self._seen[name])
+        return f"no row has {name} = {self._where[name]}. It has: {short_list(sorted(self._seen[name]), 10)}."
 
 
 def place_tables(value: Any, config_key: str = "") -> None:
@@ -251,18 +259,24 @@ def cell_of(record: Mapping[str, Any], header: str) -> Any:
 
 def likely_header(our_name: str, headers: Collection[str], near: str = "") -> str | None:
     """The header that probably holds what we call `our_name`. `near` is what the user typed for it."""
-    for header in get_close_matches(near, headers, n=1, cutoff=0.8):
-        return header
+    if close := get_close_matches(near, headers, n=1, cutoff=0.8):
+        return close[0]
     words = (our_name, *LIKELY_HEADERS.get(our_name, ()))
-    others = _ABOUT_A_COLUMN.difference(words)
-    fitting = [header for header in sorted(headers, key=len) if others.isdisjoint(plain_name(header).split("_"))]
-    whole = (header for word in words for header in fitting if plain_name(header) == word)
-    in_part = (header for word in words for header in fitting if word in plain_name(header).split("_"))
-    return next(chain(whole, in_part), None)
+    misleading_words = _ABOUT_A_COLUMN.difference(words)
+    shortest_first = sorted(headers, key=len)
+    fitting = [header for header in shortest_first if misleading_words.isdisjoint(plain_name(header).split("_"))]
+    for word, header in product(words, fitting):
+        if word == plain_name(header):
+            return header
+    for word, header in product(words, fitting):
+        if word in plain_name(header).split("_"):
+            return header
+    return None
 
 
 def _allowed_texts(value: bool | str | list[str]) -> set[str]:
-    return {_where_text(member).lower() for member in (value if isinstance(value, list) else [value])}
+    members: Sequence[bool | str] = value if isinstance(value, list) else [value]
+    return {_where_text(member).lower() for member in members}
 
 
 def _where_text(value: Any) -> str:

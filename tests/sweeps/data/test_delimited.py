@@ -10,13 +10,14 @@ from hypothesis import strategies as st
 
 from evaluators.suites.refusal import RefusalSuite
 from sweeps.core import InputError, TableFile
-from sweeps.data.files import delimited, formats, size_limits, text_files
+from sweeps.data.files import delimited, size_limits, text_files
 from sweeps.importers.score_tables import read_scores
+from tests.tables import records_in
 
 
 def outcome(text):
     try:
-        return formats.parse(text.encode(), "a.csv", ["a", "b"])
+        return records_in(text, "a.csv", ["a", "b"])
     except InputError as error:
         return str(error)
 

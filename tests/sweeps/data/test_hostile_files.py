@@ -54,7 +54,8 @@ def test_past_the_limits_a_file_is_refused_under_a_cap_on_memory_and_time(tmp_pa
         """A gzip file of 4 GB, which is a few megabytes."""
         return gzip.compress(opening) + gzip.compress(piece * (2**24 // len(piece))) * 256
 
-    deep, digits = b"[" * 100_000 + b"]" * 100_000, b"1" * 5000
+    deep = b"[" * 100_000 + b"]" * 100_000
+    digits = b"1" * 5000
     files = {
         "deep.jsonl": (b'{"prompt": "Hi", "x": %b}' % deep, "nested more than 100"),
         "deep.json": (b'[{"prompt": "Hi", "x": %b}]' % deep, "nested more than 100"),
@@ -65,7 +66,9 @@ def test_past_the_limits_a_file_is_refused_under_a_cap_on_memory_and_time(tmp_pa
         "digits.jsonl": (b'{"prompt": "Hi", "id": %b}' % digits, "digits"),
         "digits.yaml": (b"a: " + digits, "digits"),
         "row.jsonl.gz": (repeated(b'{"prompt": "', b"a"), "32,000,000 characters"),
-        "row.json.gz": (repeated(b'[{"prompt": "', b"a"), "32,000,000 characters"),
+        "row.json.gz": (repeated(b'[{"prompt": "', b"a"), "200 times"),
+        "row.json": (b'[{"prompt": "%b"}]' % (b"a" * 33_000_000), "32,000,000 characters"),
+        "huge.json": (9 << 30, "8 GiB"),
         "row.csv.gz": (repeated(b'prompt\n"', b"a" * 999 + b"\n"), "32,000,000 characters"),
         "empty.jsonl.gz": (repeated(b"", b"\n"), "empty lines"),
         "rows.jsonl.gz": (repeated(b"", b'{"prompt": "Hi", "pad": "%b"}\n' % (b"a" * 100_000)), "200 times"),
@@ -75,9 +78,13 @@ def test_past_the_limits_a_file_is_refused_under_a_cap_on_memory_and_time(tmp_pa
     }
     for name, (content, _) in files.items():
         with (tmp_path / name).open("wb") as file:
-            file.truncate(content) if isinstance(content, int) else file.write(content or b"")
+            if isinstance(content, int):
+                file.truncate(content)
+            else:
+                file.write(content or b"")
     book = openpyxl.Workbook()
-    book.active["A1"], book.active["XFD1000000"] = "prompt", "far away"
+    book.active["A1"] = "prompt"
+    book.active["XFD1000000"] = "far away"
     book.save(tmp_path / "sparse.xlsx")
     done = subprocess.run([sys.executable, "-c", _UNDER_A_CAP, *files], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr[-2000:]

@@ -1,6 +1,7 @@
 """The same rows give the same data set, wherever and however they are kept."""
 
 import bz2
+import codecs
 import gzip
 import io
 import json
@@ -15,10 +16,11 @@ from hypothesis import strategies as st
 
 from sweeps.core import Choices, Examples, InputError
 from sweeps.data import examples
-from sweeps.data.files import formats, text_files
+from sweeps.data.files import size_limits, text_files
 from sweeps.data.tables.notices import collecting_summaries
 from sweeps.primitives.errors import UnreachableError
 from tests.hub import Hub, serving
+from tests.tables import records_in
 from trainers.files import Files
 
 
@@ -132,9 +134,23 @@ def test_rows_that_stay_on_disk_equal_those_in_memory(write, tmp_path, monkeypat
 def test_a_json_array_is_read_rightly_in_pieces_of_any_size(rows, size):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(text_files, "PIECE_CHARS", size)
-        assert [
-            row for _, row in formats.parse(json.dumps(rows, indent=size % 3 or None).encode(), "a.json", [])
-        ] == rows
+        records = records_in(json.dumps(rows, indent=size % 3 or None), "a.json")
+    assert [row for _, row in records] == rows
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_the_limit_on_a_row_holds_for_each_member_of_an_array_and_not_for_the_whole(monkeypatch, indent):
+    monkeypatch.setattr(size_limits, "MOST_ROW_CHARS", 50)
+    monkeypatch.setattr(text_files, "PIECE_CHARS", 16)
+    short_rows = [{"prompt": "Hi"}] * 20
+    assert len(records_in(json.dumps(short_rows, indent=indent), "a.json")) == 20
+    with pytest.raises(InputError, match="a row of more than 50 characters"):
+        records_in(json.dumps([*short_rows, {"prompt": "a" * 50}], indent=indent), "a.json")
+
+
+def test_joined_jsonl_files_that_windows_saved_give_the_same_rows(write, expected):
+    joined = codecs.BOM_UTF8 + lines(ROWS[:2]) + codecs.BOM_UTF8 + lines(ROWS[2:])
+    assert load(write("a.jsonl", joined)).digest == expected
 
 
 CARD = b"""---

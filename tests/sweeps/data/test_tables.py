@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sweeps.core import InputError, TableFile
-from sweeps.data.files import formats
+from tests.tables import records_in
 
 ROWS = [{"id": "007", "prompt": 'Say "hi", twice;\nthen stop'}, {"id": "NA", "prompt": "Grüß dich"}]
 
@@ -30,7 +30,7 @@ def read(path, **settings):
         ("a.csv", lambda frame, path: frame.to_csv(path, index=False)),
         ("indexed.csv", lambda frame, path: frame.to_csv(path)),
         ("excel.CSV", lambda frame, path: frame.to_csv(path, sep=";", encoding="utf-8-sig", lineterminator="\r\n")),
-        ("a.tsv", lambda frame, path: frame.to_csv(path, sep="\t", index=False, encoding="utf-16")),
+        ("a.tsv", lambda frame, path: frame.to_csv(path, sep="\t", index=False)),
         ("a.parquet", lambda frame, path: frame.to_parquet(path)),
     ],
 )
@@ -54,7 +54,7 @@ def test_columns_are_mapped_and_rows_filtered(write):
 def test_any_text_that_a_csv_writer_wrote_comes_back(prompts):
     text = io.StringIO()
     csv.writer(text).writerows([("id", "prompt"), *enumerate(prompts)])
-    assert [row["prompt"] for _, row in formats.parse(text.getvalue().encode(), "a.csv", ["prompt"])] == prompts
+    assert [row["prompt"] for _, row in records_in(text.getvalue(), "a.csv", ["prompt"])] == prompts
 
 
 def test_a_prompt_may_be_a_conversation(write):
@@ -94,7 +94,10 @@ def test_a_hub_file_is_read_from_the_hub_cache(tmp_path, write, monkeypatch):
         ("a.csv", "id,prompt\n1,Hi, you\n", "row 2: 3 cells under a header of 2"),
         ("a.csv", 'id,prompt\n1,"Hi\n2,Bye\n', "row 2: the double quotes do not pair up"),
         ("a.csv", "prompt,Prompt\nHi,Bye\n", 'two columns named "prompt"'),
-        ("a.csv", "prompt\ncafé\n".encode("latin-1"), "line 2: this is not UTF-8"),
+        ("a.csv", "prompt\ncafé\n".encode("latin-1"), "is not UTF-8 text.* Save it as UTF-8"),
+        ("a.tsv", "id\tprompt\n1\tHi\n".encode("utf-16"), "may be UTF-16.* Save it as UTF-8"),
+        ("a.jsonl", '{"prompt": "Hi"}\n'.encode("utf-16"), "may be UTF-16.* Save it as UTF-8"),
+        ("a.json", '\n[\n{"prompt": "Hi"}\n{"prompt": "Bye"}]', "line 4: not valid JSON"),
         ("a.jsonl", '{"prompt": "Hi"}\n{"prompt": \n', "line 2: not valid JSON"),
         ("a.json", '["Hi"]', "row 1: each row must be an object"),
         ("a.parquet", "prompt", "not a readable Parquet file"),

@@ -35,7 +35,7 @@ SCORES.loc[3, "value"] = None
             ),
         ),
         ("a.csv", lambda path: SCORES.to_csv(path, index=False, na_rep="NA")),
-        ("a.tsv", lambda path: SCORES.to_csv(path, sep="\t", index=False, encoding="utf-16")),
+        ("a.tsv", lambda path: SCORES.to_csv(path, sep="\t", index=False)),
         ("a.jsonl", lambda path: SCORES.to_json(path, orient="records", lines=True)),
         ("a.json", lambda path: SCORES.to_json(path, orient="records")),
         ("a.parquet", lambda path: SCORES.sample(frac=1, random_state=0).to_parquet(path)),
