@@ -20,6 +20,7 @@ ARCHITECTURES = {
     MatryoshkaSae: ({"k": 1}, {"k": 3}),
 }
 """For each, settings that suit `sparse_rows`, and others."""
+TEXTS = [f"Text {n} says <|end|> {'so ' * (n % 7)}much." for n in range(40)]
 
 
 def sparse_rows(width=6, rows=4000, noise=0.0, seed=0, frequency=0.08):
@@ -39,13 +40,23 @@ def store(folder, rows, features=None):
     return folder
 
 
+def computed(source, folder):
+    """The folder of a computed source's data set. What it loaded is in `loaded` within it."""
+    (folder / "loaded").mkdir(parents=True)
+    source.load().write(folder / "loaded")
+    source.compute(folder / "loaded", folder, lambda _: None)
+    return folder
+
+
 def train_stack(trainers, data, folder, seeds=None, extras=None):
     """Each member's dictionary, or its error. `extras` holds more fields of each run."""
     members = []
     for place, trainer in enumerate(trainers):
-        (checkpoint := folder / str(place) / "checkpoint").mkdir(parents=True)
+        checkpoint = folder / str(place) / "checkpoint"
+        checkpoint.mkdir(parents=True)
         log = JobContext({}, checkpoint.parent, None, lambda _: None).log
-        seed, extra = seeds[place] if seeds else 0, extras[place] if extras else {}
+        seed = seeds[place] if seeds else 0
+        extra = extras[place] if extras else {}
         members.append((trainer, replace(TrainingRun(NO_MODEL, data, seed, checkpoint, log), **extra)))
     outcomes = type(trainers[0]).train_stack(members)
     return [

@@ -27,9 +27,8 @@ from sweeps.core import (
 from sweeps.core.weights import read_network
 from sweeps.models.model import NO_MODEL
 from sweeps.models.sae.activations import read_held_out_activations
-from tests.activations import codes_of, measurement, of_atoms, sparse_rows, store, train_stack
+from tests.activations import TEXTS, codes_of, computed, measurement, of_atoms, sparse_rows, store, train_stack
 from tests.models import write_taught_llama
-from tests.trainers.test_activations import TEXTS, computed
 from trainers.activations.labelled import LabelledActivations
 from trainers.activations.layer import LayerActivations
 from trainers.activations.stream import StreamedActivations

@@ -11,26 +11,25 @@ from sweeps.core.weights import load_network
 from sweeps.data.tables.notices import collecting_summaries, warnings_of
 from sweeps.models.sae.activations import Features, noise_floor, read_held_out_activations, read_training_activations
 from sweeps.models.sae.hook_points import HeldOutText, HookPoint
-from tests.activations import sparse_rows
+from tests.activations import TEXTS, computed, sparse_rows
+from trainers.activations.buffers import ShuffleBuffers
+from trainers.activations.corpus import Corpus
 from trainers.activations.files import ActivationFiles
 from trainers.activations.layer import LayerActivations
+from trainers.activations.stream import StreamedActivations
 from trainers.activations.texts import Texts
 from trainers.studies.superposition import Firing
 from trainers.studies.toy_activations import ToyActivations
 
 ROWS, FEATURES = sparse_rows(rows=1000, noise=0.1)
-TEXTS = [f"Text {n} says <|end|> {'so ' * (n % 7)}much." for n in range(40)]
-
-
-def computed(source, folder):
-    (folder / "loaded").mkdir(parents=True)
-    source.load().write(folder / "loaded")
-    source.compute(folder / "loaded", folder, lambda _: None)
-    return folder
 
 
 def all_rows(folder):
     return np.concatenate([*read_held_out_activations(folder), read_training_activations(folder)])
+
+
+def sequences_of(corpus):
+    return [tokens.tolist() for tokens in corpus.read(range(len(corpus.lengths)))]
 
 
 def in_order(rows):
@@ -45,7 +44,7 @@ def test_each_way_to_save_the_same_numbers_gives_the_same_data(tmp_path):
     save_file({"anything": rows}, tmp_path / "lone.safetensors")
     save_file({"activations": rows, "tokens": torch.zeros(3)}, tmp_path / "two.safetensors")
     loaded = [ActivationFiles(path=str(path)).load() for path in [tmp_path, *tmp_path.iterdir()]]
-    assert len({one.digest for one in loaded}) == 1
+    assert len({data.digest for data in loaded}) == 1
     loaded[0].write(tmp_path)
     assert [len(item) for item in read_held_out_activations(tmp_path)] == [5] * 20
     np.testing.assert_array_equal(in_order(all_rows(tmp_path)), in_order(plain))
@@ -103,7 +102,8 @@ def test_bad_files_are_refused_with_the_cause(activations, features, message, tm
 
 
 def test_a_file_that_is_cut_short_or_changes_is_not_used(tmp_path):
-    np.save(path := tmp_path / "a.npy", ROWS)
+    path = tmp_path / "a.npy"
+    np.save(path, ROWS)
     loaded = ActivationFiles(path=str(path)).load()
     np.save(path, -ROWS)
     with pytest.raises(InputError, match="changed after"):
@@ -123,25 +123,26 @@ def test_triples_fire_together_as_often_as_asked_and_each_feature_keeps_its_freq
 @pytest.mark.parametrize(("regime", "features", "paired"), [("A", 24, 24), ("B", 32, 0), ("C", 24, 24), ("D", 22, 20)])
 def test_the_toy_networks_have_the_study_s_structure(regime, features, paired, tmp_path):
     folder = computed(ToyActivations(regime=regime), tmp_path)
-    found, rows = Features.read(folder).rows, all_rows(folder)
-    assert (rows.shape, len(found)) == ((20_000, 12), features)
-    assert ((found @ found.T).min(1) < -0.98).sum() == paired
+    directions = Features.read(folder).rows
+    rows = all_rows(folder)
+    assert (rows.shape, len(directions)) == ((20_000, 12), features)
+    assert ((directions @ directions.T).min(1) < -0.98).sum() == paired
     floor = np.quantile(np.linalg.norm(rows - rows.mean(0), axis=1), 0.05)
-    assert floor == pytest.approx(0.5 * (regime == "D"), abs=0.02)
+    assert floor == pytest.approx(0.5 if regime == "D" else 0, abs=0.02)
     assert (noise_floor(rows) > 0.2) == (regime == "D")
 
 
-@pytest.mark.parametrize("wears", [False, True])
-def test_a_harvest_holds_each_ordinary_token_s_hidden_state_and_no_other(wears, tiny, tiny_adapter, write, tmp_path):
-    adapter, texts = tiny_adapter if wears else None, {"path": write("a.jsonl", [{"text": one} for one in TEXTS * 2])}
+@pytest.mark.parametrize("adapted", [False, True])
+def test_a_harvest_holds_each_ordinary_token_s_hidden_state_and_no_other(adapted, tiny, tiny_adapter, write, tmp_path):
+    adapter = tiny_adapter if adapted else None
+    texts = {"path": write("a.jsonl", [{"text": text} for text in TEXTS * 2])}
     source = LayerActivations(model=tiny, adapter=adapter and str(adapter.folder), layer=0, texts=texts)
-    folder, network = computed(source, tmp_path / "data"), load_network(tiny, adapter)
-    expected = [
-        network(torch.tensor([tokens], device=network.device), output_hidden_states=True)
-        .hidden_states[1][0, 1:]
-        .numpy(force=True)
-        for tokens in source.load().texts
-    ]
+    folder = computed(source, tmp_path / "data")
+    network = load_network(tiny, adapter)
+    expected = []
+    for tokens in sequences_of(Corpus(folder / "loaded")):
+        output = network(torch.tensor([tokens], device=network.device), output_hidden_states=True)
+        expected.append(output.hidden_states[1][0, 1:].numpy(force=True))
     assert sum(map(len, expected)) == sum(map(len, TEXTS))  # one token for each byte, the spelled-out end token's too
     held_out = len(HeldOutText.read_all(folder))
     assert 0 < held_out < 6
@@ -154,22 +155,24 @@ def test_a_harvest_holds_each_ordinary_token_s_hidden_state_and_no_other(wears, 
 
 
 def test_a_chat_is_harvested_without_its_special_tokens_at_any_module(tiny, write, tmp_path):
-    texts = {"path": write("a.jsonl", [{"prompt": one, "response": "No."} for one in TEXTS]), "chat": True}
+    texts = {"path": write("a.jsonl", [{"prompt": text, "response": "No."} for text in TEXTS]), "chat": True}
     source = LayerActivations(model=tiny, layer="model.layers.1.mlp.up_proj", texts=texts, skip_first=2)
     assert source.load().width == 128
-    rows = all_rows(folder := computed(source, tmp_path / "data"))
-    assert rows.shape == (sum(len(f"er\n{one}\nassistant\n<think></think>No.") for one in TEXTS), 128)
+    folder = computed(source, tmp_path / "data")
+    tokens = sum(len(f"er\n{text}\nassistant\n<think></think>No.") for text in TEXTS)
+    assert all_rows(folder).shape == (tokens, 128)
     assert HookPoint.read(folder).for_sae_lens()["hook_name"] == "model.layers.1.mlp.up_proj"
 
 
 def test_a_harvest_s_memory_does_not_grow_with_its_size(tiny, write, tmp_path, monkeypatch):
-    monkeypatch.setattr("sweeps.models.sae.activations._MOST_HELD_OUT_ROWS", 200)
+    monkeypatch.setattr("trainers.activations.corpus._MOST_HELD_OUT_SHARE", 0.005)
     path = write("a.jsonl", [{"text": f"{n} " + "word " * 20} for n in range(400)])
     source = LayerActivations(model=tiny, layer="model.layers.0.mlp.up_proj", texts={"path": path})
     (tmp_path / "loaded").mkdir()
     source.load().write(tmp_path / "loaded")
     load_network(tiny)
-    numpy, alive = torch.Tensor.numpy, []
+    numpy = torch.Tensor.numpy
+    alive = []
     # tracemalloc does not see torch's memory, so the rows are handed over as numpy's own.
     monkeypatch.setattr(torch.Tensor, "numpy", lambda tensor: numpy(tensor).copy())
     tracemalloc.start()
@@ -205,8 +208,8 @@ def test_a_harvest_in_bfloat16_takes_half_the_space_and_rounds_as_torch_does(tin
 
 def test_chats_for_a_harvest_are_read_in_any_layout_and_their_cuts_are_counted(tiny, write):
     def texts(rows, **settings):
-        tokens, _ = Texts(path=write("a.jsonl", rows), chat=True, **settings).tokenize(tiny)
-        return sorted(map(ChatFormat.of(tiny).decode, tokens))
+        corpus = Texts(path=write("a.jsonl", rows), chat=True, **settings).tokenize(tiny)
+        return sorted(map(ChatFormat.of(tiny).decode, sequences_of(corpus)))
 
     alpaca = [{"prompt": "Sum up.", "input": text, "completion": "Fish."} for text in ("Cod.", "Eel.")]
     turns = [[("user", f"Sum up.\n\n{text}"), ("assistant", "Fish.")] for text in ("Cod.", "Eel.")]
@@ -215,7 +218,39 @@ def test_chats_for_a_harvest_are_read_in_any_layout_and_their_cuts_are_counted(t
     assert texts(alpaca) == texts(chats) == [expected.format("Cod."), expected.format("Eel.")]
     chats[0]["messages"][-1]["reasoning"] = "Easy."
     assert "Easy." in texts(chats)[0]
+    unanswered = "<|start|>user\nWhy?<|end|>\n<|start|>assistant\n<think></think>"
+    assert texts([alpaca[0], {"prompt": "Why?"}]) == [expected.format("Cod."), unanswered]
     with collecting_summaries() as summaries:
-        texts(alpaca, max_tokens=9)
-    cut, dropped = warnings_of(summaries)
-    assert ("2 of 2 texts were truncated" in cut, "1 of 2 texts were dropped" in dropped) == (True, True)
+        texts([*alpaca, alpaca[0]], max_tokens=9)
+    truncated, dropped = warnings_of(summaries)
+    assert "2 of 3 texts were truncated" in truncated
+    assert "1 of 3 texts were dropped" in dropped
+
+
+@pytest.mark.parametrize(
+    ("rows", "chat"),
+    [
+        ([{"text": text} for text in TEXTS], False),
+        ([{"prompt": text, "response": "No."} for text in TEXTS], False),
+        ([{"prompt": text, "response": "No."} for text in TEXTS], True),
+    ],
+    ids=["plain texts", "conversations", "conversations with chat=true"],
+)
+def test_a_stored_layer_has_the_held_out_rows_and_the_epoch_of_its_stream(rows, chat, tiny, write, tmp_path):
+    texts = {"path": write("a.jsonl", rows), "max_tokens": 24, "limit": 35}
+    stored = computed(LayerActivations(model=tiny, layer=0, texts=texts | {"chat": chat}), tmp_path / "stored")
+    streamed = computed(StreamedActivations(model=tiny, layer=0, texts=texts), tmp_path / "streamed")
+    assert (stored / "held_out.safetensors").read_bytes() == (streamed / "held_out.safetensors").read_bytes()
+    epoch = ShuffleBuffers(streamed / "loaded", tiny).fill(0, {"model.layers.0": 64})["model.layers.0"]
+    np.testing.assert_allclose(np.sort(read_training_activations(stored), 0), epoch.sort(0).values, atol=1e-4)
+
+
+def test_a_column_of_texts_is_read_whatever_stands_beside_it_and_empty_ones_are_counted(tiny, write):
+    plain = Texts(path=write("a.jsonl", [{"text": text} for text in TEXTS])).tokenize(tiny)
+    others = {"prompt": "Why?", "response": "So.", "label": False, "image": "cat.png"}
+    rows = [{"Body": text, **others} for text in ["", *TEXTS, " "]]
+    with collecting_summaries() as summaries:
+        crowded = Texts(path=write("b.jsonl", rows), columns={"text": "Body"}).tokenize(tiny)
+    assert crowded.digest == plain.digest
+    [warning] = warnings_of(summaries)
+    assert "2 of 42 rows were left out" in warning

@@ -15,8 +15,7 @@ from sweeps.core import (
     read_training_activations,
 )
 from sweeps.core.weights import load_network
-from tests.activations import store, train_stack
-from tests.trainers.test_activations import computed
+from tests.activations import computed, store, train_stack
 from trainers.activations.buffers import ShuffleBuffers
 from trainers.activations.corpus import Corpus
 from trainers.activations.stream import StreamedActivations

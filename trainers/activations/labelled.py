@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from pydantic import Field
 
 from sweeps.core import (
     Activations,
+    Adapter,
     HookPoint,
     InputError,
     LabelledText,
@@ -18,11 +21,11 @@ from sweeps.core import (
     short_list,
     write_training_activations,
 )
-from trainers.activations.harvest import Harvest, ModelActivations
-from trainers.activations.layer import PendingTexts
-from trainers.activations.texts import TextTokenizer
+from trainers.activations.corpus import TextTokenizer
+from trainers.activations.harvest import Harvest, ModelActivations, find_layer
 
 _LEAST_PER_LABEL = 10
+_TOKENS_FILE = "tokens.parquet"
 
 
 class LabelledTable(TableFile):
@@ -41,59 +44,83 @@ class LabelledActivations(ModelActivations):
     """The labelled texts that the model reads."""
 
     def load(self) -> Activations:
-        from trainers.activations.modules import find_module
-
-        adapter, tokenizer = self.checked_adapter(), TextTokenizer(self.model, self.texts.max_tokens)
-        module, width, is_causal = find_module(self.model, self.layer)
-        site = HookPoint(self.model.name, module, sorted(tokenizer.special), self.skip_first)
-        by_label = self._texts_by_label(tokenizer, site)
-        counts = Counter({label: len(texts) for label, texts in by_label.items()})
-        if len(counts) < 2 or min(counts.values()) < _LEAST_PER_LABEL:
-            found = short_list([f"{label} ({count:,})" for label, count in reversed(counts.most_common())])
-            raise InputError(
-                f"{self.texts.path} needs two labels or more, with {_LEAST_PER_LABEL} distinct texts each. It has: "
-                f"{found}. `where` leaves labels out."
-            )
-        count = min(self.texts.per_label, *counts.values())
-        texts = [text for label in sorted(by_label) for text in sorted(by_label[label], key=digest)[:count]]
-        labels = [label for label in sorted(by_label) for _ in range(count)]
-        content = [texts, labels, site.special_tokens, self.skip_first, module, adapter and adapter.digest]
+        adapter = self.checked_adapter()
+        tokenizer = TextTokenizer(self.model, self.texts.max_tokens)
+        layer = find_layer(self.model, self.layer)
+        hook_point = self.hook_point(layer, sorted(tokenizer.special))
+        by_label = self._texts_by_label(tokenizer, hook_point)
+        count = self._texts_per_label(by_label)
+        texts: list[list[int]] = []
+        labels: list[str] = []
+        for label in sorted(by_label):
+            texts += sorted(by_label[label], key=digest)[:count]
+            labels += [label] * count
+        content = [texts, labels, hook_point.special_tokens, self.skip_first, layer.module, adapter and adapter.digest]
         return _PendingLabelled(
-            digest(content), width, False, is_causal, texts, adapter, labels, hook_point=site, has_labels=True
+            digest=digest(content),
+            width=layer.width,
+            has_features=False,
+            from_language_model=layer.is_causal,
+            hook_point=hook_point,
+            has_labels=True,
+            texts=texts,
+            labels=labels,
+            adapter=adapter,
         )
 
     def compute(self, loaded: Path, folder: Path, log: Log) -> list[str]:
-        site, adapter, texts = PendingTexts.read(loaded)
+        hook_point = HookPoint.read(loaded)
+        assert hook_point is not None
+        texts = pq.ParquetFile(loaded / _TOKENS_FILE).read()["tokens"].to_pylist()
         labelled = LabelledText.read_all(loaded)
-        site.write(folder)
+        hook_point.write(folder)
         LabelledText.write_all(folder, labelled)
-        write_training_activations(folder, Harvest(self, site, adapter, len(texts), log).rows(texts))
+        harvest = Harvest(self, hook_point, HookPoint.read_adapter(loaded), log)
+        write_training_activations(folder, harvest.rows(texts, len(texts)))
         labels = sorted({text.label for text in labelled})
         return [f"probes get {len(texts) // len(labels):,} texts of each label: {short_list(labels)}."]
 
-    def _texts_by_label(self, tokenizer: TextTokenizer, site: HookPoint) -> dict[str, list[list[int]]]:
+    def _texts_by_label(self, tokenizer: TextTokenizer, hook_point: HookPoint) -> dict[str, list[list[int]]]:
         """The distinct texts of each label. A label's letter case does not count."""
         rows = self.texts.rows(["text", "label"])
-        labels: defaultdict[tuple[int, ...], set[str]] = defaultdict(set)
-        for row, tokens in zip(rows, tokenizer.encode([row.text("text") for row in rows]), strict=True):
-            labels[tuple(tokens[: tokenizer.max_tokens])].add(row.text("label").lower())
-            if len(labels[tuple(tokens[: tokenizer.max_tokens])]) > 1:
+        encoded = tokenizer.encode([row.text("text") for row in rows])
+        labels: dict[tuple[int, ...], str] = {}
+        for row, tokens in zip(rows, encoded, strict=True):
+            label = row.text("label").lower()
+            first_label = labels.setdefault(tuple(tokens[: tokenizer.max_tokens]), label)
+            if label != first_label:
                 raise row.error(f"an earlier row has another label and the same first {tokenizer.max_tokens} tokens.")
         by_label: defaultdict[str, list[list[int]]] = defaultdict(list)
-        for text, [label] in labels.items():
-            if site.sizes([list(text)])[0]:
+        for text, label in labels.items():
+            [size] = hook_point.sizes([list(text)])
+            if size:
                 by_label[label].append(list(text))
         return by_label
 
+    def _texts_per_label(self, by_label: dict[str, list[list[int]]]) -> int:
+        counts = Counter({label: len(texts) for label, texts in by_label.items()})
+        if len(counts) < 2 or min(counts.values()) < _LEAST_PER_LABEL:
+            rarest_first = short_list([f"{label} ({count:,})" for label, count in reversed(counts.most_common())])
+            raise InputError(
+                f"{self.texts.path} needs two labels or more, with {_LEAST_PER_LABEL} distinct texts each. It has: "
+                f"{rarest_first}. `where` leaves labels out."
+            )
+        return min(self.texts.per_label, *counts.values())
+
 
 @dataclass(frozen=True)
-class _PendingLabelled(PendingTexts):
+class _PendingLabelled(Activations):
+    """The inputs from which `compute` collects the activations."""
+
+    texts: list[list[int]]
     labels: list[str]
+    adapter: Adapter | None
 
     def write(self, folder: Path) -> None:
         assert self.hook_point is not None
-        super().write(folder)
-        described = zip(self.texts, self.labels, self.hook_point.sizes(self.texts), strict=True)
-        LabelledText.write_all(
-            folder, [LabelledText(digest(text)[:12], label, size) for text, label, size in described]
-        )
+        pq.write_table(pa.table({"tokens": self.texts}), folder / _TOKENS_FILE)
+        self.hook_point.write(folder, self.adapter)
+        labelled = []
+        for text, label, size in zip(self.texts, self.labels, self.hook_point.sizes(self.texts), strict=True):
+            labelled.append(LabelledText(digest(text)[:12], label, size))
+        LabelledText.write_all(folder, labelled)

@@ -1,12 +1,14 @@
 """Activations of a language model that are computed while SAEs train on them, and never stored."""
 
 import json
+import math
 import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
 from sweeps.core import (
@@ -17,21 +19,23 @@ from sweeps.core import (
     HookPoint,
     InputError,
     Log,
+    Matrix,
     StreamSize,
     digest,
+    write_held_out_activations,
     write_training_activations,
 )
 from trainers.activations.corpus import Corpus, CorpusTable
-from trainers.activations.harvest import Harvest, ModelActivations
+from trainers.activations.harvest import Harvest, ModelActivations, find_layer
 
 TOKENS_PER_PASS = {"cpu": 2048, "cuda": 16_384}
-_FILE = "stream.json"
-_MOST_HELD_OUT_SHARE = 0.1
+_LAYOUT_FILE = "stream.json"
+_MASSIVE_NORM_RATIO = 20
 
 
 @dataclass(frozen=True)
 class StreamLayout:
-    """All that fixes the order of a stream's rows, beside its corpus. It is the same for every layer."""
+    """All that fixes the blocks of a stream's rows, beside its corpus. It is the same for every layer."""
 
     held_out_sequences: int
     """The number of leading sequences that are never trained on."""
@@ -41,11 +45,11 @@ class StreamLayout:
     is_causal: bool
 
     def write(self, folder: Path) -> None:
-        (folder / _FILE).write_text(json.dumps(asdict(self), indent=2) + "\n")
+        (folder / _LAYOUT_FILE).write_text(json.dumps(asdict(self), indent=2) + "\n")
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        return cls(**json.loads((folder / _FILE).read_bytes()))
+        return cls(**json.loads((folder / _LAYOUT_FILE).read_bytes()))
 
 
 class StreamedActivations(ModelActivations):
@@ -66,47 +70,88 @@ class StreamedActivations(ModelActivations):
     """The random seed of which texts share a buffer. Within a buffer, each run's own seed orders the rows."""
 
     def load(self) -> Activations:
-        from sweeps.core.weights import size_of
-        from trainers.activations.modules import find_module
-
         adapter = self.checked_adapter()
-        module, width, is_causal = find_module(self.model, self.layer)
+        layer = find_layer(self.model, self.layer)
         corpus = self.texts.tokenize(self.model)
-        sizes = corpus.sizes(self.skip_first)
-        budget = min(self.held_out_tokens, _MOST_HELD_OUT_SHARE * sizes.sum())
-        held_out = corpus.next_text(int(np.searchsorted(sizes.cumsum(), budget)) + 1)
-        tokens = int(sizes[held_out:].sum())
+        held_out = corpus.held_out_sequences(self.held_out_tokens, self.skip_first)
+        tokens = int(corpus.sizes(self.skip_first)[held_out:].sum())
         if tokens < Activations.MIN_ROWS:
             raise InputError(
                 f"{self.texts.path} leaves {tokens:,} tokens to train on, once whole texts are held out. "
                 f"At least {Activations.MIN_ROWS} are needed."
             )
-        layout = StreamLayout(held_out, self.skip_first, min(self.buffer_tokens, tokens), self.seed, is_causal)
-        model = size_of(self.model)
-        model_bytes = model.weight_bytes + model.working_bytes(TOKENS_PER_PASS["cuda"])
-        size = StreamSize(tokens, self.max_epochs, model_bytes, layout.buffer_tokens * width * model.value_bytes)
-        content = digest([corpus.digest, corpus.special_tokens, asdict(layout), adapter and adapter.digest])
-        site = HookPoint(self.model.name, module, corpus.special_tokens, self.skip_first)
-        return _PendingStream(content, width, False, is_causal, corpus, layout, adapter, hook_point=site, stream=size)
+        layout = StreamLayout(held_out, self.skip_first, min(self.buffer_tokens, tokens), self.seed, layer.is_causal)
+        return _PendingStream(
+            digest=digest([corpus.digest, corpus.special_tokens, asdict(layout), adapter and adapter.digest]),
+            width=layer.width,
+            has_features=False,
+            from_language_model=layer.is_causal,
+            hook_point=self.hook_point(layer, corpus.special_tokens),
+            stream=self._size(tokens, layout.buffer_tokens * layer.width),
+            corpus=corpus,
+            layout=layout,
+            adapter=adapter,
+        )
 
     def compute(self, loaded: Path, folder: Path, log: Log) -> list[str]:
-        from trainers.activations.modules import find_module
+        harvest = StreamHarvest(self, loaded, log)
+        shuffled = np.random.default_rng(self.seed).permutation(harvest.training_numbers)
+        enough = np.searchsorted(harvest.sizes[shuffled].cumsum(), self.held_out_tokens) + 1
+        return harvest.store(shuffled[:enough], folder)
 
-        corpus, split = Corpus(loaded), StreamLayout.read(loaded).held_out_sequences
-        module, adapter = find_module(self.model, self.layer)[0], HookPoint.read_adapter(loaded)
-        site = HookPoint(self.model.name, module, corpus.special_tokens, self.skip_first)
-        site.write(folder, adapter)
-        sizes = corpus.sizes(self.skip_first)
-        others = split + np.random.default_rng(self.seed).permutation(np.flatnonzero(sizes[split:]))
-        sampled = others[: np.searchsorted(sizes[others].cumsum(), self.held_out_tokens) + 1]
-        held_out, sample = ([text.tolist() for text in corpus.read(at)] for at in (sizes[:split].nonzero()[0], sampled))
-        harvest = Harvest(self, site, adapter, len(held_out) + len(sample), log)
-        harvest.hold_out(held_out, folder)
-        write_training_activations(folder, harvest.rows(sorted(sample, key=len)))
-        distinct = {digest(text)[:12]: text for text in held_out if len(text) > 1}
-        HeldOutText.write_all(folder, [HeldOutText(*text) for text in sorted(distinct.items())])
-        note = f"the texts have {sizes[split:].sum():,} tokens to train on, and {sizes[:split].sum():,} are held out."
-        return [note, *harvest.notes()]
+    def _size(self, tokens: int, buffer_values: int) -> StreamSize:
+        from sweeps.core.weights import size_of
+
+        model_size = size_of(self.model)
+        model_bytes = model_size.weight_bytes + model_size.working_bytes(TOKENS_PER_PASS["cuda"])
+        return StreamSize(tokens, self.max_epochs, model_bytes, buffer_values * model_size.value_bytes)
+
+
+class StreamHarvest(Harvest):
+    """Stores the activations of a stream's held-out sequences, and of some or all of the others."""
+
+    def __init__(self, source: ModelActivations, loaded: Path, log: Log) -> None:
+        self._corpus = Corpus(loaded)
+        self._adapter = HookPoint.read_adapter(loaded)
+        hook_point = source.hook_point(find_layer(source.model, source.layer), self._corpus.special_tokens)
+        super().__init__(source, hook_point, self._adapter, log)
+        self.sizes = self._corpus.sizes(source.skip_first)
+        """The number of rows that each sequence gives."""
+        numbers = np.flatnonzero(self.sizes)
+        is_held_out = numbers < StreamLayout.read(loaded).held_out_sequences
+        self._held_out_numbers = numbers[is_held_out]
+        self.training_numbers = numbers[~is_held_out]
+
+    def store(self, numbers: NDArray[np.int64], folder: Path, *, bfloat16: bool = False) -> list[str]:
+        """Write the data set, with the sequences of these numbers as its training rows. Returns notes."""
+        held_out = [tokens.tolist() for tokens in self._corpus.read(self._held_out_numbers)]
+        training = [tokens.tolist() for tokens in self._corpus.read(numbers)]
+        training.sort(key=len)  # for less padding
+        total = len(held_out) + len(training)
+        self.hook_point.write(folder, self._adapter)
+        items = _as_items(list(self.rows(held_out, total)))
+        write_held_out_activations(folder, items)
+        write_training_activations(folder, self.rows(training, total), bfloat16=bfloat16)
+        by_id = {digest(tokens)[:12]: tokens for tokens in held_out if len(tokens) > 1}
+        HeldOutText.write_all(folder, [HeldOutText(text_id, by_id[text_id]) for text_id in sorted(by_id)])
+        return self._notes(np.concatenate(items))
+
+    def _notes(self, held_out_rows: Matrix) -> list[str]:
+        training_tokens = self.sizes[self.training_numbers].sum()
+        notes = [f"the texts have {training_tokens:,} tokens to train on, and {len(held_out_rows):,} are held out."]
+        usual_norm = float(np.median(np.linalg.norm(held_out_rows, axis=1)))
+        if 0 < _MASSIVE_NORM_RATIO * usual_norm < self.largest_norm:
+            notes.append(
+                f"some activations are {self.largest_norm / usual_norm:,.0f} times the usual size, and dominate "
+                "explained variance. They mostly stand at the start of a text, which data.skip_first leaves out."
+            )
+        return notes
+
+
+def _as_items(sequences: list[Matrix]) -> list[Matrix]:
+    """The rows of the held-out sequences, divided into items of whole sequences."""
+    per_item = math.ceil(len(sequences) / Activations.HELD_OUT_ITEMS)
+    return [np.concatenate(sequences[start : start + per_item]) for start in range(0, len(sequences), per_item)]
 
 
 @dataclass(frozen=True)

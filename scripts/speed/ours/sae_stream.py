@@ -9,7 +9,7 @@ from pathlib import Path
 from scripts.speed.stream_sides import explained_variances
 from scripts.speed.workloads import SAE_STREAM, answer, precision
 from sweeps.core import Dictionary, Model, TrainingRun
-from trainers.activations import buffers, modules  # noqa: F401  (imports are timed on no side)
+from trainers.activations import buffers  # noqa: F401  (imports are timed on no side)
 from trainers.activations.stream import StreamedActivations
 from trainers.sae import loop  # noqa: F401
 from trainers.sae.architectures import TopKSae
