@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from scipy.stats import spearmanr
 
-from evaluators.sae.matching import matched_cosines
 from evaluators.sae.measures import Fit, Stability
 from evaluators.sae.planted import PlantedRecovery
+from evaluators.sae.usage import matched_cosines
 from sweeps.core import Checkpoint, Dictionary, Matrix, Measure, MeasureRun, TrainingRun, write_activations
 from sweeps.models.model import NO_MODEL
 from trainers.sae.architectures import BatchTopKSae, JumpReluSae, ReluSae, TopKSae

@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 from scipy.stats import binomtest
 
-from evaluators.studies.sae_audit.audit import finding
-from evaluators.studies.sae_audit.calibration import READY_AT, stored
+from evaluators.studies.sae_audit import READY_AT, finding, stored
 from scripts.simulated_audits import audit_models, chosen
 
 

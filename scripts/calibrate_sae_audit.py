@@ -1,4 +1,4 @@
-"""Calibrate the SAE audit on simulated models, and write evaluators/studies/sae_audit/calibration.json.
+"""Calibrate the SAE audit on simulated models, and write evaluators/studies/sae_calibration.json.
 
     python -m scripts.calibrate_sae_audit WORK_FOLDER
 
@@ -16,7 +16,7 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 from torch.nn.functional import smooth_l1_loss
 
-from evaluators.studies.sae_audit.calibration import READY_AT, STORED, Calibration, Network
+from evaluators.studies.sae_audit import READY_AT, STORED, Calibration, Network
 from scripts.simulated_audits import Audited, audit_models, audit_trainers, chosen
 
 _NETWORKS, _HIDDEN, _STEPS, _BATCH_SIZE, _LR, _WEIGHT_DECAY = 6, 24, 1500, 256, 2e-2, 4e-4

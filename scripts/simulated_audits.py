@@ -11,9 +11,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from evaluators.sae.matching import matched_cosines
-from evaluators.studies.sae_audit.audit import gather
-from evaluators.studies.sae_audit.calibration import Calibration
+from evaluators.sae.usage import matched_cosines
+from evaluators.studies.sae_audit import Calibration, gather
 from scripts.simulated_features import simulate
 from sweeps.config import load_sweep
 from sweeps.core import Dictionary, Trainer, TrainingRun, derive_seed, digest

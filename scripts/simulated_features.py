@@ -6,7 +6,7 @@ import numpy as np
 
 from sweeps.core import derive_seed
 from sweeps.models.sae.activations import Matrix
-from trainers.studies.superposition import Firing, learn_directions, represented
+from trainers.studies.toy_activations import Firing, learn_directions, represented
 
 _CALIBRATION_WIDTHS = (8, 8, 10, 12, 12, 12, 16, 16, 20, 24)
 WIDTHS = {"calibration": _CALIBRATION_WIDTHS, "merging": _CALIBRATION_WIDTHS, "test": (9, 11, 13, 14, 15, 18, 22)}

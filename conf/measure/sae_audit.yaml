@@ -1,1 +1,1 @@
-_target_: evaluators.studies.sae_audit.audit.Audit
+_target_: evaluators.studies.sae_audit.Audit

@@ -5,8 +5,7 @@ from statistics import fmean
 
 import numpy as np
 
-from evaluators.sae.matching import matched_cosines
-from evaluators.sae.usage import DictionaryMeasure, Usage, dictionaries_of, item_ratios, item_sums
+from evaluators.sae.usage import DictionaryMeasure, Usage, dictionaries_of, item_ratios, item_sums, matched_cosines
 from sweeps.core import Activations, DataSet, Features, MeasureRun, Metric, Score, read_held_out_activations
 
 RECOVERED_AT = 0.9

@@ -1,8 +1,7 @@
 """How many of the features that were planted in its training rows an SAE has found."""
 
-from evaluators.sae.matching import matched_cosines
 from evaluators.sae.measures import RECOVERED_AT
-from evaluators.sae.usage import DictionaryMeasure, dictionaries_of
+from evaluators.sae.usage import DictionaryMeasure, dictionaries_of, matched_cosines
 from sweeps.core import MeasureRun, Metric, PlantedFeatures, Score, UnitError
 
 

@@ -21,8 +21,7 @@ def ours(width: int, atoms: int, k: int, batch_size: int, steps: int) -> dict[st
     from sweeps.core.weights import self_check_notes
     from sweeps.models.model import NO_MODEL
     from trainers.sae.architectures import TopKSae
-    from trainers.sae.members import Member
-    from trainers.sae.training import StackTraining
+    from trainers.sae.fitting import Member, StackTraining
 
     settings = {"expansion": atoms / width, "steps": 10**6, "lr": _LR, "precision": precision()}
     with TemporaryDirectory() as folder, torch.inference_mode():

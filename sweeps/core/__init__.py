@@ -37,9 +37,8 @@ from sweeps.models.sae.activations import (
     write_held_out_activations,
     write_training_activations,
 )
-from sweeps.models.sae.dictionaries import Dictionary
+from sweeps.models.sae.dictionaries import Dictionary, PlantedFeatures
 from sweeps.models.sae.hook_points import HeldOutText, HookPoint, LabelledText
-from sweeps.models.sae.planted import PlantedFeatures
 from sweeps.models.tokenized import TokenizedRow, TokenizedRows
 from sweeps.models.tokenizer import load_tokenizer
 from sweeps.primitives.errors import (

@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 PLACES = {
-    "evaluators.sae.audit": "evaluators.studies.sae_audit.audit",
+    "evaluators.sae.audit": "evaluators.studies.sae_audit",
     "evaluators.suites.gateway": "evaluators.studies.gateway",
     "trainers.activations.toy": "trainers.studies.toy_activations",
     "trainers.gateway": "trainers.studies.gateway",

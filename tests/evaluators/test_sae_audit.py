@@ -1,11 +1,9 @@
 import numpy as np
 import pytest
 
-from evaluators.sae.matching import matched_cosines
-from evaluators.studies.sae_audit.audit import Audit
-from evaluators.studies.sae_audit.calibration import stored
-from evaluators.studies.sae_audit.cumulants import Cumulants
-from evaluators.studies.sae_audit.evidence import evidence_of
+from evaluators.sae.usage import matched_cosines
+from evaluators.studies.sae_audit import Audit, stored
+from evaluators.studies.sae_evidence import Cumulants, evidence_of
 from sweeps.config import load_sweep
 from sweeps.core import Dictionary
 from tests.activations import measurement, of_atoms, sparse_rows, store, train_stack

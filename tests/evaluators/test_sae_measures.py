@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from evaluators.sae.matching import matched_cosines
 from evaluators.sae.measures import Fit, Geometry, Recovery, Stability
 from evaluators.sae.planted import PlantedRecovery
 from evaluators.sae.probing import SparseProbing
 from evaluators.sae.splice import Splice
+from evaluators.sae.usage import matched_cosines
 from sweeps.core import (
     Checkpoint,
     HeldOutText,

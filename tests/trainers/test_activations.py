@@ -18,8 +18,7 @@ from trainers.activations.files import ActivationFiles
 from trainers.activations.layer import LayerActivations
 from trainers.activations.stream import StreamedActivations
 from trainers.activations.texts import Texts
-from trainers.studies.superposition import Firing
-from trainers.studies.toy_activations import ToyActivations
+from trainers.studies.toy_activations import Firing, ToyActivations
 
 ROWS, FEATURES = sparse_rows(rows=1000, noise=0.1)
 

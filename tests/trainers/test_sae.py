@@ -7,15 +7,14 @@ import pytest
 import torch
 from torch.nn.functional import embedding_bag
 
-from evaluators.sae.matching import matched_cosines
+from evaluators.sae.usage import matched_cosines
 from sweeps.core import Pause, UnitError
 from sweeps.core.weights import self_check_notes
 from tests.activations import ARCHITECTURES, QUICK, codes_of, sparse_rows, store, train_stack
 from trainers.sae.architectures import BatchTopKSae, JumpReluSae, MatryoshkaSae, ReluSae, TopKSae
 from trainers.sae.baselines import PcaBaseline, RandomBaseline
-from trainers.sae.repairs import refit
-from trainers.sae.sparse_stack import SparseStack
-from trainers.sae.stack import Stack
+from trainers.sae.fitting import refit
+from trainers.sae.stacked_saes import SparseStack, Stack
 
 ROWS, FEATURES = sparse_rows()
 BRIEF = QUICK | {"steps": 80, "revive_after_steps": 20}
@@ -131,7 +130,7 @@ def test_one_setting_serves_activations_of_any_magnitude(factor, data, tmp_path)
 def test_rows_that_are_too_many_to_hold_give_the_same_dictionary(tmp_path, monkeypatch):
     doubled = store(tmp_path / "data", np.repeat(ROWS + 3, 2, axis=0))  # so every second row has the same moments
     [held] = train_stack([ReluSae(**BRIEF)], doubled, tmp_path / "held")
-    monkeypatch.setattr("trainers.sae.batches._SAMPLE_VALUES", ROWS.size)
+    monkeypatch.setattr("trainers.sae.row_batches._SAMPLE_VALUES", ROWS.size)
     [mapped] = train_stack([ReluSae(**BRIEF)], doubled, tmp_path / "mapped")
     np.testing.assert_allclose(mapped.atoms, held.atoms, atol=1e-3)
 
@@ -205,7 +204,7 @@ def test_a_wide_top_k_stack_takes_the_sparse_path_and_ends_as_on_the_dense_one(d
     with mock.patch.object(SparseStack, "gradients", autospec=True, side_effect=SparseStack.gradients) as spy:
         sparse = train_stack(trainers, data, tmp_path / "sparse", seeds=[0, 1])
     assert sum(call.args[1].shape[2] == 6 for call in spy.call_args_list) == 12  # and one for its self-check
-    monkeypatch.setattr("trainers.sae.building.is_sparse", lambda *_: False)
+    monkeypatch.setattr("trainers.sae.fitting.is_sparse", lambda *_: False)
     monkeypatch.setattr("trainers.sae.sparsity._fast_topk", torch.topk)
     for ours, plain in zip(sparse, train_stack(trainers, data, tmp_path / "dense", seeds=[0, 1]), strict=True):
         for name, axis in {"W_enc": 1, "b_enc": 0, "W_dec": 0}.items():  # atoms that tie may stand in either order
@@ -227,11 +226,11 @@ def test_products_in_bfloat16_reconstruct_as_well_as_in_float32(trainer, data, t
 def test_a_sparse_decoder_that_is_wrong_on_a_device_steps_aside(data, tmp_path, monkeypatch, unchecked):
     trainer = TopKSae(k=2, expansion=200, steps=3, batch_size=64)
     monkeypatch.setattr(
-        "trainers.sae.sparse_stack.embedding_bag", lambda *given, **more: 2 * embedding_bag(*given, **more)
+        "trainers.sae.stacked_saes.embedding_bag", lambda *given, **more: 2 * embedding_bag(*given, **more)
     )
     [ours] = train_stack([trainer], data, tmp_path / "checked")
     assert "the sparse SAE decoder, failed its self-check" in self_check_notes()[0]
-    monkeypatch.setattr("trainers.sae.building.is_sparse", lambda *_: False)
+    monkeypatch.setattr("trainers.sae.fitting.is_sparse", lambda *_: False)
     np.testing.assert_array_equal(ours.atoms, train_stack([trainer], data, tmp_path / "plain")[0].atoms)
 
 

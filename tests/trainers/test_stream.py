@@ -20,8 +20,8 @@ from trainers.activations.buffers import ShuffleBuffers
 from trainers.activations.corpus import Corpus
 from trainers.activations.stream import StreamedActivations
 from trainers.sae.architectures import JumpReluSae, ReluSae, TopKSae
-from trainers.sae.batches import Batches
-from trainers.sae.training import StackTraining
+from trainers.sae.fitting import StackTraining
+from trainers.sae.row_batches import Batches
 
 TEXTS = [f"{n} text says <|end|> {'so ' * (n % 17)}much." for n in range(60)]
 BRIEF = {"steps": 40, "batch_size": 48, "expansion": 1, "revive_after_steps": 10}

@@ -4,13 +4,111 @@ import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
+from numpy.lib import format as npy
 from pydantic import Field
+from safetensors import SafetensorError, safe_open
 
-from sweeps.core import UNKEYED, Activations, Choices, Features, InputError, Matrix, Source, write_activations
-from trainers.activations.matrices import MatrixFile
+from sweeps.core import (
+    UNKEYED,
+    Activations,
+    Choices,
+    Features,
+    InputError,
+    Matrix,
+    Source,
+    first_line,
+    row_chunks,
+    suggest,
+    write_activations,
+)
+
+_SAVE_IT = "Save a plain array of numbers with numpy.save."
+
+
+@dataclass(frozen=True)
+class MatrixFile:
+    """A two-dimensional array on disk, whose header has been checked."""
+
+    path: Path
+    tensor: str | None
+    """The tensor's name in a safetensors file, or None in a `.npy` file."""
+    shape: tuple[int, int]
+
+    @classmethod
+    def open(cls, path: Path, name: str, *, require_name: bool = False) -> Self:
+        """Check the file's header. `name` picks among several tensors; with `require_name`, a lone one must match."""
+        try:
+            with path.open("rb") as file:
+                magic = file.read(9)
+        except FileNotFoundError:
+            raise InputError(f"{path} does not exist.") from None
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}.") from None
+        if magic.startswith(npy.MAGIC_PREFIX):
+            tensor, shape = None, _npy_shape(path)
+        elif magic[8:] == b"{":
+            tensor, shape = _find_tensor(path, name, require_name)
+        elif magic.startswith((b"\x80", b"PK")):
+            raise InputError(f"{path} is a pickle or an archive, which could run code and is never loaded. {_SAVE_IT}")
+        else:
+            raise InputError(f"{path} is {'neither a .npy nor a safetensors file' if magic else 'empty'}.")
+        if len(shape) != 2 or not all(shape):
+            hint = " Flatten batches and positions into rows, without the padding." if len(shape) > 2 else ""
+            raise InputError(f"{path} has the shape {shape}, and must be rows × width and not empty.{hint}")
+        return cls(path, tensor, (shape[0], shape[1]))
+
+    def chunks(self) -> Iterator[Matrix]:
+        """Yield the rows as float32 chunks. Raises InputError at a value that is not finite."""
+        for rows in row_chunks(*self.shape):
+            stored = self._read(rows)
+            with np.errstate(over="ignore"):
+                chunk = np.array(stored, np.float32, order="C")
+            if not np.isfinite(chunk).all():
+                row, column = np.argwhere(~np.isfinite(chunk))[0]
+                value = stored[row, column]
+                what = "NaN" if np.isnan(value) else "infinite" if np.isinf(value) else "too large for float32"
+                raise InputError(f"{self.path}: the value at [{rows.start + row}, {column}] is {what}.")
+            yield chunk
+
+    def _read(self, rows: slice) -> Any:
+        """Read these rows. The file is reopened each time, so that pages that have been read do not stay mapped."""
+        if self.tensor is None:
+            return np.load(self.path, mmap_mode="r")[rows]
+        with safe_open(self.path, "pt") as file:  # numpy has no bfloat16
+            return file.get_slice(self.tensor)[rows].double().numpy()
+
+
+def _npy_shape(path: Path) -> tuple[int, ...]:
+    try:
+        with path.open("rb") as file:
+            read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+            shape, _, dtype = read_header(file)
+            stored = path.stat().st_size - file.tell()
+    except (ValueError, SyntaxError) as error:
+        raise InputError(f"{path} is damaged: {first_line(error)}") from None
+    if dtype.hasobject:
+        raise InputError(f"{path} holds pickled Python objects, which could run code and are never loaded. {_SAVE_IT}")
+    if dtype.kind not in "fiub":
+        raise InputError(f"{path} holds values of the type {dtype}, which are not real numbers. {_SAVE_IT}")
+    if stored < dtype.itemsize * np.prod(shape, dtype=float):
+        raise InputError(f"{path} is truncated: it is too short for its shape of {shape}.")
+    return tuple(shape)
+
+
+def _find_tensor(path: Path, name: str, require_name: bool) -> tuple[str, tuple[int, ...]]:
+    try:
+        with safe_open(path, "numpy") as file:
+            names = list(file.keys())
+            if len(names) == 1 and not require_name:
+                [name] = names
+            if name not in names:
+                raise InputError(f"{path} has no tensor called {name}. {suggest(name, names, 'data.tensor=')}")
+            return name, tuple(file.get_slice(name).get_shape())
+    except SafetensorError as error:
+        raise InputError(f"{path} is damaged: {error}") from None
 
 
 class ActivationFiles(Source):

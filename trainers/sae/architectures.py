@@ -25,7 +25,7 @@ class _TrainedInStacks:
 
     @classmethod
     def train_stack(cls, members: Sequence[tuple[Any, TrainingRun]]) -> list[list[str] | UnitError]:
-        from trainers.sae.loop import fit
+        from trainers.sae.fitting import fit
 
         return fit(members)
 

@@ -37,8 +37,8 @@ class Baseline(TopKSae):
     def _fit(self, run: TrainingRun) -> list[str]:
         import torch
 
-        from trainers.sae.batches import Batches
         from trainers.sae.planting import draw_amounts
+        from trainers.sae.row_batches import Batches
 
         batches = Batches(run.data, [True], torch_device())
         rows = batches.sample

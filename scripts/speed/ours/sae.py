@@ -8,7 +8,7 @@ from scripts.speed.sae_sides import explained, held_out, run_side
 from sweeps.core import Dictionary, TrainingRun
 from sweeps.models.model import NO_MODEL
 from sweeps.runner.stacks import MOST_STACKED
-from trainers.sae import loop  # noqa: F401  (imports are timed on neither side)
+from trainers.sae import fitting  # noqa: F401  (imports are timed on neither side)
 from trainers.sae.architectures import ReluSae, TopKSae
 
 

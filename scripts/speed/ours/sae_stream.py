@@ -11,7 +11,7 @@ from scripts.speed.workloads import SAE_STREAM, answer, precision
 from sweeps.core import Dictionary, Model, TrainingRun
 from trainers.activations import buffers  # noqa: F401  (imports are timed on no side)
 from trainers.activations.stream import StreamedActivations
-from trainers.sae import loop  # noqa: F401
+from trainers.sae import fitting  # noqa: F401
 from trainers.sae.architectures import TopKSae
 
 if __name__ == "__main__":

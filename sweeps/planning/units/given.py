@@ -11,7 +11,7 @@ from sweeps.core import Activations, Adapter, InputError, Model, short_list
 from sweeps.jobs.context import Weights
 from sweeps.jobs.merge import MergeAdapter
 from sweeps.models.given_checkpoints import AdapterWithTokenizer, check_base, find_runs, opened
-from sweeps.models.sae.given_dictionary import GivenDictionary
+from sweeps.models.sae.dictionaries import GivenDictionary
 from sweeps.planning.units.builder import PlanBuilder
 from sweeps.planning.units.data import Unread, load_data
 from sweeps.store import Slot, Step

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sweeps.core import Activations, Dictionary, HookPoint, InputError
-from sweeps.models.sae.given_dictionary import GivenDictionary
+from sweeps.models.sae.dictionaries import GivenDictionary
 from tests.activations import of_atoms
 
 

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from evaluators.sae.matching import matched_cosines
+from evaluators.sae.usage import matched_cosines
 from sweeps import flow
 from sweeps.core import InputError
 from sweeps.jobs.executor import Task
