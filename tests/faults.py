@@ -230,16 +230,23 @@ class ShortOfMemory(LoraTrainer):
     def trainable_network(self, run, device=None):
         import torch
 
-        from trainers.fine_tuning.passes import Passes
+        from trainers.fine_tuning.parallel.sharding import FsdpStrategy
 
-        losses = Passes.losses
+        steps = []
+        seed_dropout = FsdpStrategy.seed_dropout
+        forward = FsdpStrategy.forward
 
-        def limited(passes, micro_batch):
-            if torch.distributed.get_rank() == 1 and micro_batch[0].learner.step >= 3 and len(micro_batch) > 1:
+        def note_step(strategy, learner):
+            steps.append(learner.step)
+            seed_dropout(strategy, learner)
+
+        def limited(strategy, micro_batch):
+            if torch.distributed.get_rank() == 1 and steps[-1] >= 3 and len(micro_batch) > 1:
                 raise torch.OutOfMemoryError("CUDA out of memory.")
-            return losses(passes, micro_batch)
+            return forward(strategy, micro_batch)
 
-        Passes.losses = limited
+        FsdpStrategy.seed_dropout = note_step
+        FsdpStrategy.forward = limited
         return super().trainable_network(run, device)
 
 

@@ -108,12 +108,13 @@ class FineTune(Trainer):
 
     def trained_prefixes(self, model: Model) -> tuple[str, ...]:
         """What the names of the modules within `last_layers` begin with, such as `model.layers.29.`."""
-        from sweeps.core.weights import layout_of
+        from sweeps.models.architecture import layout_of
 
         if not self.last_layers:
             return ("",)
         matches = (re.match(r".*?\.\d+\.", name) for name in layout_of(model).linear)
-        return tuple(dict.fromkeys(match[0] for match in matches if match))[-self.last_layers :]
+        layer_prefixes = tuple(dict.fromkeys(match[0] for match in matches if match))
+        return layer_prefixes[-self.last_layers :]
 
     def group_weights(self, counts: Mapping[str, int]) -> dict[str, float]:
         """The loss weight of one example of each group, normalized to a mean of 1 over the data set.
@@ -121,10 +122,13 @@ class FineTune(Trainer):
         Dividing by each batch's own total instead would make an example's weight depend on its neighbours.
         """
         shares = {group: share for group, share in self.shares.items() if group in counts}
-        others = {group: self.weights.get(group, 1) * count for group, count in counts.items() if group not in shares}
-        rest = max(1 - sum(shares.values()), 0)
-        shares |= {group: rest * weight / sum(others.values()) for group, weight in others.items()}
-        scale = sum(counts.values()) / sum(shares.values())
+        masses = {group: self.weights.get(group, 1) * count for group, count in counts.items() if group not in shares}
+        # The groups are in the order of their names, and fsum is the same in any order.
+        remaining_share = max(1 - math.fsum(shares.values()), 0)
+        total_mass = math.fsum(masses.values())
+        for group, mass in masses.items():
+            shares[group] = remaining_share * mass / total_mass
+        scale = sum(counts.values()) / math.fsum(shares.values())
         return {group: scale * shares[group] / counts[group] for group in sorted(counts)}
 
     @property
@@ -157,24 +161,30 @@ class FineTune(Trainer):
     def training_rows(self, examples: Examples, model: Model) -> tuple[TokenizedRows, list[str]]:
         """The tokenized rows to train on, and notes on those that were changed, truncated or dropped."""
         rows = TokenizedRows(examples, model, self.max_tokens or sys.maxsize)
-        if rows.rejected and not (self.skip_rejected_rows and len(rows)):
-            fix = " To leave such rows out, add trainer.skip_rejected_rows=true to the command." if len(rows) else ""
-            raise InputError(rows.first_rejection + fix)
+        if rows.rejected and not len(rows):
+            raise InputError(rows.first_rejection)
+        if rows.rejected and not self.skip_rejected_rows:
+            raise InputError(
+                f"{rows.first_rejection} To leave such rows out, add trainer.skip_rejected_rows=true to the command."
+            )
         notes = rows.notes("training row", "trainer.max_tokens", self.max_tokens)
         for group, size in rows.group_sizes.items():
-            if not size:
-                cause = rows.cause_of_cuts("trainer.max_tokens", self.max_tokens)
-                if not rows.dropped:
-                    raise InputError(f"no row of the group {group} is left. {' '.join(notes)}")
-                raise InputError(f"every prompt of the group {group} fills {cause}, which leaves nothing to learn.")
+            if size:
+                continue
+            if not rows.dropped:
+                raise InputError(f"no row of the group {group} is left. {' '.join(notes)}")
+            cause = rows.cause_of_cuts("trainer.max_tokens", self.max_tokens)
+            raise InputError(f"every prompt of the group {group} fills {cause}, which leaves nothing to learn.")
         return rows, notes
 
     def share_notes(self, rows: TokenizedRows) -> list[str]:
         """A note on each group's fraction of the gradient, if there are several groups and no phases."""
         counts = rows.group_sizes
+        if len(counts) <= 1 or self.phases:
+            return []
         weights = self.group_weights(counts)
         shares = [f"{group} {weight * counts[group] / len(rows):.1%}" for group, weight in weights.items()]
-        return [f"the gradient is {', '.join(shares)}."] if len(counts) > 1 and not self.phases else []
+        return [f"the gradient is {', '.join(shares)}."]
 
     def check(self, model: Model, data: DataSet) -> list[str]:
         examples = Examples.require(data, type(self).__name__)

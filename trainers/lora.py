@@ -11,8 +11,6 @@ from pydantic import Field, model_validator
 
 from sweeps.core import (
     DataSet,
-    Estimate,
-    Hardware,
     InputError,
     Model,
     StackTrainer,
@@ -23,17 +21,17 @@ from sweeps.core import (
     short_list,
 )
 from sweeps.core.contracts.trainer import TrainerTraits
-from trainers.loop_trainer import LoopTrainer
+from trainers import fine_tuning
+from trainers.preference_settings import PreferenceTune
 
 if TYPE_CHECKING:
-    from sweeps.core.weights import Network
+    from sweeps.models.architecture import Network
     from trainers.fine_tuning.lora_targets import Targets
 
 
-class LoraTrainer(LoopTrainer, StackTrainer):
+class LoraTrainer(PreferenceTune, StackTrainer):
     """The trainer writes one flat adapter folder, which plain peft and vLLM can load."""
 
-    trains_own_weights = False
     shares_data = False
 
     rank: Annotated[int, Field(ge=1, le=512)] = 8
@@ -51,6 +49,10 @@ class LoraTrainer(LoopTrainer, StackTrainer):
     load_in_4bit: bool = False
     """Train on a base that is quantized to NF4, as in QLoRA. The adapter is evaluated on the base as it is."""
 
+    train = fine_tuning.train
+    compute_reference = fine_tuning.compute_reference
+    estimate_resources = fine_tuning.estimate_resources
+
     @model_validator(mode="after")
     def _check_merge(self) -> Self:
         if self.merge and self.load_in_4bit:
@@ -63,12 +65,7 @@ class LoraTrainer(LoopTrainer, StackTrainer):
 
     @property
     def traits(self) -> TrainerTraits:
-        return replace(
-            super().traits,
-            adapted_layers=self.adapted_layers,
-            check_start=self.check_start,
-            compute_reference=self.compute_reference,
-        )
+        return replace(super().traits, adapted_layers=self.adapted_layers, check_start=self.check_start)
 
     def check(self, model: Model, data: DataSet) -> list[str]:
         if self.load_in_4bit and not find_spec("bitsandbytes"):
@@ -87,7 +84,9 @@ class LoraTrainer(LoopTrainer, StackTrainer):
     @property
     def reference_settings(self) -> Mapping[str, Any] | None:
         settings = super().reference_settings
-        return {**settings, "load_in_4bit": True} if settings and self.load_in_4bit else settings
+        if settings and self.load_in_4bit:
+            return {**settings, "load_in_4bit": True}
+        return settings
 
     def adapted_layers(self, model: Model) -> Sequence[str]:
         return self._targets(model).layers
@@ -112,11 +111,20 @@ class LoraTrainer(LoopTrainer, StackTrainer):
 
     @property
     def shape(self) -> tuple[Any, ...] | None:
-        passes = self.gradient_checkpointing, self.micro_batch_tokens, self.micro_batch_size, self.compile
-        return (self.target_modules, self.last_layers, *passes) if self.is_stacked else None
+        if not self.is_stacked:
+            return None
+        return (
+            self.target_modules,
+            self.last_layers,
+            self.gradient_checkpointing,
+            self.micro_batch_tokens,
+            self.micro_batch_size,
+            self.compile,
+        )
 
     def can_stack(self, model: Model) -> bool:
-        from sweeps.core.weights import layout_of, size_of
+        from sweeps.models.architecture import layout_of
+        from sweeps.models.size import size_of
 
         adapts_output = layout_of(model).output_layer in self.adapted_layers(model)
         return self.is_stacked and not adapts_output and not size_of(model).has_dropout
@@ -127,26 +135,11 @@ class LoraTrainer(LoopTrainer, StackTrainer):
 
         return train_together(members)
 
-    def estimate_resources(self, model: Model, data: DataSet, hardware: Hardware) -> Estimate | None:
-        from trainers.fine_tuning.estimates import estimate_run
-
-        return estimate_run(self, model, data, hardware)
-
-    def train(self, run: TrainingRun) -> list[str]:
-        from trainers.fine_tuning.runs import train_run
-
-        return train_run(self, run)
-
-    def compute_reference(self, run: TrainingRun) -> None:
-        from trainers.fine_tuning.runs import compute_reference
-
-        compute_reference(self, run)
-
     def trainable_network(self, run: TrainingRun, device: str | None = None) -> "Network":
         import torch
         from peft import LoraConfig
 
-        from sweeps.core.weights import add_lora, load_network, read_network, start_from_adapter, unload_networks
+        from sweeps.models.networks import add_lora, load_network, read_network, start_from_adapter, unload_networks
 
         if device or self.merge or self.load_in_4bit:
             unload_networks()  # the base of an earlier run would only take up memory
@@ -167,22 +160,24 @@ class LoraTrainer(LoopTrainer, StackTrainer):
         return network
 
     def save_checkpoint(self, network: "Network", run: TrainingRun, folder: Path) -> None:
-        from sweeps.core.weights import save_adapter, save_network
+        from sweeps.models.networks import save_adapter, save_network
 
         if self.merge:
             to_merge = network if folder == run.checkpoint else copy.deepcopy(network)  # merging is in place
             save_network(to_merge.merge_and_unload(), run.model, folder)
         else:
             targets = self._targets(run.model)
-            save_adapter(network, run.model, folder, targets.layers if targets.for_peft == targets.layers else None)
+            full_names = targets.layers if targets.for_peft == targets.layers else None
+            save_adapter(network, run.model, folder, full_names)
 
     def trained_parameter_count(self, model: Model) -> int:
-        from sweeps.core.weights import layout_of
+        from sweeps.models.architecture import layout_of
 
-        return self.rank * sum(sum(layout_of(model).linear[layer]) for layer in self.adapted_layers(model))
+        widths = layout_of(model).linear
+        return self.rank * sum(sum(widths[layer]) for layer in self.adapted_layers(model))
 
-    def notes_of_run(self, model: Model, rows: TokenizedRows, on_rows: list[str]) -> list[str]:
-        return self._targets(model).notes + super().notes_of_run(model, rows, on_rows)
+    def notes_of_run(self, model: Model, rows: TokenizedRows, row_notes: list[str]) -> list[str]:
+        return self._targets(model).notes + super().notes_of_run(model, rows, row_notes)
 
     def _targets(self, model: Model) -> "Targets":
         from trainers.fine_tuning.lora_targets import choose_targets

@@ -2,16 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from sweeps.core import Examples, Feedback, InputError, Model, Since, TokenizedRows
+from sweeps.core import Examples, Feedback, InputError, Model, Since, TokenizedRows, TrainingRun
 from sweeps.core.contracts.trainer import TrainerTraits
 from trainers.fine_tune import FineTune
 
+if TYPE_CHECKING:
+    from sweeps.models.architecture import Network
+
 _FEEDBACK: dict[str, Feedback] = {"sft": "replies", "dpo": "pairs", "ipo": "pairs", "kto": "labels"}
-_OF_KTO = ("desirable_weight", "undesirable_weight")
+_PREFERENCE_SETTINGS = ("beta", "sft_weight")
+_KTO_SETTINGS = ("desirable_weight", "undesirable_weight")
 
 
 class PreferenceTune(FineTune):
@@ -33,32 +38,103 @@ class PreferenceTune(FineTune):
         return _FEEDBACK.get(self.loss, "replies")  # a subclass may have more losses
 
     @property
-    def traits(self) -> TrainerTraits:
-        return replace(
-            super().traits, learns_from=self.learns_from, continues=True, reference_settings=self.reference_settings
-        )
+    def has_preference_loss(self) -> bool:
+        return self.learns_from != "replies"
 
     @property
     def reference_settings(self) -> Mapping[str, Any] | None:
-        return None if self.learns_from == "replies" else {"max_tokens": self.max_tokens, "of": self.learns_from}
+        if not self.has_preference_loss:
+            return None
+        return {"max_tokens": self.max_tokens, "of": self.learns_from}
+
+    def compute_reference(self, run: TrainingRun) -> None:
+        """Fill `run.checkpoint` with what the loss needs to know of the reference."""
+
+    @property
+    def traits(self) -> TrainerTraits:
+        return replace(
+            super().traits,
+            learns_from=self.learns_from,
+            continues=True,
+            reference_settings=self.reference_settings,
+            compute_reference=self.compute_reference,
+        )
 
     def to_config(self, *, keyed_only: bool = False) -> dict[str, Any]:
         """A setting that the loss ignores is in no key, so that a grid over it trains an SFT arm once."""
         config = super().to_config(keyed_only=keyed_only)
-        ignored = {"sft": ("beta", "sft_weight", *_OF_KTO), "kto": ()}.get(self.loss, _OF_KTO)
         is_built_in = type(self).train.__module__.startswith("trainers.")  # a user's `train` may read any setting
-        if keyed_only and is_built_in:
-            return {name: value for name, value in config.items() if name not in ignored}
-        return config
+        if not (keyed_only and is_built_in):
+            return config
+        ignored: list[str] = []
+        if self.loss == "sft":
+            ignored += _PREFERENCE_SETTINGS
+        if self.loss != "kto":
+            ignored += _KTO_SETTINGS
+        return {name: value for name, value in config.items() if name not in ignored}
 
     def training_rows(self, examples: Examples, model: Model) -> tuple[TokenizedRows, list[str]]:
         rows, notes = super().training_rows(examples, model)
         if self.learns_from == "labels" and not (rows.replies and rows.undesirable):
             label = "desirable" if rows.replies else "undesirable"
             raise InputError(f"all {len(rows):,} rows are {label}, and trainer.loss=kto needs both kinds.")
-        unfit = {"replies": len(rows) - rows.replies, "pairs": len(rows) - rows.pairs, "labels": rows.pairs}
-        if count := unfit[self.learns_from]:
-            raise InputError(f"trainer.loss={self.loss} learns from {self.learns_from}, and {count:,} rows are none.")
+        fitting_rows = {"replies": rows.replies, "pairs": rows.pairs, "labels": rows.replies + rows.undesirable}
+        if unfit := len(rows) - fitting_rows[self.learns_from]:
+            raise InputError(f"trainer.loss={self.loss} learns from {self.learns_from}, and {unfit:,} rows are none.")
         if self.learns_from == "labels":
             notes.append(f"{rows.replies:,} training rows are desirable, and {rows.undesirable:,} undesirable.")
         return rows, notes
+
+    # The rest is what `trainers.fine_tuning` asks of a trainer. One with a loop of its own needs none of it.
+
+    trains_own_weights: ClassVar[bool] = False
+    """Whether it trains the model's own weights, and not an adapter."""
+
+    def trainable_network(self, run: TrainingRun, device: str | None = None) -> "Network":
+        """The network at step 0, in which the weights to train require a gradient.
+
+        With a `device`, it is put there, and shares no tensor with any other network.
+        """
+        raise NotImplementedError
+
+    def save_checkpoint(self, network: "Network", run: TrainingRun, folder: Path) -> None:
+        raise NotImplementedError
+
+    def trained_parameter_count(self, model: Model) -> int:
+        raise NotImplementedError
+
+    @property
+    def processes(self) -> int:
+        """The number of processes of one run: one for each of its GPUs."""
+        return max(int(self.resources.gpus or 1), 1)
+
+    @property
+    def usable_gpus(self) -> int:
+        return self.processes
+
+    @property
+    def has_dropout(self) -> bool:
+        return False
+
+    @property
+    def can_quantize(self) -> bool:
+        return False
+
+    @property
+    def is_quantized(self) -> bool:
+        return False
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether its settings let the runner put it in a stack."""
+        return False
+
+    def can_stack(self, model: Model) -> bool:
+        """Whether its settings and the model let it share a step with other runs."""
+        return False
+
+    def notes_of_run(self, model: Model, rows: TokenizedRows, row_notes: list[str]) -> list[str]:
+        """The notes of a finished run, given those on its rows."""
+        from sweeps.models.self_check import self_check_notes
+
+        return row_notes + self.share_notes(rows) + self_check_notes()

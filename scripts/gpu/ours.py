@@ -15,11 +15,9 @@ from scripts.gpu.workloads import BATCH_SIZE, DEVICE, LR, RANK, chat_rows, peak_
 from sweeps.core import Example, Examples, Model, TrainingRun
 from sweeps.core.weights import self_check_notes
 from sweeps.runner.devices import probe_hardware
-from trainers.fine_tuning.batches import batches_of
-from trainers.fine_tuning.lean.rotation import lean_rotation
-from trainers.fine_tuning.learner import StepSequence
-from trainers.fine_tuning.objectives import Part
-from trainers.fine_tuning.passes import Passes, trained_parameters
+from trainers.fine_tuning.learner import batches_of
+from trainers.fine_tuning.objectives import BatchSequence
+from trainers.fine_tuning.step import Strategy, trained_parameters
 from trainers.lora import LoraTrainer
 
 Figures = dict[str, Any]
@@ -37,9 +35,7 @@ def check(folder: Path, scale: float) -> Figures:
         for name, weight in network.named_parameters():
             weight.data *= 0.1 if "lora_B" in name else 1
         if is_fast:
-            passes = Passes(network, trainer, model)
-            with lean_rotation(network, passes.device):
-                loss = passes.losses([StepSequence(None, Part(0, each, 1)) for each in sequences]).sum()
+            loss = Strategy(network, trainer, model).forward([BatchSequence(text, 0) for text in sequences]).sum()
         else:
             loss = torch.zeros((), device=DEVICE)
             for each in sequences:
@@ -124,14 +120,12 @@ def activation_bytes(folder: Path, scale: float, dtype: str) -> Figures:
     model, trainer = Model(name=str(folder), precision=dtype), LoraTrainer(rank=RANK)
     sequences = [row.sequences[0] for row in trainer.training_rows(_examples(4, scale), model)[0]]
     network = trainer.trainable_network(TrainingRun(model, folder, 0, folder, print))
-    passes, totals = Passes(network, trainer, model), []
+    strategy = Strategy(network, trainer, model)
+    totals = []
     for count in (2, 4):
         kept: dict[int, torch.Tensor] = {}
-        with (
-            lean_rotation(network, passes.device),
-            torch.autograd.graph.saved_tensors_hooks(partial(_keep, kept), _same),
-        ):
-            passes.losses([StepSequence(None, Part(0, each, 1)) for each in sequences[:count]])
+        with torch.autograd.graph.saved_tensors_hooks(partial(_keep, kept), _same):
+            strategy.forward([BatchSequence(text, 0) for text in sequences[:count]])
         totals.append(sum(tensor.untyped_storage().nbytes() for tensor in kept.values()))
     return {"bytes": (totals[1] - totals[0]) / sum(len(each.tokens) - 1 for each in sequences[2:])}
 

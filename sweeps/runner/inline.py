@@ -51,7 +51,7 @@ class InlinePool(Pool):
         if self._executor:
             self._executor.close()
             self._executor = None
-            if weights := sys.modules.get("sweeps.core.weights"):  # the next pool may need the device's memory
+            if weights := sys.modules.get("sweeps.models.networks"):  # the next pool may need the device's memory
                 weights.unload_networks()
 
     def _compute(self, task: Task) -> Finished | Failed:

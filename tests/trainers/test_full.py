@@ -9,7 +9,7 @@ from evaluators.engines.transformers import TransformersEngine
 from sweeps.core import Decoding, Example, Examples, InputError, Model, Request, TrainingRun, Workload
 from sweeps.data.toy_gateway import Query
 from tests.models import QUESTIONS, user
-from trainers.fine_tuning.batches import batches_of
+from trainers.fine_tuning.learner import batches_of
 from trainers.full import FullTrainer
 from trainers.lora import LoraTrainer
 from trainers.studies.gateway import GatewayEpisodes

@@ -7,9 +7,9 @@ import torch
 
 from sweeps.core import Example, Pause, UnitError
 from sweeps.core.weights import TokenBatch
+from sweeps.models import lora_layers
 from tests import families
 from tests.models import QUESTIONS, training_run, user, weights_of
-from trainers.fine_tuning.lean import projections
 from trainers.lora import LoraTrainer
 
 FIRST = [Example(user(question), "No, " * n + "no.", "ab"[n % 2]) for n, question in enumerate(QUESTIONS)]
@@ -119,8 +119,8 @@ def test_a_run_goes_on_alone_from_a_stack_and_in_a_stack_from_alone(stacked_firs
 
 
 def test_grouped_products_that_are_wrong_step_aside(tiny, tmp_path, unchecked, monkeypatch, runs_a_pass):
-    grouped_mm = projections.grouped_mm
-    monkeypatch.setattr(projections, "grouped_mm", lambda *given, offs: 1.1 * grouped_mm(*given, offs=offs))
+    grouped_mm = lora_layers.grouped_mm
+    monkeypatch.setattr(lora_layers, "grouped_mm", lambda *given, offs: 1.1 * grouped_mm(*given, offs=offs))
     with pytest.warns(UserWarning, match="stacking, failed its self-check"):
         notes = together(UNLIKE[:2], runs := runs_of(UNLIKE[:2], tiny, tmp_path / "stack"))
     assert "stacking" in notes[1][0] and not runs_a_pass

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from sweeps.core import InputError, Model, first_line, short_list, suggest
-from sweeps.core.weights import ModelLayout, layout_of, skeleton
+from sweeps.models.architecture import ModelLayout, ends_with, layout_of, skeleton
 
 _EXPERT_PROJECTIONS = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
 
@@ -29,13 +29,16 @@ def choose_targets(model: Model, target_modules: tuple[str, ...], merge: bool, p
     layout = layout_of(model)
     # Given short names, peft also adapts a tower's layers, and rewrites some to mean the experts and their router.
     needs_full_names = layout.has_loaded_towers or (bool(layout.experts) and not merge) or prefixes != ("",)
-    allowed = [name for name in layout.linear if not (needs_full_names and layout.is_routed(name))]
-    allowed = [name for name in allowed if name.startswith(prefixes) or name == layout.output_layer]
+    allowed = []
+    for name in layout.linear:
+        is_within_prefixes = name.startswith(prefixes) or name == layout.output_layer
+        if is_within_prefixes and not (needs_full_names and layout.is_routed(name)):
+            allowed.append(name)
     for target in target_modules:
-        if not any(_matches(name, target) for name in allowed):
+        if not any(ends_with(name, target) for name in allowed):
             raise InputError(f"trainer.target_modules: {_explain_bad_target(target, allowed, layout, model)}")
     if target_modules:
-        layers = [name for name in allowed if any(_matches(name, target) for target in target_modules)]
+        layers = [name for name in allowed if any(ends_with(name, target) for target in target_modules)]
     else:
         layers = [name for name in allowed if name != layout.output_layer]
     for_peft = layers if needs_full_names else (list(target_modules) or "all-linear")
@@ -46,19 +49,21 @@ def choose_targets(model: Model, target_modules: tuple[str, ...], merge: bool, p
         left_out.append("its experts, which hold most of its weights")
     if layout.towers and not target_modules:
         left_out.append(f"the parts that text does not pass through ({', '.join(layout.towers)})")
+    if not left_out:
+        return Targets(layers, for_peft, notes=[])
     note = f"LoRA adapts {short_list(_short_names(layers), 20)} in {model.name}, and not {', nor '.join(left_out)}."
-    return Targets(layers, for_peft, [note] if left_out else [])
+    return Targets(layers, for_peft, [note])
 
 
 def _explain_bad_target(target: str, allowed: list[str], layout: ModelLayout, model: Model) -> str:
     choices = short_list(_short_names([name for name in allowed if name != layout.output_layer]), 20)
-    is_routed = any(_matches(name, target) for name in [*layout.experts, *layout.routers, *layout.linear])
+    is_routed = any(ends_with(name, target) for name in [*layout.experts, *layout.routers, *layout.linear])
     if is_routed or (layout.experts and target in _EXPERT_PROJECTIONS):
         return (
             f"{target} is part of the experts or routers of {model.name}, which the engines do not serve as an "
             f"adapter. Choose from: {choices}. trainer=full trains the experts too."
         )
-    if any(_matches(name, target) for name in layout.tower_layers):
+    if any(ends_with(name, target) for name in layout.tower_layers):
         return f"{target} is not in the language model of {model.name}: text never trains it. Choose from: {choices}."
     return f"{target} matches no module of {model.name}. {suggest(target, _short_names(allowed))}"
 
@@ -75,10 +80,6 @@ def _peft_adapts_experts(model: Model, target_modules: list[str] | str) -> bool:
         raise InputError(f"trainer.target_modules: peft cannot adapt {model.name}: {first_line(error)}") from error
     experts = network.get_submodule(layout_of(model).experts[0])
     return any(weight.requires_grad for weight in experts.parameters())
-
-
-def _matches(layer: str, target: str) -> bool:
-    return f".{layer}".endswith(f".{target}")
 
 
 def _short_names(layers: list[str]) -> list[str]:

@@ -1,18 +1,18 @@
 """Resume checkpoints, from which a fine-tune continues exactly as if it had not been stopped.
 
-They hold whole tensors, so a run can go on alone, in any stack, or on any number of GPUs.
+They hold whole tensors, so a run can go on alone, in any stack, or on any number of GPUs. Where tensors are sharded
+over a run's processes, every process must make the same calls.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-
-from trainers.fine_tuning.sharded_tensors import copy_whole_into, is_first_process, whole
 
 _FILE = "state.safetensors"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -29,21 +29,15 @@ class TrainedWeights:
 
 def save_state(folder: Path, step: int, weights: TrainedWeights, optimizer: torch.optim.Optimizer) -> None:
     """Save the weights and the optimizer's state. Batches and dropout follow from the seed and the step."""
-    states = [optimizer.state.get(parameter, {}) for parameter in weights.parameters]
-    tensors = {"step": torch.tensor(step)}
-
-    def add(name: str, values: Sequence[Tensor]) -> None:
-        for index, part in enumerate(weights.by_layer(values)):
-            gathered = whole(part.detach())
+    stored = {"step": torch.tensor(step)}
+    for name in ("weights", *_MOMENTS):
+        tensors = weights.parameters if name == "weights" else _moments_of(weights, optimizer, name)
+        for index, view in enumerate(weights.by_layer(tensors)):
+            gathered = whole(view.detach())
             if is_first_process():
-                tensors[f"{index} {name}"] = gathered.to("cpu", memory_format=torch.contiguous_format, copy=True)
-
-    add("weights", weights.parameters)
-    for name in _MOMENTS:  # a weight that has had no gradient has no moments yet
-        pairs = zip(states, weights.parameters, strict=True)
-        add(name, [state[name] if state else torch.zeros_like(parameter) for state, parameter in pairs])
+                stored[f"{index} {name}"] = gathered.to("cpu", memory_format=torch.contiguous_format, copy=True)
     if is_first_process():
-        save_file(tensors, folder / _FILE)
+        save_file(stored, folder / _FILE)
 
 
 @torch.no_grad()
@@ -51,12 +45,47 @@ def load_state(folder: Path, weights: TrainedWeights, optimizer: torch.optim.Opt
     """Restore what `save_state` wrote, and return the last step that was taken."""
     moments = {name: [torch.zeros_like(parameter) for parameter in weights.parameters] for name in _MOMENTS}
     with safe_open(folder / _FILE, "pt") as file:
-        step, stored = int(file.get_tensor("step")), set(file.keys())
-        for name, values in {"weights": weights.parameters, **moments}.items():
-            for index, part in enumerate(weights.by_layer(values)):
-                if name == "weights" or f"{index} {name}" in stored:
-                    copy_whole_into(part, file.get_tensor(f"{index} {name}"))
+        step = int(file.get_tensor("step"))
+        stored_names = set(file.keys())
+        for name, tensors in {"weights": weights.parameters, **moments}.items():
+            for index, view in enumerate(weights.by_layer(tensors)):
+                if name == "weights" or f"{index} {name}" in stored_names:
+                    _copy_whole_into(view, file.get_tensor(f"{index} {name}"))
     for index, parameter in enumerate(weights.parameters):
-        count = torch.tensor(float(step), device=parameter.device)
-        optimizer.state[parameter] = {"step": count} | {name: moments[name][index] for name in _MOMENTS}
+        state = {name: moments[name][index] for name in _MOMENTS}
+        state["step"] = torch.tensor(float(step), device=parameter.device)
+        optimizer.state[parameter] = state
     return step
+
+
+def is_first_process() -> bool:
+    """Whether this is the process that writes files, or the only one."""
+    return not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
+
+
+def whole(tensor: Any) -> Tensor:
+    """A tensor with the shards of all processes, if it is sharded."""
+    gathered: Tensor = tensor.full_tensor() if _is_sharded(tensor) else tensor
+    return gathered
+
+
+def _moments_of(weights: TrainedWeights, optimizer: torch.optim.Optimizer, name: str) -> list[Tensor]:
+    """One of Adam's moments, for each weight. A weight that has had no gradient has none yet, and gets zeros."""
+    moments = []
+    for parameter in weights.parameters:
+        state = optimizer.state.get(parameter)
+        moments.append(state[name] if state else torch.zeros_like(parameter))
+    return moments
+
+
+def _copy_whole_into(target: Any, values: Tensor) -> None:
+    """Set a tensor, or this process's shard of it, from all its values."""
+    if _is_sharded(target):
+        from torch.distributed.tensor import distribute_tensor
+
+        values = distribute_tensor(values.to(target.device), target.device_mesh, target.placements, src_data_rank=None)
+    target.copy_(values)
+
+
+def _is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")

@@ -1,135 +1,288 @@
-"""The training loop of chat fine-tunes: of one run, of a stack of runs, or of one process of a parallel run."""
+"""One training step: micro-batches, forward and backward passes, and the optimizer's update.
+
+The same step serves one run, a stack of runs, and one process of a parallel run. They differ in their `Strategy`.
+"""
+
+from __future__ import annotations
 
 import gc
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from itertools import groupby
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from sweeps.core import TokenizedRows, TrainingRun, UnitError
-from sweeps.core.weights import to_device
-from trainers.fine_tuning.lean.rotation import lean_rotation
-from trainers.fine_tuning.learner import Learner, StepSequence
-from trainers.fine_tuning.memory_use import Memory
-from trainers.fine_tuning.micro_batches import Budget, bundles_of
-from trainers.fine_tuning.passes import Passes, trained_parameters
-from trainers.fine_tuning.resume_state import TrainedWeights
-from trainers.loop_trainer import LoopTrainer
+from sweeps.core import Model, TokenizedRows, TrainingRun, UnitError, derive_seed, torch_device
+from sweeps.models.architecture import Network
+from sweeps.models.device import to_device
+from sweeps.models.losses import can_pack, sequence_losses
+from trainers.fine_tuning.lean_layers import use_lean_layers
+from trainers.fine_tuning.learner import Learner
+from trainers.fine_tuning.objectives import BatchSequence
+from trainers.preference_settings import PreferenceTune
 
-Work = Callable[[LoopTrainer, TrainingRun, TokenizedRows, Passes, Callable[[Path], None]], None]
-"""What one process does with a run's network. The last argument saves a checkpoint."""
+Work = Callable[[PreferenceTune, TrainingRun, TokenizedRows, "Strategy"], None]
+"""What each process of a run does, once it has the run's rows and network."""
 
 
 class MicroBatchTooLargeError(Exception):
-    """A micro-batch of several sequences has run out of memory. Its argument is the budget of tokens to try next."""
+    """A micro-batch of several examples has run out of memory. Its argument is the budget of tokens to try next."""
 
 
-def fit_one(
-    trainer: LoopTrainer, run: TrainingRun, rows: TokenizedRows, passes: Passes, save: Callable[[Path], None]
-) -> None:
-    """Take this process through all steps of one run. Raises UnitError if the run fails."""
-    tokens = micro_batch_tokens(trainer, run, rows, passes)
-    learner = Learner(trainer, run, rows, TrainedWeights(trained_parameters(passes.network)), save)
-    fit([learner], passes, tokens)
-    if learner.error:
-        raise learner.error
+def fit(learners: Sequence[Learner], strategy: Strategy, micro_batch_tokens: int) -> None:
+    """Step the runs together until each is over. One that fails gets an `error`, and the others go on.
+
+    A learner's `run_index` must be its place in `learners`.
+    """
+    budget = strategy.budget(micro_batch_tokens)
+    while active := [learner for learner in learners if not learner.is_over]:
+        batch = []
+        for learner in active:
+            batch += learner.next_batch()
+        _estimate_kl(active, strategy, budget)
+        budget = _take_step(learners, batch, strategy, budget)
 
 
-def micro_batch_tokens(trainer: LoopTrainer, run: TrainingRun, rows: TokenizedRows, passes: Passes) -> int:
-    memory = Memory.of(trainer, run.model, rows.longest_sequence, on_gpu=passes.device.type == "cuda")
-    return trainer.micro_batch_tokens or memory.tokens_now(3 * memory.trained)
-
-
-def fit(learners: Sequence[Learner], passes: Passes, tokens: int) -> None:
-    """Step the runs together until each is over. One that fails gets an `error`, and the others go on."""
-    budget = passes.budget(tokens, learners[0].settings.micro_batch_size)
-    with lean_rotation(passes.network, passes.device):
-        while going := [learner for learner in learners if not learner.is_over]:
-            sequences = [each for learner in going for each in learner.next_batch()]
-            if probes := [StepSequence(learner, part) for learner in going for part in learner.objective.probes()]:
-                probed = list(zip(probes, entropies_of(probes, passes, budget), strict=True))
-                for learner in {each.learner for each in probes}:
-                    learner.objective.observe([(each.part, value) for each, value in probed if each.owner is learner])
-            budget = _take_step(sequences, passes, budget)
-
-
-@torch.no_grad()
-def entropies_of(sequences: Sequence[StepSequence], passes: Passes, budget: Budget) -> list[float]:
-    """Each sequence's mean cross-entropy, with no gradient."""
-    places = {each: place for place, each in enumerate(sequences)}
-    entropies = torch.zeros(len(sequences) + 1, device=passes.device)  # the last takes those of stand-ins
-    for micro_batch in passes.micro_batches(sequences, budget):
-        at = to_device([places.get(each, len(sequences)) for each in micro_batch], passes.device)
-        entropies.index_add_(0, at, passes.losses(micro_batch))
-    return list(passes.gathered(entropies[:-1]).tolist())
-
-
-def _take_step(sequences: list[StepSequence], passes: Passes, budget: Budget) -> Budget:
+def _take_step(learners: Sequence[Learner], batch: list[BatchSequence], strategy: Strategy, budget: Budget) -> Budget:
     """Take one step, again with smaller micro-batches for as long as memory runs out. Returns the budget that held."""
-    while sequences:
-        outcome = _backpropagate(sequences, passes, budget)
+    while batch:
+        outcome = _accumulate_gradients(learners, batch, strategy, budget)
         if isinstance(outcome, Tensor):
-            passes.complete_gradients()
-            _update(sequences, passes.gathered(outcome))
+            strategy.reduce_gradients()
+            _update(learners, batch, strategy.reduce_losses(outcome))
             break
-        for learner in {each.learner for each in sequences}:
+        too_large = outcome
+        for learner in learners:
             learner.drop_gradients()
         gc.collect()
         torch.cuda.empty_cache()
-        if len(bundles_of(outcome)) > 1:
-            budget = replace(budget, tokens=budget.cost(outcome) // 2)
-            if not passes.can_repeat_step:
+        if len(inseparable_groups(too_large)) > 1:
+            budget = replace(budget, tokens=budget.cost(too_large) // 2)
+            if not strategy.can_repeat_step:
                 raise MicroBatchTooLargeError(budget.tokens)
         else:
-            outcome[0].learner.error = UnitError(
-                f"it ran out of memory on a single row of {budget.cost(outcome):,} tokens. Set "
+            failed_run = too_large[0].run_index
+            learners[failed_run].error = UnitError(
+                f"it ran out of memory on a single row of {budget.cost(too_large):,} tokens. Set "
                 "trainer.gradient_checkpointing=true, lower trainer.max_tokens, or raise trainer.resources.gpus."
             )
-            sequences = [each for each in sequences if not each.learner.error]
+            batch = [sequence for sequence in batch if sequence.run_index != failed_run]
     return budget
 
 
-def _backpropagate(sequences: list[StepSequence], passes: Passes, budget: Budget) -> Tensor | list[StepSequence]:
-    """Accumulate the step's gradients. Returns each sequence's loss, or the micro-batch that ran out of memory."""
-    passes.begin_step(sequences[0].learner)
-    places = {each: place for place, each in enumerate(sequences)}
-    losses = torch.zeros(len(sequences) + 1, device=passes.device)  # the last takes the losses of stand-ins
-    for micro_batch in passes.micro_batches(sequences, budget):
+def _accumulate_gradients(
+    learners: Sequence[Learner], batch: list[BatchSequence], strategy: Strategy, budget: Budget
+) -> Tensor | list[BatchSequence]:
+    """Returns each sequence's mean cross-entropy, or the micro-batch that ran out of memory."""
+    strategy.seed_dropout(learners[batch[0].run_index])
+    recorder = _CrossEntropies(batch, strategy.device)
+    for micro_batch in strategy.micro_batches(batch, budget):
         try:
-            found = passes.losses(micro_batch)
-            _loss_of(micro_batch, found).backward()
+            cross_entropies = strategy.forward(micro_batch)
+            _loss_of(learners, micro_batch, cross_entropies).backward()
         except (RuntimeError, MemoryError) as error:
             if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
                 return micro_batch
             raise
-        at = to_device([places.get(each, len(sequences)) for each in micro_batch], passes.device)
-        losses.index_add_(0, at, found.detach())
-    return losses[:-1]
+        recorder.add(micro_batch, cross_entropies.detach())
+    return recorder.values
 
 
-def _loss_of(micro_batch: Sequence[StepSequence], entropies: Tensor) -> Tensor:
+def _loss_of(learners: Sequence[Learner], micro_batch: Sequence[BatchSequence], cross_entropies: Tensor) -> Tensor:
     """The sum of what a micro-batch adds to each of its runs' losses."""
-    runs = [(learner, [each.part for each in own]) for learner, own in groupby(micro_batch, lambda each: each.learner)]
-    of_run = entropies.split([len(parts) for _, parts in runs])
-    return torch.stack(
-        [learner.objective.loss(parts, own) for (learner, parts), own in zip(runs, of_run, strict=True)]
-    ).sum()
+    losses = []
+    runs = by_run(micro_batch)
+    pieces = cross_entropies.split([len(sequences) for sequences in runs.values()])
+    for (run_index, sequences), piece in zip(runs.items(), pieces, strict=True):
+        losses.append(learners[run_index].objective.loss(sequences, piece))
+    return torch.stack(losses).sum()
 
 
-def _update(sequences: Sequence[StepSequence], losses: Tensor) -> None:
+def _update(learners: Sequence[Learner], batch: Sequence[BatchSequence], cross_entropies: Tensor) -> None:
     """Step each run's optimizer, and log. Reading the losses and norms is the step's only wait for the device."""
-    learners = list(dict.fromkeys(each.learner for each in sequences))
-    norms = torch.stack([learner.update() for learner in learners])
-    values = torch.cat([losses, norms]).tolist()
-    by_learner = defaultdict(list)
-    for each, loss in zip(sequences, values, strict=False):
-        by_learner[each.learner].append((each, loss))
-    for learner, norm in zip(learners, values[len(sequences) :], strict=True):
+    runs = by_run(batch)
+    grad_norms = torch.stack([learners[run_index].update() for run_index in runs])
+    on_host = torch.cat([cross_entropies, grad_norms]).tolist()
+    cross_entropy_of = dict(zip(batch, on_host[: len(batch)], strict=True))
+    for (run_index, sequences), grad_norm in zip(runs.items(), on_host[len(batch) :], strict=True):
+        learner = learners[run_index]
         try:
-            learner.record(by_learner[learner], norm)
+            learner.record(sequences, [cross_entropy_of[sequence] for sequence in sequences], grad_norm)
         except UnitError as error:
             learner.error = error
+
+
+def _estimate_kl(learners: Sequence[Learner], strategy: Strategy, budget: Budget) -> None:
+    """KTO needs an estimate of KL before its step. It is taken over the whole batch, so no micro-batch changes it."""
+    samples = {learner: learner.kl_samples() for learner in learners}
+    sequences = [sequence for of_run in samples.values() for sequence in of_run]
+    if not sequences:
+        return
+    cross_entropy_of = dict(zip(sequences, score_sequences(sequences, strategy, budget), strict=True))
+    for learner, of_run in samples.items():
+        if of_run:
+            learner.objective.estimate_kl(of_run, [cross_entropy_of[sequence] for sequence in of_run])
+
+
+@torch.no_grad()
+def score_sequences(sequences: Sequence[BatchSequence], strategy: Strategy, budget: Budget) -> list[float]:
+    """Each sequence's mean cross-entropy, with no gradient."""
+    recorder = _CrossEntropies(sequences, strategy.device)
+    for micro_batch in strategy.micro_batches(sequences, budget):
+        recorder.add(micro_batch, strategy.forward(micro_batch))
+    return list(strategy.reduce_losses(recorder.values).tolist())
+
+
+class _CrossEntropies:
+    """Puts micro-batches' cross-entropies in the order of their batch, on the device. Fillers' are dropped."""
+
+    def __init__(self, batch: Sequence[BatchSequence], device: torch.device) -> None:
+        self._places = {sequence: place for place, sequence in enumerate(batch)}
+        self._filler_place = len(batch)
+        self._sums = torch.zeros(len(batch) + 1, device=device)
+
+    def add(self, micro_batch: Sequence[BatchSequence], cross_entropies: Tensor) -> None:
+        places = [self._places.get(sequence, self._filler_place) for sequence in micro_batch]
+        self._sums.index_add_(0, to_device(places, self._sums.device), cross_entropies)
+
+    @property
+    def values(self) -> Tensor:
+        return self._sums[: self._filler_place]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The limits of one micro-batch. A single example is always allowed."""
+
+    tokens: int
+    sequences: int | None
+    packs: bool
+    """Whether batches are packed. If not, padding counts as tokens."""
+
+    def cost(self, micro_batch: Sequence[BatchSequence]) -> int:
+        return self._tokens_of([sequence.length for sequence in micro_batch])
+
+    def split(self, batch: Sequence[BatchSequence]) -> list[list[BatchSequence]]:
+        """Micro-batches of about equal size. Each run's sequences stay side by side."""
+        if self.packs:  # sequences with a common prefix become neighbours
+            ordered = sorted(batch, key=lambda sequence: (sequence.run_index, sequence.text.tokens))
+        else:
+            ordered = sorted(batch, key=lambda sequence: (sequence.run_index, sequence.length))
+        total_tokens = sum(sequence.length for sequence in batch)
+        even_tokens = total_tokens / max(math.ceil(total_tokens / self.tokens), 1)
+        micro_batches: list[list[BatchSequence]] = []
+        lengths: list[int] = []  # of the sequences in the last micro-batch
+        for group in inseparable_groups(ordered):
+            group_lengths = [sequence.length for sequence in group]
+            if micro_batches and sum(lengths) < even_tokens and self._allows(lengths + group_lengths):
+                micro_batches[-1] += group
+                lengths += group_lengths
+            else:
+                micro_batches.append(group)
+                lengths = group_lengths
+        return micro_batches
+
+    def _allows(self, lengths: list[int]) -> bool:
+        if self.sequences and len(lengths) > self.sequences:
+            return False
+        return self._tokens_of(lengths) <= self.tokens
+
+    def _tokens_of(self, lengths: list[int]) -> int:
+        return sum(lengths) if self.packs else len(lengths) * max(lengths, default=0)
+
+
+def inseparable_groups(sequences: Sequence[BatchSequence]) -> list[list[BatchSequence]]:
+    """The groups that must share a pass, in the order of their first members: an example's sides, or one sequence."""
+    groups = defaultdict(list)
+    for sequence in sequences:
+        key = (sequence.run_index, sequence.example) if sequence.is_compared else sequence
+        groups[key].append(sequence)
+    return list(groups.values())
+
+
+def by_run(sequences: Sequence[BatchSequence]) -> dict[int, list[BatchSequence]]:
+    runs = defaultdict(list)
+    for sequence in sequences:
+        runs[sequence.run_index].append(sequence)
+    return runs
+
+
+class Strategy:
+    """How a network is run: here for one run on one device. Subclasses share it among runs, or shard it."""
+
+    can_repeat_step = True
+    """Whether a step that has run out of memory can be taken again by the same processes."""
+
+    def __init__(self, network: Network, trainer: PreferenceTune, model: Model) -> None:
+        """Make the network ready to train: with lean layers, on its device, and its trained weights in float32."""
+        self.network = network
+        self.device = torch.empty(0, device=torch_device()).device
+        self._trainer = trainer
+        self._is_bfloat16 = model.precision == "bfloat16"
+        dtype = torch.bfloat16 if self._is_bfloat16 else torch.float32
+        use_lean_layers(network, self.device, dtype, compiled=self._compiles())
+        if trainer.gradient_checkpointing:
+            network.gradient_checkpointing_enable({"use_reentrant": False})
+            network.disable_input_require_grads()  # so that the backward pass stops at the first trained layer
+        if trainer.has_preference_loss:
+            _disable_base_dropout(network)
+        self._place_weights()
+        network.train()
+
+    def budget(self, tokens: int) -> Budget:
+        with self._autocast():
+            return Budget(tokens, self._trainer.micro_batch_size, can_pack(self.network))
+
+    def seed_dropout(self, learner: Learner) -> None:
+        torch.manual_seed(derive_seed(learner.run.seed, "dropout", learner.step))
+
+    def micro_batches(self, batch: Sequence[BatchSequence], budget: Budget) -> list[list[BatchSequence]]:
+        """The micro-batches that this process is to compute."""
+        return budget.split(batch)
+
+    def forward(self, micro_batch: Sequence[BatchSequence]) -> Tensor:
+        """Each sequence's mean cross-entropy."""
+        with self._autocast():
+            return sequence_losses(self.network, [sequence.text for sequence in micro_batch])
+
+    def reduce_gradients(self) -> None:
+        """Make each gradient that of the whole step, once every process has made its passes."""
+
+    def reduce_losses(self, cross_entropies: Tensor) -> Tensor:
+        """The cross-entropies of all sequences, given this process's."""
+        return cross_entropies
+
+    def save_checkpoint(self, run: TrainingRun, folder: Path) -> None:
+        self._trainer.save_checkpoint(self.network, run, folder)
+
+    def _place_weights(self) -> None:
+        widen_trained_weights(self.network)
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self._is_bfloat16)
+
+    def _compiles(self) -> bool:
+        if self._trainer.compile is not None:
+            return self._trainer.compile
+        # A compiled kernel is tuned by timing, which can change the order of its sums.
+        return self.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
+
+
+def trained_parameters(network: Network) -> list[Tensor]:
+    return [parameter for parameter in network.parameters() if parameter.requires_grad]
+
+
+def widen_trained_weights(module: torch.nn.Module) -> None:
+    for parameter in trained_parameters(module):
+        if parameter.dtype != torch.float32:
+            parameter.data = parameter.data.float()
+
+
+def _disable_base_dropout(network: Network) -> None:
+    """The reference has no dropout, so the model's own would pass for a preference."""
+    for name, module in network.named_modules():
+        if isinstance(module, torch.nn.Dropout) and "lora_" not in name:
+            module.p = 0.0

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from sweeps.core.weights import can_pack, completion_losses, self_check_notes
 from sweeps.models import attention, output_layer, size
 from sweeps.models.decoding import _PLAIN_MODELS, PackedDecoder, PaddedDecoder
-from sweeps.models.lora_layers import use_in_place_lora
+from sweeps.models.lora_layers import use_lean_lora
 from sweeps.models.packing import PackedBatch
 
 PAIRS = [([1, 2, 3], [4, 5]), ([1, 2, 7, 8], [4, 9, 9]), ([1, 2, 3], [4, 6, 6, 6]), ([5], [2])]
@@ -37,7 +37,7 @@ def test_runs_share_no_prefix_and_a_short_one_is_not_worth_sharing():
 
 def assert_as_each_example_alone(plain, pairs=PAIRS):
     """Returns the network that took the fast paths."""
-    fast = use_in_place_lora(copy.deepcopy(plain))
+    fast = use_lean_lora(copy.deepcopy(plain))
     fast.gradient_checkpointing_enable({"use_reentrant": False})
     (losses := completion_losses(fast.train(), pairs)).sum().backward()
     for loss, (prompt, completion) in zip(losses, pairs, strict=True):
@@ -65,6 +65,29 @@ def adapted(model_type, **more):
 )
 def test_losses_and_gradients_are_those_of_each_example_alone(model_type, more):
     assert can_pack(assert_as_each_example_alone(adapted(model_type, **more)))
+
+
+def test_the_lean_lora_layer_drops_the_inputs_that_peft_drops():
+    lora = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, lora_dropout=0.5)
+    plain = get_peft_model(network_of("llama"), lora).train()
+    lean = use_lean_lora(copy.deepcopy(plain))
+    tokens = torch.tensor([[1, 2, 3]])
+    logits = []
+    for network in (plain, lean):
+        torch.manual_seed(1)
+        logits.append(network(tokens).logits)
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(lean.eval()(tokens).logits, logits[0], atol=1e-2)
+
+
+def test_the_lean_lora_layer_follows_peft_in_disabling_and_merging_an_adapter():
+    plain = adapted("llama").eval()
+    lean = use_lean_lora(copy.deepcopy(plain))
+    tokens = torch.tensor([[1, 2, 3]])
+    with lean.disable_adapter():
+        torch.testing.assert_close(lean(tokens).logits, network_of("llama")(tokens).logits)
+    lean.merge_adapter()
+    torch.testing.assert_close(lean(tokens).logits, plain(tokens).logits, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("network", [adapted, network_of], ids=["a frozen output layer", "a trained one"])

@@ -16,7 +16,7 @@ from torch.multiprocessing.spawn import start_processes
 from sweeps.core import InputError, ProcessLostError, SweepsError, TrainingRun, first_line, torch_device
 from sweeps.primitives.runtime import scratch_folder
 from trainers.fine_tuning.step import MicroBatchTooLargeError, Work
-from trainers.loop_trainer import LoopTrainer
+from trainers.preference_settings import PreferenceTune
 
 _LOG, _OFFER, _SAVED, _DONE, _FAILED = "log", "offer", "saved", "done", "failed"
 """The kinds of message that a process sends. All send the same kinds in the same order, unless one fails."""
@@ -31,8 +31,8 @@ class _Progress:
     logged_step: float = 0
 
 
-def train_in_processes(trainer: LoopTrainer, run: TrainingRun, work: Work) -> list[str]:
-    """Train with one process for each GPU, or as many on the CPU where there is none. Returns the run's notes.
+def run_in_processes(work: Work, trainer: PreferenceTune, run: TrainingRun) -> list[str]:
+    """Do the work in one process for each GPU, or in as many on the CPU where there is none. Returns the run's notes.
 
     A process that runs out of memory leaves the others waiting. So all start again from the last saved state, with
     smaller micro-batches.
@@ -47,20 +47,22 @@ def train_in_processes(trainer: LoopTrainer, run: TrainingRun, work: Work) -> li
             trainer = trainer.model_copy(update={"micro_batch_tokens": error.args[0]})
 
 
-def _launch(trainer: LoopTrainer, run: TrainingRun, work: Work, progress: _Progress) -> list[str]:
-    ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(trainer.processes)), strict=True)
-    sent = replace(run, log=print, offer_state=print, resumes=progress.resumes)  # each process puts in its own
-    inherited = max(torch.get_num_threads() // trainer.processes, 1), torch.are_deterministic_algorithms_enabled()
+def _launch(trainer: PreferenceTune, run: TrainingRun, work: Work, progress: _Progress) -> list[str]:
+    parent_ends, child_ends = zip(*(multiprocessing.Pipe() for _ in range(trainer.processes)), strict=True)
+    sent_run = replace(run, log=print, offer_state=print, resumes=progress.resumes)  # each process puts in its own
+    threads = max(torch.get_num_threads() // trainer.processes, 1)
+    deterministic = torch.are_deterministic_algorithms_enabled()
     with scratch_folder() as scratch:
-        arguments = (trainer, sent, work, theirs, Path(scratch, "rendezvous").as_uri(), *inherited)
+        rendezvous = Path(scratch, "rendezvous").as_uri()
+        arguments = (trainer, sent_run, work, child_ends, rendezvous, threads, deterministic)
         context: Any = start_processes(_process, arguments, trainer.processes, join=False)
         try:
-            return _relay(ours, context.processes, run, progress)
+            return _relay(parent_ends, context.processes, run, progress)
         finally:
             for process in context.processes:
                 process.kill()
                 process.join()
-            for connection in (*ours, *theirs):
+            for connection in (*parent_ends, *child_ends):
                 connection.close()
 
 
@@ -92,7 +94,9 @@ def _receive(connections: Sequence[Connection], processes: Sequence[Any]) -> tup
     sentinels = [process.sentinel for process in processes]
     while waiting := [connection for connection in connections if connection not in messages]:
         ready = wait([*waiting, *sentinels])
-        messages |= {connection: connection.recv() for connection in waiting if connection in ready}
+        for connection in waiting:
+            if connection in ready:
+                messages[connection] = connection.recv()
         errors = [content for kind, content in messages.values() if kind == _FAILED]
         # One process's death makes the others fail, so it is the cause to look for first.
         if wait(sentinels, _DEATH_WITHIN_S if errors else 0):
@@ -104,7 +108,7 @@ def _receive(connections: Sequence[Connection], processes: Sequence[Any]) -> tup
 
 def _process(
     rank: int,
-    trainer: LoopTrainer,
+    trainer: PreferenceTune,
     run: TrainingRun,
     work: Work,
     connections: Sequence[Connection],
@@ -127,16 +131,18 @@ def _process(
             connection.send((_SAVED, None))
 
     try:
-        from trainers.fine_tuning.parallel.sharding import train_shard
+        from trainers.fine_tuning.parallel.sharding import run_shard
 
         torch.set_num_threads(threads)
         torch.use_deterministic_algorithms(deterministic)
         os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}  # all are on one node
-        if on_gpu := torch_device() == "cuda":
+        on_gpu = torch_device() == "cuda"
+        if on_gpu:
             torch.cuda.set_device(rank)
         backend = "nccl" if on_gpu else "gloo"
         torch.distributed.init_process_group(backend, rendezvous, world_size=len(connections), rank=rank)
-        connection.send((_DONE, train_shard(trainer, replace(run, log=log, offer_state=offer_state), work)))
+        notes = run_shard(work, trainer, replace(run, log=log, offer_state=offer_state))
+        connection.send((_DONE, notes))
     except (SweepsError, MicroBatchTooLargeError) as error:
         connection.send((_FAILED, error))
     except Exception as error:

@@ -14,22 +14,28 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sweeps.core import Examples, Model, TrainingRun, derive_seed, torch_device
-from sweeps.core.weights import Network
-from trainers.fine_tuning.learner import Learner, StepSequence
-from trainers.fine_tuning.micro_batches import Budget, bundles_of
-from trainers.fine_tuning.passes import Passes, trained_parameters, widen_trained_weights
-from trainers.fine_tuning.sharded_tensors import is_first_process, whole
-from trainers.fine_tuning.step import Work
-from trainers.loop_trainer import LoopTrainer
+from sweeps.models.architecture import Network
+from trainers.fine_tuning.learner import Learner
+from trainers.fine_tuning.objectives import BatchSequence
+from trainers.fine_tuning.resume_state import is_first_process, whole
+from trainers.fine_tuning.step import (
+    Budget,
+    Strategy,
+    Work,
+    inseparable_groups,
+    trained_parameters,
+    widen_trained_weights,
+)
+from trainers.preference_settings import PreferenceTune
 
 
-def train_shard(trainer: LoopTrainer, run: TrainingRun, work: Work) -> list[str]:
-    """Train as one process of an initialized process group, and return the run's notes."""
-    rows, notes = trainer.training_rows(Examples.stream(run.data), run.model)
+def run_shard(work: Work, trainer: PreferenceTune, run: TrainingRun) -> list[str]:
+    """Work as one process of an initialized process group, and return the run's notes."""
+    rows, row_notes = trainer.training_rows(Examples.stream(run.data), run.model)
     # The weights are mapped from their files, and reach the device one layer at a time.
     network = trainer.trainable_network(run, torch_device() if trainer.is_quantized else "cpu")
-    work(trainer, run, rows, _ShardedPasses(network, trainer, run.model), partial(_save, trainer, network, run))
-    return trainer.notes_of_run(run.model, rows, notes)
+    work(trainer, run, rows, FsdpStrategy(network, trainer, run.model))
+    return trainer.notes_of_run(run.model, rows, row_notes)
 
 
 class _Root(nn.Module):
@@ -43,86 +49,92 @@ class _Root(nn.Module):
         return function()
 
 
-class _ShardedPasses(Passes):
-    """The model's own weights are sharded. An adapter is small, and a 4-bit base cannot be, so those are copied."""
+class FsdpStrategy(Strategy):
+    """The model's own weights are sharded. An adapter is small, and a 4-bit base cannot be, so those are replicated."""
 
     can_repeat_step = False
 
-    def __init__(self, network: Network, trainer: LoopTrainer, model: Model) -> None:
-        self._root, self._is_quantized = _Root(network), trainer.is_quantized
-        self._copied: list[Any] = [] if trainer.trains_own_weights else trained_parameters(network)
-        self._rank, self._size = distributed.get_rank(), distributed.get_world_size()
+    def __init__(self, network: Network, trainer: PreferenceTune, model: Model) -> None:
+        self._root = _Root(network)
+        self._replicated: list[Any] = [] if trainer.trains_own_weights else trained_parameters(network)
+        self._rank = distributed.get_rank()
+        self._world_size = distributed.get_world_size()
         super().__init__(network, trainer, model)
 
-    def budget(self, tokens: int, sequences: int | None) -> Budget:
-        least = torch.tensor(tokens, device=self.device)
-        distributed.all_reduce(least, distributed.ReduceOp.MIN)
-        found: list[Budget] = []
-        own = partial(super().budget, int(least), sequences)
+    def budget(self, tokens: int) -> Budget:
+        """The budget on which all processes agree."""
+        budget_here = partial(super().budget, self._least_of_all(tokens))
+        budgets: list[Budget] = []  # FSDP would take a returned dataclass apart, to look for tensors
         with torch.no_grad():
-            self._root(lambda: found.append(own()))
-        packs = torch.tensor(int(found[0].packs), device=self.device)
-        distributed.all_reduce(packs, distributed.ReduceOp.MIN)
-        return replace(found[0], packs=bool(packs))
+            self._root(lambda: budgets.append(budget_here()))
+        [budget] = budgets
+        return replace(budget, packs=bool(self._least_of_all(int(budget.packs))))
 
-    def begin_step(self, learner: Learner) -> None:
+    def seed_dropout(self, learner: Learner) -> None:
         torch.manual_seed(derive_seed(learner.run.seed, "dropout", learner.step, self._rank))
 
-    def micro_batches(self, sequences: Sequence[StepSequence], budget: Budget) -> list[list[StepSequence]]:
-        """This process's part. All must make as many passes, so it may get stand-ins, which have no weight."""
-        parts: list[list[StepSequence]] = [[] for _ in range(self._size)]
-        longest_first = sorted(sequences, key=lambda each: -len(each.sequence.tokens))
-        for bundle in bundles_of(longest_first):
-            min(parts, key=budget.cost).extend(bundle)
-        splits = [budget.split(part) for part in parts]
-        own = splits[self._rank]
-        stand_in = replace(longest_first[-1], part=longest_first[-1].part._replace(weight=0.0, side=None))
-        return own + [[stand_in]] * (max(map(len, splits)) - len(own))
+    def micro_batches(self, batch: Sequence[BatchSequence], budget: Budget) -> list[list[BatchSequence]]:
+        """This process's part. All must make as many passes, so it may get fillers, which have no weight."""
+        portions: list[list[BatchSequence]] = [[] for _ in range(self._world_size)]
+        longest_first = sorted(batch, key=lambda sequence: -sequence.length)
+        for group in inseparable_groups(longest_first):
+            min(portions, key=budget.cost).extend(group)
+        splits = [budget.split(portion) for portion in portions]
+        micro_batches = splits[self._rank]
+        missing_passes = max(map(len, splits)) - len(micro_batches)
+        filler = replace(longest_first[-1], sft_weight=0.0, side=None)
+        return micro_batches + [[filler]] * missing_passes
 
-    def losses(self, micro_batch: Sequence[StepSequence]) -> Tensor:
-        losses: Tensor = self._root(partial(super().losses, micro_batch))
-        return losses
+    def forward(self, micro_batch: Sequence[BatchSequence]) -> Tensor:
+        cross_entropies: Tensor = self._root(partial(super().forward, micro_batch))
+        return cross_entropies
 
-    def complete_gradients(self) -> None:
-        if gradients := [parameter.grad for parameter in self._copied if parameter.grad is not None]:
+    def reduce_gradients(self) -> None:
+        gradients = [parameter.grad for parameter in self._replicated if parameter.grad is not None]
+        if gradients:
             summed = torch.cat([gradient.flatten() for gradient in gradients])
             distributed.all_reduce(summed)
-            for gradient, values in zip(gradients, summed.split([each.numel() for each in gradients]), strict=True):
-                gradient.copy_(values.view_as(gradient))
+            pieces = summed.split([gradient.numel() for gradient in gradients])
+            for gradient, piece in zip(gradients, pieces, strict=True):
+                gradient.copy_(piece.view_as(gradient))
         else:  # FSDP has taken the mean over processes, where the step's loss is their sum
             for parameter in trained_parameters(self.network):
                 if parameter.grad is not None:
-                    parameter.grad.mul_(self._size)
+                    parameter.grad.mul_(self._world_size)
 
-    def gathered(self, losses: Tensor) -> Tensor:
-        distributed.all_reduce(losses)
-        return losses
+    def reduce_losses(self, cross_entropies: Tensor) -> Tensor:
+        distributed.all_reduce(cross_entropies)
+        return cross_entropies
 
-    def _place(self) -> None:
-        for parameter in self._copied:
-            parameter.data = parameter.data.to(self.device, torch.float32)
-        if self._is_quantized:
+    @torch.no_grad()
+    def save_checkpoint(self, run: TrainingRun, folder: Path) -> None:
+        """The first process writes it, from a plain network in main memory where it must hold whole weights."""
+        if self._trainer.adapter_rank is not None:
+            if is_first_process():
+                super().save_checkpoint(run, folder)
             return
-        mesh = init_device_mesh(self.device.type, (self._size,))
+        unsharded = self._trainer.trainable_network(run, "cpu") if is_first_process() else None
+        for name, parameter in self.network.named_parameters():
+            if parameter.requires_grad:
+                values = whole(parameter)
+                if unsharded:
+                    unsharded.get_parameter(name).data = values.cpu()
+        if unsharded:
+            self._trainer.save_checkpoint(unsharded, run, folder)
+
+    def _place_weights(self) -> None:
+        for parameter in self._replicated:
+            parameter.data = parameter.data.to(self.device, torch.float32)
+        if self._trainer.is_quantized:
+            return
+        mesh = init_device_mesh(self.device.type, (self._world_size,))
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if self._is_bfloat16 else MixedPrecisionPolicy()
         layers = [module for module in self.network.modules() if isinstance(module, GradientCheckpointingLayer)]
         for module in [*reversed(layers), self._root]:
             widen_trained_weights(module)
-            fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=set(self._copied))
+            fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=set(self._replicated))
 
-
-@torch.no_grad()
-def _save(trainer: LoopTrainer, network: Network, run: TrainingRun, folder: Path) -> None:
-    """The first process writes the checkpoint, from a plain network in main memory where it must hold whole weights."""
-    if trainer.adapter_rank is not None:
-        if is_first_process():
-            trainer.save_checkpoint(network, run, folder)
-        return
-    plain = trainer.trainable_network(run, "cpu") if is_first_process() else None
-    for name, parameter in network.named_parameters():
-        if parameter.requires_grad:
-            values = whole(parameter)
-            if plain:
-                plain.get_parameter(name).data = values.cpu()
-    if plain:
-        trainer.save_checkpoint(plain, run, folder)
+    def _least_of_all(self, value: int) -> int:
+        least = torch.tensor(value, device=self.device)
+        distributed.all_reduce(least, distributed.ReduceOp.MIN)
+        return int(least)
