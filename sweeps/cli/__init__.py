@@ -10,11 +10,14 @@ from typing import NoReturn
 
 def main() -> None:
     from sweeps.cli.commands import app
+    from sweeps.primitives.secrets import redacting
 
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would be drawn over our own
     if isinstance(sys.stdout, io.TextIOWrapper):  # whatever the locale, a file is UTF-8 and no name ends the program
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
+    sys.stdout = redacting(sys.stdout)
+    sys.stderr = redacting(sys.stderr)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="sweeps")

@@ -6,7 +6,7 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from typing import Self
 
 from rich.console import Console, RenderableType
@@ -16,7 +16,7 @@ from rich.text import Text
 from sweeps.core import short_list
 from sweeps.observer import Observer
 from sweeps.primitives.runtime import every
-from sweeps.primitives.secrets import redacted
+from sweeps.primitives.secrets import redact_error, redacted_message, redacting
 from sweeps.primitives.text import printable
 from sweeps.report.wording import time_left
 from sweeps.store import Failure, Unit, in_flow_order
@@ -34,7 +34,7 @@ def show(result: RenderableType) -> None:
 
 class Terminal(Observer):
     def __init__(self) -> None:
-        self._console = Console(file=sys.stderr, force_jupyter=False)
+        self._console = Console(file=redacting(sys.stderr), force_jupyter=False)
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(24),
@@ -53,16 +53,19 @@ class Terminal(Observer):
         self._messages: set[str] = set()
         self._began_at = self._printed_at = self._said_at = time.monotonic()
         self._outlook = Outlook()
-        self._ticker = ExitStack()
+        self._entered = ExitStack()
 
     def __enter__(self) -> Self:
-        self._ticker.enter_context(every(_LONGEST_SILENCE_S / 10, self._break_silence, "terminal"))
+        self._entered.enter_context(redirect_stdout(redacting(sys.stdout)))
+        self._entered.enter_context(redirect_stderr(redacting(sys.stderr)))
+        self._entered.enter_context(every(_LONGEST_SILENCE_S / 10, self._break_silence, "terminal"))
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._ticker.close()
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         if self._bars.live.is_started:
-            self._bars.stop()
+            self._bars.stop()  # first, since it puts back the streams that it found
+        self._entered.close()
+        redact_error(error)
 
     def note(self, message: str) -> None:
         self._say("", message, "")
@@ -141,7 +144,7 @@ class Terminal(Observer):
 
     def _say(self, label: str, message: str, style: str) -> None:
         self._said_at = time.monotonic()
-        self._console.print(Text.assemble((label, style), printable(redacted(message))), soft_wrap=True)
+        self._console.print(Text.assemble((label, style), printable(redacted_message(message))), soft_wrap=True)
 
 
 def _is_at_breakpoint() -> bool:

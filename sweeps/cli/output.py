@@ -90,10 +90,12 @@ def print_progress(progress: "Progress", form: str) -> None:
 
 
 def print_config(overrides: list[str]) -> None:
-    with messages():
+    with messages() as terminal:
         import yaml
 
+        from sweeps.config import find_own_modules
         from sweeps.config.candidates import composed_config
 
+        find_own_modules(terminal.warning)
         config = composed_config(overrides)
     sys.stdout.write(yaml.safe_dump(config, sort_keys=False, allow_unicode=True))

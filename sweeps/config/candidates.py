@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ from sweeps.config.overrides import (
 )
 from sweeps.config.schema import FRESH_SEEDS, Candidate, Outline, Setup, Sweep
 from sweeps.config.search import Space
-from sweeps.config.validation import remember_in_settings, validate
+from sweeps.config.secrets import remember_in_settings
+from sweeps.config.validation import validate
 from sweeps.core import InputError, short_list, suggest
 from sweeps.primitives.records import BASE
 from sweeps.primitives.secrets import redacted
@@ -95,6 +97,8 @@ def composed_config(arguments: Sequence[str], user_conf: Path = Path("conf")) ->
     if swept := {axis[0].key: [change.value for change in axis] for axis in axes if len(axis) > 1}:
         config["grid"] = (config.get("grid") or {}) | swept
     remember_in_settings(config)
+    with suppress(InputError):  # only a component knows which of its settings are SecretStr
+        validate(Setup, {key: value for key, value in config.items() if key not in _OUTLINE})
     return redacted(config)
 
 

@@ -15,8 +15,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from sweeps.config.overrides import MOST_NESTING, Change
+from sweeps.config.secrets import remember_from_environment
 from sweeps.config.user_files import MOST_VALUES, read_mapping, readable_conf
-from sweeps.config.validation import remember_from_environment
 from sweeps.core import InputError, first_line, suggest
 from sweeps.data.files.locations import BUILT_IN_CONF
 
@@ -61,6 +61,10 @@ class Composer:
         except MissingMandatoryValue as error:
             raise InputError(f"{error.full_key} has no value. Give it one: {error.full_key}=...") from None
         except OmegaConfBaseException as error:
+            if unset := re.search(r"Environment variable '(\w+)' not found", str(error)):
+                raise InputError(
+                    f"{error.full_key} needs the environment variable {unset[1]}. Set it, or give {error.full_key}=..."
+                ) from None
             raise InputError(f"{error.full_key}: {first_line(error)}. Write \\${{ for a literal ${{.") from None
 
     def overruled(self, changes: Sequence[Change]) -> Iterator[str]:

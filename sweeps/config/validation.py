@@ -1,18 +1,19 @@
-"""Validating plain data as settings: the secrets in them, and one sentence about what is wrong."""
+"""Validating plain data as settings, with one sentence about one config key for what is wrong."""
 
-import os
-import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any, TypeVar
 
-from pydantic import SecretStr, ValidationError
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
 from sweeps.config.overrides import value_text
+from sweeps.config.secrets import refuse_addresses_with_credentials, remember_in_settings
 from sweeps.core import InputError, Settings, suggest
-from sweeps.data.files.locations import refuse_credentials
 from sweeps.data.tables.table_file import place_tables
-from sweeps.primitives import secrets
+from sweeps.primitives.secrets import redacted
 from sweeps.stats.inference.composites import KINDS
+
+S = TypeVar("S", bound=Settings)
 
 _OUR_NAMES = {
     "trainer.lr": ("learning_rate",),
@@ -37,101 +38,61 @@ _OUR_NAMES = {
     "out": ("output_dir",),
     "callbacks": ("report_to", "wandb_project"),
 }
-
-
+"""What users of TRL and Axolotl would type for each of our settings."""
 _DIFFERENCES = {
     "trainer.batch_size": "It counts the rows of a whole step, over all devices and micro-batches.",
     "trainer.warmup_share": "It is a fraction of all steps.",
 }
 
 
-S = TypeVar("S", bound=Settings)
-
-
 def validate(schema: type[S], given: dict[str, Any], other_keys: Iterable[str] = ()) -> S:
     """`other_keys` are valid at the top level too, and are offered for a mistyped one."""
-    _refuse_credentials_in(given)
+    refuse_addresses_with_credentials(given)
     try:
         settings = schema.model_validate(given)
     except ValidationError as error:
         problem = error.errors()[0]
-        remember_in_settings(given)
     else:
         place_tables(settings)
         remember_in_settings(settings)
         return settings
-    key = _config_key(problem["loc"], given, absent=problem["type"] == "missing")
+    # Outside the `except`, so that no traceback shows pydantic's error, which quotes values.
+    remember_in_settings(given)
+    raise InputError(_explanation(problem, given, other_keys))
+
+
+def _explanation(problem: ErrorDetails, given: dict[str, Any], other_keys: Iterable[str]) -> str:
+    kind = problem["type"]
+    key = _config_key(problem["loc"], given, absent=kind == "missing")
     context = problem.get("ctx", {})
-    if problem["type"] == "unknown_setting":
-        known = our_name_for(context["key"], key, context["valid"])
-        if not key:
-            offer = known or suggest(context["key"], [*context["valid"], *other_keys])
-            raise InputError(f"{context['key']} is not a setting. {offer}")
-        offer = known or suggest(context["key"], context["valid"], f"{key}.")
-        raise InputError(f"{key}.{context['key']} is not a setting of {context['owner']}. {offer}")
-    if problem["type"] == "missing":
-        raise InputError(f"{key} is required.")
-    if problem["type"].startswith("union_tag"):
-        raise InputError(f"{key}.kind must be {KINDS}.")
-    if problem["type"] == "value_error":
-        raise InputError(f"{key + ': ' if key else ''}{str(context['error']).rstrip('.')}.")
-    rule = "must hold settings of its own" if problem["type"] == "model_type" else problem["msg"]
+    if kind == "unknown_setting":
+        return _unknown_setting(key, context, other_keys)
+    if kind == "missing":
+        return f"{key} is required."
+    if kind.startswith("union_tag"):
+        return f"{key}.kind must be {KINDS}."
+    if kind == "value_error":
+        reason = str(context["error"]).rstrip(".")
+        return f"{key}: {reason}." if key else f"{reason}."
+
+    rule = "must hold settings of its own" if kind == "model_type" else problem["msg"]
     rule = rule.replace("Input should", "must").replace(", unable to parse string as", ", and this is not")
-    shown = repr(problem["input"]) if isinstance(problem["input"], str) else value_text(problem["input"])
-    raise InputError(f"{key} is {shown}: {rule[0].lower()}{rule[1:]}.")
+    value = redacted({key: problem["input"]})[key]
+    shown = repr(value) if isinstance(value, str) else value_text(value)
+    return f"{key} is {shown}: {rule[0].lower()}{rule[1:]}."
 
 
-def _config_key(location: tuple[int | str, ...], given: Any, *, absent: bool) -> str:
-    """The dotted key, without the names that pydantic adds for the branches of a union."""
-    parts = []
-    for part in location:
-        if (isinstance(given, dict) and part in given) or (isinstance(given, list) and isinstance(part, int)):
-            given = given[part]  # type: ignore[index]
-            parts.append(str(part))
-    return ".".join([*parts, str(location[-1])] if absent else parts)
+def _unknown_setting(parent: str, context: dict[str, Any], other_keys: Iterable[str]) -> str:
+    name = context["key"]
+    valid = context["valid"]
+    our_name = _offer_our_name(name, parent, valid)
+    if not parent:
+        return f"{name} is not a setting. {our_name or suggest(name, [*valid, *other_keys])}"
+    offer = our_name or suggest(name, valid, f"{parent}.")
+    return f"{parent}.{name} is not a setting of {context['owner']}. {offer}"
 
 
-def _refuse_credentials_in(value: Any) -> None:
-    if isinstance(value, str) and " " not in value:
-        refuse_credentials(value)
-    elif isinstance(value, dict | list):
-        for member in value.values() if isinstance(value, dict) else value:
-            _refuse_credentials_in(member)
-
-
-_VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*(\w+)")
-
-
-def remember_from_environment(unresolved: Any) -> None:
-    """Remember what `${oc.env:NAME}` stands for, where the variable or its setting is named like a secret."""
-    for setting, value in _leaves(unresolved, ""):
-        for variable in _VARIABLE.findall(value) if isinstance(value, str) else ():
-            if secrets.may_name_a_secret(variable) or secrets.may_name_a_secret(setting):
-                secrets.remember(os.environ.get(variable, ""), variable)
-
-
-def remember_in_settings(settings: Settings | Mapping[str, Any]) -> None:
-    """Remember every SecretStr, and the value of every setting such as `api_key`."""
-    for setting, value in _leaves(settings, ""):
-        variable = re.sub(r"\W", "_", setting).upper()
-        if isinstance(value, SecretStr):
-            secrets.remember(value.get_secret_value(), variable)
-        elif isinstance(value, str) and secrets.surely_names_a_secret(setting) and " " not in value[8:]:
-            secrets.remember(value, variable)
-
-
-def _leaves(value: Any, setting: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Settings | Mapping):
-        for name, member in dict(value).items():
-            yield from _leaves(member, f"{setting}.{name}".lstrip("."))
-    elif isinstance(value, list | tuple):
-        for member in value:
-            yield from _leaves(member, setting)
-    else:
-        yield setting, value
-
-
-def our_name_for(theirs: str, parent: str, valid: Collection[str]) -> str | None:
+def _offer_our_name(theirs: str, parent: str, valid: Collection[str]) -> str | None:
     """A sentence that offers our setting for TRL's or Axolotl's. `valid` holds the settings under the key `parent`."""
     ours = next((ours for ours, names in _OUR_NAMES.items() if theirs in names), None)
     if ours is None:
@@ -140,4 +101,19 @@ def our_name_for(theirs: str, parent: str, valid: Collection[str]) -> str | None
     is_here = parent.rpartition(".")[2] == section
     if is_here and leaf not in valid:
         return None
-    return f"Did you mean {f'{parent}.{leaf}' if is_here and parent else ours}? {_DIFFERENCES.get(ours, '')}".strip()
+    offered = f"{parent}.{leaf}" if is_here and parent else ours
+    return f"Did you mean {offered}? {_DIFFERENCES.get(ours, '')}".strip()
+
+
+def _config_key(location: tuple[int | str, ...], given: Any, *, absent: bool) -> str:
+    """The dotted key, without the names that pydantic adds for the branches of a union."""
+    parts = []
+    for part in location:
+        is_key = isinstance(given, dict) and part in given
+        is_index = isinstance(given, list) and isinstance(part, int)
+        if is_key or is_index:
+            given = given[part]
+            parts.append(str(part))
+    if absent:
+        parts.append(str(location[-1]))
+    return ".".join(parts)

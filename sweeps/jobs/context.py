@@ -10,6 +10,7 @@ from pathlib import Path
 
 from sweeps.core import Adapter, Checkpoint, Engine, Model, RunningEngine, UnitError, digest
 from sweeps.jobs.reuse import ReadRows
+from sweeps.primitives.secrets import redacted_message
 from sweeps.store import Attempt
 from sweeps.store.layout import TRAINING_LOG, checkpoint_at
 
@@ -43,6 +44,8 @@ class JobContext:
         """Append one step to the unit's log, and show it. Raises UnitError for a loss that is not finite."""
         if not math.isfinite(step.get("loss", 0)):
             raise UnitError(f"the loss became {step['loss']} at step {step.get('step', '?')}.")
+        if any(isinstance(value, str) for value in step.values()):
+            step = redacted_message(step)
         with (self.outputs / TRAINING_LOG).open("a") as file:
             file.write(json.dumps(step) + "\n")
         self.on_step(step)

@@ -175,7 +175,9 @@ class JobExecutor:
             return failure(unit.key, outcome)
         has_snapshots = (context.outputs / STATE).exists()
         shutil.rmtree(context.outputs / STATE, ignore_errors=True)
-        files, notes = digest_outputs(context.outputs), secrets.redacted(list(outcome))
+        if unit.kind != "prepare":  # training data is stored as it is
+            secrets.redact_files(context.outputs)
+        files, notes = digest_outputs(context.outputs), secrets.redacted_message(list(outcome))
         edited = sorted({name for plug_in in task.plug_ins for name in plug_in.edited_since_planned()})
         if edited:
             notes.append(
@@ -197,7 +199,7 @@ class JobExecutor:
             gpus=os.environ.get("CUDA_VISIBLE_DEVICES", ""),
             missing=dict(+context.missing),
             sizes={name: (context.outputs / name).stat().st_size for name in files},
-            made_with=facts_of(needs, meter),
+            made_with=secrets.redacted(facts_of(needs, meter)),
             edited=edited,
             unparsed=len(context.unparsed),
             minds_cut_offs=True,

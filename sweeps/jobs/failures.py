@@ -6,16 +6,16 @@ from bdb import BdbQuit
 from sweeps.core import ProcessLostError, RunStoppedError, SweepsError, first_line
 from sweeps.jobs.events import Failed
 from sweeps.primitives.errors import is_disk_full
-from sweeps.primitives.secrets import redacted
+from sweeps.primitives.secrets import redacted_message
 
 _LESS_MEMORY = "Lower trainer.micro_batch_tokens or the engine's batch, or run fewer at once (resources.max_workers)."
 
 
 def failure(key: str, error: BaseException) -> Failed:
-    trace, gist = redacted("".join(traceback.format_exception(error))), redacted(_gist(error))
+    trace, gist = redacted_message("".join(traceback.format_exception(error))), redacted_message(_gist(error))
     if isinstance(error, SweepsError):
         lost, stops = isinstance(error, ProcessLostError), isinstance(error, RunStoppedError)
-        return Failed(key, redacted(str(error)), trace, process_died=lost, stops_run=stops)
+        return Failed(key, redacted_message(str(error)), trace, process_died=lost, stops_run=stops)
     if isinstance(error, BdbQuit):
         return Failed(key, "the debugger quit.", stops_run=True)
     if is_disk_full(error):

@@ -22,6 +22,7 @@ from sweeps.jobs import outputs
 from sweeps.jobs.base import Needs
 from sweeps.jobs.context import JobContext, Service, Weights
 from sweeps.jobs.reuse import ReadRows, Reuse, StoredRow
+from sweeps.primitives.secrets import redacted_message
 from sweeps.store import Attempt
 from sweeps.store.layout import REPLIES
 
@@ -97,6 +98,9 @@ class Generate:
             replies = self.suite.respond(items, [request.seed for request in requests], self.decoding, policy)
         else:
             replies = context.engine.generate(requests, self.decoding, checkpoint.adapter)
+        replies = [
+            replace(reply, missing=redacted_message(reply.missing)) if reply.missing else reply for reply in replies
+        ]
         return dict(zip((item.id for item in items), replies, strict=True))
 
     def _was_drawn_anew(self, replies: Mapping[str, Reply], context: JobContext) -> bool:

@@ -12,7 +12,7 @@ from sweeps.core import InputError, Item, Judge, Metric, Reply, Rubric, RunningE
 from sweeps.jobs.failures import is_fault_of_unit
 from sweeps.jobs.item_faults import BadValueError, Fault, ItemFaults, RememberingEngine
 from sweeps.primitives.records import CUT_OFF
-from sweeps.primitives.secrets import redacted
+from sweeps.primitives.secrets import redacted, redacted_message
 
 
 @dataclass(frozen=True)
@@ -189,4 +189,6 @@ def _checked_verdict(verdict: Verdict) -> Verdict:
     for name, value in verdict.values.items():
         if value is not None and not math.isfinite(value):
             return Verdict(reason=f"the judge gave {value} for {name}")
-    return replace(verdict, reason=redacted(verdict.reason))
+    if not (verdict.reason or verdict.log):
+        return verdict
+    return replace(verdict, reason=redacted_message(verdict.reason), log=redacted(verdict.log))

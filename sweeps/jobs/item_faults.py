@@ -20,7 +20,7 @@ from sweeps.core import (
 from sweeps.jobs.failures import is_fault_of_unit
 from sweeps.primitives.errors import MOST_FAILURES_IN_A_ROW
 from sweeps.primitives.runtime import PROGRESS
-from sweeps.primitives.secrets import redacted
+from sweeps.primitives.secrets import redacted_message
 from sweeps.primitives.text import clipped
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ class ItemFaults:
             if self._in_a_row == self._block_size > 1:
                 raise
             gist = f"{self._who} raised {type(error).__name__}: {first_line(error)}"
-            reason = redacted(str(error) if isinstance(error, BadValueError) else gist).rstrip(".")
+            reason = redacted_message(str(error) if isinstance(error, BadValueError) else gist).rstrip(".")
             if self._in_a_row >= MOST_FAILURES_IN_A_ROW:
                 raise RunStoppedError(f"{self._in_a_row} items in a row failed. The last: {reason}.") from error
             return Fault(clipped(reason, 300))

@@ -10,11 +10,14 @@ import pyarrow.parquet as pq
 
 from sweeps.core import Item, Reply, Request, UnitError, Verdict
 from sweeps.primitives.hashing import short_digest
+from sweeps.primitives.secrets import redacted, restored
 from sweeps.store.layout import HEALTH, REPLIES, SCORES, VERDICT_LOG, VERDICTS
 
 GRADED = "graded_digest"
 TOKEN_LIMIT = "max_new_tokens"
 _WINDOW_CHARS = 40
+_TEXT_COLUMNS = ("messages", "prefill", "response", "details", "served_by")
+_REDACTED = "redacted"
 
 
 def write_replies(
@@ -26,7 +29,7 @@ def write_replies(
         | {"response" if name == "text" else name: value for name, value in asdict(reply).items()}
         for item, request, limit, reply in zip(items, requests, limits, replies, strict=True)
     ]
-    pq.write_table(pa.Table.from_pylist(rows), folder / REPLIES)
+    pq.write_table(pa.Table.from_pylist(_without_secrets(rows)), folder / REPLIES)
     # In a file of its own, so that a report need not read every text.
     health = [
         {
@@ -41,6 +44,16 @@ def write_replies(
         for item, reply in zip(items, replies, strict=True)
     ]
     pq.write_table(pa.Table.from_pylist(health), folder / HEALTH)
+
+
+def _without_secrets(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The rows as they are stored. One that held a secret is marked, so that a judge can be given the true reply."""
+    cleaned = redacted([{name: row[name] for name in _TEXT_COLUMNS} for row in rows])
+    stored = [row | texts for row, texts in zip(rows, cleaned, strict=True)]
+    marks = [reply_of(new) != reply_of(row) for row, new in zip(rows, stored, strict=True)]
+    if not any(marks):
+        return stored
+    return [row | {_REDACTED: mark} for row, mark in zip(stored, marks, strict=True)]
 
 
 def is_looping(text: str) -> bool:
@@ -59,6 +72,8 @@ def read_replies(folder: Path) -> dict[str, Reply]:
 
 
 def reply_of(row: Mapping[str, Any]) -> Reply:
+    if row.get(_REDACTED):  # in any other row, a placeholder is the model's own text
+        row = restored(row)
     fields = row["response"], row["finish_reason"], row["prompt_tokens"], row["new_tokens"]
     return Reply(*fields, row.get("missing"), row.get("served_by", ""), row.get("details", ""))
 

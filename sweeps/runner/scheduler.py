@@ -11,6 +11,7 @@ from sweeps.jobs.events import Event, Failed, Finished, Logged
 from sweeps.jobs.executor import JobExecutor, Task
 from sweeps.planning.units.graph import Graph
 from sweeps.primitives.errors import is_disk_full
+from sweeps.primitives.secrets import redacted_message
 from sweeps.runner.devices import Amount, divide
 from sweeps.runner.pools import Pool, PoolContext
 from sweeps.runner.tracking import Tracker
@@ -196,7 +197,7 @@ class Scheduler:
                     self._queue(dependent)
 
     def _fail(self, unit: Unit, event: Failed) -> None:
-        failure = Failure(unit.key, f"{unit.kind} {unit.name}", event.message, event.traceback)
+        failure = Failure(unit.key, f"{unit.kind} {unit.name}", *redacted_message([event.message, event.traceback]))
         lost = self._drop(unit)
         try:
             self._on_failure(failure)

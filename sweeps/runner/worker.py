@@ -18,6 +18,7 @@ from sweeps.config.cluster import Cluster
 from sweeps.jobs.events import Logged
 from sweeps.jobs.executor import JobExecutor, Task
 from sweeps.primitives.runtime import trim_heap
+from sweeps.primitives.secrets import child_environment
 from sweeps.store import Folder
 
 _REAPER = 'read _; kill -KILL -- "-$0"'
@@ -44,7 +45,8 @@ def kill_children_on_exit() -> "subprocess.Popen[bytes]":
     """
     if os.getpgid(0) != os.getpid():
         os.setpgid(0, 0)
-    return subprocess.Popen(["bash", "-c", _REAPER, str(os.getpid())], stdin=subprocess.PIPE, start_new_session=True)
+    command = ["bash", "-c", _REAPER, str(os.getpid())]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, env=child_environment())
 
 
 _REPORT_EVERY_S = 1.0

@@ -8,6 +8,8 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
+from sweeps.primitives.secrets import child_environment
+
 SERVED = "served as "
 """What precedes a hosted model's name among a unit's facts."""
 RELEASED = {"steady-sweeps": ["0.1.0"]}
@@ -20,7 +22,8 @@ def environment() -> dict[str, Any]:
     versions = {"python": platform.python_version()} | {name: _version(name) for name in _LIBRARIES}
     describe = ["git", "describe", "--always", "--abbrev=40", "--dirty", "--exclude=*"]
     try:
-        commit = subprocess.run(describe, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
+        git = subprocess.run(describe, capture_output=True, text=True, check=True, timeout=10, env=child_environment())
+        commit = git.stdout.strip()
     except (OSError, subprocess.SubprocessError):
         commit = None
     return {"git_commit": commit, "versions": versions}

@@ -306,6 +306,7 @@ def test_loopback_needs_no_key_and_is_not_sent_another_variables(server, start, 
 
 def test_openai_s_key_goes_to_openai_s_address_alone_unless_its_variable_is_named(server, settings, start, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"authorization: Bearer {KEY}")
     assert OpenAIEngine().key_variable == "OPENAI_API_KEY"
     assert OpenAIEngine(base_url="http://api.openai.com/v1").key_variable is None
     OpenAIEngine(base_url=server.url).reach(MODEL)

@@ -75,9 +75,13 @@ class ChatApi:
             raise InputError(f"the variable {key_variable} holds characters that are not valid in an API key.")
         import openai
 
+        # The client adds these headers to every request, and they may hold a key that is meant for another address.
+        ambient = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()]
+        left_out: dict[str, Any] = {} if key_variable else dict.fromkeys(filter(None, ambient), openai.Omit())
         self._client = openai.AsyncOpenAI(
             base_url=base_url,
             api_key=self._key or "none",  # given no key, the client would send the one in OPENAI_API_KEY
+            default_headers=left_out | {"Authorization": f"Bearer {self._key or 'none'}"},
             max_retries=0,
             timeout=None,  # the client times each read, so a server that drips bytes would never run out
             http_client=openai.DefaultAsyncHttpxClient(trust_env=not loopback, follow_redirects=False),

@@ -31,6 +31,7 @@ from sweeps.core import (
     short_list,
 )
 from sweeps.primitives.runtime import scratch_folder
+from sweeps.primitives.secrets import HUB_VARIABLES, withholding_secrets
 
 T = TypeVar("T")
 _WORKER_EXTENSION = "evaluators.engines.vllm.support.WorkerExtension"
@@ -80,7 +81,7 @@ class RunningVllm:
             # In its default context, vLLM would batch 128 sequences and 2,048 tokens on any device.
             return AsyncLLM.from_engine_args(engine_arguments, usage_context=UsageContext.LLM_CLASS)
 
-        with explaining_failed_start(Path(self._copies.name)):
+        with explaining_failed_start(Path(self._copies.name)), withholding_secrets(HUB_VARIABLES):
             self._engine = self._run(start())
         self._adapts_output_layer = False
         if engine_arguments.enable_lora and self._has_worker_extension:

@@ -1,7 +1,6 @@
 """Checks before training that vLLM can serve the fine-tuned model."""
 
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from typing import Any
 
 from sweeps.core import InputError, Model, first_line, short_list
 from sweeps.primitives.runtime import scratch_folder
+from sweeps.primitives.secrets import HUB_VARIABLES, child_environment
 
 _TIMEOUT_S = 600
 _IN_ONE_PROCESS = {
@@ -67,7 +67,7 @@ def _run_probe(request: str, environment: tuple[tuple[str, str], ...]) -> "Suppo
     with scratch_folder() as scratch:
         result_file = Path(scratch, "answer.json")
         command = [sys.executable, "-P", "-m", __name__, str(result_file)]
-        env = os.environ | dict(environment)
+        env = child_environment(HUB_VARIABLES) | dict(environment)
         try:
             done = subprocess.run(command, input=request, env=env, capture_output=True, text=True, timeout=_TIMEOUT_S)
         except subprocess.TimeoutExpired:

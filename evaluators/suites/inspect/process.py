@@ -16,6 +16,7 @@ from pydantic import Field
 
 from evaluators.suites.inspect.protocol import Ask, Description, Failed, Requests
 from sweeps.core import UNKEYED, InputError, Reply, Settings, UnitError, digest, first_line
+from sweeps.primitives.secrets import child_environment
 
 Model = Callable[[Requests], list[Reply]]
 _idle: defaultdict[str, list["_Process"]] = defaultdict(list)
@@ -31,7 +32,7 @@ class NamedTask(Settings):
     task_args: dict[str, Any] = Field(default_factory=dict)
     """The task's arguments, which Inspect takes as `-T`."""
     keep_env: Annotated[list[str], UNKEYED] = Field(default_factory=list)
-    """The `*_API_KEY` variables that the task may see, as for a search tool. It sees no others."""
+    """The secret variables that the task may see, such as HF_TOKEN for a gated data set. It sees no others."""
 
     def _description(self, *, reload: bool = False) -> Description:
         """The task is loaded once in each process that scores, and anew for each plan."""
@@ -66,8 +67,11 @@ class _Process:
     def __init__(self, named: NamedTask) -> None:
         if not find_spec("inspect_ai"):
             raise InputError('suite=inspect needs Inspect. Install it with: pip install ".[inspect-ai]"')
-        hidden = {name for name in os.environ if name.endswith("_API_KEY") or name.startswith("INSPECT_")}
-        variables = {name: os.environ[name] for name in os.environ.keys() - (hidden - set(named.keep_env))}
+        variables = {
+            name: value
+            for name, value in child_environment(named.keep_env).items()
+            if name in named.keep_env or not (name.startswith("INSPECT_") or name.endswith("_API_KEY"))
+        }
         self._connection, theirs = Pipe()
         self._task = named.task, named.task_args
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the child

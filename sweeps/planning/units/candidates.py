@@ -20,6 +20,7 @@ from sweeps.planning.units.graph import Graph
 from sweeps.planning.units.measuring import add_measure_units, measures_of
 from sweeps.planning.units.training import add_checkpoint_units
 from sweeps.planning.user_code import UserCode
+from sweeps.primitives.secrets import redacted_message
 from sweeps.stats import Limit, parse_composites, resolve_inputs, resolve_metric
 from sweeps.store import CandidateRecord, History, MetricRecord, RunRecord, Slot
 from sweeps.store.audits import JudgeRecord
@@ -67,7 +68,9 @@ def build_plan(
         composites={name: composite.to_config() for name, composite in sweep.composites.items()},
         clusters=declared.clusters,
         judges=list(declared.judges.values()),
-        notes=list(dict.fromkeys(sweep.notes + builder.notes + builder.context_lengths.notes + user_code.notes)),
+        notes=redacted_message(
+            list(dict.fromkeys(sweep.notes + builder.notes + builder.context_lengths.notes + user_code.notes))
+        ),
         settings=builder.graph.settings,
         units=list(builder.graph.units.values()),
         slots=builder.slots,
@@ -82,7 +85,7 @@ def build_plan(
         keep_diverged=sweep.question.keep_diverged,
         ignore_differences=list(sweep.question.ignore_differences),
         confirms=sweep.confirm,
-        warnings=list(dict.fromkeys(warnings_of(tables) + builder.warnings)),
+        warnings=redacted_message(list(dict.fromkeys(warnings_of(tables) + builder.warnings))),
     )
     items = {name: builder.evaluated[name] for name in sorted(gated) if name in builder.evaluated}
     return Plan(builder.graph, record, list(dict.fromkeys(builder.guesses)), items)

@@ -15,6 +15,7 @@ from torch.multiprocessing.spawn import start_processes
 
 from sweeps.core import InputError, ProcessLostError, SweepsError, TrainingRun, first_line, torch_device
 from sweeps.primitives.runtime import scratch_folder
+from sweeps.primitives.secrets import HUB_VARIABLES, withholding_secrets
 from trainers.fine_tuning.step import MicroBatchTooLargeError, Work
 from trainers.preference_settings import PreferenceTune
 
@@ -55,7 +56,8 @@ def _launch(trainer: PreferenceTune, run: TrainingRun, work: Work, progress: _Pr
     with scratch_folder() as scratch:
         rendezvous = Path(scratch, "rendezvous").as_uri()
         arguments = (trainer, sent_run, work, child_ends, rendezvous, threads, deterministic)
-        context: Any = start_processes(_process, arguments, trainer.processes, join=False)
+        with withholding_secrets(HUB_VARIABLES):
+            context: Any = start_processes(_process, arguments, trainer.processes, join=False)
         try:
             return _relay(parent_ends, context.processes, run, progress)
         finally:
