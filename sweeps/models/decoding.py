@@ -1,10 +1,13 @@
-"""Decoders give a batch's next-token logits, step by step, from a KV cache: one for any model, and a quicker one."""
+"""Decoding a batch with a transformers model: the loop, its sampling, and two kinds of KV cache.
+
+`generate` samples a whole batch from one random stream, so a reply would depend on its neighbours. This loop gives
+each request its own stream. It also drops rows as they finish.
+"""
 
 import copy
 import random
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from itertools import takewhile
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,6 +20,7 @@ from transformers.cache_utils import DynamicLayer
 from sweeps.models.architecture import Network
 from sweeps.models.chat import ChatFormat
 from sweeps.models.chat.format import PendingReply
+from sweeps.models.chat.training_rows import shared_length
 from sweeps.models.packing import PackedBatch, may_pack, run_packed
 from sweeps.primitives.errors import UnitError
 from sweeps.primitives.records import Decoding
@@ -38,6 +42,56 @@ class Decoder(Protocol):
         """Keep only `active_rows`, append one of `tokens` to each, and update `logits`."""
 
 
+@torch.inference_mode()
+def decode_batch(network: Network, chat: ChatFormat, replies: Sequence[PendingReply], decoding: Decoding) -> None:
+    """Generate tokens for each reply until it is finished."""
+    # Choosing a label takes one step, so most of its cost is the judge's long shared prefix.
+    prompts = [reply.prompt for reply in replies]
+    decoder = start_decoding(network, prompts, chat.end_token, reuse_prefix=bool(decoding.choices))
+    allowed = None
+    if decoding.choices:
+        allowed = torch.tensor(chat.first_tokens(decoding.choices), device=network.device)
+    streams = [random.Random(reply.seed) for reply in replies]
+    while True:
+        draws = [stream.random() for stream in streams]
+        if allowed is None:
+            tokens = pick(decoder.logits, draws, decoding)
+        else:
+            tokens = allowed[pick(decoder.logits[:, allowed], draws, decoding)]
+        for reply, token in zip(replies, tokens.tolist(), strict=True):
+            reply.add([token])
+        unfinished = [row for row, reply in enumerate(replies) if not reply.is_finished]
+        if not unfinished:
+            return
+        replies = [replies[row] for row in unfinished]
+        streams = [streams[row] for row in unfinished]
+        decoder.step(unfinished, tokens[unfinished])
+
+
+def pick(logits: Tensor, draws: Sequence[float], decoding: Decoding) -> Tensor:
+    """Sample a token for each row by inverse CDF: where the cumulative probability passes the row's uniform draw."""
+    if logits.isnan().any():
+        raise UnitError("the model's output is NaN. Its weights have probably diverged.")
+    if decoding.temperature == 0:
+        return logits.argmax(-1)
+    if decoding.top_k and decoding.top_k < logits.shape[-1]:
+        least_kept = logits.topk(decoding.top_k).values[:, -1:]
+        logits = logits.masked_fill(logits < least_kept, -torch.inf)
+    probabilities = (logits.float() / decoding.temperature).softmax(-1)
+    if decoding.top_p < 1:
+        probabilities = _nucleus(probabilities, decoding.top_p)
+    cumulative = probabilities.cumsum(-1, dtype=torch.float64)
+    thresholds = cumulative.new_tensor(draws)[:, None] * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, thresholds, right=True)[:, 0]
+
+
+def _nucleus(probabilities: Tensor, top_p: float) -> Tensor:
+    """Zero for all but the likeliest tokens that together hold `top_p` (Holtzman et al. 2020)."""
+    ranked, order = probabilities.sort(descending=True)
+    of_likelier = ranked.cumsum(-1) - ranked
+    return probabilities.scatter(-1, order, ranked.masked_fill(of_likelier >= top_p, 0))
+
+
 def start_decoding(network: Network, prompts: Sequence[list[int]], pad_token: int, *, reuse_prefix: bool) -> Decoder:
     """Prefill the prompts. `reuse_prefix` keeps their shared prefix for later batches, which suits one-step replies."""
     if has_plain_attention(network) and not reuse_prefix:
@@ -55,38 +109,60 @@ class PaddedDecoder:
     """A decoder on transformers' cache. It prefills equal prompts once, and a shared prefix once for many batches."""
 
     def __init__(self, network: Network, prompts: Sequence[list[int]], padding: int) -> None:
-        distinct = {prompt: place for place, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
-        self._network, self._cache = network, DynamicCache(config=network.config)
-        if shared := _shared_prefix_length(list(distinct), self._cache):
-            self._cache = copy.deepcopy(_prefix_cache(network, tuple(prompts[0][:shared])))
-            self._cache.reorder_cache(torch.zeros(len(distinct), dtype=torch.long, device=network.device))
-        width = max(map(len, prompts))
-        tokens = [[padding] * (width - len(prompt)) + list(prompt[shared:]) for prompt in distinct]
-        mask = [[1] * shared + [0] * (width - len(prompt)) + [1] * (len(prompt) - shared) for prompt in distinct]
-        self._mask = torch.tensor(mask, device=network.device)
-        self._places = torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=network.device)
-        self._forward(torch.tensor(tokens, device=network.device))
+        device = network.device
+        distinct = list(dict.fromkeys(tuple(prompt) for prompt in prompts))
+        self._network = network
+        self._cache = DynamicCache(config=network.config)
+        shared = _shared_prefix_length(distinct, self._cache)
+        if shared:
+            self._cache = copy.deepcopy(_prefix_cache(network, distinct[0][:shared]))
+            self._cache.reorder_cache(torch.zeros(len(distinct), dtype=torch.long, device=device))  # one for each row
+
+        width = max(len(prompt) for prompt in prompts)
+        tokens = []
+        mask = []
+        for prompt in distinct:
+            rest = list(prompt[shared:])
+            pad_count = width - len(prompt)
+            tokens.append([padding] * pad_count + rest)
+            mask.append([1] * shared + [0] * pad_count + [1] * len(rest))
+        self._mask = torch.tensor(mask, device=device)
+        row_of = {prompt: row for row, prompt in enumerate(distinct)}
+        self._cache_rows = torch.tensor([row_of[tuple(prompt)] for prompt in prompts], device=device)
+        """Each active row's row in the cache. Until the first step, equal prompts share one."""
+        self._forward(torch.tensor(tokens, device=device))
 
     def step(self, active_rows: Sequence[int], tokens: Tensor) -> None:
-        if not len(active_rows) == len(self._places) == len(self._mask):
-            kept = self._places[list(active_rows)]
+        has_finished_rows = len(active_rows) < len(self._cache_rows)
+        has_shared_rows = len(self._mask) < len(self._cache_rows)
+        if has_finished_rows or has_shared_rows:
+            kept = self._cache_rows[list(active_rows)]
             self._cache.reorder_cache(kept)
-            self._mask, self._places = self._mask[kept], torch.arange(len(active_rows), device=kept.device)
+            self._mask = self._mask[kept]
+            self._cache_rows = torch.arange(len(active_rows), device=kept.device)
         self._mask = pad(self._mask, (0, 1), value=1)
         self._forward(tokens[:, None])
 
     def _forward(self, tokens: Tensor) -> None:
-        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        inputs = {"input_ids": tokens, "attention_mask": self._mask, "position_ids": positions}
-        self.logits = self._network(**inputs, past_key_values=self._cache, logits_to_keep=1).logits[self._places, -1]
+        positions = (self._mask.cumsum(1) - 1).clamp(min=0)
+        output = self._network(
+            input_ids=tokens,
+            attention_mask=self._mask,
+            position_ids=positions[:, -tokens.shape[1] :],
+            past_key_values=self._cache,
+            logits_to_keep=1,
+        )
+        self.logits = output.logits[self._cache_rows, -1]
 
 
 class PackedDecoder:
     """A decoder that prefills without padding, and never copies its cache for a new token or a finished row."""
 
     def __init__(self, network: Network, prompts: Sequence[list[int]]) -> None:
-        self._network, device = network, network.device
-        packing, lengths = PackedBatch(prompts, device), [len(prompt) for prompt in prompts]
+        self._network = network
+        device = network.device
+        packing = PackedBatch(prompts, device)
+        lengths = [len(prompt) for prompt in prompts]
         self._positions = torch.tensor(lengths, device=device) - 1
         self._caches = [_KVCache(rows, lengths[rows[-1]], device) for rows in _group_by_length(lengths)]
 
@@ -99,9 +175,10 @@ class PackedDecoder:
         places = [places_of(cache) for cache in self._caches]
 
         def attend(module: Any, parts: Sequence[Tensor], options: Mapping[str, Any]) -> Tensor:
-            keys_and_values = torch.stack(list(parts[1:]), 1)
-            for cache, own in zip(self._caches, places, strict=True):
-                cache.layers.append(keys_and_values[own].permute(0, 2, 3, 1, 4).contiguous())
+            _, keys, values = parts
+            keys_and_values = torch.stack([keys, values], 1)
+            for cache, cache_places in zip(self._caches, places, strict=True):
+                cache.layers.append(keys_and_values[cache_places].permute(0, 2, 3, 1, 4).contiguous())
             return packing.attend(module, parts, options)
 
         last = torch.tensor(packing.places[packing.starts + lengths - 1], device=device)
@@ -117,10 +194,12 @@ class PackedDecoder:
         self.logits = run_packed(self._network, tokens, self._positions, self._attend)
 
     def _attend(self, module: Any, parts: Sequence[Tensor], options: Mapping[str, Any]) -> Tensor:
-        queries, layer, scale = parts[0], module.layer_idx, options.get("scaling")
-        outputs, keys_and_values = torch.empty_like(queries), torch.stack(list(parts[1:]), 1)
+        queries, keys, values = parts
+        keys_and_values = torch.stack([keys, values], 1)
+        outputs = torch.empty_like(queries)
         for cache in self._caches:
-            outputs[cache.rows] = cache.attend(layer, queries[cache.rows], keys_and_values[cache.rows], scale)
+            rows = cache.rows
+            outputs[rows] = cache.attend(module.layer_idx, queries[rows], keys_and_values[rows], options.get("scaling"))
         return outputs
 
 
@@ -128,22 +207,26 @@ class _KVCache:
     """The cache of some rows of a batch: each layer's rows × (keys, values) × heads × positions × width."""
 
     def __init__(self, rows: list[int], width: int, device: torch.device) -> None:
-        self.rows, self.width = torch.tensor(rows, device=device), width
+        self.rows = torch.tensor(rows, device=device)
+        self.width = width
         self.layers: list[Tensor] = []
 
     def keep(self, renumbered: dict[int, int]) -> bool:
         """Drop finished rows, by moving the last row into each gap. Returns whether any row is left."""
         rows = self.rows.tolist()
-        for place in reversed([place for place, row in enumerate(rows) if row not in renumbered]):
+        gaps = [slot for slot, row in enumerate(rows) if row not in renumbered]
+        for gap in reversed(gaps):
             for layer in self.layers:
-                layer[place] = layer[len(rows) - 1]
-            rows[place] = rows[-1]
+                layer[gap] = layer[len(rows) - 1]
+            rows[gap] = rows[-1]
             rows.pop()
         self.rows = self.rows.new_tensor([renumbered[row] for row in rows])
         return bool(rows)
 
     def prepare(self, positions: Tensor) -> None:
-        self._positions, self._places = positions[self.rows], torch.arange(len(self.rows), device=positions.device)
+        """Make room for the next token of each row, at its one of the batch's `positions`."""
+        self._positions = positions[self.rows]
+        self._slots = torch.arange(len(self.rows), device=positions.device)
         self.width = int(self._positions.max()) + 1
         if self.width > self.layers[0].shape[3]:
             for number, layer in enumerate(self.layers):
@@ -151,7 +234,7 @@ class _KVCache:
         self._mask = torch.arange(self.width, device=positions.device) <= self._positions.view(-1, 1, 1, 1)
 
     def attend(self, layer: int, queries: Tensor, keys_and_values: Tensor, scale: float | None) -> Tensor:
-        self.layers[layer][self._places, :, :, self._positions] = keys_and_values
+        self.layers[layer][self._slots, :, :, self._positions] = keys_and_values
         keys, values = self.layers[layer][: len(queries), :, :, : self.width].unbind(1)
         grouped = queries.unflatten(1, (keys.shape[1], -1))  # the heads that share keys read them once
         return scaled_dot_product_attention(grouped, keys, values, self._mask, scale=scale).flatten(1, 2)
@@ -163,10 +246,13 @@ def forget_prefixes() -> None:
 
 
 def _group_by_length(lengths: Sequence[int]) -> list[list[int]]:
+    """The rows, in groups of like length. Each group is in order of length."""
     groups: list[list[int]] = []
-    for row in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if not groups or lengths[row] > max(1.5 * lengths[groups[-1][0]], lengths[groups[-1][0]] + _LENGTH_GAP_TOKENS):
+    longest_allowed = -1.0
+    for row in sorted(range(len(lengths)), key=lambda row: lengths[row]):
+        if lengths[row] > longest_allowed:
             groups.append([])
+            longest_allowed = max(1.5 * lengths[row], lengths[row] + _LENGTH_GAP_TOKENS)
         groups[-1].append(row)
     return groups
 
@@ -183,45 +269,5 @@ def _shared_prefix_length(prompts: Sequence[tuple[int, ...]], cache: DynamicCach
     """The length of the prefix to cache. Padding goes behind it, which only full attention is blind to."""
     if len(prompts) == 1 or any(type(layer) is not DynamicLayer for layer in cache.layers):
         return 0
-    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
-    return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
-
-
-@torch.inference_mode()
-def decode_batch(network: Network, chat: ChatFormat, replies: Sequence[PendingReply], decoding: Decoding) -> None:
-    """Generate tokens for each reply until it is finished."""
-    # Choosing a label takes one step, so most of its cost is the judge's long shared prefix.
-    prompts = [reply.prompt for reply in replies]
-    decoder = start_decoding(network, prompts, chat.end_token, reuse_prefix=bool(decoding.choices))
-    allowed = torch.tensor(chat.first_tokens(decoding.choices), device=network.device) if decoding.choices else None
-    active = [(reply, random.Random(reply.seed)) for reply in replies]
-    while True:
-        logits, draws = decoder.logits, [stream.random() for _, stream in active]
-        if allowed is None:
-            tokens = pick(logits, draws, decoding)
-        else:
-            tokens = allowed[pick(logits[:, allowed], draws, decoding)]
-        for (reply, _), token in zip(active, tokens.tolist(), strict=True):
-            reply.add([token])
-        unfinished = [row for row, (reply, _) in enumerate(active) if not reply.is_finished]
-        if not unfinished:
-            return
-        active = [active[row] for row in unfinished]
-        decoder.step(unfinished, tokens[unfinished])
-
-
-def pick(logits: torch.Tensor, draws: Sequence[float], decoding: Decoding) -> torch.Tensor:
-    """Sample a token for each row by inverse CDF: where the cumulative probability passes the row's uniform draw."""
-    if logits.isnan().any():
-        raise UnitError("the model's output is NaN. Its weights have probably diverged.")
-    if decoding.temperature == 0:
-        return logits.argmax(-1)
-    if decoding.top_k and decoding.top_k < logits.shape[-1]:
-        logits = logits.masked_fill(logits < logits.topk(decoding.top_k).values[:, -1:], -torch.inf)
-    probabilities = (logits.float() / decoding.temperature).softmax(-1)
-    if decoding.top_p < 1:
-        ranked, order = probabilities.sort(descending=True)
-        ranked = ranked * (ranked.cumsum(-1) - ranked < decoding.top_p)
-        probabilities = probabilities.scatter(-1, order, ranked)
-    cumulative = probabilities.cumsum(-1, dtype=torch.float64)
-    return torch.searchsorted(cumulative, cumulative.new_tensor(draws)[:, None] * cumulative[:, -1:], right=True)[:, 0]
+    # Each prompt keeps a token of its own, whose logits are wanted.
+    return min(shared_length(prompts[0], prompt[:-1]) for prompt in prompts)

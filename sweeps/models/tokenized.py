@@ -22,7 +22,10 @@ from sweeps.primitives.errors import InputError
 from sweeps.primitives.records import Example, TokenSequence
 from sweeps.primitives.text import clipped
 
-_INDEX, _SUMMARY = "index.npy", "summary.json"
+_INDEX = "index.npy"
+_SUMMARY = "summary.json"
+_REPLY, _UNDESIRABLE, _PAIR = range(3)
+"""The kinds of row: a reply to learn, one to avoid, and a preference pair."""
 _ROWS_PER_TASK = 500
 _ROWS_PER_PROCESS = 25_000
 """The fewest rows that pay for starting a tokenising process."""
@@ -53,18 +56,19 @@ class TokenizedRows(LazyRows[TokenizedRow]):
         chat_settings = [model.thinking, model.system_prompt, model.context_tokens, model.plain_text]
         depends_on = [examples.digest, tokenizer_digest(model), *chat_settings, model.chat_template_kwargs]
         folder = cached_folder("tokens", depends_on, partial(_tokenize, examples, model))
-        self._examples, self._records = examples, RecordFile(folder)
+        self._examples = examples
+        self._records = RecordFile(folder)
         self._summary = json.loads((folder / _SUMMARY).read_bytes())
         self.max_tokens = min(max_tokens, self._summary["context_tokens"])
         self.group_names: list[str] = self._summary["groups"]
-        groups, first_trained, self._longest, self._total, differs_at, sides = np.load(folder / _INDEX).T
+        groups, first_trained, self._longest, self._total, differs_at, kinds = np.load(folder / _INDEX).T
         has_room = (self._longest > 0) & (first_trained < self.max_tokens)
         self._alike = np.flatnonzero(has_room & (differs_at >= self.max_tokens))
         self.places = np.flatnonzero(has_room & (differs_at < self.max_tokens))
         """Each row's index among the examples."""
         self.groups = groups[self.places]
         """Each row's group, as an index into `group_names`."""
-        counts = np.bincount(sides[self.places], minlength=3).tolist()
+        counts = np.bincount(kinds[self.places], minlength=3).tolist()
         self.replies, self.undesirable, self.pairs = counts
         """How many rows are a reply to learn, a reply to avoid, and a preference pair."""
         self.rejected = int((self._longest == 0).sum())
@@ -77,11 +81,14 @@ class TokenizedRows(LazyRows[TokenizedRow]):
         return len(self.places)
 
     def row(self, place: int) -> TokenizedRow:
-        sides: tuple[list[TokenSequence], list[TokenSequence]] = [], []
+        chosen: list[TokenSequence] = []
+        rejected: list[TokenSequence] = []
         for is_rejected, sequence in _unpack(self._records[self.places[place]]):
-            if (cut := sequence.truncated(self.max_tokens)).spans:
-                sides[is_rejected].append(cut)
-        return TokenizedRow(sides[0], self.group_names[self.groups[place]], sides[1])
+            truncated = sequence.truncated(self.max_tokens)
+            if truncated.spans:
+                side = rejected if is_rejected else chosen
+                side.append(truncated)
+        return TokenizedRow(chosen, self.group_names[self.groups[place]], rejected)
 
     @property
     def token_counts(self) -> NDArray[np.int64]:
@@ -95,7 +102,8 @@ class TokenizedRows(LazyRows[TokenizedRow]):
     @property
     def longest_sequence(self) -> int:
         """The most tokens that must go through the model at once. The sides of a pair go together."""
-        return min(int(self._longest[self.places].max(initial=0)), self.max_tokens) * (2 if self.pairs else 1)
+        longest = min(int(self._longest[self.places].max(initial=0)), self.max_tokens)
+        return 2 * longest if self.pairs else longest
 
     @property
     def needed_tokens(self) -> int:
@@ -130,7 +138,8 @@ class TokenizedRows(LazyRows[TokenizedRow]):
         cause = self.cause_of_cuts(setting, value)
         of_all = f"of {len(self._longest):,} {noun}s"
         notes = [f"In {count:,} {of_all}, {change}" for change, count in sorted(self._summary["changes"].items())]
-        if truncated := int(self.is_truncated.sum()):
+        truncated = int(self.is_truncated.sum())
+        if truncated:
             notes.append(f"{truncated:,} {of_all} were truncated to fit {cause}.")
         if self.dropped:
             notes.append(f"{self.dropped:,} {of_all} were dropped: the prompt alone fills {cause}.")
@@ -163,8 +172,8 @@ def _tokenize(examples: Examples, model: Model, folder: Path) -> None:
     def records() -> Iterator[bytes]:
         nonlocal first_rejection
         for place, row in enumerate(_packed_rows(examples, model)):
-            index.extend([groups.setdefault(row.group, len(groups)), row.first_trained, row.longest, row.total])
-            index.extend([row.differs_at, row.sides])
+            group = groups.setdefault(row.group, len(groups))
+            index.extend([group, row.first_trained, row.longest, row.total, row.differs_at, row.kind])
             changes.update(row.changes)
             if row.rejection and not first_rejection:
                 first_rejection = place, row.rejection
@@ -187,14 +196,14 @@ class _PackedRow:
     rejection: str = ""
     differs_at: int = 0
     """For a pair: the first place at which its sides have other tokens."""
-    sides: int = 0
-    """0 for a reply to learn, 1 for one to avoid, and 2 for a pair."""
+    kind: int = _REPLY
 
 
 def _packed_rows(examples: Examples, model: Model) -> Iterator[_PackedRow]:
     import joblib
 
-    processes = max(min(len(examples.rows) // _ROWS_PER_PROCESS, joblib.cpu_count(), _MOST_PROCESSES), 1)
+    worthwhile = max(len(examples.rows) // _ROWS_PER_PROCESS, 1)
+    processes = min(worthwhile, joblib.cpu_count(), _MOST_PROCESSES)
     tasks = (joblib.delayed(_pack_chunk)(rows, model) for rows in chunks_of(examples.rows, _ROWS_PER_TASK))
     with joblib.parallel_config("loky", idle_worker_timeout=5):
         for rows in joblib.Parallel(processes, return_as="generator", batch_size=1)(tasks):
@@ -202,7 +211,8 @@ def _packed_rows(examples: Examples, model: Model) -> Iterator[_PackedRow]:
 
 
 def _pack_chunk(examples: Sequence[Example], model: Model) -> list[_PackedRow]:
-    chat, rows = ChatFormat.of(model), []
+    chat = ChatFormat.of(model)
+    rows = []
     for example in examples:
         try:
             rows.append(_packed_row(example, chat))
@@ -212,24 +222,47 @@ def _pack_chunk(examples: Sequence[Example], model: Model) -> list[_PackedRow]:
 
 
 def _packed_row(example: Example, chat: ChatFormat) -> _PackedRow:
-    own, changes = chat.sequences(example)
-    chosen, rejected, differs_at = ([], own, 0) if example.undesirable else (own, [], 0)
+    chosen, changes = chat.sequences(example)
+    rejected: list[TokenSequence] = []
+    differs_at = 0
+    kind = _REPLY
+    if example.undesirable:
+        kind = _UNDESIRABLE
+        rejected = chosen
+        chosen = []
     if example.rejected:
-        worse = replace(
-            Example.of(example.rejected, example.group, example.tools),
-            chat_template_kwargs=example.chat_template_kwargs,
-            markup_is_text=example.markup_is_text,
-        )
-        rejected, more = chat.sequences(worse)
-        changes, differs_at = changes | more, _first_difference(chosen, rejected)
+        kind = _PAIR
+        rejected, changes_of_rejected = chat.sequences(_rejected_side(example))
+        changes |= changes_of_rejected
+        differs_at = _first_difference(chosen, rejected)
         if not example.messages and differs_at < _NEVER:  # of two plain texts, the common beginning is the prompt
-            chosen, rejected = (
-                [TokenSequence.of(one.tokens[:differs_at], one.tokens[differs_at:])] for [one] in (chosen, rejected)
-            )
-    first_trained = max(min(sequence.spans[0][0] for sequence in side) for side in (chosen, rejected) if side)
+            chosen = _trained_from(chosen, differs_at)
+            rejected = _trained_from(rejected, differs_at)
     lengths = [len(sequence.tokens) for sequence in chosen + rejected]
-    sizes, sides = (first_trained, max(lengths), sum(lengths)), 2 if example.rejected else int(example.undesirable)
-    return _PackedRow(example.group, _pack(chosen, rejected), *sizes, frozenset(changes), "", differs_at, sides)
+    return _PackedRow(
+        example.group,
+        record=_pack(chosen, rejected),
+        first_trained=max(_first_trained(side) for side in (chosen, rejected) if side),
+        longest=max(lengths),
+        total=sum(lengths),
+        changes=frozenset(changes),
+        differs_at=differs_at,
+        kind=kind,
+    )
+
+
+def _rejected_side(pair: Example) -> Example:
+    example = Example.of(pair.rejected, pair.group, pair.tools)
+    return replace(example, chat_template_kwargs=pair.chat_template_kwargs, markup_is_text=pair.markup_is_text)
+
+
+def _trained_from(plain_text: Sequence[TokenSequence], start: int) -> list[TokenSequence]:
+    [sequence] = plain_text
+    return [TokenSequence.of(sequence.tokens[:start], sequence.tokens[start:])]
+
+
+def _first_trained(sequences: Sequence[TokenSequence]) -> int:
+    return min(sequence.spans[0][0] for sequence in sequences)
 
 
 def _first_difference(chosen: Sequence[TokenSequence], rejected: Sequence[TokenSequence]) -> int:
@@ -246,15 +279,21 @@ def _pack(chosen: Sequence[TokenSequence], rejected: Sequence[TokenSequence]) ->
     for side, sequences in enumerate((chosen, rejected)):
         for sequence in sequences:
             numbers.extend([side, len(sequence.spans), len(sequence.tokens)])
-            numbers.extend(end for span in sequence.spans for end in span)
+            for span in sequence.spans:
+                numbers.extend(span)
             numbers.extend(sequence.tokens)
     return numbers.tobytes()
 
 
 def _unpack(record: bytes) -> Iterator[tuple[int, TokenSequence]]:
-    numbers, at = array("i", record).tolist(), 0
-    while at < len(numbers):
-        tokens_at = at + 3 + 2 * numbers[at + 1]
-        ends, end = numbers[at + 3 : tokens_at], tokens_at + numbers[at + 2]
-        yield numbers[at], TokenSequence(numbers[tokens_at:end], list(zip(ends[::2], ends[1::2], strict=True)))
-        at = end
+    numbers = array("i", record).tolist()
+    start = 0
+    while start < len(numbers):
+        spans_start = start + 3
+        side, span_count, token_count = numbers[start:spans_start]
+        tokens_start = spans_start + 2 * span_count
+        end = tokens_start + token_count
+        bounds = numbers[spans_start:tokens_start]
+        spans = list(zip(bounds[::2], bounds[1::2], strict=True))
+        yield side, TokenSequence(numbers[tokens_start:end], spans)
+        start = end

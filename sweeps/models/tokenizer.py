@@ -1,4 +1,4 @@
-"""A model's tokenizer, with the chat template wherever its folder keeps it."""
+"""A model's tokenizer, by which a template's special tokens act, and those that a user spelled stay text."""
 
 import json
 import re
@@ -12,6 +12,8 @@ from sweeps.primitives.records import TokenSequence
 from sweeps.primitives.text import first_line
 
 Tokenizer = Any  # one of transformers'
+
+_MARK = "\ufdd0"  # a Unicode noncharacter, reserved for a program's internal use
 
 
 def load_tokenizer(model: Model, *, split_special_tokens: bool = False) -> Tokenizer:
@@ -30,9 +32,6 @@ def load_tokenizer(model: Model, *, split_special_tokens: bool = False) -> Token
     except (OSError, ValueError, KeyError) as error:
         raise InputError(f"cannot load the tokenizer of {model.name}: {first_line(error)}") from error
     return tokenizer
-
-
-_MARK = "\ufdd0"  # a Unicode noncharacter, reserved for a program's internal use
 
 
 class SpecialTokens:
@@ -63,10 +62,16 @@ class SpecialTokens:
     def removed_from(self, text: str) -> str:
         return self._pattern.sub("", text)
 
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Tokens as text, with the special ones shown."""
+        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
     def encode(self, rendered: str) -> list[int]:
+        """The tokens of a text in which special tokens act, but for those that were escaped."""
         tokens: list[int] = []
         for index, piece in enumerate(rendered.split(_MARK)):
-            if index % 2:
+            is_escaped = index % 2 == 1  # an escape is a number between two marks
+            if is_escaped:
                 tokens += self.encode_literally(self._escaped[int(piece)])
             else:
                 tokens += self._tokenizer.encode(piece, add_special_tokens=False, verbose=False)
@@ -76,7 +81,8 @@ class SpecialTokens:
         """The tokens of `rendered` as they are in the middle of a text, where a tokenizer adds no space."""
         specials = self.found_in(before)
         context = before[specials[-1].start() :] if specials else before  # nothing merges across a special token
-        context_tokens, together = self._encode_context(context), self.encode(context + rendered)
+        context_tokens = self._encode_context(context)
+        together = self.encode(context + rendered)
         if together[: len(context_tokens)] == context_tokens:
             return together[len(context_tokens) :]
         return self.encode(rendered)  # a token would span the two, but the model is given the first by itself
@@ -86,10 +92,14 @@ class SpecialTokens:
 
 
 class RawText:
+    """Text that goes through no chat template. It is cut where lm-eval cuts it, so that scores agree."""
+
     def __init__(self, tokenizer: Tokenizer, specials: SpecialTokens, start_tokens: str) -> None:
-        self._tokenizer, self._specials, self._start = tokenizer, specials, start_tokens
-        first = tokenizer.bos_token_id
-        self._before_text: int = tokenizer.eos_token_id if first is None else first
+        self._tokenizer = tokenizer
+        self._specials = specials
+        self._start = start_tokens
+        self._before_text: int = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        """The token from which a text with no context is predicted."""
 
     def escape(self, text: str) -> str:
         """Text to put into a raw prompt, in which a special token that is spelled out stays text."""
@@ -98,7 +108,8 @@ class RawText:
     def prompt(self, text: str) -> list[int]:
         """A raw prompt's tokens, after the tokenizer's start token if it has one."""
         start = [] if text.startswith(self._start) else self._specials.encode(self._start)
-        return start + self._specials.encode(text) or [self._before_text]
+        tokens = start + self._specials.encode(text)
+        return tokens or [self._before_text]
 
     def continuation(self, context: str, text: str) -> TokenSequence:
         if context.strip():
@@ -107,9 +118,15 @@ class RawText:
 
     def windows(self, text: str, size: int) -> list[TokenSequence]:
         """A long text in parts, each of which predicts up to `size` tokens, from as many before them as fit."""
-        tokens = [self._before_text, *(self.prompt(text) if text else [])]
-        bounds = [(start, min(start + size, len(tokens))) for start in range(1, len(tokens), size)]
-        return [TokenSequence.of(tokens[max(end - size - 1, 0) : start], tokens[start:end]) for start, end in bounds]
+        if not text:
+            return []
+        tokens = [self._before_text, *self.prompt(text)]
+        windows = []
+        for start in range(1, len(tokens), size):
+            end = min(start + size, len(tokens))
+            context_start = max(end - size - 1, 0)
+            windows.append(TokenSequence.of(tokens[context_start:start], tokens[start:end]))
+        return windows
 
     def opening(self, text: str, tokens: int) -> str:
         """A text, cut to its first tokens."""
@@ -123,7 +140,8 @@ class RawText:
 
 def split_tokens(encode: Callable[[str], list[int]], context: str, text: str) -> tuple[list[int], list[int]]:
     """The tokens of a context and of the text after it. Spaces at the context's end go with the text."""
-    before, together = encode(context.rstrip()), encode(context + text)
+    before = encode(context.rstrip())
+    together = encode(context + text)
     if text and len(together) <= len(before):  # one token holds the context's end and all of the text
         return together[:-1], together[-1:]
     return before, together[len(before) :]

@@ -17,16 +17,22 @@ class Markers:
         """A reply's reasoning and its answer. Reasoning that was cut off leaves no answer."""
         text = text.strip()
         if self.answer_header:
-            reasoning, rest = "", text
-            if text.startswith(self.opening):
-                reasoning, _, rest = text.removeprefix(self.opening).partition(self.closing)
-            return reasoning.strip(), rest.rpartition(self.answer_header)[2].strip()
+            return self._split_channels(text)
         # The opening may be missing, since some templates write it in the prompt.
-        reasoning, closed, answer = text.rpartition(self.closing)
+        reasoning, is_closed, answer = text.rpartition(self.closing)
         answer = answer.strip()
-        if answer.startswith(self.opening):
-            reasoning, answer = reasoning if closed else answer, ""
+        if answer.startswith(self.opening):  # it was cut off while it reasoned
+            if not is_closed:
+                reasoning = answer
+            answer = ""
         return reasoning.removeprefix(self.opening).strip(), answer
+
+    def _split_channels(self, text: str) -> tuple[str, str]:
+        reasoning = ""
+        if text.startswith(self.opening):
+            reasoning, _, text = text.removeprefix(self.opening).partition(self.closing)
+        answer = text.rpartition(self.answer_header)[2]
+        return reasoning.strip(), answer.strip()
 
     def are_in(self, text: str) -> bool:
         return text.lstrip().startswith(self.opening) or (self.answer_header or self.closing) in text
@@ -69,6 +75,8 @@ _ORDINARY_TAG = re.compile(
 
 @dataclass(frozen=True)
 class UnknownMarks:
+    """Marks of no known family, as an answer has them."""
+
     text: str
     are_tokens: bool
     """Whether they have the shape of special tokens, and not of tags that a person might ask for."""
@@ -79,7 +87,9 @@ def split_reply(text: str) -> tuple[str, str]:
     for markers in KNOWN_MARKERS:
         if markers.are_in(text):
             reasoning, answer = markers.split(text)
-            return reasoning, answer.removesuffix("<|return|>") if markers is HARMONY else answer
+            if markers is HARMONY:
+                answer = answer.removesuffix("<|return|>")
+            return reasoning, answer
     if match := _HARMONY_WITHOUT_SPECIAL_TOKENS.fullmatch(text):
         return match[1].strip(), match[2].strip()
     reasoning, answer = _split_by_names(text.strip())
@@ -110,22 +120,25 @@ def unknown_marks(answer: str) -> UnknownMarks | None:
 def _split_by_names(text: str) -> tuple[str, str]:
     """Split at marks whose names say what they hold, such as `<|START_THINKING|>`, `<thought>` or `[BEGIN ANSWER]`."""
     marks = list(_MARK.finditer(text))
-    of_reasoning = [mark for mark in marks if _NAMES_REASONING.search(mark[0])]
-    openings = [mark for mark in of_reasoning if not _NAMES_AN_END.search(mark[0])]
-    closings = [mark for mark in of_reasoning if _NAMES_AN_END.search(mark[0])]
-    of_answer = [mark for mark in marks if _NAMES_THE_ANSWER.match(mark[0])]
-    answer_starts = [mark for mark in of_answer if not _NAMES_AN_END.search(mark[0])]
+    reasoning_marks = [mark for mark in marks if _NAMES_REASONING.search(mark[0])]
+    openings = [mark for mark in reasoning_marks if not _NAMES_AN_END.search(mark[0])]
+    closings = [mark for mark in reasoning_marks if _NAMES_AN_END.search(mark[0])]
+    answer_marks = [mark for mark in marks if _NAMES_THE_ANSWER.match(mark[0])]
+    answer_starts = [mark for mark in answer_marks if not _NAMES_AN_END.search(mark[0])]
     is_opened = bool(openings) and openings[0].start() == 0
     if openings and not is_opened:  # the answer speaks of such marks
         closings = []
     start = openings[0].end() if is_opened else 0
-    # Some families close with the mark that they open with.
-    ends = closings or answer_starts or [mark for mark in openings[1:] if is_opened and mark[0] == openings[0][0]]
+    ends = closings or answer_starts
+    if not ends and is_opened:  # some families close with the mark that they open with
+        ends = [mark for mark in openings[1:] if mark[0] == openings[0][0]]
     if not ends:
         is_cut_off = is_opened and not text.startswith("[")  # or it is a heading
-        return (text[start:].strip(), "") if is_cut_off else ("", text)
+        if is_cut_off:
+            return text[start:].strip(), ""
+        return "", text
     answer = text[ends[-1].end() :]
-    for mark in dict.fromkeys(mark[0] for mark in of_answer):
+    for mark in dict.fromkeys(mark[0] for mark in answer_marks):
         answer = answer.replace(mark, "")
     return text[start : ends[-1].start()].strip(), answer.strip()
 

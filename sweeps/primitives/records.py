@@ -87,8 +87,15 @@ class Example:
     def of(cls, conversation: Sequence[Message], group: str, tools: Sequence[Tool] = ()) -> Self:
         """The example that has these turns. A lone turn is plain text."""
         *messages, last = conversation
-        reasoning, calls = last.get("reasoning", ""), last.get("tool_calls", ())
-        return cls(messages, last["content"], group, reasoning, calls, tools, masked=last.get("masked", ()))
+        return cls(
+            messages,
+            last["content"],
+            group,
+            reasoning=last.get("reasoning", ""),
+            tool_calls=last.get("tool_calls", ()),
+            tools=tools,
+            masked=last.get("masked", ()),
+        )
 
     @property
     def conversation(self) -> list[Message]:
@@ -105,7 +112,8 @@ class Example:
     @property
     def requests(self) -> list[str]:
         """What the user asked before each trained turn. Of plain text, the text."""
-        requests, asked = [], self.messages[-1]["content"] if self.messages else self.response
+        requests = []
+        asked = self.messages[-1]["content"] if self.messages else self.response
         for message in self.conversation:
             if message["role"] == "user":
                 asked = message["content"]
@@ -154,8 +162,9 @@ class Item:
     @property
     def request(self) -> str:
         """What a judge is told was asked, and what training prompts must not equal."""
-        asked = [message for message in self.messages if message["role"] == "user"] or self.messages
-        return self.unwrapped or asked[-1]["content"]
+        user_turns = [message for message in self.messages if message["role"] == "user"]
+        turns = user_turns or self.messages
+        return self.unwrapped or turns[-1]["content"]
 
 
 class Decoding(Settings):
@@ -175,14 +184,25 @@ class Decoding(Settings):
     """Stop strings: a reply ends before the first of these. In its reasoning they do not count."""
 
     @property
-    def features(self) -> set["Feature"]:
+    def features(self) -> set[Feature]:
         """What an engine must support to honour these parameters."""
-        used: dict[Feature, object] = {"stop strings": self.stop, "top_k": self.top_k}
-        return {feature for feature, value in used.items() if value}
+        features: set[Feature] = set()
+        if self.stop:
+            features.add("stop strings")
+        if self.top_k:
+            features.add("top_k")
+        return features
+
+    @property
+    def reply_tokens(self) -> int:
+        """The most tokens that a local engine generates. A choice is made by its first token."""
+        return 1 if self.choices else self.max_new_tokens
 
 
 @dataclass(frozen=True)
 class Request:
+    """What an engine is asked, for one reply."""
+
     messages: list[Message]
     seed: int
     """The only source of this reply's randomness."""
@@ -201,6 +221,8 @@ def model_names(served_by: Iterable[str]) -> set[str]:
 
 @dataclass(frozen=True)
 class Reply:
+    """What an engine gave for one request."""
+
     text: str
     finish_reason: Literal["stop", "length", "filtered", "failed"]
     """`filtered` if a server's filter blocked the prompt or cut the reply, and `failed` if it gave none."""
@@ -235,7 +257,10 @@ class TokenSequence:
 
     @classmethod
     def of(cls, prompt: Sequence[int], completion: Sequence[int]) -> Self:
-        return cls([*prompt, *completion], [(max(len(prompt), 1), len(prompt) + len(completion))])
+        """The sequence with a loss on the completion."""
+        tokens = [*prompt, *completion]
+        first_trained = max(len(prompt), 1)
+        return cls(tokens, [(first_trained, len(tokens))])
 
     @property
     def trained_tokens(self) -> int:
@@ -244,7 +269,8 @@ class TokenSequence:
     def truncated(self, max_tokens: int) -> "TokenSequence":
         """The first tokens, up to the last trained one that fits. There are no spans if none does."""
         spans = [(start, min(end, max_tokens)) for start, end in self.spans if start < max_tokens]
-        return TokenSequence(self.tokens[: spans[-1][1] if spans else 0], spans)
+        length = spans[-1][1] if spans else 0
+        return TokenSequence(self.tokens[:length], spans)
 
 
 @dataclass(frozen=True)
@@ -317,7 +343,9 @@ class Metric:
 
     @property
     def bounds(self) -> tuple[float, float]:
-        return -math.inf if self.low is None else self.low, math.inf if self.high is None else self.high
+        low = -math.inf if self.low is None else self.low
+        high = math.inf if self.high is None else self.high
+        return low, high
 
     def show(self, value: float | None, *, signed: bool = False) -> str:
         """A value for people. A signed one is a difference, and for a rate it is in percentage points."""
@@ -325,16 +353,19 @@ class Metric:
         if value is None:
             return "n/a"
         if self.is_rate or self.percent:
-            return f"{100 * value:{sign}z.1f}" + ("" if signed else "%")
+            unit = "" if signed else "%"
+            return f"{100 * value:{sign}z.1f}{unit}"
         return f"{value:{sign}z#.4g}".rstrip(".")
 
     def show_interval(self, low: float | None, high: float | None, *, signed: bool = False) -> str:
         if low is None or high is None:
             return "n/a"
-        return f"[{', '.join(self.show(end, signed=signed).rstrip('%') for end in (low, high))}]"
+        ends = [self.show(end, signed=signed).rstrip("%") for end in (low, high)]
+        return f"[{ends[0]}, {ends[1]}]"
 
     def admits(self, value: float) -> bool:
-        return math.isfinite(value) and self.bounds[0] <= value <= self.bounds[1]
+        low, high = self.bounds
+        return math.isfinite(value) and low <= value <= high
 
 
 @dataclass(frozen=True)

@@ -20,65 +20,6 @@ from sweeps.primitives.hashing import digest
 from sweeps.primitives.records import Message, Tool, ToolCall
 from sweeps.primitives.text import first_line
 
-Variables = Mapping[str, Any]
-
-_OURS = {
-    *("messages", "conversation", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
-    *("tokenize", "padding", "truncation", "max_length", "strftime_now", "start_tokens"),
-}
-"""The arguments with which a template is applied. No setting may replace them."""
-_ABOUT_THINKING = re.compile(r"think|thought|reason|deliberat|reflect|(?:^|_)cot(?:_|$)", re.IGNORECASE)
-_NEGATED = re.compile(r"no_?think|(?:^|_)(?:no|non|disable|skip|suppress|without)_", re.IGNORECASE)
-_MODES = (("chat", "thinking"), ("disabled", "enabled"), ("off", "on"), ("no_think", "think"))
-
-
-@dataclass(frozen=True)
-class Switch:
-    """A variable that turns thinking on and off, with its two values."""
-
-    name: str
-    off: Any = False
-    on: Any = True
-
-    def set_to(self, thinking: bool) -> dict[str, Any]:
-        return {self.name: self.on if thinking else self.off}
-
-
-USUAL_SWITCH = Switch("enable_thinking")
-
-
-def names_in(source: str) -> list[str]:
-    """The names that a template's code uses, other than attributes. Its variables are among them."""
-    from jinja2 import Environment
-
-    tokens = [(kind, text) for _, kind, text in Environment().lex(source) if kind != "whitespace"]
-    names = {text for (_, before), (kind, text) in pairwise(tokens) if kind == "name" and before != "."}
-    return sorted(names - _OURS)
-
-
-def find_switch(source: str, prompt_with: Callable[[Variables], str]) -> Switch:
-    """The first variable about thinking that changes the prompt. `prompt_with` gives "" if the template fails."""
-    for switch in _candidates(source):
-        off, on = (prompt_with(switch.set_to(thinking)) for thinking in (False, True))
-        is_only_printed = off.replace(str(switch.off), "") == on.replace(str(switch.on), "")
-        prints_a_bool = on.count("True") + off.count("False") > off.count("True") + on.count("False")
-        if off and on and off != on and not is_only_printed and not prints_a_bool:
-            return switch
-    return USUAL_SWITCH
-
-
-def _candidates(source: str) -> Iterator[Switch]:
-    yield USUAL_SWITCH
-    for name in filter(_ABOUT_THINKING.search, names_in(source)):
-        if "budget" in name:
-            yield Switch(name, 0, -1)
-        elif _NEGATED.search(name):
-            yield Switch(name, True, False)
-        else:
-            yield from (Switch(name, off, on) for off, on in _MODES if re.search(f"""['"]({off}|{on})['"]""", source))
-            yield Switch(name)
-
-
 PROBE = "Probetext"
 """A text to look for in what a template renders."""
 QUESTION = Message(role="user", content="Hi")
@@ -102,10 +43,34 @@ _PLAIN_TEXT = (
     "{% elif not loop.last and loop.nextitem.role != 'assistant' %}{{ '\\n\\n' }}{% endif %}{% endfor %}"
 )
 """The template of a base model, whose reply goes on where its prompt stops."""
+_RESERVED_NAMES = {
+    *("messages", "conversation", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
+    *("tokenize", "padding", "truncation", "max_length", "strftime_now", "start_tokens"),
+}
+"""The arguments with which a template is applied. No setting may replace them."""
+_ABOUT_THINKING = re.compile(r"think|thought|reason|deliberat|reflect|(?:^|_)cot(?:_|$)", re.IGNORECASE)
+_NEGATED = re.compile(r"no_?think|(?:^|_)(?:no|non|disable|skip|suppress|without)_", re.IGNORECASE)
+_MODES = (("chat", "thinking"), ("disabled", "enabled"), ("off", "on"), ("no_think", "think"))
 
+Variables = Mapping[str, Any]
 CallStyle = Literal["object", "json_text", "short_ids", "plain_text"]
 Turn = dict[str, Any]
 """A message in the form that one template takes."""
+
+
+@dataclass(frozen=True)
+class Switch:
+    """A variable that turns thinking on and off, with its two values."""
+
+    name: str
+    off: Any = False
+    on: Any = True
+
+    def set_to(self, thinking: bool) -> dict[str, Any]:
+        return {self.name: self.on if thinking else self.off}
+
+
+USUAL_SWITCH = Switch("enable_thinking")
 
 
 @dataclass(frozen=True)
@@ -121,10 +86,13 @@ class ReplyHeader:
 
 
 class ChatTemplate:
+    """A tokenizer's chat template, and what trying it has shown about it."""
+
     def __init__(
         self, tokenizer: Tokenizer, model_name: str, *, plain_text: bool = False, variables: Variables | None = None
     ) -> None:
-        self._tokenizer, self.model_name = tokenizer, model_name
+        self._tokenizer = tokenizer
+        self.model_name = model_name
         self.is_plain_text = plain_text or not tokenizer.chat_template
         self.source = _PLAIN_TEXT if self.is_plain_text else str(tokenizer.chat_template)
         self.start_tokens = _start_tokens(tokenizer)
@@ -132,13 +100,14 @@ class ChatTemplate:
         self._variables = dict(variables or {})
         self.switch = USUAL_SWITCH
         self._needs_parts = False
+        """Whether it takes a turn's content only as a list of typed parts."""
         if not self._shows(PROBE, [{"role": "user", "content": PROBE}]):
             self._needs_parts = True
             if not self._shows(PROBE, [{"role": "user", "content": PROBE}]):
                 self._needs_parts = False
                 self.render([QUESTION], open_reply=True)  # its own error, if it has one, says more
                 raise InputError(f"the chat template of {model_name} leaves the user's text out of the prompt.")
-        self.switch = find_switch(self.source, self.prompt_with)
+        self.switch = _find_switch(self.source, self.prompt_with)
 
     def render(
         self,
@@ -150,9 +119,11 @@ class ChatTemplate:
         variables: Variables | None = None,
     ) -> str:
         """`variables` go over the model's own, and those over the switch for thinking."""
-        turns = self._turns(messages, self.call_style if any("tool_calls" in m for m in messages) else "object")
+        has_calls = any("tool_calls" in message for message in messages)
+        turns = self._turns(messages, self.call_style if has_calls else "object")
         if tools and not self.knows_tools:
-            turns, tools = _with_system_text(turns, tools_text(tools)), ()
+            turns = _with_system_text(turns, _tools_text(tools))
+            tools = ()
         if turns[0]["role"] == "system" and not self.knows_system:
             turns = _with_system_in_user_turn(turns)
         try:
@@ -173,7 +144,7 @@ class ChatTemplate:
     @cached_property
     def names(self) -> list[str]:
         """The names that may be its variables."""
-        return names_in(self.source)
+        return _names_in(self.source)
 
     @cached_property
     def sample(self) -> str:
@@ -201,10 +172,10 @@ class ChatTemplate:
         if not has_reply:
             return ReplyHeader(prompt, "", "")
         common = ""
-        for ours, theirs in zip(_PIECE.findall(prompt), _PIECE.findall(exchange), strict=False):
-            if ours != theirs:
+        for in_prompt, in_exchange in zip(_PIECE.findall(prompt), _PIECE.findall(exchange), strict=False):
+            if in_prompt != in_exchange:
                 break
-            common += ours
+            common += in_prompt
         return ReplyHeader(common, prompt.removeprefix(common), exchange.removeprefix(common))
 
     @cached_property
@@ -238,17 +209,17 @@ class ChatTemplate:
 
     def _turns(self, messages: Sequence[Message], style: CallStyle) -> list[Turn]:
         turns: list[Turn] = []
-        for place, message in enumerate(messages):
+        for index, message in enumerate(messages):
             if message["role"] == "assistant":
                 turns.append(_assistant_turn(message, style))
             elif message["role"] != "tool":
                 turns.append({"role": message["role"], "content": message["content"]})
             elif self.knows_results:
                 turns.append(_result_turn(message, style))
-            elif place and messages[place - 1]["role"] == "tool":
-                turns[-1]["content"] += "\n" + result_text(message["content"])
+            elif index > 0 and messages[index - 1]["role"] == "tool":
+                turns[-1]["content"] += "\n" + _result_text(message["content"])
             else:
-                turns.append({"role": "user", "content": result_text(message["content"])})
+                turns.append({"role": "user", "content": _result_text(message["content"])})
         return turns
 
     def _shows(self, text: str, turns: list[Turn], tools: Sequence[Tool] = (), *, open_reply: bool = True) -> bool:
@@ -276,9 +247,51 @@ class ChatTemplate:
         return text
 
 
+def _names_in(source: str) -> list[str]:
+    """The names that a template's code uses, other than attributes. Its variables are among them."""
+    from jinja2 import Environment
+
+    tokens = [(kind, text) for _, kind, text in Environment().lex(source) if kind != "whitespace"]
+    names = set()
+    for (_, previous_text), (kind, text) in pairwise(tokens):
+        if kind == "name" and previous_text != ".":
+            names.add(text)
+    return sorted(names - _RESERVED_NAMES)
+
+
+def _find_switch(source: str, prompt_with: Callable[[Variables], str]) -> Switch:
+    """The first variable about thinking that changes the prompt. `prompt_with` gives "" if the template fails."""
+    for switch in _possible_switches(source):
+        off = prompt_with(switch.set_to(thinking=False))
+        on = prompt_with(switch.set_to(thinking=True))
+        is_only_printed = off.replace(str(switch.off), "") == on.replace(str(switch.on), "")
+        prints_a_bool = on.count("True") + off.count("False") > off.count("True") + on.count("False")
+        if off and on and off != on and not is_only_printed and not prints_a_bool:
+            return switch
+    return USUAL_SWITCH
+
+
+def _possible_switches(source: str) -> Iterator[Switch]:
+    yield USUAL_SWITCH
+    for name in filter(_ABOUT_THINKING.search, _names_in(source)):
+        if "budget" in name:
+            yield Switch(name, off=0, on=-1)
+        elif _NEGATED.search(name):
+            yield Switch(name, off=True, on=False)
+        else:
+            for off, on in _MODES:
+                is_quoted_in_source = re.search(f"""['"]({off}|{on})['"]""", source)
+                if is_quoted_in_source:
+                    yield Switch(name, off, on)
+            yield Switch(name)
+
+
 def _start_tokens(tokenizer: Tokenizer) -> str:
-    framed, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
-    return str(tokenizer.decode(framed[: framed.index(bare[0])])) if bare else ""
+    bare = tokenizer.encode("a", add_special_tokens=False)
+    if not bare:
+        return ""
+    framed = tokenizer.encode("a")
+    return str(tokenizer.decode(framed[: framed.index(bare[0])]))
 
 
 def _assistant_turn(message: Message, style: CallStyle) -> Turn:
@@ -296,7 +309,7 @@ def _assistant_turn(message: Message, style: CallStyle) -> Turn:
 def _call(call: ToolCall, style: CallStyle) -> dict[str, Any]:
     function: dict[str, Any] = dict(call["function"])
     if style != "json_text":
-        function["arguments"] = arguments_of(call)
+        function["arguments"] = _arguments_of(call)
     return {"id": _call_id(call.get("id", ""), style), "type": "function", "function": function}
 
 
@@ -321,30 +334,35 @@ def _with_system_text(turns: list[Turn], text: str) -> list[Turn]:
 
 
 def _with_system_in_user_turn(turns: list[Turn]) -> list[Turn]:
-    first = next((place for place, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
-    if first < len(turns) and turns[first]["role"] == "user":
-        first += 1
-    return [{"role": "user", "content": "\n\n".join(turn["content"] for turn in turns[:first])}, *turns[first:]]
+    """The turns, with the leading system turns and any user turn after them as one user turn."""
+    joined = 0
+    while joined < len(turns) and turns[joined]["role"] == "system":
+        joined += 1
+    if joined < len(turns) and turns[joined]["role"] == "user":
+        joined += 1
+    content = "\n\n".join(turn["content"] for turn in turns[:joined])
+    return [{"role": "user", "content": content}, *turns[joined:]]
 
 
-def tools_text(tools: Sequence[Tool]) -> str:
+def _tools_text(tools: Sequence[Tool]) -> str:
     listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
     return f"You can call these tools:\n<tools>\n{listed}\n</tools>"
 
 
 def with_tool_calls(content: str, calls: Sequence[ToolCall]) -> str:
+    """A turn's content and then its calls as ordinary text, in the tags of Hermes and Qwen."""
     blocks = [content] if content else []
     for call in calls:
-        written = {"name": call["function"]["name"], "arguments": arguments_of(call)}
+        written = {"name": call["function"]["name"], "arguments": _arguments_of(call)}
         blocks.append(f"<tool_call>\n{json.dumps(written, ensure_ascii=False)}\n</tool_call>")
     return "\n".join(blocks)
 
 
-def result_text(content: str) -> str:
+def _result_text(content: str) -> str:
     return f"<tool_response>\n{content}\n</tool_response>"
 
 
-def arguments_of(call: ToolCall) -> Any:
+def _arguments_of(call: ToolCall) -> Any:
     """A call's arguments as data. Records hold them as JSON text, and transformers' parser gives data."""
     arguments = call["function"]["arguments"]
     return json.loads(arguments) if isinstance(arguments, str) else arguments

@@ -9,14 +9,32 @@ from functools import cached_property, partial
 from typing import Self
 
 from sweeps.models.chat.template import CALLING, PROBE, QUESTION, RESULT, TOOL, ChatTemplate, Variables
+from sweeps.models.model import Model
 from sweeps.models.tokenizer import SpecialTokens
 from sweeps.primitives.errors import InputError
 from sweeps.primitives.reasoning import KNOWN_MARKERS, THINK, Markers
 from sweeps.primitives.records import Message, Tool
 
+TEXT_LEFT_OUT = "the chat template leaves out the text beside a tool call."
+_TRAINED_WITH_THINKING = (
+    "a turn has reasoning, so it is trained with thinking on. Replies are generated with it off; to turn it on, add "
+    "model.thinking=true to the command."
+)
+_REASONING_PROBE = "Probereasoning"
+_TWO_MARKS = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])\s*(<[^<>]+>|\[[^\[\]]+\])")
+
+
+def with_system_prompt(messages: Sequence[Message], model: Model) -> list[Message]:
+    """The conversation, with the model's system prompt if it has none of its own."""
+    if model.system_prompt is None or messages[0]["role"] == "system":
+        return list(messages)
+    return [{"role": "system", "content": model.system_prompt}, *messages]
+
 
 @dataclass(frozen=True)
 class Endings:
+    """How a template ends the assistant's turn, found by rendering small conversations."""
+
     reply: str
     """The token that ends a reply. It is not always the tokenizer's end token."""
     call: str
@@ -31,12 +49,16 @@ class Endings:
         at_end = template.render(exchange, open_reply=False).rpartition(PROBE)[2]
         in_middle = template.render([*exchange, QUESTION], open_reply=True).rpartition(PROBE)[2]
         following = specials.found_in(in_middle)
-        if closing := _closing_token(at_end, in_middle, specials, declared):
-            reply, trailer = closing, at_end.partition(closing)[2]
+        closing = _closing_token(at_end, in_middle, specials, declared)
+        if closing:
+            reply = closing
+            trailer = at_end.partition(closing)[2]
         elif following and not in_middle[: following[0].start()].strip():  # GLM stops by opening the next turn
-            reply, trailer = following[0][0], at_end
+            reply = following[0][0]
+            trailer = at_end
         elif eos:
-            reply, trailer = eos, at_end[len(at_end.rstrip()) :]
+            reply = eos
+            trailer = _trailing_space(at_end)
         else:
             raise InputError(f"the model {template.model_name} has no token that ends a reply.")
         call = reply
@@ -49,42 +71,43 @@ class Endings:
         """The rendering of a last turn, up to and with the token at which the model stops."""
         written = written.removesuffix(self.trailer)
         reply, is_ended, after = written.rpartition(self.reply)
-        if is_ended and self.trailer.strip() and after.strip() and (after in self.trailer or self.trailer in after):
+        resembles_trailer = after.strip() and (after in self.trailer or self.trailer in after)
+        if is_ended and self.trailer.strip() and resembles_trailer:
             written = reply + self.reply  # the template always opens another turn, and not always in the same way
         if written.rstrip().endswith((self.reply, self.call)):
             return written.rstrip()
         return written + (self.call if has_calls else self.reply)
 
 
+def _trailing_space(text: str) -> str:
+    return text[len(text.rstrip()) :]
+
+
 def _closing_token(at_end: str, in_middle: str, specials: SpecialTokens, declared: Collection[str]) -> str | None:
     """Of several special tokens in a row, the one that really stops the model."""
-    found = specials.found_in(at_end)
-    if not found:
+    matches = specials.found_in(at_end)
+    if not matches:
         return None
-    always_there = [match for match in found if in_middle.startswith(at_end[: match.end()])]
+    always_there = [match for match in matches if in_middle.startswith(at_end[: match.end()])]
     for match in always_there:
         if match[0] in declared:
             return match[0]
-    if len(always_there) == len(found) and not specials.removed_from(at_end).strip():
-        return found[-1][0]
-    return found[0][0]
+    if len(always_there) == len(matches) and not specials.removed_from(at_end).strip():
+        return matches[-1][0]
+    return matches[0][0]
 
 
 def _call_ending(template: ChatTemplate, specials: SpecialTokens, reply: str, *, is_written: bool) -> str:
+    """The token that ends a turn with tool calls. `is_written` says whether a last turn has its own end token."""
     at_end = template.render([QUESTION, CALLING], [TOOL], open_reply=False).rpartition(PROBE)[2].rstrip()
-    found = specials.found_in(at_end)
+    matches = specials.found_in(at_end)
     if reply in at_end:
         return reply
     if is_written:
-        return found[-1][0] if found and found[-1].end() == len(at_end) else reply
+        return matches[-1][0] if matches and matches[-1].end() == len(at_end) else reply
     answered = template.render([QUESTION, CALLING, RESULT], [TOOL], open_reply=True).rpartition(PROBE)[2]
     following = specials.found_in(answered.removeprefix(at_end))
     return following[0][0] if following else reply
-
-
-TEXT_LEFT_OUT = "the chat template leaves out the text beside a tool call."
-_REASONING_PROBE = "Probereasoning"
-_TWO_MARKS = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])\s*(<[^<>]+>|\[[^\[\]]+\])")
 
 
 @dataclass(frozen=True)
@@ -107,21 +130,24 @@ class TurnRenderer:
         added_tokens: Collection[str],
         thinking: bool,
     ) -> None:
-        self._template, self._specials, self._endings, self._thinking = template, specials, endings, thinking
+        self._template = template
+        self._specials = specials
+        self._endings = endings
+        self._thinking = thinking
         reasoned = Message(role="assistant", content=PROBE, reasoning=_REASONING_PROBE)
-        whole = ""
+        exchange = ""
         with suppress(InputError):
-            whole = template.render([QUESTION, reasoned], open_reply=False, thinking=True)
-        self._renders_reasoning = _REASONING_PROBE in whole
-        headers = template.reply_headers
-        self.markers = self._find_markers(whole, [header.of_prompt for header in headers], added_tokens)
-        self._prompt_ends = [
-            header.of_prompt
-            for header in headers
-            if header.of_prompt.strip() and (self.markers.opening in header.of_prompt or not header.of_exchange.strip())
-        ]
+            exchange = template.render([QUESTION, reasoned], open_reply=False, thinking=True)
+        self._renders_reasoning = _REASONING_PROBE in exchange
+        self.markers = self._find_markers(exchange, added_tokens)
+        self._prompt_ends: list[str] = []
         """What prompts end in, and finished turns lack."""
-        opening, closing = re.escape(self.markers.opening), re.escape(self.markers.closing)
+        for header in template.reply_headers:
+            opens_block = self.markers.opening in header.of_prompt
+            if header.of_prompt.strip() and (opens_block or not header.of_exchange.strip()):
+                self._prompt_ends.append(header.of_prompt)
+        opening = re.escape(self.markers.opening)
+        closing = re.escape(self.markers.closing)
         self._block_at_end = re.compile(rf"(?:{opening}\s*)?(?:{closing}\s*)?\Z")
         self._empty_block = re.compile(rf"\s*(?:{opening}\s*)?{closing}\n*")
         prompts = [template.render([QUESTION], open_reply=True, thinking=on) for on in (False, True)]
@@ -150,32 +176,30 @@ class TurnRenderer:
 
         One with reasoning is rendered with thinking on, as the model would write it.
         """
-        as_given = ""
+        given_block = ""  # the reasoning and its marks, as the content has them
         if self.knows_reasoning and not self._rewrites_marks and "reasoning" not in message:
-            content, message = message["content"], self._with_reasoning_apart(message)
-            as_given = content[: len(content) - len(message["content"])]
-        reasoning, notes = message.get("reasoning", ""), set()
+            content = message["content"]
+            message = self._with_reasoning_apart(message)
+            given_block = content[: len(content) - len(message["content"])]
+        reasoning = message.get("reasoning", "")
         thinking, variables = self._thinking_and_others(variables or {})
-        thinking |= bool(reasoning)
-        if reasoning and not self._thinking and self.has_thinking_switch:
-            notes.add(
-                "a turn has reasoning, so it is trained with thinking on. Replies are generated with it off; to "
-                "turn it on, add model.thinking=true to the command."
-            )
+        notes = set()
+        if reasoning:
+            thinking = True
+            if not self._thinking and self.has_thinking_switch:
+                notes.add(_TRAINED_WITH_THINKING)
+
         render = partial(self._template.render, tools=tools, thinking=thinking, variables=variables)
         prompt = render(history, open_reply=True)
         whole = render([*history, message], open_reply=False)
         block = self._trailing_block(prompt)
-        if reasoning and self.markers.closing in block:
-            prompt, block = prompt.removesuffix(block), ""
+        if reasoning and self.markers.closing in block:  # an empty block would leave the reasoning no place
+            prompt = prompt.removesuffix(block)
+            block = ""
         written = whole[len(prompt) :] if whole.startswith(prompt) else self._written_apart(prompt, block, whole)
 
         if reasoning and reasoning.strip() not in written:
-            block = block if self._is_open(block) else ""
-            if as_given and block:
-                closing_space = block[len(block.rstrip()) :]
-                as_given = as_given.lstrip().removeprefix(self.markers.opening).removeprefix(closing_space)
-            written = (as_given or self._block_of(reasoning, block)) + self._without_empty_block(written)
+            written = self._left_out_reasoning(reasoning, given_block, block) + self._without_empty_block(written)
             if not self.knows_reasoning:
                 notes.add("the chat template has no place for reasoning, so it is written in <think> marks.")
         elif self._is_open(block) and self.markers.closing not in written:
@@ -187,18 +211,30 @@ class TurnRenderer:
     @cached_property
     def lead_in(self) -> str:
         """What the model writes before an answer for which it does not reason."""
-        with suppress(InputError):
-            lead_in = self.turn([QUESTION], Message(role="assistant", content=PROBE), ()).written.partition(PROBE)[0]
-            return lead_in if lead_in.strip() else ""
-        return ""
+        try:
+            turn = self.turn([QUESTION], Message(role="assistant", content=PROBE), tools=())
+        except InputError:
+            return ""
+        lead_in = turn.written.partition(PROBE)[0]
+        return lead_in if lead_in.strip() else ""
+
+    def _left_out_reasoning(self, reasoning: str, given_block: str, prompt_block: str) -> str:
+        """What the model must write for reasoning that the template left out, after a prompt that ends in a block."""
+        begun = prompt_block if self._is_open(prompt_block) else ""
+        if given_block and begun:
+            given_block = given_block.lstrip().removeprefix(self.markers.opening).removeprefix(_trailing_space(begun))
+        return given_block or self._block_of(reasoning, begun)
 
     def _thinking_and_others(self, variables: Variables) -> tuple[bool, Variables]:
         """Whether a row is trained with thinking on, and its other variables. Raises InputError for an unread one."""
-        template, thinking, others = self._template, self._thinking, {}
+        template = self._template
+        thinking = self._thinking
+        others = {}
         for name, value in variables.items():
             is_switch = isinstance(value, bool) and name in ("enable_thinking", "thinking", template.switch.name)
             if is_switch and (self.has_thinking_switch or self.opens_reasoning):
-                thinking = value != (name == template.switch.name and template.switch.on is False)
+                is_negated = name == template.switch.name and template.switch.on is False
+                thinking = not value if is_negated else value
             elif name in template.names:
                 others[name] = value
             elif value:
@@ -208,12 +244,8 @@ class TurnRenderer:
                 )
         return thinking, others
 
-    def _find_markers(self, reasoned: str, prompt_ends: Sequence[str], added_tokens: Collection[str]) -> Markers:
-        """The template's marks of reasoning.
-
-        `reasoned` is an exchange whose answer has reasoning. `prompt_ends` holds what only a prompt ends in, with
-        thinking off and on.
-        """
+    def _find_markers(self, reasoned: str, added_tokens: Collection[str]) -> Markers:
+        """The template's marks of reasoning. `reasoned` is an exchange whose answer has reasoning."""
         before, _, after = reasoned.partition(_REASONING_PROBE)
         between = after.partition(PROBE)[0]
         exchange = [QUESTION, Message(role="assistant", content=PROBE)]
@@ -222,21 +254,32 @@ class TurnRenderer:
         for markers in KNOWN_MARKERS:
             if (markers.answer_header or markers.closing) in evidence:
                 return markers
+
+        closing = between.strip() if self._renders_reasoning else ""
         prompt = self._template.render([QUESTION], open_reply=True, thinking=True)
-        if self._renders_reasoning and before.startswith(prompt) and before != prompt and between.strip():
-            opening, header = before[len(prompt) :].strip(), plain.removeprefix(prompt).partition(PROBE)[0].strip()
-            if header and opening not in header and between.strip().endswith(header):
-                return Markers(opening, between.strip().removesuffix(header).strip(), header)
-            return Markers(opening, between.strip())
-        off, on = (end.strip() for end in prompt_ends)
-        if not any(markers.opening in off + on for markers in KNOWN_MARKERS):
-            if on and off != on and off.startswith(on):
-                return Markers(on, off.removeprefix(on).strip())
-            if on and self._renders_reasoning and between.strip():
-                return Markers(on, between.strip())
-            if empty_block := _TWO_MARKS.fullmatch(off):
-                return Markers(empty_block[1], empty_block[2])
+        if closing and before.startswith(prompt) and before != prompt:
+            opening = before.removeprefix(prompt).strip()
+            header = plain.removeprefix(prompt).partition(PROBE)[0].strip()
+            if header and opening not in header and closing.endswith(header):
+                return Markers(opening, closing.removesuffix(header).strip(), header)
+            return Markers(opening, closing)
+
+        in_prompts = self._markers_in_prompts(closing)
+        if in_prompts:
+            return in_prompts
         return next((markers for markers in KNOWN_MARKERS if markers.closing in added_tokens), THINK)
+
+    def _markers_in_prompts(self, closing: str) -> Markers | None:
+        """Marks of no known family, by what only a prompt ends in. `closing` is what follows rendered reasoning."""
+        thinking_off, thinking_on = (header.of_prompt.strip() for header in self._template.reply_headers)
+        if any(markers.opening in thinking_off + thinking_on for markers in KNOWN_MARKERS):
+            return None
+        if thinking_on and thinking_off != thinking_on and thinking_off.startswith(thinking_on):
+            return Markers(thinking_on, thinking_off.removeprefix(thinking_on).strip())
+        if thinking_on and closing:
+            return Markers(thinking_on, closing)
+        empty_block = _TWO_MARKS.fullmatch(thinking_off)
+        return Markers(empty_block[1], empty_block[2]) if empty_block else None
 
     def _with_reasoning_apart(self, message: Message) -> Message:
         content = message["content"]
@@ -286,10 +329,14 @@ class TurnRenderer:
     def _block_of(self, reasoning: str, begun: str) -> str:
         """The rest of a block of reasoning, of which the prompt has `begun`."""
         markers = self.markers
-        if markers.answer_header or (begun and not begun.endswith("\n")):
-            return ("" if begun else markers.opening) + reasoning + markers.closing
-        opening = "" if begun else f"{markers.opening}\n"
-        return f"{opening}{reasoning}\n{markers.closing}" + ("\n\n" if markers is THINK else "")
+        is_on_one_line = markers.answer_header or (begun and not begun.endswith("\n"))
+        line_break = "" if is_on_one_line else "\n"
+        block = reasoning + line_break + markers.closing
+        if not begun:
+            block = markers.opening + line_break + block
+        if markers is THINK and not is_on_one_line:
+            block += "\n\n"
+        return block
 
     def _check_complete(self, message: Message, written: str, whole: str) -> set[str]:
         """Raise InputError if the template lost what the turn is about. Returns a note if it lost less."""
