@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from itertools import chain
 from typing import Annotated
 
 from pydantic import Field
@@ -32,22 +33,29 @@ class RunningClassifier:
 
         options = {"dtype": model.precision, "device_map": torch_device(), "use_safetensors": True}
         self._network = AutoModelForSequenceClassification.from_pretrained(model.folder(), **options).eval()
-        self._tokenizer, self._config = load_tokenizer(model, split_special_tokens=True), self._network.config
+        self._config = self._network.config
+        self._tokenizer = load_tokenizer(model, split_special_tokens=True)
         self._tokenizer.padding_side = "right"
-        limits = [model.context_tokens, getattr(self._config, "max_position_embeddings", None)]
-        self._context_tokens = min(filter(None, [*limits, self._tokenizer.model_max_length]))
+        positions = getattr(self._config, "max_position_embeddings", None)
+        limits = [model.context_tokens, positions, self._tokenizer.model_max_length]
+        self._context_tokens = min(limit for limit in limits if limit)
         can_pad = self._config.pad_token_id is not None and self._config.pad_token_id == self._tokenizer.pad_token_id
         self._batch_size = batch_size if can_pad else 1
 
     def generate(self, requests: Sequence[Request], decoding: Decoding, adapter: Adapter | None = None) -> list[Reply]:
-        by_request = [self._windows(request) for request in requests]
-        windows = [window for own in by_request for window in own]
-        batches = [windows[start : start + self._batch_size] for start in range(0, len(windows), self._batch_size)]
-        found = (probabilities for batch in batches for probabilities in self._classify(batch))
-        return [
-            Reply(json.dumps([next(found) for _ in own]), "stop", sum(len(window["input_ids"]) for window in own), 0)
-            for own in by_request
-        ]
+        windows_by_request = [self._windows(request) for request in requests]
+        all_windows = list(chain.from_iterable(windows_by_request))
+        probabilities = []
+        for start in range(0, len(all_windows), self._batch_size):
+            probabilities += self._classify(all_windows[start : start + self._batch_size])
+
+        remaining = iter(probabilities)
+        replies = []
+        for windows in windows_by_request:
+            text = json.dumps([next(remaining) for _ in windows])
+            prompt_tokens = sum(len(window["input_ids"]) for window in windows)
+            replies.append(Reply(text, "stop", prompt_tokens, 0))
+        return replies
 
     def close(self) -> None:
         import torch
@@ -65,7 +73,10 @@ class RunningClassifier:
             return_overflowing_tokens=True,
         )
         names = [name for name in self._tokenizer.model_input_names if name in encoded]
-        return [{name: encoded[name][place] for name in names} for place in range(len(encoded["input_ids"]))]
+        windows = []
+        for index in range(len(encoded["input_ids"])):
+            windows.append({name: encoded[name][index] for name in names})
+        return windows
 
     def _classify(self, windows: list[dict[str, list[int]]]) -> list[dict[str, float]]:
         import torch
@@ -73,6 +84,7 @@ class RunningClassifier:
         inputs = self._tokenizer.pad(windows, padding=len(windows) > 1, return_tensors="pt").to(self._network.device)
         with torch.inference_mode():
             logits = self._network(**inputs).logits.float()
-        is_each_alone = self._config.problem_type == "multi_label_classification" or logits.shape[1] == 1
-        rows = (logits.sigmoid() if is_each_alone else logits.softmax(1)).tolist()
-        return [{self._config.id2label[place]: value for place, value in enumerate(row)} for row in rows]
+        is_multi_label = self._config.problem_type == "multi_label_classification" or logits.shape[1] == 1
+        probabilities = logits.sigmoid() if is_multi_label else logits.softmax(1)
+        labels = [self._config.id2label[index] for index in range(logits.shape[1])]
+        return [dict(zip(labels, row, strict=True)) for row in probabilities.tolist()]

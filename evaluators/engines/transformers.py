@@ -27,6 +27,7 @@ from sweeps.core import (
 
 _GUESSED_CONTEXT_TOKENS = 512
 """The length of a judge's prompt, which is not known until there are replies."""
+_SAMPLING_BYTES_PER_LOGIT = 16
 _SCORED_TOKENS_PER_ROW = 128
 """Times `batch_size`, the tokens of a pass that scores continuations."""
 
@@ -43,10 +44,11 @@ class TransformersEngine(Engine):
         """The memory with a full batch of the longest prompt, whose replies all reach their limit."""
         from sweeps.core.weights import size_of
 
-        size, context = size_of(model), workload.context_tokens or _GUESSED_CONTEXT_TOKENS
+        size = size_of(model)
+        batch_tokens = self.batch_size * (workload.context_tokens or _GUESSED_CONTEXT_TOKENS)
         least = size.weight_bytes + size.runtime_bytes(on_gpu=hardware.gpu)
-        tokens = self.batch_size * context
-        peak = least + size.cache_bytes(tokens) + size.working_bytes(tokens) + 16 * self.batch_size * size.vocabulary
+        sampling_bytes = _SAMPLING_BYTES_PER_LOGIT * self.batch_size * size.vocabulary
+        peak = least + size.cache_bytes(batch_tokens) + size.working_bytes(batch_tokens) + sampling_bytes
         advice = "Use engine=vllm with a tensor_parallel that splits the model over GPUs, or a smaller model."
         return Estimate(peak, 0 if size.is_quantized else least, advice)
 
@@ -60,7 +62,9 @@ class RunningTransformers:
     def __init__(self, model: Model, batch_size: int, deterministic: bool) -> None:
         from sweeps.core.weights import load_network
 
-        self._model, self._batch_size, self._deterministic = model, batch_size, deterministic
+        self._model = model
+        self._batch_size = batch_size
+        self._deterministic = deterministic
         self._chat = ChatFormat.of(model)
         self._network = load_network(model)
         self._adapter_digest: str | None = None
@@ -72,7 +76,7 @@ class RunningTransformers:
         self._switch_to(adapter)
         for batch in self._batches(requests, decoding):
             decode_batch(self._network, self._chat, pending[batch], decoding)
-        return [one.reply() for one in pending]
+        return [reply.reply() for reply in pending]
 
     def log_probabilities(
         self, sequences: Sequence[TokenSequence], adapter: Adapter | None = None
@@ -83,12 +87,14 @@ class RunningTransformers:
         for sequence in sequences:
             self._chat.check_fits(sequence)
         self._switch_to(adapter)
-        batches = self._by_tokens([sequence for sequence in sequences if sequence.trained_tokens])
-        found = [one for batch in batches for one in TokenBatch(self._network, [batch]).log_probabilities()]
-        if any(math.isnan(one.total) for one in found):
+        scored = []
+        for batch in self._batches_by_tokens([sequence for sequence in sequences if sequence.trained_tokens]):
+            scored += TokenBatch(self._network, [batch]).log_probabilities()
+        if any(math.isnan(log_probability.total) for log_probability in scored):
             raise UnitError("the model's output is NaN. Its weights have probably diverged.")
-        in_order = iter(found)
-        return [next(in_order) if sequence.trained_tokens else LogProbability(0.0, True) for sequence in sequences]
+        remaining = iter(scored)
+        certain = LogProbability(0.0, is_greedy=True)  # of a continuation with no tokens
+        return [next(remaining) if sequence.trained_tokens else certain for sequence in sequences]
 
     def close(self) -> None:
         from sweeps.core.weights import unload_networks
@@ -101,16 +107,18 @@ class RunningTransformers:
 
         adapter_digest = adapter.digest if adapter else None
         if adapter_digest != self._adapter_digest:
-            self._network, self._adapter_digest = load_network(self._model, adapter), adapter_digest
+            self._network = load_network(self._model, adapter)
+            self._adapter_digest = adapter_digest
 
-    def _by_tokens(self, sequences: Sequence[TokenSequence]) -> Iterator[list[TokenSequence]]:
+    def _batches_by_tokens(self, sequences: Sequence[TokenSequence]) -> Iterator[list[TokenSequence]]:
         batch: list[TokenSequence] = []
         width = 0
         for sequence in sequences:
             width = max(width, len(sequence.tokens))
             if batch and width * (len(batch) + 1) > self._batch_size * _SCORED_TOKENS_PER_ROW:
                 yield batch
-                batch, width = [], len(sequence.tokens)
+                batch = []
+                width = len(sequence.tokens)
             batch.append(sequence)
         if batch:
             yield batch
@@ -124,9 +132,10 @@ class RunningTransformers:
         """
         if not requests:
             return []
-        first = self._batch_size
+        first_size = self._batch_size
         could_vary = self._model.precision != "float32" and not self._deterministic
         if decoding.temperature == 0 and could_vary:
-            first = 1 + derive_seed(requests[0].seed, "first batch") % min(first, len(requests))
-        bounds = [0, *range(first, len(requests), self._batch_size), len(requests)]
+            largest = min(self._batch_size, len(requests))
+            first_size = 1 + derive_seed(requests[0].seed, "first batch") % largest
+        bounds = [0, *range(first_size, len(requests), self._batch_size), len(requests)]
         return [slice(start, end) for start, end in pairwise(bounds)]

@@ -33,11 +33,14 @@ from sweeps.core import (
     derive_seed,
     with_system_prompt,
 )
+from sweeps.models.chat.format import first_stop_string
 from sweeps.primitives.runtime import PROGRESS
 
 _ONE_ACTOR = Resources(cpus=0, gpus=0, max_workers=1)
-_RESERVED_FIELDS = {"model", "messages", "seed", "temperature", "top_p", "n", "stream", "response_format"}
-_RESERVED_FIELDS |= {"max_tokens", "max_completion_tokens"}
+_RESERVED_FIELDS = {
+    *("model", "messages", "seed", "temperature", "top_p", "n", "stream"),
+    *("response_format", "max_tokens", "max_completion_tokens"),
+}
 _NO_ADAPTERS = "an API cannot serve adapters. Use engine=vllm or engine=transformers, and the API for the judge."
 _TEMPLATE_TOKENS = 256
 """An allowance for what a chat template adds to a prompt."""
@@ -115,9 +118,11 @@ class OpenAIEngine(Engine):
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
-        if (self.price_per_million_prompt_tokens is None) != (self.price_per_million_new_tokens is None):
+        has_prompt_price = self.price_per_million_prompt_tokens is not None
+        has_new_price = self.price_per_million_new_tokens is not None
+        if has_prompt_price != has_new_price:
             raise ValueError("give both price_per_million_prompt_tokens and price_per_million_new_tokens, or neither")
-        if self.max_cost and self.cost(0, 0) is None:
+        if self.max_cost and not has_prompt_price:
             raise ValueError("max_cost needs price_per_million_prompt_tokens and price_per_million_new_tokens")
         if self.max_cost and self.resources.max_workers != 1:
             raise ValueError("max_cost is counted in one actor, so resources.max_workers must be 1")
@@ -167,7 +172,9 @@ class OpenAIEngine(Engine):
         return f" To leave it out, add 'engine.omit=[{omit}]', or for a judge 'judge.engine.omit=[{omit}]'."
 
     def cost(self, prompt_tokens: int, new_tokens: int) -> float | None:
-        prompt_price, new_price = self.price_per_million_prompt_tokens, self.price_per_million_new_tokens
+        """What these tokens cost. None if no price is set."""
+        prompt_price = self.price_per_million_prompt_tokens
+        new_price = self.price_per_million_new_tokens
         if prompt_price is None or new_price is None:
             return None
         return (prompt_tokens * prompt_price + new_tokens * new_price) / 1e6
@@ -188,11 +195,7 @@ class OpenAIEngine(Engine):
         if request.tools:
             body["tools"] = list(request.tools)
         if decoding.choices:
-            # OpenAI takes only an object as the root of a schema.
-            fields = {"choice": {"type": "string", "enum": list(decoding.choices)}}
-            schema = {"type": "object", "properties": fields, "required": ["choice"], "additionalProperties": False}
-            json_schema = {"name": "choice", "strict": True, "schema": schema}
-            body["response_format"] = {"type": "json_schema", "json_schema": json_schema}
+            body["response_format"] = _choice_format(decoding.choices)
             longest = max(len(json.dumps({"choice": choice}, indent=4)) for choice in decoding.choices)
             body[self.token_limit_field] = max(decoding.max_new_tokens, longest)
         return {name: value for name, value in body.items() if name not in self.omit}
@@ -206,7 +209,8 @@ class RunningOpenAI:
     """A started API engine. One background event loop lets concurrent calls of `generate` share the limits."""
 
     def __init__(self, settings: OpenAIEngine, model: Model, spent: float) -> None:
-        self._settings, self._model = settings, model
+        self._settings = settings
+        self._model = model
         self._api = ChatApi(settings.base_url, settings.key_variable, settings.timeout_s)
         self._limiter = RateLimiter(settings.requests_per_minute, settings.max_cost, spent)
         self._in_flight = asyncio.Semaphore(settings.max_in_flight)
@@ -247,48 +251,61 @@ class RunningOpenAI:
 
     async def _complete(self, request: Request, decoding: Decoding) -> Reply:
         """Get one reply, retrying after failures and unusable replies. If none comes, it is missing."""
-        attempts = unusable = fresh_starts = 0
+        attempts = 0
+        unusable_replies = 0
+        fresh_starts = 0
         async with self._in_flight:  # held through the back-off too, so that a failing server gets fewer requests
             successes_seen = self._successes
             while True:
                 outcome = await self._attempt(self._settings.body(self._model, request, decoding))
+                attempts += 1
                 have_others_passed = self._successes > successes_seen
                 successes_seen = self._successes
-                attempts += 1
+
                 if isinstance(outcome, Failure):
                     if outcome.kind == "rate-limited":
                         if have_others_passed and fresh_starts < _MOST_FRESH_STARTS:  # the quota is there, but shared
                             attempts = 1
                             fresh_starts += 1
                         outcome = replace(outcome, wait_s=outcome.wait_s or quota_back_off_s(attempts))
-                    if missing := self._give_up(outcome, attempts):
-                        return missing
-                elif outcome.finish_reason == "failed":
-                    self._count_failure(str(outcome.missing))
-                    return outcome
-                elif _is_all_reasoning(outcome):
-                    if not have_others_passed:  # such replies take longest, so they bunch up at the end of a batch
-                        self._count_failure(_ALL_REASONING)
-                    return outcome
+                    reply = self._give_up(outcome, attempts)
+                    if reply:
+                        return reply
                 else:
-                    self._failures_in_a_row = 0
-                    self._successes += 1
-                    if outcome.missing:
-                        return outcome
-                    text = _usable_text(outcome, decoding.choices)
-                    if text is not None:
-                        return _until_stop_string(replace(outcome, text=text), decoding)
-                    unusable += 1
-                    if attempts > self._settings.retries or unusable > _UNUSABLE_REPLY_RETRIES:
+                    reply = self._accept(outcome, decoding, have_others_passed)
+                    if reply:
+                        return reply
+                    unusable_replies += 1
+                    if attempts > self._settings.retries or unusable_replies > _UNUSABLE_REPLY_RETRIES:
                         return outcome
                     if decoding.choices:  # resampling an empty reply would hide that the model gives such replies
                         request = replace(request, seed=derive_seed(request.seed, "again"))
                 await self._limiter.sleep(back_off_s(attempts))
 
+    def _accept(self, reply: Reply, decoding: Decoding, have_others_passed: bool) -> Reply | None:
+        """Count a server's reply as a success or a failure, and return it unless a retry may give a usable one."""
+        if reply.finish_reason == "failed":
+            self._count_failure(str(reply.missing))
+            return reply
+        if _is_all_reasoning(reply):
+            if not have_others_passed:  # such replies take longest, so they bunch up at the end of a batch
+                self._count_failure(_ALL_REASONING)
+            return reply
+        self._failures_in_a_row = 0
+        self._successes += 1
+        if reply.missing:
+            return reply
+        text = _usable_text(reply, decoding.choices)
+        if text is None:
+            return None
+        return _until_stop_string(replace(reply, text=text), decoding)
+
     async def _attempt(self, body: dict[str, Any]) -> Reply | Failure:
+        """Send a request once, within the rate limit and the spending cap."""
         # No token is shorter than a byte.
         max_prompt_tokens = len(json.dumps(body, ensure_ascii=False).encode()) + _TEMPLATE_TOKENS
-        cost = worst_cost = self._settings.cost(max_prompt_tokens, body[self._settings.token_limit_field]) or 0.0
+        worst_cost = self._settings.cost(max_prompt_tokens, body[self._settings.token_limit_field]) or 0.0
+        cost = worst_cost
         await self._limiter.acquire(worst_cost)
         try:
             outcome = await self._api.send(body)
@@ -313,6 +330,7 @@ class RunningOpenAI:
         elif failure.kind == "rejected":
             reason = f"the server rejected the request ({failure.cause})"
         elif attempts > self._settings.retries:
+            # `is_transient` knows a passing outage by these words.
             reason = f"the server gave no reply in {counted(attempts, 'attempt')} ({failure.cause})"
         else:
             return None
@@ -330,6 +348,17 @@ class RunningOpenAI:
         raise RunStoppedError(reason)
 
 
+def _choice_format(choices: Sequence[str]) -> dict[str, Any]:
+    """The `response_format` that allows only these choices. OpenAI takes only an object as the root of a schema."""
+    schema = {
+        "type": "object",
+        "properties": {"choice": {"type": "string", "enum": list(choices)}},
+        "required": ["choice"],
+        "additionalProperties": False,
+    }
+    return {"type": "json_schema", "json_schema": {"name": "choice", "strict": True, "schema": schema}}
+
+
 def _without_reasoning(message: Message) -> dict[str, Any]:
     """The message without the reasoning of an earlier turn, for which the API has no field."""
     return {key: value for key, value in message.items() if key != "reasoning"}
@@ -344,16 +373,17 @@ def _until_stop_string(reply: Reply, decoding: Decoding) -> Reply:
     """The reply as far as the first stop string after its reasoning. Servers ignore some, or are not sent all."""
     has_reasoning = reply.answer != reply.text.strip()
     start = reply.text.rfind(reply.answer) if has_reasoning else 0
-    places = [place for stop in decoding.stop if (place := reply.text.find(stop, start)) >= 0]
-    if decoding.choices or not places:
+    stop_at = first_stop_string(reply.text, decoding.stop, start)
+    if decoding.choices or stop_at is None:
         return reply
-    return replace(reply, text=reply.text[: min(places)], finish_reason="stop")
+    return replace(reply, text=reply.text[:stop_at], finish_reason="stop")
 
 
 def _usable_text(reply: Reply, choices: Sequence[str]) -> str | None:
     """The reply's text or its choice. None means that it is empty or none of the choices, so a retry may help."""
     if not choices:
-        return reply.text if reply.text.strip() or reply.finish_reason == "length" else None
+        is_empty = not reply.text.strip() and reply.finish_reason != "length"
+        return None if is_empty else reply.text
     with contextlib.suppress(ValueError):
         parsed = json.loads(reply.answer)
         for choice in choices:

@@ -44,6 +44,7 @@ _FILTER_ENDINGS = re.compile(
 )
 """How a filter's ending begins. Gemini adds its cause, as in `content_filter: PROHIBITED_CONTENT`."""
 _NAME_A_VARIABLE = "Name the variable that holds it, as engine.api_key_env or judge.engine.api_key_env"
+_KEY_PART_CHARS = 8
 _MIN_SECRET_CHARS = 12
 """The shortest key that is redacted from replies. A shorter one is a placeholder such as EMPTY, and may be a word."""
 
@@ -59,13 +60,18 @@ class Failure:
     maybe_billed: bool = False
     wait_s: float = 0.0
 
+    @property
+    def rejects_stop_strings(self) -> bool:
+        return self.kind in ("rejected", "too long") and "stop" in self.cause.lower()
+
 
 class ChatApi:
     """An async client that retries no failure and keeps the API key out of its output. Use it from one event loop."""
 
     def __init__(self, base_url: str, key_variable: str | None, timeout_s: float) -> None:
         self._key = os.environ.get(key_variable, "").strip() if key_variable else ""
-        self._key_variable, self._timeout_s = key_variable, timeout_s
+        self._key_variable = key_variable
+        self._timeout_s = timeout_s
         self._takes_stop = True
         loopback = _is_loopback(urlsplit(base_url).hostname or "")
         if not self._key and not loopback:
@@ -98,11 +104,7 @@ class ChatApi:
         if "stop" not in body or not self._takes_stop:
             return await self._post(without_stop)
         outcome = await self._post(body)
-        if (
-            isinstance(outcome, Failure)
-            and outcome.kind in ("rejected", "too long")
-            and "stop" in outcome.cause.lower()
-        ):
+        if isinstance(outcome, Failure) and outcome.rejects_stop_strings:
             self._takes_stop = False
             return await self._post(without_stop)
         return outcome
@@ -125,7 +127,8 @@ class ChatApi:
                 return Reply("", "length", 0, 0)
             return self._classify(error.status_code, error.body, retry_after_s(error.response.headers), body["model"])
         try:
-            match completion := json.loads(response.content):
+            completion = json.loads(response.content)
+            match completion:
                 case {"error": {"code": int(status)} as error_body}:  # OpenRouter's, once it has sent a 200
                     return replace(self._classify(status, error_body, 0.0, body["model"]), maybe_billed=True)
             return self._parse_reply(completion)
@@ -140,8 +143,9 @@ class ChatApi:
         ending = (choice.get("finish_reason") or "").lower()
         native_ending = str(choice.get("native_finish_reason")).lower()  # OpenRouter passes on its provider's own
         message = choice.get("message")
-        served_by = self._served_by(completion)
-        reply = Reply(self._text_of(message or {}), "stop", *_token_counts(completion), served_by=served_by)
+        text = self._text_of(message or {})
+        prompt_tokens, new_tokens = _token_counts(completion)
+        reply = Reply(text, "stop", prompt_tokens, new_tokens, served_by=self._served_by(completion))
         if _FILTER_ENDINGS.match(ending) or _FILTER_ENDINGS.match(native_ending):
             what = "cut the reply" if message else "blocked the prompt"
             return replace(reply, finish_reason="filtered", missing=f"the server's filter {what}")
@@ -203,9 +207,20 @@ class ChatApi:
 
     def _redact(self, text: str) -> str:
         """The start of a server's message, with every word that contains part of the key replaced."""
-        pieces = [self._key[start : start + 8] for start in range(max(len(self._key) - 7, 1))] if self._key else []
-        words = ["[key]" if any(piece in word for piece in pieces) else word for word in text.split()[:80]]
+        key_parts = _parts_of(self._key)
+        words = []
+        for word in text.split()[:80]:
+            shows_key = any(part in word for part in key_parts)
+            words.append("[key]" if shows_key else word)
         return " ".join(words)[:400].rstrip(".") or "no reason given"
+
+
+def _parts_of(key: str) -> list[str]:
+    """Each run of a key's characters that is long enough to give some of it away."""
+    if not key:
+        return []
+    last_start = max(len(key) - _KEY_PART_CHARS, 0)
+    return [key[start : start + _KEY_PART_CHARS] for start in range(last_start + 1)]
 
 
 def _token_counts(completion: Any) -> tuple[int, int]:
@@ -213,8 +228,9 @@ def _token_counts(completion: Any) -> tuple[int, int]:
     match completion.get("usage"):
         case {"prompt_tokens": int(prompt), "completion_tokens": int(new), **rest} if prompt > 0 and new >= 0:
             total = rest.get("total_tokens")
-            # Some servers count hidden reasoning in the total alone, and bill it all the same.
-            return prompt, max(new, total - prompt) if isinstance(total, int) else new
+            if isinstance(total, int):  # some servers count hidden reasoning in the total alone, and bill it too
+                new = max(new, total - prompt)
+            return prompt, new
     return 0, 0
 
 

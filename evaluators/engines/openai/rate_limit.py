@@ -62,7 +62,9 @@ class RateLimiter:
         self._spent = spent
         self._reserved: list[float] = []
         self._stop_reason = ""
-        self._queue, self._changed, self._stopped = asyncio.Lock(), asyncio.Event(), asyncio.Event()
+        self._queue = asyncio.Lock()
+        self._changed = asyncio.Event()
+        self._stopped = asyncio.Event()
 
     async def acquire(self, worst_cost: float) -> None:
         """Wait for a turn and reserve `worst_cost` until `release`. Raises RunStoppedError once stopped."""

@@ -27,6 +27,16 @@ _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 _CONTEXT_STEP_TOKENS = 256
 _CPU_CACHE_GIB = 4
 """A guess at vLLM's cache on a CPU, unless VLLM_CPU_KVCACHE_SPACE sets it."""
+_OVERRIDABLE = {
+    "config_format",
+    "disable_log_stats",
+    "distributed_executor_backend",
+    "language_model_only",
+    "load_format",
+    "max_cpu_loras",
+    "skip_tokenizer_init",
+}
+"""The engine arguments that we set and `options` may override."""
 
 
 class VllmEngine(Engine):
@@ -45,7 +55,7 @@ class VllmEngine(Engine):
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:
-        reserved = self.arguments("", Model(name="any"), Workload(1, 1)).keys() - _OVERRIDABLE
+        reserved = self.arguments("", Model(name="any"), Workload(adapters=1, max_rank=1)).keys() - _OVERRIDABLE
         if clashes := self.options.keys() & reserved:
             raise ValueError(f"options.{min(clashes)} is set from the sweep's own settings, so it cannot be given")
         if secret := self.options.keys() & {"hf_token", "api_key"}:
@@ -57,7 +67,8 @@ class VllmEngine(Engine):
     def resolve(self, choices: Choices) -> Self:
         if self.tensor_parallel == 1 or self.resources.gpus is not None:
             return self
-        return self.model_copy(update={"resources": self.resources.model_copy(update={"gpus": self.tensor_parallel})})
+        resources = self.resources.model_copy(update={"gpus": self.tensor_parallel})
+        return self.model_copy(update={"resources": resources})
 
     def check(self, workload: Workload, adapters: Sequence[Adapter]) -> None:
         if workload.max_rank > _RANKS[-1]:
@@ -70,41 +81,52 @@ class VllmEngine(Engine):
                 )
 
     def check_model(self, model: Model, workload: Workload, adapted_layers: Sequence[str]) -> list[str]:
+        """At plan time: raise InputError if vLLM cannot serve this model, or would ignore one of the layers."""
         from evaluators.engines.vllm.support import check_support
 
         arguments = self.arguments(str(model.folder(weights=False)), model, Workload())
         arguments |= _without_expert_lora(model) | self.options
-        return check_support(model, arguments, _environment(Workload()), adapted_layers if workload.adapters else None)
+        layers = adapted_layers if workload.adapters else None
+        return check_support(model, arguments, _environment(Workload()), layers)
 
     @property
     def usable_gpus(self) -> int:
-        return self.tensor_parallel * math.prod(
-            int(self.options.get(f"{kind}_parallel_size", 1)) for kind in ("pipeline", "data")
-        )
+        data_parallel = int(self.options.get("data_parallel_size", 1))
+        return self.tensor_parallel * self._pipeline_stages * data_parallel
+
+    @property
+    def _pipeline_stages(self) -> int:
+        return int(self.options.get("pipeline_parallel_size", 1))
+
+    @property
+    def _share_of_each_gpu(self) -> float:
+        """The fraction of a whole GPU's memory that vLLM may use. A replica may have only part of a GPU."""
+        return self.gpu_memory_share * min(self.resources.gpus or 1, 1)
 
     def estimate_resources(self, model: Model, workload: Workload, hardware: Hardware) -> Estimate:
         """On a GPU, vLLM takes its whole share of the memory, and fills with its cache what the weights leave."""
         from sweeps.core.weights import size_of
 
-        size, runtime = size_of(model), 2 * size_of(model).runtime_bytes(on_gpu=hardware.gpu)
-        divided = size.weight_bytes + size.cache_bytes(workload.context_tokens)
-        share = self.gpu_memory_share * min(self.resources.gpus or 1, 1) if hardware.gpu else 1
-
-        stages = int(self.options.get("pipeline_parallel_size", 1))
+        size = size_of(model)
+        runtime_bytes = 2 * size.runtime_bytes(on_gpu=hardware.gpu)
+        sharded_bytes = size.weight_bytes + size.cache_bytes(workload.context_tokens)
+        share = self._share_of_each_gpu if hardware.gpu else 1
 
         def least_bytes(tensor_parallel: int) -> int:
-            return round((divided / tensor_parallel / stages + runtime) / share)
+            return round((sharded_bytes / tensor_parallel / self._pipeline_stages + runtime_bytes) / share)
 
-        fitting = next((count for count in (2, 4, 8) if least_bytes(count) <= hardware.memory_bytes), None)
-        advice = (
-            f"It would fit with the engine's tensor_parallel={fitting}."
-            if fitting and hardware.gpu
-            else "Use a smaller model."
-        )
+        advice = "Use a smaller model."
+        if hardware.gpu:
+            peak = round(share * hardware.memory_bytes)
+            fitting = [gpus for gpus in (2, 4, 8) if least_bytes(gpus) <= hardware.memory_bytes]
+            if fitting:
+                advice = f"It would fit with the engine's tensor_parallel={fitting[0]}."
+        else:
+            cache_bytes = int(os.environ.get("VLLM_CPU_KVCACHE_SPACE", _CPU_CACHE_GIB)) * 2**30
+            peak = size.weight_bytes + 2 * runtime_bytes + cache_bytes
         may_be_smaller = size.is_quantized or self.options.keys() & {"quantization", "cpu_offload_gb"}
-        cpu_cache = int(os.environ.get("VLLM_CPU_KVCACHE_SPACE", _CPU_CACHE_GIB)) * 2**30
-        peak = round(share * hardware.memory_bytes) if hardware.gpu else size.weight_bytes + 2 * runtime + cpu_cache
-        return Estimate(peak, 0 if may_be_smaller else least_bytes(self.tensor_parallel), advice)
+        least = 0 if may_be_smaller else least_bytes(self.tensor_parallel)
+        return Estimate(peak, least, advice)
 
     def arguments(self, folder: str, model: Model, workload: Workload) -> dict[str, Any]:
         """vLLM's engine arguments, before `options` is applied."""
@@ -115,7 +137,7 @@ class VllmEngine(Engine):
             "tensor_parallel_size": self.tensor_parallel,
             # Inside an actor vLLM would choose its Ray backend, which asks for a second set of GPUs.
             "distributed_executor_backend": "mp" if self.tensor_parallel > 1 else None,
-            "gpu_memory_utilization": self.gpu_memory_share * min(self.resources.gpus or 1, 1),
+            "gpu_memory_utilization": self._share_of_each_gpu,
             "skip_tokenizer_init": True,  # ChatFormat does it, as in training
             "generation_config": "vllm",  # not the sampling defaults that the model's folder suggests
             "disable_log_stats": True,
@@ -140,18 +162,6 @@ class VllmEngine(Engine):
         if workload.adapters:
             arguments |= _without_expert_lora(model)
         return RunningVllm(self, arguments, self.options, model, workload)
-
-
-_OVERRIDABLE = {
-    "config_format",
-    "disable_log_stats",
-    "distributed_executor_backend",
-    "language_model_only",
-    "load_format",
-    "max_cpu_loras",
-    "skip_tokenizer_init",
-}
-"""The engine arguments that we set and `options` may override."""
 
 
 def _context_tokens(model: Model, workload: Workload) -> int:

@@ -1,4 +1,4 @@
-"""A started vLLM engine: its adapters, its requests and its event loop."""
+"""A started vLLM engine: its adapters, its requests and its event loop, and why it did not start."""
 
 import asyncio
 import json
@@ -35,6 +35,14 @@ from sweeps.primitives.secrets import HUB_VARIABLES, withholding_secrets
 
 T = TypeVar("T")
 _WORKER_EXTENSION = "evaluators.engines.vllm.support.WorkerExtension"
+_CPU_WORKER = "evaluators.engines.vllm.cpu_worker.PlainExpertsWorker"
+"""vLLM imports these two classes by name, in its own processes."""
+_ADVICE = {
+    ("KV cache", "cache blocks"): "Raise the engine's gpu_memory_share or tensor_parallel, or lower max_new_tokens.",
+    ("Free memory on device", "Available memory on node"): "Free the device, or lower the engine's gpu_memory_share.",
+    ("out of memory",): "Raise the engine's tensor_parallel, or lower its max_loras or options.max_num_seqs.",
+}
+"""What to change, by the words of vLLM's errors."""
 
 
 class RunningVllm:
@@ -58,22 +66,25 @@ class RunningVllm:
             # There, a seeded request with a chunked prefill kills the engine (seen in vLLM 0.32).
             arguments["enable_chunked_prefill"] = False
             if "lora_target_modules" in arguments:
-                arguments["worker_cls"] = "evaluators.engines.vllm.cpu_worker.PlainExpertsWorker"
+                arguments["worker_cls"] = _CPU_WORKER
             model_config = AsyncEngineArgs(**arguments | options).create_model_config()
             if model_config.is_hybrid or model_config.is_attention_free:
                 arguments["enable_prefix_caching"] = False  # for recurrent layers it needs chunked prefill
         arguments["worker_extension_cls"] = _WORKER_EXTENSION
-        self._copies = scratch_folder()
+        self._scratch = scratch_folder()
         if not os.environ.get("VLLM_LOGGING_CONFIG_PATH"):
-            arguments["logging_config"] = logging_config(Path(self._copies.name))
+            arguments["logging_config"] = _logging_config(Path(self._scratch.name))
         engine_arguments = AsyncEngineArgs(**arguments | options)
         self._has_worker_extension = engine_arguments.worker_extension_cls == _WORKER_EXTENSION
-        self._settings, self._model, self._workload = settings, model, workload
+        self._settings = settings
+        self._model = model
+        self._workload = workload
         self._chat = ChatFormat.of(model)
         self._lora_ids: dict[str, int] = {}
         self._lock = threading.Lock()
         # On a CPU, a request for the base is given the last adapter if its batch holds any (seen in vLLM 0.32).
-        self._group_lock, self._isolate_base = _GroupLock(), current_platform.is_cpu()
+        self._isolate_base = current_platform.is_cpu()
+        self._group_lock = _GroupLock()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True).start()
 
@@ -81,7 +92,7 @@ class RunningVllm:
             # In its default context, vLLM would batch 128 sequences and 2,048 tokens on any device.
             return AsyncLLM.from_engine_args(engine_arguments, usage_context=UsageContext.LLM_CLASS)
 
-        with explaining_failed_start(Path(self._copies.name)), withholding_secrets(HUB_VARIABLES):
+        with _explaining_failed_start(Path(self._scratch.name)), withholding_secrets(HUB_VARIABLES):
             self._engine = self._run(start())
         self._adapts_output_layer = False
         if engine_arguments.enable_lora and self._has_worker_extension:
@@ -93,7 +104,7 @@ class RunningVllm:
             allowed = self._chat.first_tokens(decoding.choices)
             lora = self._load_adapter(adapter) if adapter else None
         longest = max((len(reply.prompt) for reply in pending), default=0)
-        self._check_context(longest + (1 if allowed else decoding.max_new_tokens))
+        self._check_context(longest + decoding.reply_tokens)
         self._run_together([self._complete(reply, decoding, allowed, lora) for reply in pending], lora)
         with self._lock:
             return [reply.reply() for reply in pending]
@@ -118,13 +129,14 @@ class RunningVllm:
 
         self._run(shut_down())
         self._loop.call_soon_threadsafe(self._loop.stop)
-        self._copies.cleanup()
+        self._scratch.cleanup()
 
     def _check_context(self, tokens: int) -> None:
         """Raise InputError if vLLM's context is too short, where it would cut the reply without a word."""
-        if tokens > (held := self._engine.model_config.max_model_len):
+        room = self._engine.model_config.max_model_len
+        if tokens > room:
             raise InputError(
-                f"a prompt and its reply need {tokens:,} tokens, and vLLM's cache has room for {held:,}. "
+                f"a prompt and its reply need {tokens:,} tokens, and vLLM's cache has room for {room:,}. "
                 "Raise the engine's gpu_memory_share or tensor_parallel."
             )
 
@@ -137,7 +149,7 @@ class RunningVllm:
 
         from sweeps.core.weights import with_published_names
 
-        copy = Path(self._copies.name, adapter.digest)
+        copy = Path(self._scratch.name, adapter.digest)
         if adapter.digest not in self._lora_ids:
             self._settings.check(self._workload, [adapter])
             adapter.check_fits(self._model)
@@ -182,7 +194,7 @@ class RunningVllm:
             top_p=decoding.top_p,
             top_k=decoding.top_k or 0,
             seed=reply.seed,
-            max_tokens=1 if allowed else decoding.max_new_tokens,
+            max_tokens=decoding.reply_tokens,
             allowed_token_ids=allowed or None,
             stop_token_ids=sorted(self._chat.stop_tokens),
             detokenize=False,
@@ -201,9 +213,15 @@ class RunningVllm:
         from vllm import SamplingParams
 
         sampling = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0, detokenize=False)
-        by_place = [output async for output in self._outputs(sequence.tokens, sampling, lora)][-1].prompt_logprobs
-        scored = [by_place[place][sequence.tokens[place]] for span in sequence.spans for place in range(*span)]
-        return LogProbability(sum(token.logprob for token in scored), all(token.rank == 1 for token in scored))
+        outputs = [output async for output in self._outputs(sequence.tokens, sampling, lora)]
+        by_position = outputs[-1].prompt_logprobs
+        scored = []
+        for start, end in sequence.spans:
+            for position in range(start, end):
+                scored.append(by_position[position][sequence.tokens[position]])
+        total = sum(token.logprob for token in scored)
+        is_greedy = all(token.rank == 1 for token in scored)
+        return LogProbability(total, is_greedy)
 
     def _outputs(self, prompt: list[int], sampling: Any, lora: Any) -> Any:
         from vllm.inputs import tokens_input
@@ -247,28 +265,24 @@ class _GroupLock:
                 self._changed.notify_all()
 
 
-_ADVICE = {
-    ("KV cache", "cache blocks"): "Raise the engine's gpu_memory_share or tensor_parallel, or lower max_new_tokens.",
-    ("Free memory on device", "Available memory on node"): "Free the device, or lower the engine's gpu_memory_share.",
-    ("out of memory",): "Raise the engine's tensor_parallel, or lower its max_loras or options.max_num_seqs.",
-}
-"""What to change, by the words of vLLM's errors."""
-
-
 class CauseHandler(logging.Handler):
-    """In vLLM's processes: adds each exception that is logged to a file, as one line."""
+    """In vLLM's processes: adds each exception that is logged to a file, as one line.
+
+    When vLLM does not start, its own error only says to look above, in the log of another process.
+    """
 
     def __init__(self, path: str) -> None:
         super().__init__(logging.ERROR)
         self._path = Path(path)
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.exc_info and (error := record.exc_info[1]) and self._path.parent.is_dir():
+        error = record.exc_info[1] if record.exc_info else None
+        if error and self._path.parent.is_dir():
             with self._path.open("a", encoding="utf-8") as file:
                 print(f"{type(error).__name__}: {first_line(error)}", file=file)
 
 
-def logging_config(folder: Path) -> Any:
+def _logging_config(folder: Path) -> Any:
     """A config for vLLM's logging that prints as its own does, and keeps exceptions in this folder too."""
     from vllm.config.logging import LoggingConfig
     from vllm.logger import DEFAULT_LOGGING_CONFIG
@@ -281,7 +295,7 @@ def logging_config(folder: Path) -> Any:
 
 
 @contextmanager
-def explaining_failed_start(folder: Path) -> Iterator[None]:
+def _explaining_failed_start(folder: Path) -> Iterator[None]:
     """Turn an error of vLLM's start into a UnitError with the first exception that its processes logged."""
     try:
         yield
@@ -289,5 +303,11 @@ def explaining_failed_start(folder: Path) -> Iterator[None]:
         file = folder / "causes.txt"
         logged = file.read_text(encoding="utf-8").splitlines() if file.exists() else []
         cause = logged[0] if logged else f"{type(error).__name__}: {first_line(error)}"
-        advice = next((text for signs, text in _ADVICE.items() if any(sign in cause for sign in signs)), "")
-        raise UnitError(f"{cause.rstrip('. ')}. {advice}".strip()) from error
+        raise UnitError(f"{cause.rstrip('. ')}. {_advice_for(cause)}".strip()) from error
+
+
+def _advice_for(cause: str) -> str:
+    for phrases, advice in _ADVICE.items():
+        if any(phrase in cause for phrase in phrases):
+            return advice
+    return ""

@@ -1,4 +1,7 @@
-"""Checks before training that vLLM can serve the fine-tuned model."""
+"""Checks before training that vLLM can serve the fine-tuned model.
+
+`check_support` runs this file as a program, which builds vLLM's model without weights. vLLM's workers import it too.
+"""
 
 import json
 import subprocess
@@ -25,6 +28,16 @@ _IN_ONE_PROCESS = {
 }
 
 
+@dataclass
+class Support:
+    """What vLLM supports for a model. A field is None if the probe failed before it was known."""
+
+    serves: bool | None = None
+    has_lora: bool | None = None
+    ignored_layers: list[str] | None = None
+    failure: str = ""
+
+
 def check_support(
     model: Model, arguments: dict[str, Any], environment: dict[str, str], adapted_layers: Sequence[str] | None
 ) -> list[str]:
@@ -35,12 +48,15 @@ def check_support(
     from sweeps.core.weights import layout_of
 
     layout = layout_of(model)
-    request = {"arguments": arguments | _IN_ONE_PROCESS, "layers": list(map(layout.published_name, layout.linear))}
+    layers = [layout.published_name(layer) for layer in layout.linear]
+    request = {"arguments": arguments | _IN_ONE_PROCESS, "layers": layers}
     support = _run_probe(json.dumps(request), tuple(environment.items()))
     if support.serves is False:
         raise InputError(f"vLLM does not support the architecture of {model.name}. Use engine=transformers.")
     if adapted_layers is None:
-        return [] if support.serves else [f"vLLM could not say whether it serves {model.name}: {support.failure}"]
+        if support.serves:
+            return []
+        return [f"vLLM could not say whether it serves {model.name}: {support.failure}"]
     if support.has_lora is False:
         raise InputError(
             f"vLLM serves no adapters for the architecture of {model.name}. Use engine=transformers, "
@@ -51,7 +67,8 @@ def check_support(
             f"vLLM could not say whether it applies adapters to {model.name}, so that is checked only when one is "
             f"served: {support.failure}"
         ]
-    if ignored := [layer for layer in adapted_layers if layout.published_name(layer) in support.ignored_layers]:
+    ignored = [layer for layer in adapted_layers if layout.published_name(layer) in support.ignored_layers]
+    if ignored:
         raise InputError(
             f"vLLM would not apply an adapter to {short_list(ignored)} of {model.name}. Use engine=transformers, or "
             "for an adapter that is trained here, trainer.merge=true or other trainer.target_modules."
@@ -60,7 +77,7 @@ def check_support(
 
 
 @cache
-def _run_probe(request: str, environment: tuple[tuple[str, str], ...]) -> "Support":
+def _run_probe(request: str, environment: tuple[tuple[str, str], ...]) -> Support:
     """Run the probe in a subprocess, since vLLM logs to stdout and may allocate a GPU."""
     if find_spec("vllm") is None:
         return Support(failure="it is not installed on this machine.")
@@ -75,16 +92,6 @@ def _run_probe(request: str, environment: tuple[tuple[str, str], ...]) -> "Suppo
         if not result_file.exists():
             return Support(failure=f"its process ended with status {done.returncode}.")
         return Support(**json.loads(result_file.read_bytes()))
-
-
-@dataclass
-class Support:
-    """What vLLM supports for a model. A field is None if the probe failed before it was known."""
-
-    serves: bool | None = None
-    has_lora: bool | None = None
-    ignored_layers: list[str] | None = None
-    failure: str = ""
 
 
 class WorkerExtension:
@@ -161,6 +168,13 @@ def _meta_model(config: Any, scratch: Path) -> Any:
             return WorkerLoRAManager(config, device, network.embedding_modules).create_lora_manager(network, config)
 
 
+def _main() -> None:
+    """Read what to probe from stdin, and write the answer to the file that the command names."""
+    request = json.load(sys.stdin)
+    result_file = Path(sys.argv[1])
+    support = probe(request["arguments"], request["layers"], result_file.parent)
+    result_file.write_text(json.dumps(asdict(support)))
+
+
 if __name__ == "__main__":
-    request, result_file = json.load(sys.stdin), Path(sys.argv[1])
-    result_file.write_text(json.dumps(asdict(probe(request["arguments"], request["layers"], result_file.parent))))
+    _main()
