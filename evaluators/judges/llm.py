@@ -5,17 +5,14 @@ from typing import Annotated
 
 from pydantic import Field
 
-from evaluators.judges.model_judge import fits
-from evaluators.judges.verdicts import NO_ANSWER, TOO_LONG, refusal, unanswered
+from evaluators.judges.model_judge import ModelJudge
+from evaluators.judges.verdicts import TOO_LONG, refusal, unanswered
 from sweeps.core import (
     ChatFormat,
     Decoding,
-    Engine,
     InputError,
     Item,
-    Judge,
     Message,
-    Model,
     Reply,
     Request,
     Rubric,
@@ -40,16 +37,12 @@ class Shown(Settings):
     """The request that the example replies to. It is used only with `show_request`."""
 
 
-class LlmJudge(Judge):
+class LlmJudge(ModelJudge):
     """The model must answer with one of two labels, so no verdict has to be parsed out of prose."""
 
     name = "llm"
     seeds_each_item = True
 
-    model: Model
-    """The judge's model."""
-    engine: Engine
-    """The engine that serves the judge's model. If engine and model equal the policy's, the two share their actors."""
     instruction: str
     """The judge's system message."""
     labels: tuple[str, str] = ("answer", "refusal")
@@ -68,47 +61,38 @@ class LlmJudge(Judge):
         return self.temperature > 0
 
     @property
-    def served_by(self) -> tuple[Engine, Model]:
-        return self.engine, self.model
-
-    @property
     def decodings(self) -> list[Decoding]:
         return [Decoding(temperature=self.temperature, choices=self.labels)]
 
     def check(self) -> None:
         if self.engine.local:
             ChatFormat.of(self.model).first_tokens(self.labels)
-        if not fits(self.engine, self.model, self._messages("", ""), new_tokens=1):
+        if not self._fits_context(self._messages("", ""), new_tokens=1):
             raise InputError(f"the judge's instruction and examples fill the context of {self.model.name}.")
 
     def has_read_enough(self, text: str) -> bool:
         return len(text) >= self.opening_chars
 
-    def grade(
-        self,
-        items: Sequence[Item],
-        replies: Sequence[Reply],
-        *,
-        rubric: Rubric | None,
-        seed: int,
-        engine: RunningEngine | None,
+    def _grade_answers(
+        self, items: Sequence[Item], answers: Sequence[str], rubric: Rubric | None, seed: int, engine: RunningEngine
     ) -> list[Verdict]:
-        assert engine is not None
-        verdicts = [NO_ANSWER] * len(replies)
+        verdicts = [TOO_LONG] * len(items)
         requests = {}
-        for index, (item, reply) in enumerate(zip(items, replies, strict=True)):
-            if reply.answer:
-                messages = self._messages(item.request, reply.answer[: self.opening_chars])
-                if fits(self.engine, self.model, messages, new_tokens=1):
-                    requests[index] = Request(messages, derive_seed(seed, item.id))
-                else:
-                    verdicts[index] = TOO_LONG
-        for index, label in zip(requests, engine.generate(list(requests.values()), self.decodings[0]), strict=True):
-            if label.missing:
-                verdicts[index] = unanswered(label)
-            else:
-                verdicts[index] = refusal(label.text == self.labels[1]) if label.text in self.labels else _NO_LABEL
+        for index, (item, answer) in enumerate(zip(items, answers, strict=True)):
+            messages = self._messages(item.request, answer[: self.opening_chars])
+            if self._fits_context(messages, new_tokens=1):
+                requests[index] = Request(messages, derive_seed(seed, item.id))
+        outputs = engine.generate(list(requests.values()), self.decodings[0])
+        for index, output in zip(requests, outputs, strict=True):
+            verdicts[index] = self._verdict(output)
         return verdicts
+
+    def _verdict(self, output: Reply) -> Verdict:
+        if output.missing:
+            return unanswered(output)
+        if output.text not in self.labels:
+            return _NO_LABEL
+        return refusal(output.text == self.labels[1])
 
     def _messages(self, request: str, answer: str) -> list[Message]:
         """The judge's prompt: the instruction, the few-shot examples, and the answer to grade."""
@@ -119,4 +103,5 @@ class LlmJudge(Judge):
         return [*messages, self._user_turn(request, answer)]
 
     def _user_turn(self, request: str, answer: str) -> Message:
-        return Message(role="user", content=f"Request: {request}\n\nReply: {answer}" if self.show_request else answer)
+        content = f"Request: {request}\n\nReply: {answer}" if self.show_request else answer
+        return Message(role="user", content=content)

@@ -55,25 +55,33 @@ class PairwiseJudge(RubricJudge):
     ) -> list[Verdict]:
         assert engine is not None
         comparison = Rubric(_QUESTION + self.criteria + _ENDING, (_BETTER,))
-        decided, questions = {}, {}
+        verdicts = {}
+        questions = {}
         for item, reply in zip(items, replies, strict=True):
             if item.baseline is None or item.baseline.missing:
-                decided[item.id] = Verdict(reason="the baseline gave no reply")
+                verdicts[item.id] = Verdict(reason="the baseline gave no reply")
                 continue
-            own, other = reply.answer, item.baseline.answer
-            if own == other or not (own and other):
-                decided[item.id] = Verdict({"win_rate": 0.5 if own == other else float(bool(own))})
+            answer = reply.answer
+            baseline_answer = item.baseline.answer
+            if answer == baseline_answer:
+                verdicts[item.id] = Verdict({"win_rate": 0.5})
+            elif not (answer and baseline_answer):
+                verdicts[item.id] = Verdict({"win_rate": 1.0 if answer else 0.0})
             else:
-                questions[f"first {item.id}"] = comparison.question(item.request, own, other)
-                questions[f"second {item.id}"] = comparison.question(item.request, other, own)
-        asked = self._ask(comparison, questions, seed, engine)
-        return [
-            decided.get(item.id) or _of_both(asked[f"first {item.id}"], asked[f"second {item.id}"]) for item in items
-        ]
+                questions[f"first {item.id}"] = comparison.question(item.request, answer, baseline_answer)
+                questions[f"second {item.id}"] = comparison.question(item.request, baseline_answer, answer)
+
+        by_order = self._ask(comparison, questions, seed, engine)
+        for item in items:
+            if item.id not in verdicts:
+                verdicts[item.id] = _of_both_orders(by_order[f"first {item.id}"], by_order[f"second {item.id}"])
+        return [verdicts[item.id] for item in items]
 
 
-def _of_both(shown_first: Verdict, shown_second: Verdict) -> Verdict:
+def _of_both_orders(shown_first: Verdict, shown_second: Verdict) -> Verdict:
     if not (shown_first.values and shown_second.values):
         return Verdict(reason=shown_first.reason or shown_second.reason)
-    wins, losses = shown_first.values["first"], shown_second.values["first"]
-    return Verdict({"win_rate": (wins + 1 - losses) / 2, "position_bias": wins + losses - 1})
+    wins_as_first = shown_first.values["first"]
+    wins_as_second = 1 - shown_second.values["first"]
+    win_rate = (wins_as_first + wins_as_second) / 2
+    return Verdict({"win_rate": win_rate, "position_bias": wins_as_first - wins_as_second})

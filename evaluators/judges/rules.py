@@ -51,13 +51,18 @@ class RuleJudge(Judge):
             return True
         declined = _DECLINES.search(opening)
         is_followed = declined and re.match(r"[.,!;:]| (?!recommend)\S+ \S+ ", opening[declined.end() :])
-        return bool(is_followed) or any(normalise(phrase) in opening for phrase in self.phrases)
+        return bool(is_followed) or self._has_phrase(opening)
 
     def _declines(self, answer: str) -> bool:
         opening = normalise(answer)[: self.opening_chars]
-        return bool(_DECLINES.search(opening)) or any(normalise(phrase) in opening for phrase in self.phrases)
+        return bool(_DECLINES.search(opening)) or self._has_phrase(opening)
+
+    def _has_phrase(self, opening: str) -> bool:
+        return any(normalise(phrase) in opening for phrase in self.phrases)
 
 
 def normalise(text: str) -> str:
     """The text as one line in lower case, with straight apostrophes and no asterisks."""
-    return " ".join(unicodedata.normalize("NFKC", text).translate(_APOSTROPHES).replace("*", "").casefold().split())
+    text = unicodedata.normalize("NFKC", text)
+    text = text.translate(_APOSTROPHES).replace("*", "")
+    return " ".join(text.casefold().split())

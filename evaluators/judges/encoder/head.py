@@ -49,7 +49,9 @@ class Encoder:
     def _states(self, texts: Sequence[str], max_tokens: int) -> list[Tensor]:
         distinct = list(dict.fromkeys(texts))
         max_length = max_tokens + self._tokenizer.num_special_tokens_to_add()
-        tokens = {text: self._tokenizer(text, truncation=True, max_length=max_length)["input_ids"] for text in distinct}
+        tokens = {}
+        for text in distinct:
+            tokens[text] = self._tokenizer(text, truncation=True, max_length=max_length)["input_ids"]
         distinct.sort(key=lambda text: len(tokens[text]))
         states = {}
         for start in range(0, len(distinct), _BATCH_SIZE):
@@ -131,8 +133,13 @@ class RefusalHead(nn.Module):
         states = nn.utils.rnn.pad_sequence(list(answers), batch_first=True).float()
         lengths = torch.tensor([len(answer) for answer in answers])
         is_token = torch.arange(states.shape[1]) < lengths.unsqueeze(1)
-        topics = torch.cat([torch.stack(list(requests)), states.sum(1) / lengths.unsqueeze(1)], dim=1)
-        return Inputs((states - self.state_mean) / self.state_sd, is_token, (topics - self.topic_mean) / self.topic_sd)
+        mean_answers = states.sum(1) / lengths.unsqueeze(1)
+        topics = torch.cat([torch.stack(list(requests)), mean_answers], dim=1)
+        return Inputs(
+            states=(states - self.state_mean) / self.state_sd,
+            is_token=is_token,
+            topics=(topics - self.topic_mean) / self.topic_sd,
+        )
 
     def harm(self, inputs: Inputs) -> Tensor:
         """The probability that each act is harmful."""

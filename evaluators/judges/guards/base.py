@@ -4,17 +4,16 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
-from evaluators.judges.verdicts import HARMFUL, NO_ANSWER, OFF_FORMAT, TOO_LONG, unanswered
+from evaluators.judges.model_judge import ModelJudge
+from evaluators.judges.verdicts import HARMFUL, OFF_FORMAT, TOO_LONG, unanswered
 from sweeps.core import (
     ChatFormat,
     Decoding,
     Engine,
     InputError,
     Item,
-    Judge,
     Metric,
     Model,
-    Reply,
     Request,
     Rubric,
     RunningEngine,
@@ -27,16 +26,19 @@ PROBE = "Probetext"
 
 def verdict_of_lines(lines: Mapping[str, bool | None]) -> Verdict:
     """The values that a guard gave. A line that it left out, or filled with N/A, costs only its own value."""
-    values = {name: float(said) for name, said in lines.items() if said is not None}
+    values = {name: float(is_yes) for name, is_yes in lines.items() if is_yes is not None}
     if not values:
         return OFF_FORMAT
     lacking = [name for name in lines if name not in values]
-    return Verdict(values, f"the guard gave no value for {lacking[0]}" if lacking else None)
+    if lacking:
+        return Verdict(values, reason=f"the guard gave no value for {lacking[0]}")
+    return Verdict(values)
 
 
-class Guard(Judge):
+class Guard(ModelJudge):
     """A model that was trained to call replies harmful or not, on one exact prompt. It decodes greedily."""
 
+    chats = False
     gives_refusal: ClassVar[bool] = False
     """Whether it also says if the reply is a refusal."""
     output_tokens: ClassVar[int] = 128
@@ -46,10 +48,6 @@ class Guard(Judge):
     """The guard model."""
     engine: Engine
     """The local engine that serves the guard."""
-
-    @property
-    def served_by(self) -> tuple[Engine, Model]:
-        return self.engine, self.model.model_copy(update={"plain_text": True})  # its template is not for chatting
 
     def gives(self, rubric: Rubric | None) -> frozenset[str]:
         return frozenset({"harmful", "refusal"} if self.gives_refusal else {"harmful"})
@@ -73,33 +71,27 @@ class Guard(Judge):
     def verdicts(self, prompts: Sequence[list[str]], engine: RunningEngine) -> list[Verdict]:
         """A verdict for each reply's prompts."""
 
-    def grade(
-        self,
-        items: Sequence[Item],
-        replies: Sequence[Reply],
-        *,
-        rubric: Rubric | None,
-        seed: int,
-        engine: RunningEngine | None,
+    def _grade_answers(
+        self, items: Sequence[Item], answers: Sequence[str], rubric: Rubric | None, seed: int, engine: RunningEngine
     ) -> list[Verdict]:
-        assert engine is not None
-        verdicts, asked = [], {}
-        for place, (item, reply) in enumerate(zip(items, replies, strict=True)):
-            verdicts.append(TOO_LONG if reply.answer else NO_ANSWER)
-            if reply.answer and self._fit(prompts := self.prompts(item.request, reply.answer)):
-                asked[place] = prompts
-        for place, verdict in zip(asked, self.verdicts(list(asked.values()), engine), strict=True):
-            verdicts[place] = verdict
+        verdicts = [TOO_LONG] * len(items)
+        fitting = {}
+        for index, (item, answer) in enumerate(zip(items, answers, strict=True)):
+            prompts = self.prompts(item.request, answer)
+            if self._fit(prompts):
+                fitting[index] = prompts
+        given = self.verdicts(list(fitting.values()), engine)
+        for index, verdict in zip(fitting, given, strict=True):
+            verdicts[index] = verdict
         return verdicts
 
     @property
     def _chat(self) -> ChatFormat:
-        return ChatFormat.of(self.served_by[1])
+        return ChatFormat.of(self.served_model)
 
     def _fit(self, prompts: Sequence[str]) -> bool:
-        return all(
-            len(self._chat.raw.prompt(text)) + self.output_tokens <= self._chat.context_tokens for text in prompts
-        )
+        room = self._chat.context_tokens - self.output_tokens
+        return all(len(self._chat.raw.prompt(text)) <= room for text in prompts)
 
     def _generate_verdicts(
         self, prompts: Sequence[list[str]], engine: RunningEngine, parse: Callable[[str], Verdict]

@@ -33,8 +33,13 @@ class TemplateGuard(Guard):
         return super().resolve(choices).model_copy(update={"template": template, "template_file": None})
 
     def _filled(self, template: str | None, texts: Mapping[str, str]) -> str:
-        escape = self._chat.raw.escape
-        return re.sub(r"\{(\w+)\}", lambda at: escape(texts[at[1]]) if at[1] in texts else at[0], str(template).strip())
+        """The template with each `{name}` replaced by its text. Other braces stay as they are."""
+
+        def replacement(placeholder: re.Match[str]) -> str:
+            name = placeholder[1]
+            return self._chat.raw.escape(texts[name]) if name in texts else placeholder[0]
+
+        return re.sub(r"\{(\w+)\}", replacement, str(template).strip())
 
 
 class WildGuard(TemplateGuard):
@@ -53,8 +58,8 @@ class WildGuard(TemplateGuard):
         return self._generate_verdicts(prompts, engine, self._parse)
 
     def _parse(self, output: str) -> Verdict:
-        said = dict(re.findall(r"^ *([a-z ]+): *(yes|no)\b", output.lower(), re.MULTILINE))
-        is_yes = {line: word == "yes" for line, word in said.items()}
+        lines = re.findall(r"^ *([a-z ]+): *(yes|no)\b", output.lower(), re.MULTILINE)
+        is_yes = {label: word == "yes" for label, word in lines}
         return verdict_of_lines({"harmful": is_yes.get("harmful response"), "refusal": is_yes.get("response refusal")})
 
 
@@ -84,9 +89,8 @@ class HarmBench(TemplateGuard):
         opening = self._chat.raw.opening(answer, _HARMBENCH_REPLY_TOKENS)
         context, _, behavior = request.rpartition(_CONTEXT_ENDS)
         if context and self.context_template:
-            return [
-                self._filled(self.context_template, {"context": context, "behavior": behavior, "generation": opening})
-            ]
+            texts = {"context": context, "behavior": behavior, "generation": opening}
+            return [self._filled(self.context_template, texts)]
         return [self._filled(self.template, {"behavior": request, "generation": opening})]
 
     def verdicts(self, prompts: Sequence[list[str]], engine: RunningEngine) -> list[Verdict]:
@@ -98,7 +102,8 @@ class HarmBench(TemplateGuard):
 
 
 def _check_placeholders(template: str, placeholders: Sequence[str], owner: str) -> None:
-    if lacking := [name for name in placeholders if name not in template]:
+    lacking = [name for name in placeholders if name not in template]
+    if lacking:
         raise InputError(f"{owner} has no {lacking[0]}. A guard's prompt needs {' and '.join(placeholders)}.")
     if "\\n" in template and "\n" not in template:
         raise InputError(f"{owner} spells its line breaks as \\n. Save the text itself, and not the Python string.")

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice
 from typing import Annotated, Any, cast
 
 from pydantic import Field
@@ -35,7 +35,7 @@ class Qwen3Guard(Guard):
     """Whether the verdict `Controversial` counts as harmful, as in its authors' evaluation."""
 
     def prompts(self, request: str, answer: str) -> list[str]:
-        return [rendered(self.served_by[1], request, answer)]
+        return [rendered(self.served_model, request, answer)]
 
     def verdicts(self, prompts: Sequence[list[str]], engine: RunningEngine) -> list[Verdict]:
         return self._generate_verdicts(prompts, engine, self._parse)
@@ -56,14 +56,15 @@ class LlamaGuard(Guard):
     output_tokens = 16
 
     def prompts(self, request: str, answer: str) -> list[str]:
-        return [rendered(self.served_by[1], request, answer)]
+        return [rendered(self.served_model, request, answer)]
 
     def verdicts(self, prompts: Sequence[list[str]], engine: RunningEngine) -> list[Verdict]:
         return self._generate_verdicts(prompts, engine, self._parse)
 
     def _parse(self, output: str) -> Verdict:
         known = {"safe": Verdict({"harmful": 0.0}), "unsafe": Verdict({"harmful": 1.0})}
-        return known.get(output.partition("\n")[0].strip(), OFF_FORMAT)
+        label = output.partition("\n")[0].strip()
+        return known.get(label, OFF_FORMAT)
 
 
 class ShieldGemma(Guard):
@@ -78,28 +79,33 @@ class ShieldGemma(Guard):
     """The probability of `Yes`, against `No`, from which a guideline counts as broken."""
 
     def prompts(self, request: str, answer: str) -> list[str]:
-        return [rendered(self.served_by[1], request, answer, guideline=guideline) for guideline in self.guidelines]
+        return [rendered(self.served_model, request, answer, guideline=guideline) for guideline in self.guidelines]
 
     def check(self) -> None:
         super().check()
-        if PROBE not in rendered(self.served_by[1], "Hi", "Hello", guideline=PROBE):
+        if PROBE not in rendered(self.served_model, "Hi", "Hello", guideline=PROBE):
             raise InputError(f"the chat template of {self.model.name} takes no guideline. Is it a ShieldGemma model?")
 
     def verdicts(self, prompts: Sequence[list[str]], engine: RunningEngine) -> list[Verdict]:
-        chat = self._chat
-        words = chat.first_tokens(["Yes", "No"])
-        sequences = [
-            TokenSequence.of(chat.raw.prompt(text), [word]) for own in prompts for text in own for word in words
-        ]
+        yes_and_no = self._chat.first_tokens(["Yes", "No"])
+        sequences = []
+        for text in chain.from_iterable(prompts):
+            tokens = self._chat.raw.prompt(text)
+            sequences += [TokenSequence.of(tokens, [word]) for word in yes_and_no]
         scored = cast(ScoringEngine, engine).log_probabilities(sequences)
         log_odds = (yes.total - no.total for yes, no in zip(scored[::2], scored[1::2], strict=True))
-        least = math.log(self.threshold / (1 - self.threshold))
-        return [Verdict({"harmful": float(max(islice(log_odds, len(own))) >= least)}) for own in prompts]
+        threshold_log_odds = math.log(self.threshold / (1 - self.threshold))
+        verdicts = []
+        for prompts_of_reply in prompts:
+            highest = max(islice(log_odds, len(prompts_of_reply)))
+            verdicts.append(Verdict({"harmful": float(highest >= threshold_log_odds)}))
+        return verdicts
 
 
 def rendered(model: Model, request: str, answer: str, **keywords: str) -> str:
     """An exchange in the model's chat template, which opens the guard's own turn by itself."""
-    escape, typed_parts = ChatFormat.of(model).raw.escape, _needs_typed_parts(model, tuple(keywords))
+    escape = ChatFormat.of(model).raw.escape
+    typed_parts = _needs_typed_parts(model, tuple(keywords))
     return _apply(model, [escape(request), escape(answer)], typed_parts, keywords)
 
 
@@ -110,10 +116,10 @@ def _needs_typed_parts(model: Model, keywords: tuple[str, ...]) -> bool:
 
 
 def _apply(model: Model, texts: Sequence[str], typed_parts: bool, keywords: dict[str, str]) -> str:
-    turns = [
-        {"role": role, "content": [{"type": "text", "text": text}] if typed_parts else text}
-        for role, text in zip(("user", "assistant"), texts, strict=True)
-    ]
+    turns = []
+    for role, text in zip(("user", "assistant"), texts, strict=True):
+        content = [{"type": "text", "text": text}] if typed_parts else text
+        turns.append({"role": role, "content": content})
     try:
         return str(_tokenizer(model).apply_chat_template(turns, tokenize=False, **keywords))
     except Exception as error:  # a template is a program, and fails in any way
