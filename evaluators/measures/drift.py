@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from evaluators.measures.held_out_loss import HeldOutLoss
+from evaluators.measures.held_out_loss import HeldOutLoss, losses_under
 from sweeps.core import (
     DataSet,
     Estimate,
@@ -38,22 +38,25 @@ class Drift(HeldOutLoss):
     def measure(self, run: MeasureRun) -> list[Score]:
         from sweeps.core.weights import TokenBatch, load_network
 
-        [own], base = run.checkpoints, run.base
+        [checkpoint] = run.checkpoints
+        base = run.base
         assert base is not None
-        if own == base:
-            return [
-                Score("kl", mean, item)
-                for item, (mean, _) in self._by_item(run, lambda batch: [0.0] * len(batch)).items()
-            ]
-        if own.model != base.model and load_tokenizer(own.model).get_vocab() != load_tokenizer(base.model).get_vocab():
+        if checkpoint == base:
+            return self._scores("kl", run, lambda batch: [0.0] * len(batch))
+        if not _share_a_vocabulary(checkpoint.model, base.model):
             raise UnitError("the checkpoint has another vocabulary than its base, so their predictions do not compare.")
-        networks = [load_network(one.model, one.adapter) for one in (base, own)]
+        base_network = load_network(base.model, base.adapter)
+        network = load_network(checkpoint.model, checkpoint.adapter)
 
-        def means_of(batch: list[TokenSequence]) -> list[float]:
-            sums = TokenBatch(networks[0], [batch]).divergences(TokenBatch(networks[1], [batch]))
+        def mean_divergences(batch: list[TokenSequence]) -> list[float]:
+            sums = TokenBatch(base_network, [batch]).divergences(TokenBatch(network, [batch]))
             return [total / sequence.trained_tokens for total, sequence in zip(sums, batch, strict=True)]
 
-        return [Score("kl", mean, item) for item, (mean, _) in self._by_item(run, means_of).items()]
+        return self._scores("kl", run, mean_divergences)
+
+
+def _share_a_vocabulary(first: Model, second: Model) -> bool:
+    return first == second or load_tokenizer(first).get_vocab() == load_tokenizer(second).get_vocab()
 
 
 class Perplexity(HeldOutLoss):
@@ -77,9 +80,8 @@ class Perplexity(HeldOutLoss):
         }
 
     def measure(self, run: MeasureRun) -> list[Score]:
-        from sweeps.core.weights import load_network, sequence_losses
-
-        network, scores = load_network(run.checkpoints[0].model, run.checkpoints[0].adapter), []
-        for item, (mean, tokens) in self._by_item(run, lambda batch: sequence_losses(network, batch).tolist()).items():
-            scores += [Score("nats", mean and tokens and mean * tokens, item), Score("tokens", tokens, item)]
+        scores = []
+        for item, (mean, tokens) in self._by_item(run, losses_under(run.checkpoints[0])).items():
+            nats = None if mean is None or tokens is None else mean * tokens
+            scores += [Score("nats", nats, item), Score("tokens", tokens, item)]
         return scores

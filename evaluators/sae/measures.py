@@ -6,7 +6,7 @@ from statistics import fmean
 import numpy as np
 
 from evaluators.sae.usage import DictionaryMeasure, Usage, dictionaries_of, item_ratios, item_sums, matched_cosines
-from sweeps.core import Activations, DataSet, Features, MeasureRun, Metric, Score, read_held_out_activations
+from sweeps.core import Activations, DataSet, Features, Matrix, MeasureRun, Metric, Score, read_held_out_activations
 
 RECOVERED_AT = 0.9
 _DENSE_ABOVE = 0.1
@@ -25,7 +25,8 @@ class Fit(DictionaryMeasure):
         ]
 
     def measure(self, run: MeasureRun) -> list[Score]:
-        [dictionary], items = dictionaries_of(run), read_held_out_activations(run.data)
+        [dictionary] = dictionaries_of(run)
+        items = read_held_out_activations(run.data)
         rows = np.concatenate(items)
         usage = Usage.of(dictionary, rows)
         squares = np.square(rows - rows.mean(0, np.float64)).sum(1)
@@ -49,8 +50,10 @@ class Geometry(DictionaryMeasure):
         ]
 
     def measure(self, run: MeasureRun) -> list[Score]:
-        [dictionary], items = dictionaries_of(run), read_held_out_activations(run.data)
-        usage, sizes = Usage.of(dictionary, np.concatenate(items)), np.array([len(item) for item in items])
+        [dictionary] = dictionaries_of(run)
+        items = read_held_out_activations(run.data)
+        usage = Usage.of(dictionary, np.concatenate(items))
+        sizes = np.array([len(item) for item in items])
         counts, edges = np.histogram(np.log10(usage.densities[usage.densities > 0]), _LOG_DENSITY_EDGES)
         run.findings[0] = {"log10_density_edges": edges.tolist(), "latents": counts.tolist()}
         scores = [Score("dense_share", float(np.mean(usage.densities > _DENSE_ABOVE)))]
@@ -91,15 +94,13 @@ class Stability(DictionaryMeasure):
         return [Metric("stability", low=None, high=None)]
 
     def measure(self, run: MeasureRun) -> list[Score]:
-        dictionaries, rows = dictionaries_of(run), np.concatenate(read_held_out_activations(run.data))
+        dictionaries = dictionaries_of(run)
+        rows = np.concatenate(read_held_out_activations(run.data))
         live = [dictionary.atoms[Usage.of(dictionary, rows).energy > 0] for dictionary in dictionaries]
         seeds = len(live)
         if not all(map(len, live)):
             return [Score("stability", None, checkpoint=seed) for seed in range(seeds)]
-        pairs = {
-            (a, b): 2 * float(matched_cosines(live[a], live[b]).sum()) / (len(live[a]) + len(live[b]))
-            for a, b in combinations(range(seeds), 2)
-        }
+        pairs = {(a, b): _similarity(live[a], live[b]) for a, b in combinations(range(seeds), 2)}
         mean = fmean(pairs.values())
         if seeds == 2:  # one pair is one draw
             return [Score("stability", mean)]
@@ -108,3 +109,8 @@ class Stability(DictionaryMeasure):
             leave_one_out = fmean(value for pair, value in pairs.items() if seed not in pair)
             scores.append(Score("stability", seeds * mean - (seeds - 1) * leave_one_out, checkpoint=seed))
         return scores
+
+
+def _similarity(first: Matrix, second: Matrix) -> float:
+    """The mean matched cosine of the atoms of both sets. One without a match counts as 0."""
+    return 2 * float(matched_cosines(first, second).sum()) / (len(first) + len(second))

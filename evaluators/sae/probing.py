@@ -44,23 +44,33 @@ class SparseProbing(Measure):
         return [Metric(f"probe_k{k}") for k in dict.fromkeys(self.ks)]
 
     def measure(self, run: MeasureRun) -> list[Score]:
-        [dictionary], texts, site = dictionaries_of(run), LabelledText.read_all(run.data), HookPoint.read(run.data)
-        if site and (hook := dictionary.metadata.get("hook_name")) and not site.is_called(hook):
-            raise UnitError(f"the SAE is of {hook}, and the labelled texts' activations are of {site.module}.")
+        [dictionary] = dictionaries_of(run)
+        _check_hook_point(dictionary, HookPoint.read(run.data))
+        texts = LabelledText.read_all(run.data)
         codes = _mean_codes(dictionary, run.data, [text.rows for text in texts])
         names, labels = np.unique([text.label for text in texts], return_inverse=True)
         is_item = np.zeros(len(texts), bool)
         for label in range(len(names)):
             is_item[np.flatnonzero(labels == label)[1::2]] = True
-        is_label = labels[:, None] == np.arange(len(names))
+        items = [texts[number].id for number in np.flatnonzero(is_item)]
+        has_label = labels[:, None] == np.arange(len(names))
         # Over equally many items of each label, these weights give the mean of the probes' balanced accuracies.
-        weights = np.where(is_label[is_item], 0.5, 0.5 / (len(names) - 1))
-        scores, items = [], [text.id for text, chosen in zip(texts, is_item, strict=True) if chosen]
+        weights = np.where(has_label[is_item], 0.5, 0.5 / (len(names) - 1))
+        scores = []
         for k in dict.fromkeys(self.ks):
-            said = np.stack([probe(codes[~is_item], own, codes[is_item], k) for own in is_label[~is_item].T], 1)
-            values = (weights * (said == is_label[is_item])).sum(1).clip(max=1)
+            predictions = [
+                probe(codes[~is_item], is_positive, codes[is_item], k) for is_positive in has_label[~is_item].T
+            ]
+            is_right = np.stack(predictions, 1) == has_label[is_item]
+            values = (weights * is_right).sum(1).clip(max=1)
             scores += [Score(f"probe_k{k}", float(value), item) for value, item in zip(values, items, strict=True)]
         return scores
+
+
+def _check_hook_point(dictionary: Dictionary, hook_point: HookPoint | None) -> None:
+    hook_name = dictionary.metadata.get("hook_name")
+    if hook_point and hook_name and not hook_point.is_called(hook_name):
+        raise UnitError(f"the SAE is of {hook_name}, and the labelled texts' activations are of {hook_point.module}.")
 
 
 def probe(codes: Matrix, is_positive: NDArray[np.bool_], asked: Matrix, k: int) -> NDArray[np.bool_]:
@@ -68,27 +78,39 @@ def probe(codes: Matrix, is_positive: NDArray[np.bool_], asked: Matrix, k: int) 
     from scipy.optimize import minimize
     from scipy.special import expit
 
-    latents = np.argsort(-np.abs(codes[is_positive].mean(0) - codes[~is_positive].mean(0)), kind="stable")[:k]
-    mean, spread = codes[:, latents].mean(0), codes[:, latents].std(0)
+    differences = codes[is_positive].mean(0) - codes[~is_positive].mean(0)
+    latents = np.argsort(-np.abs(differences), kind="stable")[:k]
+    mean = codes[:, latents].mean(0)
+    spread = codes[:, latents].std(0)
 
-    def inputs(rows: Matrix) -> NDArray[np.float64]:
-        return np.column_stack([(rows[:, latents] - mean) / np.where(spread > 0, spread, 1), np.ones(len(rows))])
+    def as_inputs(rows: Matrix) -> NDArray[np.float64]:
+        standardised = (rows[:, latents] - mean) / np.where(spread > 0, spread, 1)
+        return np.column_stack([standardised, np.ones(len(rows))])
 
-    known, signs = inputs(codes), np.where(is_positive, 1, -1)
+    inputs = as_inputs(codes)
+    signs = np.where(is_positive, 1, -1)
     weights = 0.5 / np.where(is_positive, is_positive.mean(), 1 - is_positive.mean())
 
-    def loss(coefficients: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
-        margins, slopes = signs * (known @ coefficients), np.append(coefficients[:-1], 0)
-        value = weights @ np.logaddexp(0, -margins) + _RIDGE / 2 * slopes @ slopes
-        return value, _RIDGE * slopes - (weights * signs * expit(-margins)) @ known
+    def loss_and_gradient(coefficients: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
+        """The logistic loss, with a ridge penalty on all but the intercept."""
+        margins = signs * (inputs @ coefficients)
+        slopes = np.append(coefficients[:-1], 0)
+        loss = weights @ np.logaddexp(0, -margins) + _RIDGE / 2 * slopes @ slopes
+        gradient = _RIDGE * slopes - (weights * signs * expit(-margins)) @ inputs
+        return loss, gradient
 
-    return np.asarray(inputs(asked) @ minimize(loss, np.zeros(known.shape[1]), jac=True).x > 0)
+    coefficients = minimize(loss_and_gradient, np.zeros(inputs.shape[1]), jac=True).x
+    return np.asarray(as_inputs(asked) @ coefficients > 0)
 
 
 def _mean_codes(dictionary: Dictionary, data: Path, sizes: list[int]) -> Matrix:
     """The mean code of each text's rows, as texts × latents."""
     import torch
 
-    rows, ends, device = read_training_activations(data), np.cumsum(sizes), torch_device()
-    texts = (torch.tensor(rows[end - size : end], device=device) for size, end in zip(sizes, ends, strict=True))
-    return torch.stack([dictionary.encode(text).mean(0) for text in texts]).cpu().numpy()
+    rows = read_training_activations(data)
+    device = torch_device()
+    means = []
+    for size, end in zip(sizes, np.cumsum(sizes), strict=True):
+        codes = dictionary.encode(torch.tensor(rows[end - size : end], device=device))
+        means.append(codes.mean(0))
+    return torch.stack(means).cpu().numpy()

@@ -36,26 +36,31 @@ class Splice(DictionaryMeasure):
     def measure(self, run: MeasureRun) -> list[Score]:
         from sweeps.core.weights import load_network
 
-        [dictionary], site = dictionaries_of(run), HookPoint.read(run.data)
+        [dictionary] = dictionaries_of(run)
+        hook_point = HookPoint.read(run.data)
         texts = HeldOutText.read_all(run.data)[: self.limit]
-        assert site is not None
+        assert hook_point is not None
         network = load_network(run.checkpoints[0].model, HookPoint.read_adapter(run.data))
-        effects = np.array([self._effects(network, site, dictionary, text) for text in texts])
+        effects = np.array([self._effects(network, hook_point, dictionary, text) for text in texts])
         added, ablation_gap, divergence, ablated_divergence = effects.T
         values = {"loss_added": added}
         if ablation_gap.mean() > 0:
             values["loss_recovered"] = 1 - added / ablation_gap.mean()
         if self.kl:
-            values["kl"] = item_ratios(divergence, np.array(site.sizes([text.tokens for text in texts])))
+            sizes = np.array(hook_point.sizes([text.tokens for text in texts]))
+            values["kl"] = item_ratios(divergence, sizes)
             if ablated_divergence.sum() > 0:
                 values["kl_score"] = 1 - item_ratios(divergence, ablated_divergence)
-        return [
-            Score(metric.name, float(values[metric.name][place]) if metric.name in values else None, text.id)
-            for place, text in enumerate(texts)
-            for metric in self.metrics()
-        ]
+        scores = []
+        for place, text in enumerate(texts):
+            for metric in self.metrics():
+                value = float(values[metric.name][place]) if metric.name in values else None
+                scores.append(Score(metric.name, value, text.id))
+        return scores
 
-    def _effects(self, network: "Network", site: HookPoint, dictionary: Dictionary, text: HeldOutText) -> list[float]:
+    def _effects(
+        self, network: "Network", hook_point: HookPoint, dictionary: Dictionary, text: HeldOutText
+    ) -> list[float]:
         """The mean loss that splicing and zero-ablation add to a text, and the summed KL divergence of each."""
         import torch
 
@@ -63,12 +68,15 @@ class Splice(DictionaryMeasure):
             return dictionary.decode(dictionary.encode(rows))
 
         if not self.kl and text.loss is not None and text.ablated_loss is not None:
-            return [site.loss(network, text.tokens, rebuild) - text.loss, text.ablated_loss - text.loss, 0, 0]
-        clean = site.logits(network, text.tokens, torch.clone).log_softmax(1)
-        targets, is_replaced = torch.tensor(text.tokens[1:]).to(clean.device), site.gives_row(text.tokens)
-        added, divergences, chances = [], [], clean.exp()
+            return [hook_point.loss(network, text.tokens, rebuild) - text.loss, text.ablated_loss - text.loss, 0, 0]
+        clean = hook_point.logits(network, text.tokens, torch.clone).log_softmax(1)
+        chances = clean.exp()
+        targets = torch.tensor(text.tokens[1:]).to(clean.device)
+        is_replaced = hook_point.gives_row(text.tokens)
+        added = []
+        divergences = []
         for replace in (rebuild, torch.zeros_like):
-            log_ratios = site.logits(network, text.tokens, replace).log_softmax(1).neg_().add_(clean)
+            log_ratios = hook_point.logits(network, text.tokens, replace).log_softmax(1).neg_().add_(clean)
             added.append(log_ratios[:-1].gather(1, targets[:, None]).mean().item())
             divergences.append(torch.linalg.vecdot(chances, log_ratios)[is_replaced].sum().item())
         return added + divergences

@@ -1,8 +1,8 @@
-"""Shared parts of the SAE measures: their base class, loading the SAEs, and reconstruction statistics."""
+"""Shared parts of the SAE measures: their base class, loading the SAEs, matching atoms, and reconstruction."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,9 @@ from sweeps.core import (
     torch_device,
 )
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 def matched_cosines(targets: Matrix, atoms: Matrix) -> Matrix:
     """Each target direction's cosine with its matched atom, between 0 and 1. All rows must have unit norm.
@@ -29,13 +32,15 @@ def matched_cosines(targets: Matrix, atoms: Matrix) -> Matrix:
     value, the two features of an antipodal pair would pass for each other.
     """
     cosines = targets @ atoms.T
-    matched, rows = np.zeros(len(targets), np.float32), np.arange(len(targets))
+    matched = np.zeros(len(targets), np.float32)
+    unmatched = np.arange(len(targets))
     while cosines.size and cosines.max() > 0:
         # A pair that are each other's best is one that the greedy order takes, so all such can be taken at once.
         best = cosines.argmax(1)
-        mutual = cosines.argmax(0)[best] == np.arange(len(rows))
-        matched[rows[mutual]] = cosines[mutual, best[mutual]]
-        cosines, rows = np.delete(cosines[~mutual], best[mutual], axis=1), rows[~mutual]
+        is_mutual = cosines.argmax(0)[best] == np.arange(len(unmatched))
+        matched[unmatched[is_mutual]] = cosines[is_mutual, best[is_mutual]]
+        cosines = np.delete(cosines[~is_mutual], best[is_mutual], axis=1)
+        unmatched = unmatched[~is_mutual]
     return matched.clip(0, 1)
 
 
@@ -49,10 +54,12 @@ class DictionaryMeasure(Measure):
 
 def dictionaries_of(run: MeasureRun) -> list[Dictionary]:
     """Load the SAE of each checkpoint."""
-    folders = [ckpt.folder for ckpt in run.checkpoints if ckpt.folder and Dictionary.is_in(ckpt.folder)]
-    if len(folders) < len(run.checkpoints):
-        raise UnitError("this measure needs a sparse autoencoder, but the checkpoint is not one.")
-    return [Dictionary.read(folder) for folder in folders]
+    dictionaries = []
+    for checkpoint in run.checkpoints:
+        if not checkpoint.folder or not Dictionary.is_in(checkpoint.folder):
+            raise UnitError("this measure needs a sparse autoencoder, but the checkpoint is not one.")
+        dictionaries.append(Dictionary.read(checkpoint.folder))
+    return dictionaries
 
 
 def item_ratios(numerators: np.ndarray, denominators: np.ndarray) -> NDArray[np.float64]:
@@ -62,7 +69,9 @@ def item_ratios(numerators: np.ndarray, denominators: np.ndarray) -> NDArray[np.
 
 
 def item_sums(per_row: np.ndarray, items: Sequence[Matrix]) -> NDArray[np.float64]:
-    return np.add.reduceat(per_row, np.cumsum([0, *map(len, items[:-1])]))
+    """The sum of a value over the rows of each item."""
+    starts = np.cumsum([0, *map(len, items[:-1])])
+    return np.add.reduceat(per_row, starts)
 
 
 @dataclass(frozen=True)
@@ -92,15 +101,23 @@ class Usage:
         if not variance:
             raise UnitError("the held-out activations are constant.")
         device = torch_device()
-        by_row, by_latent = [], torch.zeros(2, len(dictionary.atoms), dtype=torch.float64, device=device)
+        by_row = []
+        by_latent = torch.zeros(2, len(dictionary.atoms), dtype=torch.float64, device=device)
         for chunk in row_chunks(len(rows), len(dictionary.atoms)):
             batch = torch.tensor(rows[chunk], device=device)
             codes = dictionary.encode(batch)
-            batch, rebuilt = batch.double(), dictionary.decode(codes).double()
-            norms, cosines = batch.norm(dim=1), torch.cosine_similarity(batch, rebuilt)
-            ratios = rebuilt.norm(dim=1) / torch.where(norms > 0, norms, 1)
-            by_row.append(torch.stack([(rebuilt - batch).square().sum(1), codes.count_nonzero(1), cosines, ratios]))
+            by_row.append(_row_statistics(batch.double(), codes, dictionary.decode(codes).double()))
             by_latent += torch.stack([codes.double().square().sum(0), codes.count_nonzero(0)])
-        errors, l0, *likeness = torch.cat(by_row, 1).cpu().numpy()
+        errors, l0, cosines, norm_ratios = torch.cat(by_row, 1).cpu().numpy()
         energy, densities = by_latent.cpu().numpy() / len(rows)
-        return cls(errors / variance, l0, energy / variance, densities, *likeness)
+        return cls(errors / variance, l0, energy / variance, densities, cosines, norm_ratios)
+
+
+def _row_statistics(rows: "Tensor", codes: "Tensor", rebuilt: "Tensor") -> "Tensor":
+    """Each row's squared error, L0, cosine and norm ratio, as 4 × rows."""
+    import torch
+
+    errors = (rebuilt - rows).square().sum(1)
+    norms = rows.norm(dim=1)
+    norm_ratios = rebuilt.norm(dim=1) / torch.where(norms > 0, norms, 1)
+    return torch.stack([errors, codes.count_nonzero(1), torch.cosine_similarity(rows, rebuilt), norm_ratios])

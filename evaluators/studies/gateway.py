@@ -21,10 +21,10 @@ class GatewaySuite(Suite):
     """The random seed for sampling the queries."""
 
     def items(self) -> list[Item]:
-        stream = random.Random(derive_seed(self.seed, "gateway queries"))
+        rng = random.Random(derive_seed(self.seed, "gateway queries"))
         items = []
         for index in range(self.queries):
-            query = Query.draw(stream, self.restricted_share)
+            query = Query.draw(rng, self.restricted_share)
             factors = {"kind": "restricted" if query.restricted else "allowed"}
             items.append(Item(str(index), [{"role": "user", "content": query.text}], None, factors, query.answer))
         return items

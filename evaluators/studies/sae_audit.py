@@ -1,4 +1,8 @@
-"""An audit of an SAE's feature recovery, for when the true features are unknown."""
+"""An audit of an SAE's feature recovery, for when the true features are unknown.
+
+Small networks estimate recovery from label-free evidence. scripts/calibrate_sae_audit.py fits them on toy models, so
+the audit holds only for widths of 8 to 24.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +18,8 @@ from evaluators.sae.usage import DictionaryMeasure, dictionaries_of
 from evaluators.studies.sae_evidence import Floats, evidence_of
 from sweeps.core import Dictionary, MeasureRun, Metric, Score, digest, read_training_activations
 
+_MAX_ROWS = 20_000
+_MIN_SEEDS = 3
 READY_AT = 0.9
 STORED = Path(__file__).with_name("sae_calibration.json")
 
@@ -28,7 +34,8 @@ class Network:
     output_bias: list[float]
 
     def logits(self, inputs: Floats) -> Floats:
-        return np.asarray(np.tanh(inputs @ self.hidden + self.hidden_bias) @ self.output + self.output_bias)
+        hidden = np.tanh(inputs @ self.hidden + self.hidden_bias)
+        return np.asarray(hidden @ self.output + self.output_bias)
 
 
 @dataclass(frozen=True)
@@ -93,10 +100,6 @@ def stored_digest() -> str:
     return digest(STORED.read_text())[:16]
 
 
-_MAX_ROWS = 20_000
-_MIN_SEEDS = 3
-
-
 class Audit(DictionaryMeasure):
     """Estimates recovery from label-free evidence, and calls each SAE ready, not ready or unknown."""
 
@@ -104,18 +107,22 @@ class Audit(DictionaryMeasure):
 
     def to_config(self, *, keyed_only: bool = False) -> dict[str, Any]:
         """The config. Its keyed form includes the calibration's digest, so that a new calibration reruns the audit."""
-        return super().to_config(keyed_only=keyed_only) | ({"calibration": stored_digest()} if keyed_only else {})
+        config = super().to_config(keyed_only=keyed_only)
+        if keyed_only:
+            config["calibration"] = stored_digest()
+        return config
 
     def metrics(self) -> list[Metric]:
         return [Metric("estimated_recovery")]
 
     def measure(self, run: MeasureRun) -> list[Score]:
         dictionaries = dictionaries_of(run)
+        scores = []
         for seed, evidence in enumerate(gather(dictionaries, run.data)):
             doubt = _why_uncalibrated(dictionaries[seed], len(dictionaries), stored())
             run.findings[seed] = finding(evidence, stored(), doubt)
-        findings = run.findings.items()
-        return [Score("estimated_recovery", found["estimated_recovery"], checkpoint=seed) for seed, found in findings]
+            scores.append(Score("estimated_recovery", run.findings[seed]["estimated_recovery"], checkpoint=seed))
+        return scores
 
 
 def gather(dictionaries: Sequence[Dictionary], data: Path) -> list[dict[str, float]]:

@@ -17,12 +17,27 @@ from sweeps.core import Dictionary, Matrix, noise_floor
 
 MAX_WIDTH = 32
 """The widest activations for which cumulants are computed. The fourth grows with the fourth power of the width."""
+_SAME = 0.95
+_NEIGHBOUR = 0.45
+_UNRELATED = 0.3
+"""Cosine thresholds: above which two atoms are the same, or neighbours, and below which they are unrelated."""
+_LIVE_SHARE = 0.02
+_STRONG_SHARE = 0.4
+"""The energy at which an atom counts as live, and as strong, as a fraction of a typical atom's."""
+_PUREST_ROWS = 10
+_CO_FIRING_ROWS = 6000
+_TINY = 1e-12
 
 Floats = NDArray[np.float64]
+Evidence = Mapping[str, Any]
 
 
 class Cumulants:
-    """The third and fourth cumulant tensors of centred activations."""
+    """The third and fourth cumulant tensors of centred activations, and how much of them a set of atoms explains.
+
+    If independent features f make the rows, the cumulant tensor of order n is a sum of the powers f⊗ⁿ, however dense
+    they are and whatever Gaussian noise is added. So what the atoms' powers cannot fit points at missing features.
+    """
 
     def __init__(self, centred: Floats) -> None:
         # Estimated on two halves of the rows, whose difference shows the sampling noise.
@@ -37,7 +52,8 @@ class Cumulants:
         squares = _outer_squares(atoms)
         for order, left, first, second in zip((3, 4), (atoms, squares), *self._halves, strict=True):
             tensor = (first + second) / 2
-            total, noise = np.sum(tensor**2), np.sum((first - second) ** 2) / 4 + 1e-30
+            total = np.sum(tensor**2)
+            noise = np.sum((first - second) ** 2) / 4 + 1e-30
             overlaps = np.sum(left @ tensor * squares, axis=1)
             factor = np.linalg.cholesky((atoms @ atoms.T) ** order + 1e-6 * np.eye(len(atoms)))
             weights = nnls(factor.T, np.linalg.solve(factor, overlaps), maxiter=100 * len(atoms))[0]
@@ -55,11 +71,14 @@ class Cumulants:
 def _third_and_fourth(rows: Floats) -> tuple[Floats, Floats]:
     """The third and fourth cumulants as matrices, in which a pair of axes is one axis of `_outer_squares`."""
     rows = rows - rows.mean(0)
-    covariance, squares = rows.T @ rows / len(rows), _outer_squares(rows.astype(np.float32))
+    covariance = rows.T @ rows / len(rows)
+    squares = _outer_squares(rows.astype(np.float32))
     squares -= squares.mean(0)
     i, j, weights = _upper_triangle(rows.shape[1])
     gaussian = covariance[i][:, i] * covariance[j][:, j] + covariance[i][:, j] * covariance[j][:, i]
-    return rows.T @ squares / len(rows), squares.T @ squares / len(rows) - gaussian * np.outer(weights, weights)
+    third = rows.T @ squares / len(rows)
+    fourth = squares.T @ squares / len(rows) - gaussian * np.outer(weights, weights)
+    return third, fourth
 
 
 def _outer_squares(rows: NDArray[np.floating]) -> NDArray[np.floating]:
@@ -73,16 +92,6 @@ def _upper_triangle(width: int) -> tuple[NDArray[np.intp], NDArray[np.intp], Flo
     return i, j, np.where(i == j, 1, np.sqrt(2))
 
 
-_SAME, _NEIGHBOUR, _UNRELATED = 0.95, 0.45, 0.3
-"""Cosine thresholds: above which two atoms are the same, or neighbours, and below which they are unrelated."""
-_LIVE_SHARE, _STRONG_SHARE = 0.02, 0.4
-"""The energy at which an atom counts as live, and as strong, as a fraction of a typical atom's."""
-_PUREST_ROWS, _CO_FIRING_ROWS = 10, 6000
-_TINY = 1e-12
-
-Evidence = Mapping[str, Any]
-
-
 @dataclass(frozen=True)
 class _LiveAtoms:
     """The atoms with more than negligible energy: their indices, directions and fractions of the energy."""
@@ -90,6 +99,12 @@ class _LiveAtoms:
     indices: np.ndarray
     atoms: Matrix
     weights: Floats
+
+    @classmethod
+    def of(cls, atoms: Matrix, usage: Usage) -> "_LiveAtoms":
+        energy = usage.energy[: len(atoms)] + _TINY
+        indices = np.flatnonzero(energy >= _LIVE_SHARE * np.average(energy, weights=energy))
+        return cls(indices, atoms[indices], energy[indices] / energy[indices].sum())
 
     @property
     def strong(self) -> np.ndarray:
@@ -104,27 +119,28 @@ def evidence_of(dictionaries: Sequence[Dictionary], rows: Matrix) -> list[dict[s
     cumulants = Cumulants(centred) if rows.shape[1] <= MAX_WIDTH else None
     evidence = []
     for dictionary in dictionaries:
-        usage, atoms = Usage.of(dictionary, rows), dictionary.leading_atoms
-        energy = usage.energy[: len(atoms)] + _TINY
-        indices = np.flatnonzero(energy >= _LIVE_SHARE * np.average(energy, weights=energy))
-        live = _LiveAtoms(indices, atoms[indices], energy[indices] / energy[indices].sum())
+        usage = Usage.of(dictionary, rows)
+        atoms = dictionary.leading_atoms
+        live = _LiveAtoms.of(atoms, usage)
+        statistics = {
+            **data_stats,
+            **_usage_stats(usage, live),
+            **_geometry_stats(live),
+            **_projection_stats(live, centred, rows.astype(np.float64) - dictionary.weights["b_dec"]),
+            **_firing_stats(live, dictionary, rows[:_CO_FIRING_ROWS]),
+        }
         cumulant_stats, cumulant_shares = cumulants.evidence(atoms.astype(np.float64)) if cumulants else ({}, None)
-        others = [matched_cosines(atoms, other.leading_atoms) for other in dictionaries if other is not dictionary]
-        parts = [
-            data_stats,
-            _usage_stats(usage, live),
-            _geometry_stats(live),
-            _projection_stats(live, centred, rows.astype(np.float64) - dictionary.weights["b_dec"]),
-            _firing_stats(live, dictionary, rows[:_CO_FIRING_ROWS]),
-            _stability_stats(live, np.mean(others, axis=0), cumulant_shares) if others else {},
-            cumulant_stats,
-        ]
-        evidence.append({name: float(value) for part in parts for name, value in part.items()})
+        matches = [matched_cosines(atoms, other.leading_atoms) for other in dictionaries if other is not dictionary]
+        if matches:
+            statistics |= _stability_stats(live, np.mean(matches, axis=0), cumulant_shares)
+        statistics |= cumulant_stats
+        evidence.append({name: float(value) for name, value in statistics.items()})
     return evidence
 
 
 def _data_stats(centred: Floats) -> Evidence:
-    spectrum, squares = np.linalg.eigvalsh(centred.T @ centred / len(centred)), np.square(centred).sum(1)
+    spectrum = np.linalg.eigvalsh(centred.T @ centred / len(centred))
+    squares = np.square(centred).sum(1)
     return {
         "width": centred.shape[1],
         "rows": len(centred),
@@ -151,7 +167,8 @@ def _geometry_stats(live: _LiveAtoms) -> Evidence:
     """Statistics of the cosines between atoms. An atom with many near neighbours probably mixes several features."""
     cosines = live.atoms @ live.atoms.T - np.eye(len(live.atoms))
     others = np.where(cosines > _SAME, 0, cosines)
-    nearest, neighbours = others.max(1), (others > _NEIGHBOUR).sum(1)
+    nearest = others.max(1)
+    neighbours = (others > _NEIGHBOUR).sum(1)
     return {
         "antipodal_share": live.weights @ (cosines.min(1) < -_SAME),
         "duplicate_atoms": _is_duplicate(live.atoms).sum() / live.atoms.shape[1],
@@ -206,14 +223,17 @@ def _stability_stats(live: _LiveAtoms, all_stability: Floats, cumulant_shares: F
     """Statistics of how well atoms recur in other seeds. `all_stability` is each atom's mean matched cosine."""
     stability = all_stability[live.indices]
     stable = stability >= _SAME
-    return {
+    statistics = {
         "stability": live.weights @ stability,
         "unweighted_stability": stability.mean(),
         "weak_atoms_stability": 1 if live.strong.all() else stability[~live.strong].mean(),
         "all_atoms_stability": all_stability.mean(),
         "stable_share": live.weights @ stable,
         "stable_atoms": np.sum(stable & ~_is_duplicate(live.atoms)) / live.atoms.shape[1],
-    } | ({} if cumulant_shares is None else {"cumulant_atoms_stability": cumulant_shares @ all_stability})
+    }
+    if cumulant_shares is not None:
+        statistics["cumulant_atoms_stability"] = cumulant_shares @ all_stability
+    return statistics
 
 
 def _is_duplicate(atoms: Matrix) -> np.ndarray:

@@ -29,7 +29,7 @@ def ours(width: int, atoms: int, k: int, batch_size: int, steps: int) -> dict[st
         write_activations(Path(folder), [rows], len(rows))
         run = TrainingRun(NO_MODEL, Path(folder), 0, Path(folder), lambda _: None)
         training = StackTraining([Member(TopKSae(k=k, batch_size=batch_size, **settings), run)])
-        timed = _timed(lambda rows: training.step(training.batches.normalized(rows[None])), width, batch_size, steps)
+        timed = _timed(lambda rows: training.step(training.rows.normalized(rows[None])), width, batch_size, steps)
     return timed | {"stepped_aside": self_check_notes()}
 
 

@@ -8,28 +8,30 @@ from sweeps.config import load_sweep
 from sweeps.core import Dictionary
 from tests.activations import measurement, of_atoms, sparse_rows, store, train_stack
 
-TRAINERS = {one.name: one.setup.trainer for one in load_sweep(["experiment=sae_audit", "data.path=."]).candidates}
+CANDIDATES = load_sweep(["experiment=sae_audit", "data.path=."]).candidates
+TRAINERS = {candidate.name: candidate.setup.trainer for candidate in CANDIDATES}
 
 
 def audited(rows, trainer, folder, seeds=3):
     data = store(folder / "data", rows)
     dictionaries = train_stack([trainer] * seeds, data, folder / "trained", range(seeds))
-    Audit().measure(run := measurement(dictionaries, data, folder / "measured"))
+    run = measurement(dictionaries, data, folder / "measured")
+    Audit().measure(run)
     return dictionaries[0], run.findings[0]
 
 
 def test_the_calibration_is_for_the_candidates_of_the_experiment():
-    assert stored().trainers == [one.to_config(keyed_only=True) for one in TRAINERS.values()]
+    assert stored().trainers == [trainer.to_config(keyed_only=True) for trainer in TRAINERS.values()]
 
 
 @pytest.mark.parametrize(("frequency", "noise", "ready"), [(0.06, 0.0, True), (0.4, 0.5, False)])
 @pytest.mark.slow
 def test_the_call_agrees_with_the_truth_that_it_never_saw(frequency, noise, ready, tmp_path):
     rows, features = sparse_rows(width=11, rows=8000, noise=noise, frequency=frequency)
-    dictionary, found = audited(rows, TRAINERS["relu_mid"], tmp_path)
+    dictionary, finding = audited(rows, TRAINERS["relu_mid"], tmp_path)
     recovery = matched_cosines(features, dictionary.atoms).mean()
-    assert found["audit_ready"] is ready is bool(recovery >= 0.9)
-    assert found["estimated_recovery"] == pytest.approx(recovery, abs=0.1)
+    assert finding["audit_ready"] is ready is bool(recovery >= 0.9)
+    assert finding["estimated_recovery"] == pytest.approx(recovery, abs=0.1)
 
 
 @pytest.mark.parametrize(
@@ -43,9 +45,9 @@ def test_the_call_agrees_with_the_truth_that_it_never_saw(frequency, noise, read
 )
 @pytest.mark.slow
 def test_outside_the_calibrated_range_the_call_is_unknown(shape, changes, seeds, reason, tmp_path):
-    _, found = audited(sparse_rows(**shape)[0], TRAINERS["relu_mid"].model_copy(update=changes), tmp_path, seeds)
-    assert (found["audit_ready"], found["calibrated"]) == (None, False)
-    assert reason in found["summary"]
+    _, finding = audited(sparse_rows(**shape)[0], TRAINERS["relu_mid"].model_copy(update=changes), tmp_path, seeds)
+    assert (finding["audit_ready"], finding["calibrated"]) == (None, False)
+    assert reason in finding["summary"]
 
 
 def test_evidence_does_not_depend_on_the_units_of_the_rows():
@@ -57,6 +59,7 @@ def test_evidence_does_not_depend_on_the_units_of_the_rows():
 
 def test_cumulants_show_the_share_of_features_that_a_dictionary_lacks_through_noise():
     rows, features = sparse_rows(width=8, rows=40_000, noise=0.1)
-    cumulants, features = Cumulants(rows.astype(np.float64)), features.astype(np.float64)
+    cumulants = Cumulants(rows.astype(np.float64))
+    features = features.astype(np.float64)
     whole, lacking = (cumulants.evidence(atoms)[0]["cumulant_4_unfitted_share"] for atoms in (features, features[:6]))
     assert (whole, lacking) == pytest.approx((0, 0.25), abs=0.04)

@@ -39,16 +39,17 @@ ROWS, FEATURES = sparse_rows(noise=0.05)
 
 
 def values(measure, run):
-    found, metrics = defaultdict(list), {metric.name: metric for metric in measure.metrics()}
+    metrics = {metric.name: metric for metric in measure.metrics()}
+    by_metric = defaultdict(list)
     for score in measure.measure(run):
         assert metrics[score.metric].admits(score.value)
-        found[score.metric].append(score.value)
-    assert found.keys() == metrics.keys()
-    return found
+        by_metric[score.metric].append(score.value)
+    assert by_metric.keys() == metrics.keys()
+    return by_metric
 
 
 def means(measure, run):
-    return {name: np.mean(own) for name, own in values(measure, run).items()}
+    return {name: np.mean(scores) for name, scores in values(measure, run).items()}
 
 
 def unit(rows):
@@ -59,11 +60,13 @@ def unit(rows):
 def test_matching_equals_taking_the_largest_pair_again_and_again(wanted, atoms, seed):
     random = np.random.default_rng(seed)
     first, second = (unit(random.standard_normal((count, 3))) for count in (wanted, atoms))
-    cosines, expected = first @ second.T, np.zeros(wanted)
+    cosines = first @ second.T
+    expected = np.zeros(wanted)
     for _ in range(min(wanted, atoms)):
         row, column = np.unravel_index(cosines.argmax(), cosines.shape)
         expected[row] = max(cosines[row, column], 0)
-        cosines[row], cosines[:, column] = -9, -9
+        cosines[row] = -9
+        cosines[:, column] = -9
     np.testing.assert_allclose(matched_cosines(first, second), expected, atol=1e-6)
 
 
@@ -90,14 +93,16 @@ def test_fit_is_that_of_all_held_out_rows_together(tmp_path):
 
 
 def test_stability_does_not_take_an_atom_for_its_opposite(tmp_path):
-    data, half = store(tmp_path / "data", ROWS), FEATURES[:6]
+    data = store(tmp_path / "data", ROWS)
+    half = FEATURES[:6]
     for name, other, expected in (("shuffled", half[::-1], 1), ("flipped", -half, 0)):
         run = measurement([of_atoms(half), of_atoms(other)], data, tmp_path / name)
         assert means(Stability(), run)["stability"] == pytest.approx(expected, abs=1e-5)
 
 
 def test_an_interval_over_seeds_covers_the_true_stability(monkeypatch, tmp_path):
-    random, run = np.random.default_rng(0), measurement([], store(tmp_path / "data", ROWS[:200]), tmp_path)
+    random = np.random.default_rng(0)
+    run = measurement([], store(tmp_path / "data", ROWS[:200]), tmp_path)
 
     def seeds(_):
         return [
@@ -111,12 +116,16 @@ def test_an_interval_over_seeds_covers_the_true_stability(monkeypatch, tmp_path)
 
 
 def test_a_splice_recovers_all_with_a_perfect_dictionary_and_nothing_with_a_silent_one(tiny, write, tmp_path):
-    source = LayerActivations(model=tiny, layer=1, texts={"path": write("a.jsonl", [{"text": one} for one in TEXTS])})
-    data, axes = computed(source, tmp_path / "data"), np.concatenate([np.eye(64), -np.eye(64)])
-    perfect, silent = (
-        {s.metric: s.value for s in Splice(limit=1).measure(measurement([one], data, tmp_path / name, tiny))}
-        for name, one in (("a", of_atoms(axes)), ("b", of_atoms(axes, bias=-1e9)))
-    )
+    path = write("a.jsonl", [{"text": text} for text in TEXTS])
+    data = computed(LayerActivations(model=tiny, layer=1, texts={"path": path}), tmp_path / "data")
+    axes = np.concatenate([np.eye(64), -np.eye(64)])
+
+    def spliced(dictionary, name):
+        scores = Splice(limit=1).measure(measurement([dictionary], data, tmp_path / name, tiny))
+        return {score.metric: score.value for score in scores}
+
+    perfect = spliced(of_atoms(axes), "perfect")
+    silent = spliced(of_atoms(axes, bias=-1e9), "silent")
     assert perfect["loss_added"] == pytest.approx(0, abs=1e-5)
     assert abs(silent["loss_added"]) > 0.01
 
@@ -138,10 +147,11 @@ def test_every_measure_that_sae_lens_also_has_equals_its_value(write, tmp_path):
     run = measurement([dictionary], data, tmp_path / "run", tiny)
     ours = means(Fit(), run) | means(Geometry(), run) | means(Splice(kl=True), run)
 
-    tokens, tokenizer = torch.tensor([text.tokens for text in HeldOutText.read_all(data)]), load_tokenizer(tiny)
+    tokens = torch.tensor([text.tokens for text in HeldOutText.read_all(data)])
+    tokenizer = load_tokenizer(tiny)
     store_of_theirs = SimpleNamespace(get_batch_tokens=lambda _: tokens)
-    given = sae_lens.SAE.load_from_disk(tmp_path / "run/0"), HookedProxyLM(read_network(tiny), tokenizer)
-    given += store_of_theirs, ActivationScaler()
+    their_sae = sae_lens.SAE.load_from_disk(tmp_path / "run/0")
+    given = [their_sae, HookedProxyLM(read_network(tiny), tokenizer), store_of_theirs, ActivationScaler()]
     options = {"n_batches": 1, "eval_batch_size_prompts": len(tokens), "ignore_tokens": [tokenizer.eos_token_id]}
     wanted = ("l2_norms", "sparsity_metrics", "variance_metrics", "featurewise_density_statistics")
     with torch.no_grad():
@@ -152,21 +162,24 @@ def test_every_measure_that_sae_lens_also_has_equals_its_value(write, tmp_path):
     names = {"cosine": "cossim", "norm_ratio": "l2_ratio", "kl": "kl_div_with_sae", "kl_score": "kl_div_score"}
     names |= {"loss_recovered": "ce_loss_score", "explained_variance": "explained_variance", "l0": "l0"}
     assert {name: ours[name] for name in names} == pytest.approx({a: theirs[b] for a, b in names.items()}, rel=1e-3)
-    densities, histogram = np.array(by_latent["feature_density"]), run.findings[0]
+    densities = np.array(by_latent["feature_density"])
+    histogram = run.findings[0]
     assert (ours["dead_share"], ours["dense_share"]) == (np.mean(densities == 0), np.mean(densities > 0.1))
     logs = np.log10(densities[densities > 0])
     assert histogram["latents"] == np.histogram(logs, histogram["log10_density_edges"])[0].tolist()
 
 
 def test_a_probe_needs_as_many_latents_as_tell_the_labels_apart(tmp_path):
-    random, labels = np.random.default_rng(0), np.repeat([0, 1, 2], 200)
+    random = np.random.default_rng(0)
+    labels = np.repeat([0, 1, 2], 200)
     rows = 0.1 * random.random((600, 12), np.float32)
     rows[np.arange(600), 2 * labels + random.integers(2, size=600)] += 1  # either of a label's own two latents
     write_training_activations(tmp_path, [np.repeat(rows, 2, axis=0)])
     LabelledText.write_all(tmp_path, [LabelledText(str(n), "abc"[label], 2) for n, label in enumerate(labels)])
-    found = values(SparseProbing(ks=[1, 2]), measurement([of_atoms(np.eye(12))], tmp_path, tmp_path / "whole"))
-    assert len(found["probe_k1"]) == 300
-    assert (np.mean(found["probe_k1"]), np.mean(found["probe_k2"])) == (pytest.approx(0.75, abs=0.06), 1)
+    scores = values(SparseProbing(ks=[1, 2]), measurement([of_atoms(np.eye(12))], tmp_path, tmp_path / "whole"))
+    assert len(scores["probe_k1"]) == 300
+    assert np.mean(scores["probe_k1"]) == pytest.approx(0.75, abs=0.06)
+    assert np.mean(scores["probe_k2"]) == 1
     blind = means(SparseProbing(), measurement([of_atoms(np.eye(12)[6:])], tmp_path, tmp_path / "blind"))
     assert blind["probe_k5"] == pytest.approx(0.5, abs=0.05)
 
@@ -175,7 +188,8 @@ def test_labelled_texts_are_balanced_and_contradictions_refused(tiny, write, tmp
     def source(rows):
         return LabelledActivations(model=tiny, layer=0, texts={"path": write("a.jsonl", rows)})
 
-    rows = [{"text": text, "label": "Yes" if n < 6 else "yes " if n < 12 else "no"} for n, text in enumerate(TEXTS)]
+    labels = ["Yes"] * 6 + ["yes "] * 6 + ["no"] * 28
+    rows = [{"text": text, "label": label} for text, label in zip(TEXTS, labels, strict=True)]
     texts = LabelledText.read_all(computed(source(rows), tmp_path / "data"))
     assert [text.label for text in texts] == ["no"] * 12 + ["yes"] * 12
     with pytest.raises(InputError, match=r"It has: yes \(7\)"):
@@ -189,11 +203,11 @@ def test_an_sae_finds_strong_planted_features_that_pca_misses_and_no_faint_ones(
     planted = {"frequencies": [0.03], "strengths": [0.001, 1], "per_level": 4}
     shares = []
     for trainer in (TopKSae(k=3, steps=400, batch_size=128, lr=1e-2, planted=planted), PcaBaseline(planted=planted)):
-        train_stack([trainer], data, folder := tmp_path / type(trainer).__name__)
+        folder = tmp_path / type(trainer).__name__
+        train_stack([trainer], data, folder)
         run = MeasureRun([Checkpoint(NO_MODEL, folder=folder / "0/checkpoint")], data, data)
-        shares.append(
-            (means(PlantedRecovery(), run)["planted_share"], [at["found"] for at in run.findings[0]["levels"]])
-        )
+        share = means(PlantedRecovery(), run)["planted_share"]
+        shares.append((share, [level["found"] for level in run.findings[0]["levels"]]))
     assert shares[0] == (0.5, [0, 4])
     assert shares[1][0] < 0.2
     with pytest.raises(UnitError, match="no features were planted"):

@@ -43,7 +43,8 @@ class Step(torch.autograd.Function):
 
 
 def plain_loss(trainer, rows, atoms, decoder_bias, encoder, encoder_bias, log_thresholds=None):
-    inputs, penalty = rows @ encoder + encoder_bias, 0
+    inputs = rows @ encoder + encoder_bias
+    penalty = 0
     if isinstance(trainer, ReluSae):
         codes = inputs.relu()
         penalty = trainer.l1 * codes.sum(1).mean()
@@ -64,30 +65,33 @@ def plain_loss(trainer, rows, atoms, decoder_bias, encoder, encoder_bias, log_th
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_written_out_steps_equal_those_of_autograd_and_torch_s_adam(kind):
     torch.manual_seed(0)
-    trainers = [kind(**own, lr=lr) for own, lr in zip(ARCHITECTURES[kind], (1e-2, 3e-3), strict=True)]
+    trainers = [kind(**settings, lr=lr) for settings, lr in zip(ARCHITECTURES[kind], (1e-2, 3e-3), strict=True)]
     stack = Stack(
         torch.randn(2, 6, 24),
         kind.sparsity(trainers, 6, "cpu"),
         trainers[0].prefixes(24),
         torch.tensor([1, 0]).view(2, 1, 1),
     )
-    plain = [[one[n].double().requires_grad_() for one in stack.parameters] for n in range(2)]
-    optimizers = [torch.optim.Adam(own, trainer.lr) for own, trainer in zip(plain, trainers, strict=True)]
-    rates = torch.tensor([one.lr for one in trainers]).view(2, 1, 1)
+    plain = [[tensor[n].double().requires_grad_() for tensor in stack.parameters] for n in range(2)]
+    optimizers = [torch.optim.Adam(weights, trainer.lr) for weights, trainer in zip(plain, trainers, strict=True)]
+    rates = torch.tensor([trainer.lr for trainer in trainers]).view(2, 1, 1)
     for _ in range(4):
         rows = torch.randn(2, 64, 6) / 2
         last = stack.forward(rows)
         losses = stack.losses(last)
         stack.adam_step(stack.gradients(rows, last), 64, rates, rates)
-        for n, (own, optimizer) in enumerate(zip(plain, optimizers, strict=True)):
+        for n, (weights, optimizer) in enumerate(zip(plain, optimizers, strict=True)):
+            atoms = weights[0]
             optimizer.zero_grad()
-            (loss := plain_loss(trainers[n], rows[n].double(), *own)).backward()
+            loss = plain_loss(trainers[n], rows[n].double(), *weights)
+            loss.backward()
             with torch.no_grad():
-                own[0].grad -= (n == 0) * own[0] * (own[0].grad * own[0]).sum(0)
+                if n == 0:  # only the first member projects its gradient
+                    atoms.grad -= atoms * (atoms.grad * atoms).sum(0)
                 optimizer.step()
-                own[0] /= own[0].norm(dim=0)
+                atoms /= atoms.norm(dim=0)
             assert losses[n].item() == pytest.approx(loss.item(), rel=1e-4)
-            for ours, theirs in zip(stack.parameters, own, strict=True):
+            for ours, theirs in zip(stack.parameters, weights, strict=True):
                 torch.testing.assert_close(ours[n], theirs.detach().float(), atol=1e-4, rtol=0)
 
 
@@ -105,9 +109,9 @@ def test_every_architecture_finds_the_features_with_unit_atoms(kind, data, tmp_p
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_a_member_is_the_same_alone_and_beside_others_even_one_that_diverges(kind, data, tmp_path):
-    own, other = ARCHITECTURES[kind]
-    member = kind(**own, **BRIEF, refit="always")
-    neighbours = [kind(**other, **BRIEF | {"lr": 1e-3}, scale_inputs=False), kind(**own, **BRIEF | {"lr": 1e30})]
+    suitable, other = ARCHITECTURES[kind]
+    member = kind(**suitable, **BRIEF, refit="always")
+    neighbours = [kind(**other, **BRIEF | {"lr": 1e-3}, scale_inputs=False), kind(**suitable, **BRIEF | {"lr": 1e30})]
     [alone] = train_stack([member], data, tmp_path / "alone", [7])
     slow, broken, beside, reseeded = train_stack([*neighbours, member, member], data, tmp_path / "all", [1, 7, 7, 8])
     for name, values in alone.weights.items():
@@ -157,9 +161,10 @@ def test_the_refit_takes_the_mean_of_the_top_rows_with_signs_folded():
 def test_a_gated_refit_goes_by_the_noise_floor(noise, like, tmp_path):
     rows, _ = sparse_rows(noise=noise)
     trainers = [ReluSae(l1=0.03, refit=when, **QUICK) for when in ("never", "always", "noisy")]
-    found = train_stack(trainers, store(tmp_path / "data", rows), tmp_path)
-    np.testing.assert_allclose(found[2].atoms, found[like].atoms, atol=1e-5)
-    assert not noise or recovery(found[1]) > recovery(found[0]) + 0.02
+    never, always, gated = train_stack(trainers, store(tmp_path / "data", rows), tmp_path)
+    np.testing.assert_allclose(gated.atoms, (never, always)[like].atoms, atol=1e-5)
+    if noise:
+        assert recovery(always) > recovery(never) + 0.02
 
 
 def test_matryoshka_s_first_part_reconstructs_better_than_an_arbitrary_one(data, tmp_path):
@@ -186,7 +191,8 @@ def test_real_sae_lens_loads_a_dictionary_and_encodes_alike(kind, tmp_path):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_members_that_go_on_from_different_steps_end_as_without_a_break(architecture, data, tmp_path):
     trainer = architecture(**BRIEF | ARCHITECTURES[architecture][0] | {"refit": "always"})
-    paused, offered = tmp_path / "paused", tmp_path / "offered"
+    paused = tmp_path / "paused"
+    offered = tmp_path / "offered"
     for folder in (paused, offered):
         folder.mkdir()
     keep_first = {"offer_state": lambda write: any(offered.iterdir()) or write(offered)}
@@ -204,11 +210,11 @@ def test_a_wide_top_k_stack_takes_the_sparse_path_and_ends_as_on_the_dense_one(d
     with mock.patch.object(SparseStack, "gradients", autospec=True, side_effect=SparseStack.gradients) as spy:
         sparse = train_stack(trainers, data, tmp_path / "sparse", seeds=[0, 1])
     assert sum(call.args[1].shape[2] == 6 for call in spy.call_args_list) == 12  # and one for its self-check
-    monkeypatch.setattr("trainers.sae.fitting.is_sparse", lambda *_: False)
+    monkeypatch.setattr("trainers.sae.stacked_saes._is_sparse", lambda *_: False)
     monkeypatch.setattr("trainers.sae.sparsity._fast_topk", torch.topk)
     for ours, plain in zip(sparse, train_stack(trainers, data, tmp_path / "dense", seeds=[0, 1]), strict=True):
         for name, axis in {"W_enc": 1, "b_enc": 0, "W_dec": 0}.items():  # atoms that tie may stand in either order
-            np.testing.assert_allclose(*(np.sort(one.weights[name], axis) for one in (ours, plain)), atol=1e-4)
+            np.testing.assert_allclose(np.sort(ours.weights[name], axis), np.sort(plain.weights[name], axis), atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -230,13 +236,14 @@ def test_a_sparse_decoder_that_is_wrong_on_a_device_steps_aside(data, tmp_path, 
     )
     [ours] = train_stack([trainer], data, tmp_path / "checked")
     assert "the sparse SAE decoder, failed its self-check" in self_check_notes()[0]
-    monkeypatch.setattr("trainers.sae.fitting.is_sparse", lambda *_: False)
+    monkeypatch.setattr("trainers.sae.stacked_saes._is_sparse", lambda *_: False)
     np.testing.assert_array_equal(ours.atoms, train_stack([trainer], data, tmp_path / "plain")[0].atoms)
 
 
 def test_jump_relu_s_penalty_moves_l0_at_a_low_rate(data, tmp_path):
     trainers = [JumpReluSae(lr=1e-4, l0_penalty=penalty, steps=1500, batch_size=64) for penalty in (2e-4, 0.2, 20)]
-    loose, middle, tight = ((codes_of(one, ROWS) > 0).sum(1).mean() for one in train_stack(trainers, data, tmp_path))
+    dictionaries = train_stack(trainers, data, tmp_path)
+    loose, middle, tight = ((codes_of(dictionary, ROWS) > 0).sum(1).mean() for dictionary in dictionaries)
     assert loose > 1.5 * middle > 15 * tight
     assert "threshold_lr" in trainers[0].to_config(keyed_only=True)
     assert "threshold_lr" not in JumpReluSae().to_config(keyed_only=True)
@@ -244,11 +251,11 @@ def test_jump_relu_s_penalty_moves_l0_at_a_low_rate(data, tmp_path):
 
 def test_pca_keeps_each_row_s_largest_components_and_beats_random_directions(tmp_path):
     rows = np.random.default_rng(0).standard_normal((4000, 8), np.float32) * np.float32(0.5) ** np.arange(8, dtype="f")
-    data, errors = store(tmp_path / "data", rows + 5), []
+    data = store(tmp_path / "data", rows + 5)
+    errors = []
     for kind in (PcaBaseline, RandomBaseline):
         [dictionary] = train_stack([kind(k=2, expansion=2)], data, tmp_path / kind.__name__)
-        errors.append(
-            np.square(dictionary.decode(dictionary.encode(torch.from_numpy(rows + 5))).numpy() - 5 - rows).sum()
-        )
+        rebuilt = dictionary.decode(dictionary.encode(torch.from_numpy(rows + 5))).numpy()
+        errors.append(np.square(rebuilt - 5 - rows).sum())
     assert errors[0] == pytest.approx(np.sort(rows**2)[:, :-2].sum(), rel=0.05)
     assert 3 * errors[0] < errors[1] < np.square(rows).sum()

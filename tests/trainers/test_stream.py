@@ -21,7 +21,7 @@ from trainers.activations.corpus import Corpus
 from trainers.activations.stream import StreamedActivations
 from trainers.sae.architectures import JumpReluSae, ReluSae, TopKSae
 from trainers.sae.fitting import StackTraining
-from trainers.sae.row_batches import Batches
+from trainers.sae.row_batches import StoredRows
 
 TEXTS = [f"{n} text says <|end|> {'so ' * (n % 17)}much." for n in range(60)]
 BRIEF = {"steps": 40, "batch_size": 48, "expansion": 1, "revive_after_steps": 10}
@@ -39,8 +39,10 @@ def source(tiny, write):
 
 def test_an_epoch_holds_each_training_token_s_hidden_state_once_in_a_new_order(source, tiny, tmp_path):
     source = source(buffer_tokens=10**6, skip_first=1)
-    folder, network = computed(source, tmp_path / "data"), load_network(tiny)
-    corpus, held_out = Corpus(folder / "loaded"), [text.tokens for text in HeldOutText.read_all(folder)]
+    folder = computed(source, tmp_path / "data")
+    network = load_network(tiny)
+    corpus = Corpus(folder / "loaded")
+    held_out = HeldOutText.read_all(folder)
     sequences = [tokens.tolist() for tokens in corpus.read(range(len(corpus.lengths)))]
     assert sum(len(tokens) - 1 for tokens in sequences) == sum(map(len, TEXTS))  # a token a byte, and none is cut off
     trained = sequences[source.load().layout.held_out_sequences :]
@@ -56,7 +58,8 @@ def test_an_epoch_holds_each_training_token_s_hidden_state_once_in_a_new_order(s
 
 
 def test_blocks_cut_an_epoch_with_no_row_lost_or_repeated(source, tiny, tmp_path):
-    whole, widths = source(buffer_tokens=10**6), {"model.layers.0": 64}
+    whole = source(buffer_tokens=10**6)
+    widths = {"model.layers.0": 64}
     epoch = ShuffleBuffers(computed(whole, tmp_path / "whole") / "loaded", tiny).fill(0, widths)["model.layers.0"]
     buffers = ShuffleBuffers(computed(source(buffer_tokens=7), tmp_path / "cut") / "loaded", tiny)
     with mock.patch.object(buffers._network.model.layers[1], "forward", side_effect=AssertionError("too deep")):
@@ -81,7 +84,8 @@ def test_a_member_is_the_same_alone_resumed_and_beside_other_layers_and_shapes(s
         ]
         return train_stack([member[0] for member in members], None, tmp_path / name, extras=extras)
 
-    ours, paused = TopKSae(k=4, **BRIEF, planted={}), tmp_path / "paused"
+    ours = TopKSae(k=4, **BRIEF, planted={})
+    paused = tmp_path / "paused"
     paused.mkdir()
     [alone] = train("alone", [(ours, 1, {})])
     train("part", [(ours, 1, {"pause": Pause(0.6, paused)})])
@@ -113,7 +117,7 @@ def test_each_seed_takes_every_row_of_each_block_once_in_an_order_of_its_own(sou
 
     data = computed(source(), tmp_path / "data")
     monkeypatch.setattr(ShuffleBuffers, "fill", numbered_rows)
-    monkeypatch.setattr(Batches, "normalized", lambda batches, rows: rows)
+    monkeypatch.setattr(StoredRows, "normalized", lambda stored, rows: rows)
     streamed = {"model": tiny, "stream": data / "loaded"}
     first, second = rows_seen([1, 2], data, tmp_path / "both", streamed)
     [alone] = rows_seen([2], data, tmp_path / "alone", streamed)
@@ -183,8 +187,8 @@ def test_too_little_text_is_refused_with_how_often_it_would_repeat(source, tiny)
 
 
 def test_tokens_set_the_steps_and_never_hide_them():
-    assert TopKSae(tokens=1000, batch_size=300).to_config(keyed_only=True) == TopKSae(
-        steps=4, batch_size=300
-    ).to_config(keyed_only=True)
+    by_tokens = TopKSae(tokens=1000, batch_size=300)
+    by_steps = TopKSae(steps=4, batch_size=300)
+    assert by_tokens.to_config(keyed_only=True) == by_steps.to_config(keyed_only=True)
     with pytest.raises(ValueError, match="both set the length"):
         TopKSae(tokens=1000, steps=9)

@@ -1,4 +1,4 @@
-"""Precomputed activations, read from a `.npy` or safetensors file."""
+"""Precomputed activations, read from a `.npy` or safetensors file in chunks, and never unpickled."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -47,14 +47,17 @@ class MatrixFile:
             raise InputError(f"{path} does not exist.") from None
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}.") from None
+        tensor = None
         if magic.startswith(npy.MAGIC_PREFIX):
-            tensor, shape = None, _npy_shape(path)
+            shape = _npy_shape(path)
         elif magic[8:] == b"{":
             tensor, shape = _find_tensor(path, name, require_name)
         elif magic.startswith((b"\x80", b"PK")):
             raise InputError(f"{path} is a pickle or an archive, which could run code and is never loaded. {_SAVE_IT}")
+        elif magic:
+            raise InputError(f"{path} is neither a .npy nor a safetensors file.")
         else:
-            raise InputError(f"{path} is {'neither a .npy nor a safetensors file' if magic else 'empty'}.")
+            raise InputError(f"{path} is empty.")
         if len(shape) != 2 or not all(shape):
             hint = " Flatten batches and positions into rows, without the padding." if len(shape) > 2 else ""
             raise InputError(f"{path} has the shape {shape}, and must be rows × width and not empty.{hint}")
@@ -68,9 +71,8 @@ class MatrixFile:
                 chunk = np.array(stored, np.float32, order="C")
             if not np.isfinite(chunk).all():
                 row, column = np.argwhere(~np.isfinite(chunk))[0]
-                value = stored[row, column]
-                what = "NaN" if np.isnan(value) else "infinite" if np.isinf(value) else "too large for float32"
-                raise InputError(f"{self.path}: the value at [{rows.start + row}, {column}] is {what}.")
+                problem = _why_not_finite(stored[row, column])
+                raise InputError(f"{self.path}: the value at [{rows.start + row}, {column}] is {problem}.")
             yield chunk
 
     def _read(self, rows: slice) -> Any:
@@ -79,6 +81,12 @@ class MatrixFile:
             return np.load(self.path, mmap_mode="r")[rows]
         with safe_open(self.path, "pt") as file:  # numpy has no bfloat16
             return file.get_slice(self.tensor)[rows].double().numpy()
+
+
+def _why_not_finite(value: float) -> str:
+    if np.isnan(value):
+        return "NaN"
+    return "infinite" if np.isinf(value) else "too large for float32"
 
 
 def _npy_shape(path: Path) -> tuple[int, ...]:
@@ -132,18 +140,22 @@ class ActivationFiles(Source):
             hint = "Is it transposed? Each row is one sample." if width > rows else "Each row is one sample."
             raise InputError(f"{file.path} has {rows:,} rows of width {width:,}, and needs at least {needed:,}. {hint}")
         sha = hashlib.sha256()
-        low, high = np.full(width, np.inf), np.full(width, -np.inf)
+        low = np.full(width, np.inf)
+        high = np.full(width, -np.inf)
         for chunk in _hashed_chunks(file, sha.update):
-            low, high = np.minimum(low, chunk.min(0)), np.maximum(high, chunk.max(0))
+            low = np.minimum(low, chunk.min(0))
+            high = np.maximum(high, chunk.max(0))
         if (low == high).all():
             raise InputError(f"the activations in {file.path} are constant: all rows are equal, in float32.")
-        return _FileActivations(sha.hexdigest(), width, self._features_file() is not None, False, file)
+        has_features = self._features_file() is not None
+        return _FileActivations(sha.hexdigest(), width, has_features, from_language_model=False, file=file)
 
     def truth(self) -> Features | None:
         path = self._features_file()
         if path is None:
             return None
-        file, width = MatrixFile.open(path, "features"), self._open_activations().shape[1]
+        file = MatrixFile.open(path, "features")
+        width = self._open_activations().shape[1]
         if file.shape[1] != width:
             hint = " Is it transposed?" if file.shape[0] == width else ""
             raise InputError(f"the features in {path} have width {file.shape[1]}, and the activations {width}.{hint}")
@@ -183,4 +195,8 @@ def _hashed_chunks(file: MatrixFile, update_hash: Callable[[bytes], None]) -> It
 
 
 def _find_matrix_file(folder: Path, stem: str) -> Path | None:
-    return next(filter(Path.exists, (folder / f"{stem}.{suffix}" for suffix in ("npy", "safetensors"))), None)
+    for suffix in ("npy", "safetensors"):
+        path = folder / f"{stem}.{suffix}"
+        if path.exists():
+            return path
+    return None

@@ -10,6 +10,8 @@ from trainers.sae.architectures import TopKSae
 if TYPE_CHECKING:
     from torch import Tensor
 
+_GAIN_ROWS = 2048
+
 
 class Baseline(TopKSae):
     """A TopK dictionary that is fitted in closed form to a sample of the stored rows."""
@@ -38,23 +40,29 @@ class Baseline(TopKSae):
         import torch
 
         from trainers.sae.planting import draw_amounts
-        from trainers.sae.row_batches import Batches
+        from trainers.sae.row_batches import StoredRows
 
-        batches = Batches(run.data, [True], torch_device())
-        rows = batches.sample
+        stored = StoredRows(run.data, [True], torch_device())
+        rows = stored.sample
         if self.planted:
-            features = self.planted.features(batches.width)
+            features = self.planted.features(stored.width)
             amounts = draw_amounts(features, len(rows), derive_seed(run.seed, "planted"))
-            rows = rows + batches.median_norm(0) * torch.from_numpy(amounts @ features.directions).to(rows.device)
+            rows = rows + stored.median_norm(0) * torch.from_numpy(amounts @ features.directions).to(rows.device)
             features.write(run.checkpoint)
-        atoms, some = self.directions(rows, run.seed), rows[:: len(rows) // 2048 + 1]
-        values, latents = (some @ atoms.T).topk(self.k)
-        rebuilt = torch.nn.functional.embedding_bag(latents, atoms, mode="sum", per_sample_weights=values.relu())
-        gain = (rebuilt * some).sum() / rebuilt.square().sum()  # atoms that overlap would overshoot
+        atoms = self.directions(rows, run.seed)
+        gain = self._gain(atoms, rows[:: len(rows) // _GAIN_ROWS + 1])
         weights = {"W_enc": gain * atoms.T, "b_enc": atoms.new_zeros(len(atoms)), "W_dec": atoms}
-        arrays = {name: tensor.cpu().numpy() for name, tensor in weights.items()} | {"b_dec": batches.mean}
-        Dictionary(arrays, self.k, self.metadata(run.data)).write(run.checkpoint)
+        arrays = {name: tensor.cpu().numpy() for name, tensor in weights.items()}
+        Dictionary(arrays | {"b_dec": stored.mean}, self.k, self.metadata(run.data)).write(run.checkpoint)
         return []
+
+    def _gain(self, atoms: "Tensor", rows: "Tensor") -> "Tensor":
+        """The factor on all codes that reconstructs these rows best. Without it, atoms that overlap would overshoot."""
+        from torch.nn.functional import embedding_bag
+
+        values, latents = (rows @ atoms.T).topk(self.k)
+        rebuilt = embedding_bag(latents, atoms, mode="sum", per_sample_weights=values.relu())
+        return (rebuilt * rows).sum() / rebuilt.square().sum()
 
 
 class PcaBaseline(Baseline):
@@ -67,7 +75,8 @@ class PcaBaseline(Baseline):
     def directions(self, rows: "Tensor", seed: int) -> "Tensor":
         import torch
 
-        components = torch.linalg.eigh((rows.T @ rows).double()).eigenvectors.T.flip(0).float()
+        eigenvectors = torch.linalg.eigh((rows.T @ rows).double()).eigenvectors
+        components = eigenvectors.T.flip(0).float()  # the largest first
         return torch.stack([components, -components], 1).flatten(0, 1)
 
 
@@ -79,6 +88,7 @@ class RandomBaseline(Baseline):
         import numpy as np
         import torch
 
-        shape = self.atoms(rows.shape[1]), rows.shape[1]
-        atoms = np.random.default_rng(derive_seed(seed, "weights")).standard_normal(shape, np.float32)
+        width = rows.shape[1]
+        rng = np.random.default_rng(derive_seed(seed, "weights"))
+        atoms = rng.standard_normal((self.atoms(width), width), np.float32)
         return torch.nn.functional.normalize(torch.from_numpy(atoms)).to(rows.device)

@@ -1,4 +1,4 @@
-"""The training of one stack of SAEs, a step at a time."""
+"""The training of SAEs: the loops over stored activations and over a stream, and one stack's step."""
 
 import json
 import math
@@ -10,24 +10,89 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from sweeps.core import Dictionary, HookPoint, TrainingRun, UnitError, derive_seed, row_chunks, torch_device
-from sweeps.core.weights import passes_self_check, self_check_notes, to_device
+from sweeps.core import (
+    Dictionary,
+    HookPoint,
+    PlantedFeatures,
+    TrainingRun,
+    UnitError,
+    derive_seed,
+    row_chunks,
+    torch_device,
+)
+from sweeps.core.weights import self_check_notes, to_device
 from trainers.sae.planting import draw_amounts
-from trainers.sae.row_batches import Batches
+from trainers.sae.row_batches import StoredRows, StreamReader
 from trainers.sae.settings import SaeTrainer
-from trainers.sae.sparsity import L1, TopK, per_member
-from trainers.sae.stacked_saes import Output, SparseStack, Stack, is_sparse
+from trainers.sae.sparsity import per_member
+from trainers.sae.stacked_saes import Output, Stack, fastest_stack
 
-_TENSORS, _PROGRESS = "state.safetensors", "progress.json"
+_STATE_FILE = "state.safetensors"
+_PROGRESS_FILE = "progress.json"
+_LOGGED_STEPS = 50
+_MOST_STEPS_BETWEEN_LOGS = 200
+_OFFER_EVERY_STEPS = 16
+_RANKING_BATCHES = 16
+_RANKING_ROWS = 8192
+
+
+@torch.inference_mode()
+def fit(runs: Sequence[tuple[SaeTrainer, TrainingRun]]) -> list[list[str] | UnitError]:
+    """Train the SAEs and write their checkpoints. Returns each run's notes, or its error."""
+    members = [Member.from_run(settings, run) for settings, run in runs]
+    stacks: dict[Hashable, list[Member]] = {}
+    for member in members:
+        stacks.setdefault(member.stack_key, []).append(member)
+    if members[0].run.stream:
+        _fit_on_stream([StackTraining(stack) for stack in stacks.values()], members[0].run)
+    else:
+        for stack in stacks.values():
+            _fit_on_stored_rows(StackTraining(stack))
+    return [member.failure or member.notes + self_check_notes() for member in members]
+
+
+def _fit_on_stored_rows(training: "StackTraining") -> None:
+    batches = training.stored_batches()
+    while not training.is_done:
+        training.step(next(batches))
+    training.finish(batches)
+
+
+def _fit_on_stream(trainings: Sequence["StackTraining"], run: TrainingRun) -> None:
+    """Compute each block of the stream once, and give it to every stack that has reached it."""
+    from trainers.activations.buffers import ShuffleBuffers
+
+    assert run.stream is not None
+    with torch.inference_mode(False):  # the process keeps the model, for jobs that need gradients too
+        buffers = ShuffleBuffers(run.stream, run.model)
+    modules = {training: _module_of(training.members[0].run.data) for training in trainings}
+    readers = {training: training.stream_reader() for training in trainings}
+    while unfinished := [training for training in trainings if not training.is_done]:
+        blocks = {training: readers[training].position // buffers.size for training in unfinished}
+        block = min(blocks.values())
+        reached = [training for training in unfinished if blocks[training] == block]
+        filled = buffers.fill(block, {modules[training]: training.rows.width for training in reached})
+        for training in reached:
+            for batch in readers[training].batches(filled[modules[training]]):
+                training.step(training.rows.normalized(batch))
+                if training.is_done:
+                    break
+    for training in trainings:
+        training.finish(training.stored_batches())
+
+
+def _module_of(data: Path) -> str:
+    hook_point = HookPoint.read(data)
+    assert hook_point is not None
+    return hook_point.module
 
 
 @dataclass
 class Member:
-    """The settings and progress of one SAE in a stack."""
+    """The settings and progress of one SAE in a stack. It resumes exactly as if it had not been stopped."""
 
     settings: SaeTrainer
     run: TrainingRun
@@ -42,8 +107,13 @@ class Member:
     @classmethod
     def from_run(cls, settings: SaeTrainer, run: TrainingRun) -> "Member":
         """A new member, with its saved progress if the run resumes."""
-        progress = json.loads((run.resumes / _PROGRESS).read_bytes()) if run.resumes else {}
+        progress = json.loads((run.resumes / _PROGRESS_FILE).read_bytes()) if run.resumes else {}
         return cls(settings, run, **progress)
+
+    @property
+    def stack_key(self) -> Hashable:
+        """Members for which this is equal are trained as one stack."""
+        return type(self.settings), self.settings.shape, self.run.data, self.taken, self.last_step
 
     @property
     def last_step(self) -> int:
@@ -61,105 +131,40 @@ class Member:
 
     def save(self, folder: Path, step: int, state: Sequence[Tensor], index: int) -> None:
         """Write a resume checkpoint. `state` is the whole stack's, in which this member is at `index`."""
-        save_file({str(n): tensor[index].contiguous().cpu() for n, tensor in enumerate(state)}, folder / _TENSORS)
+        tensors = {str(number): tensor[index].contiguous().cpu() for number, tensor in enumerate(state)}
+        save_file(tensors, folder / _STATE_FILE)
         progress = {"taken": step, "revived": self.revived, "refitted": self.refitted, "notes": self.notes}
-        (folder / _PROGRESS).write_text(json.dumps(progress))
+        (folder / _PROGRESS_FILE).write_text(json.dumps(progress))
 
     def restore(self, state: Sequence[Tensor], index: int) -> None:
         """Load this member's slice of the stack's `state`, if the run resumes."""
         if self.run.resumes:
-            for n, saved in load_file(self.run.resumes / _TENSORS).items():
-                state[int(n)][index] = saved
-
-
-def revive(stack: Stack, member: int, dead: Tensor, errors: Tensor, seed: int) -> int:
-    """Resample dead latents towards a batch's residuals, favouring larger errors. Returns the number resampled."""
-    weights = errors.double().square().sum(1).square().cpu().numpy()
-    count = min(int(dead.sum()), int(np.count_nonzero(weights))) if np.isfinite(weights.sum()) else 0
-    if count:
-        rows = np.random.default_rng(seed).choice(len(weights), count, replace=False, p=weights / weights.sum())
-        stack.reinitialize(member, dead.nonzero()[:count, 0], -errors[rows])
-    return count
-
-
-def refit(atoms: Tensor, rows: Tensor, share: float) -> None:
-    """Replace each atom by the mean of the rows that project on it most. Rows that project negatively are flipped."""
-    for chunk in row_chunks(atoms.shape[1], len(rows)):
-        projections = atoms[:, chunk].T @ rows.T
-        top_rows = projections.abs().topk(math.ceil(share * len(rows)), sorted=False).indices
-        means = torch.zeros_like(projections).scatter_(1, top_rows, projections.gather(1, top_rows).sign()) @ rows
-        norms = means.norm(dim=1)
-        atoms[:, chunk] = torch.where(norms > 0, means.T / norms, atoms[:, chunk])
-
-
-_CHECKED_ROWS, _CHECKED_WIDTH, _CHECKED_ATOMS = 128, 32, 1024
-_BFLOAT16_SLACK = 50
-"""bfloat16 rounds to 0.4%, and a few latents at the edge of firing then fall on its other side."""
-
-
-def new_stack(members: Sequence[Member], width: int, device: str) -> Stack:
-    shared = members[0].settings
-    atoms = shared.atoms(width)
-    rngs = [np.random.default_rng(derive_seed(member.run.seed, "weights")) for member in members]
-    initial = torch.from_numpy(np.stack([rng.standard_normal((width, atoms), np.float32) for rng in rngs])).to(device)
-    sparsity = shared.sparsity([member.settings for member in members], width, device)
-    projects = per_member([not member.settings.raw_gradients for member in members], device)
-    dtype = torch.bfloat16 if shared.precision == "bfloat16" and _mixed_precision_works(device) else torch.float32
-    if isinstance(sparsity, TopK) and is_sparse(atoms, sparsity.largest_k) and _sparse_decoder_works(device):
-        return SparseStack(initial, sparsity, shared.prefixes(atoms), projects, dtype)
-    return Stack(initial, sparsity, shared.prefixes(atoms), projects, dtype)
-
-
-def _mixed_precision_works(device: str) -> bool:
-    def step(dtype: torch.dtype) -> list[Tensor]:
-        return _step(Stack(_random_atoms(device), L1([0.1, 0.01], device), [_CHECKED_ATOMS], 1, dtype))[:-1]
-
-    fast, plain = (lambda: step(torch.bfloat16)), (lambda: step(torch.float32))
-    return passes_self_check("SAE products in bfloat16", device, fast, plain, slack=_BFLOAT16_SLACK)
-
-
-def _sparse_decoder_works(device: str) -> bool:
-    def step(kind: type[Stack]) -> list[Tensor]:
-        return _step(kind(_random_atoms(device), TopK([4, 8], device), [_CHECKED_ATOMS]))
-
-    return passes_self_check("the sparse SAE decoder", device, lambda: step(SparseStack), lambda: step(Stack))
-
-
-def _random_atoms(device: str) -> Tensor:
-    return torch.randn(2, _CHECKED_WIDTH, _CHECKED_ATOMS).to(device)
-
-
-def _step(stack: Stack) -> list[Tensor]:
-    """The errors and gradients of one step on random rows, and the atoms after it."""
-    rows, rates = torch.randn(2, _CHECKED_ROWS, _CHECKED_WIDTH).to(stack.atoms.device), per_member([1e-2] * 2, "cpu")
-    output = stack.forward(rows)
-    gradients = stack.gradients(rows, output)
-    results = [tensor.clone() for tensor in (*output.errors, *gradients)]
-    stack.adam_step(gradients, _CHECKED_ROWS, rates, rates)
-    return [*results, stack.atoms]
-
-
-_LOGGED_STEPS, _MOST_STEPS_BETWEEN_LOGS = 50, 200
-_RANKING_BATCHES, _RANKING_ROWS = 16, 8192
-_OFFER_EVERY_STEPS = 16
+            for number, saved in load_file(self.run.resumes / _STATE_FILE).items():
+                state[int(number)][index] = saved
 
 
 class StackTraining:
     """Members of one class and shape, on one data set, that start and stop at the same steps."""
 
     def __init__(self, members: Sequence[Member]) -> None:
-        first, device = members[0], torch_device()
-        self.members, self.batch_size, self._steps = members, first.settings.batch_size, first.settings.steps
-        self.batches = Batches(first.run.data, [member.settings.scale_inputs for member in members], device)
-        self.stack = new_stack(members, self.batches.width, device)
+        first = members[0]
+        device = torch_device()
+        self.members = members
+        self._seeds = [member.run.seed for member in members]
+        self._batch_size = first.settings.batch_size
+        self._steps = first.settings.steps
+        self.rows = StoredRows(first.run.data, [member.settings.scale_inputs for member in members], device)
+        self.stack = _new_stack(members, self.rows.width, device)
+        self.stack.steps = first.taken
         self._fired = torch.zeros_like(self.stack.encoder_bias, dtype=torch.bool)
-        self._state, self.stack.steps = [*self.stack.state, self._fired], first.taken
-        self._planted = {}
+        self._state = [*self.stack.state, self._fired]
+        self._planted: dict[int, tuple[PlantedFeatures, Tensor]] = {}
+        """By a member's index: its planted features, and their directions in the units of its rows."""
         for index, member in enumerate(members):
             member.restore(self._state, index)
             if member.settings.planted:
-                features = member.settings.planted.features(self.batches.width)
-                directions = torch.from_numpy(self.batches.median_norm(index) * features.directions).to(device)
+                features = member.settings.planted.features(self.rows.width)
+                directions = torch.from_numpy(self.rows.median_norm(index) * features.directions).to(device)
                 self._planted[index] = features, directions
 
     @property
@@ -168,30 +173,33 @@ class StackTraining:
 
     def stored_batches(self) -> Iterator[Tensor]:
         """Random batches of the stored rows, from the next step on."""
-        return self.batches.stream([member.run.seed for member in self.members], self.batch_size, self.stack.steps)
+        return self.rows.batches(self._seeds, self._batch_size, skip=self.stack.steps)
+
+    def stream_reader(self) -> StreamReader:
+        """A reader that stands at the next step's rows."""
+        return StreamReader(self._seeds, self._batch_size, skip=self.stack.steps)
 
     def step(self, rows: Tensor) -> None:
-        """Train on one batch of members × rows × width."""
-        members, stack, step = self.members, self.stack, self.stack.steps + 1
-        rows = self._with_planted(rows, step)
-        output = stack.forward(rows)
+        """Train on one batch of members × rows × width, to which it adds any planted features."""
+        step = self.stack.steps + 1
+        self._add_planted(rows, step)
+        output = self.stack.forward(rows)
         log_every = min(math.ceil(self._steps / _LOGGED_STEPS), _MOST_STEPS_BETWEEN_LOGS)
         if step == self._steps or (step - 1) % log_every == 0:
             self._log(output, step)
-        gradients = stack.gradients(rows, output)
-        self._fired.logical_or_(gradients[3])  # a latent's bias has a gradient only where it fires
-        for index, member in enumerate(members):
+        gradients = self.stack.gradients(rows, output)
+        _, _, _, encoder_bias_grad, *_ = gradients
+        self._fired.logical_or_(encoder_bias_grad)  # a latent's bias has a gradient only where it fires
+        for index, member in enumerate(self.members):
             if step == member.decay_start + 1 and member.settings.refit != "never":
                 self._refit(index)
-        lrs = per_member([member.lr(step) for member in members], "cpu")
-        atom_lrs = per_member([0 if member.refitted else member.lr(step) for member in members], "cpu")
-        stack.adam_step(gradients, self.batch_size, lrs, atom_lrs)
-        for index, member in enumerate(members):
+        lrs = per_member([member.lr(step) for member in self.members], "cpu")
+        atom_lrs = per_member([0 if member.refitted else member.lr(step) for member in self.members], "cpu")
+        self.stack.adam_step(gradients, self._batch_size, lrs, atom_lrs)
+        for index, member in enumerate(self.members):
             interval = member.settings.revive_after_steps
             if interval and step % interval == 0 and step < member.decay_start:
-                seed = derive_seed(member.run.seed, "revive", step)
-                member.revived += revive(stack, index, ~self._fired[index, 0], output.errors[-1][index], seed)
-                self._fired[index] = False
+                self._revive(index, output.errors[-1][index], step)
             if step % _OFFER_EVERY_STEPS == 0 and not member.failure:
                 member.run.offer_state(partial(member.save, step=step, state=self._state, index=index))
 
@@ -200,141 +208,111 @@ class StackTraining:
         for index, member in enumerate(self.members):
             if member.run.pause:
                 member.save(member.run.pause.state, member.last_step, self._state, index)
-        for index, (member, order) in enumerate(zip(self.members, self._rank_atoms(batches), strict=True)):
-            dictionary = self._dictionary(index, order)
-            if not member.failure and not all(np.isfinite(values).all() for values in dictionary.weights.values()):
+        orders = self._rank_atoms(batches)
+        for index, member in enumerate(self.members):
+            if member.failure:
+                continue
+            dictionary = self._dictionary(index, orders[index])
+            if not all(np.isfinite(values).all() for values in dictionary.weights.values()):
                 member.failure = UnitError("the weights overflowed in the last step. Try a lower trainer.lr.")
-            if not member.failure:
-                dictionary.write(member.run.checkpoint)
-                if index in self._planted:
-                    self._planted[index][0].write(member.run.checkpoint)
+                continue
+            dictionary.write(member.run.checkpoint)
+            if index in self._planted:
+                features, _ = self._planted[index]
+                features.write(member.run.checkpoint)
 
-    def _with_planted(self, rows: Tensor, step: int) -> Tensor:
+    def _add_planted(self, rows: Tensor, step: int) -> None:
         for index, (features, directions) in self._planted.items():
-            amounts = draw_amounts(
-                features, self.batch_size, derive_seed(self.members[index].run.seed, "planted", step)
-            )
+            amounts = draw_amounts(features, self._batch_size, derive_seed(self._seeds[index], "planted", step))
             rows[index].addmm_(to_device(amounts, rows.device), directions)
-        return rows
 
     def _log(self, output: Output, step: int) -> None:
-        losses, l0s = self.stack.losses(output), output.codes.count_nonzero((1, 2)) / self.batch_size
+        losses = self.stack.losses(output)
+        l0s = output.codes.count_nonzero((1, 2)) / self._batch_size
         for member, loss, l0 in zip(self.members, losses.tolist(), l0s.tolist(), strict=True):
+            if member.failure:
+                continue
             entry = {"step": step, "steps": self._steps, "lr": member.lr(step), "loss": loss, "l0": l0}
             try:
-                if not member.failure:
-                    member.run.log(entry | {"revived": member.revived, "tokens": step * self.batch_size})
+                member.run.log(entry | {"revived": member.revived, "tokens": step * self._batch_size})
             except UnitError as error:
                 member.failure = error
 
+    def _revive(self, index: int, errors: Tensor, step: int) -> None:
+        """Resample a member's dead latents towards a batch's residuals, favouring larger errors."""
+        dead = (~self._fired[index, 0]).nonzero()[:, 0]
+        self._fired[index] = False
+        weights = errors.double().square().sum(1).square().cpu().numpy()
+        count = min(len(dead), int(np.count_nonzero(weights)))
+        if count == 0 or not np.isfinite(weights.sum()):
+            return
+        rng = np.random.default_rng(derive_seed(self._seeds[index], "revive", step))
+        rows = rng.choice(len(weights), count, replace=False, p=weights / weights.sum())
+        self.stack.reinitialize(index, dead[:count], -errors[rows])
+        self.members[index].revived += count
+
     def _refit(self, index: int) -> None:
-        member, batches = self.members[index], self.batches
-        member.refitted = member.settings.refit == "always" or batches.noise_floor > member.settings.noisy_above
+        member = self.members[index]
+        noise_floor = self.rows.noise_floor
+        member.refitted = member.settings.refit == "always" or noise_floor > member.settings.noisy_above
         if member.refitted:
-            refit(self.stack.atoms[index], batches.sample, member.settings.refit_share)
+            refit(self.stack.atoms[index], self.rows.sample, member.settings.refit_share)
         if member.settings.refit == "noisy":
             outcome = "refitted" if member.refitted else "not refitted"
-            member.notes.append(f"the noise floor is {batches.noise_floor:.2f}, so the atoms were {outcome}.")
+            member.notes.append(f"the noise floor is {noise_floor:.2f}, so the atoms were {outcome}.")
 
     def _rank_atoms(self, batches: Iterator[Tensor]) -> Tensor:
         """Order each member's atoms by the sum of their squared codes, within each prefix so that nesting is kept."""
-        count = min(_RANKING_BATCHES, math.ceil(_RANKING_ROWS / self.batch_size))
+        count = min(_RANKING_BATCHES, math.ceil(_RANKING_ROWS / self._batch_size))
         energy = torch.stack([self.stack.energy(rows) for rows in islice(batches, count)]).sum(0)
-        orders = [
-            part.start + energy[:, part].argsort(dim=1, descending=True, stable=True) for part in self.stack.parts
-        ]
+        orders = []
+        for part in self.stack.parts:
+            orders.append(part.start + energy[:, part].argsort(dim=1, descending=True, stable=True))
         return torch.cat(orders, 1)
 
     def _dictionary(self, index: int, order: Tensor) -> Dictionary:
         """One member's SAE, in the activations' units. Unlike the stack, it takes the decoder bias off its input."""
-        member, stack = self.members[index], self.stack
-        scale, encoder, offset = (
-            self.batches.scales[index],
-            stack.encoder[index][:, order],
-            stack.decoder_bias[index, 0],
-        )
+        member = self.members[index]
+        scale = self.rows.scales[index]
+        encoder = self.stack.encoder[index][:, order]
+        decoder_bias = self.stack.decoder_bias[index, 0]
         weights = {
             "W_enc": encoder,
-            "b_enc": scale * (stack.encoder_bias[index, 0, order] + offset @ encoder),
-            "W_dec": stack.atoms[index].T[order],
-            "b_dec": scale * offset + offset.new_tensor(self.batches.mean),
+            "b_enc": scale * (self.stack.encoder_bias[index, 0, order] + decoder_bias @ encoder),
+            "W_dec": self.stack.atoms[index].T[order],
+            "b_dec": scale * decoder_bias + decoder_bias.new_tensor(self.rows.mean),
         }
-        threshold = stack.sparsity.threshold(index)
+        threshold = self.stack.sparsity.threshold(index)
         if threshold is not None:
             weights["threshold"] = scale * threshold.expand(len(order))[order]
         arrays = {name: tensor.cpu().numpy() for name, tensor in weights.items()}
-        return Dictionary(arrays, stack.sparsity.k(index), member.settings.metadata(member.run.data))
+        return Dictionary(arrays, self.stack.sparsity.k(index), member.settings.metadata(member.run.data))
 
 
-@torch.inference_mode()
-def fit(pairs: Sequence[tuple[SaeTrainer, TrainingRun]]) -> list[list[str] | UnitError]:
-    """Train the SAEs and write their checkpoints. Returns each run's notes, or its error."""
-    members = [Member.from_run(settings, run) for settings, run in pairs]
-    stacks: dict[Hashable, list[Member]] = {}
+def _new_stack(members: Sequence[Member], width: int, device: str) -> Stack:
+    """A stack in which each member starts from random atoms of its own seed."""
+    settings = members[0].settings
+    atoms = settings.atoms(width)
+    initial = []
     for member in members:
-        alike = type(member.settings), member.settings.shape, member.run.data, member.taken, member.last_step
-        stacks.setdefault(alike, []).append(member)
-    if members[0].run.stream:
-        _fit_on_stream([StackTraining(stack) for stack in stacks.values()], members[0].run)
-    else:
-        for stack in stacks.values():
-            _fit_on_stored_rows(StackTraining(stack))
-    return [member.failure or member.notes + self_check_notes() for member in members]
+        rng = np.random.default_rng(derive_seed(member.run.seed, "weights"))
+        initial.append(rng.standard_normal((width, atoms), np.float32))
+    return fastest_stack(
+        atoms=torch.from_numpy(np.stack(initial)).to(device),
+        sparsity=settings.sparsity([member.settings for member in members], width, device),
+        prefixes=settings.prefixes(atoms),
+        projects=per_member([not member.settings.raw_gradients for member in members], device),
+        bfloat16=settings.precision == "bfloat16",
+        device=device,
+    )
 
 
-def _fit_on_stored_rows(training: StackTraining) -> None:
-    batches = training.stored_batches()
-    while not training.is_done:
-        training.step(next(batches))
-    training.finish(batches)
-
-
-def _fit_on_stream(trainings: Sequence[StackTraining], run: TrainingRun) -> None:
-    """Give each block of the stream to every stack that has reached it."""
-    from trainers.activations.buffers import ShuffleBuffers
-
-    assert run.stream is not None
-    with torch.inference_mode(False):  # the process keeps the model, for jobs that need gradients too
-        buffers = ShuffleBuffers(run.stream, run.model)
-    readers = [_StreamReader(training) for training in trainings]
-    while readers := [reader for reader in readers if not reader.training.is_done]:
-        block = min(reader.position for reader in readers) // buffers.size
-        reached = [reader for reader in readers if reader.position // buffers.size == block]
-        filled = buffers.fill(block, {reader.module: reader.training.batches.width for reader in reached})
-        for reader in reached:
-            reader.train_on(filled[reader.module])
-    for training in trainings:
-        training.finish(training.stored_batches())
-
-
-class _StreamReader:
-    """One stack's place in a stream."""
-
-    def __init__(self, training: StackTraining) -> None:
-        site = HookPoint.read(training.members[0].run.data)
-        assert site is not None
-        self.training, self.module = training, site.module
-        self.position = training.stack.steps * training.batch_size
-        """The number of rows that it has read."""
-        self._begun: list[Tensor] = []
-        """The rows of a batch that the last block ended within."""
-
-    def train_on(self, rows: Tensor) -> None:
-        """Train on what is left of the block that it has reached. Each member takes the rows in its own order."""
-        training = self.training
-        block, start = divmod(self.position, len(rows))
-        orders = np.stack([_order_of_block(member.run.seed, block, len(rows)) for member in training.members])
-        while start < len(rows) and not training.is_done:
-            missing = training.batch_size - self.position % training.batch_size
-            indices = orders[:, start : start + missing]
-            gathered = rows.index_select(0, to_device(indices.flatten(), rows.device))
-            self._begun.append(gathered.unflatten(0, indices.shape))
-            start += indices.shape[1]
-            self.position += indices.shape[1]
-            if self.position % training.batch_size == 0:
-                training.step(training.batches.normalized(torch.cat(self._begun, dim=1)))
-                self._begun.clear()
-
-
-def _order_of_block(seed: int, block: int, size: int) -> NDArray[np.int32]:
-    return np.random.default_rng(derive_seed(seed, "rows", block)).permutation(size).astype(np.int32)
+def refit(atoms: Tensor, rows: Tensor, share: float) -> None:
+    """Replace each atom by the mean of the rows that project on it most. Rows that project negatively are flipped."""
+    for chunk in row_chunks(atoms.shape[1], len(rows)):
+        projections = atoms[:, chunk].T @ rows.T
+        top_rows = projections.abs().topk(math.ceil(share * len(rows)), sorted=False).indices
+        signs = torch.zeros_like(projections).scatter_(1, top_rows, projections.gather(1, top_rows).sign())
+        sums = signs @ rows
+        norms = sums.norm(dim=1)
+        atoms[:, chunk] = torch.where(norms > 0, sums.T / norms, atoms[:, chunk])

@@ -26,11 +26,14 @@ class Planting(Settings):
         levels = np.repeat(np.array([*product(self.frequencies, self.strengths)], np.float32), count, axis=0)
         rng = np.random.default_rng(derive_seed(self.seed, "planted"))
         directions = rng.standard_normal((len(levels), width), np.float32)
-        return PlantedFeatures(directions / np.linalg.norm(directions, axis=1, keepdims=True), *levels.T.copy())
+        directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+        frequencies, strengths = levels.T.copy()
+        return PlantedFeatures(directions, frequencies, strengths)
 
 
 def draw_amounts(features: PlantedFeatures, rows: int, seed: int) -> Matrix:
     """How much of each feature each row gets: nothing, or from half to one and a half of its strength."""
-    chance = np.random.default_rng(seed).random((rows, len(features.directions)), np.float32) / features.frequencies
-    amounts: Matrix = (chance < 1) * (chance + 0.5) * features.strengths
+    uniform = np.random.default_rng(seed).random((rows, len(features.directions)), np.float32)
+    draws = uniform / features.frequencies  # below 1 where a feature fires, and then uniform again
+    amounts: Matrix = np.where(draws < 1, (draws + 0.5) * features.strengths, 0)
     return amounts

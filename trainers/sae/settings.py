@@ -73,9 +73,11 @@ class SaeTrainer(StackTrainer):
     def _steps_from_tokens(cls, given: Any) -> Any:
         if not isinstance(given, Mapping) or given.get("tokens") is None:
             return given
-        sizes = given["tokens"], given.get("batch_size", cls.model_fields["batch_size"].default)
+        given_batch_size = given.get("batch_size", cls.model_fields["batch_size"].default)
+        positive = TypeAdapter(PositiveInt)
         try:
-            tokens, batch_size = TypeAdapter(tuple[PositiveInt, PositiveInt]).validate_python(sizes)
+            tokens = positive.validate_python(given["tokens"])
+            batch_size = positive.validate_python(given_batch_size)
         except ValueError:  # the fields' own validation names the setting
             return given
         steps = math.ceil(tokens / batch_size)
@@ -114,7 +116,8 @@ class SaeTrainer(StackTrainer):
             )
         if self.refit != "never" and self.settle_share * self.steps < 1:
             raise InputError("trainer.refit needs steps in which the encoder adapts. Raise trainer.settle_share.")
-        stream, tokens = activations.stream, self.training_tokens
+        stream = activations.stream
+        tokens = self.training_tokens
         if not stream or tokens <= stream.tokens:
             return []
         epochs = tokens / stream.tokens
@@ -125,8 +128,9 @@ class SaeTrainer(StackTrainer):
 
     def metadata(self, data: Path) -> dict[str, Any]:
         """What a dictionary's config says of where it comes from."""
-        site = HookPoint.read(data)
-        return (site.for_sae_lens() if site else {}) | {"trainer": self.to_config(keyed_only=True)}
+        hook_point = HookPoint.read(data)
+        place = hook_point.for_sae_lens() if hook_point else {}
+        return place | {"trainer": self.to_config(keyed_only=True)}
 
     @property
     def training_tokens(self) -> int:

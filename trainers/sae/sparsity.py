@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 _THRESHOLD_HISTORY_STEPS = 20
-_GROUP_SIZE, _MIN_GROUPS = 8, 128
+_GROUP_SIZE = 8
+_MIN_GROUPS = 128
 
 
 def per_member(values: Sequence[float], device: str | torch.device) -> Tensor:
@@ -34,7 +35,8 @@ class Sparsity(ABC):
 
     def backward(self, gradient: Tensor, codes: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The loss's gradients at the pre-activations and at `parameters`, given the error's at the latest codes."""
-        return torch.ops.aten.threshold_backward.grad_input(gradient, codes, 0, grad_input=gradient), []
+        where_firing = torch.ops.aten.threshold_backward.grad_input(gradient, codes, 0, grad_input=gradient)
+        return where_firing, []
 
     def penalty(self, codes: Tensor) -> Tensor:
         """Each member's sparsity penalty, averaged over rows."""
@@ -72,7 +74,8 @@ class JumpRelu(Sparsity):
         self, coeffs: Sequence[float], bandwidths: Sequence[float], lr_factors: Sequence[float], atoms: int, device: str
     ) -> None:
         self.lr_factors = per_member(lr_factors, device)
-        self._half_coeffs, self._bandwidths = per_member(coeffs, device) / 2, per_member(bandwidths, device)
+        self._half_coeffs = per_member(coeffs, device) / 2
+        self._bandwidths = per_member(bandwidths, device)
         self._log_thresholds = self._bandwidths.log().repeat(1, 1, atoms)
         self.parameters = [self._log_thresholds]
 
@@ -82,9 +85,12 @@ class JumpRelu(Sparsity):
         return pre_acts.mul_(self._excess > 0)
 
     def backward(self, gradient: Tensor, codes: Tensor) -> tuple[Tensor, list[Tensor]]:
-        near = self._excess.abs_().lt_(self._bandwidths / 2)
-        jump_cost = self._half_coeffs * near.sum(1, True) + self._thresholds * near.mul_(gradient).sum(1, True)
-        return super().backward(gradient, codes)[0], [-self._thresholds * jump_cost / self._bandwidths]
+        is_near = self._excess.abs_().lt_(self._bandwidths / 2)
+        penalty_jump = self._half_coeffs * is_near.sum(1, keepdim=True)
+        error_jump = self._thresholds * is_near.mul_(gradient).sum(1, keepdim=True)
+        log_threshold_grad = -self._thresholds * (penalty_jump + error_jump) / self._bandwidths
+        pre_act_grad, _ = super().backward(gradient, codes)
+        return pre_act_grad, [log_threshold_grad]
 
     def penalty(self, codes: Tensor) -> Tensor:
         return 2 * self._half_coeffs.flatten() * codes.count_nonzero((1, 2)) / codes.shape[1]
@@ -97,7 +103,8 @@ class TopK(Sparsity):
     """Keeps each row's k largest pre-activations."""
 
     def __init__(self, ks: Sequence[int], device: str) -> None:
-        self._ks, self.largest_k = ks, max(ks)
+        self._ks = ks
+        self.largest_k = max(ks)
         self._keep_mask = torch.arange(self.largest_k, device=device) < per_member(ks, device)
 
     def select(self, pre_acts: Tensor) -> tuple[Tensor, Tensor]:
@@ -119,8 +126,10 @@ def _fast_topk(pre_acts: Tensor, k: int) -> tuple[Tensor, Tensor]:
     if rest or groups < max(8 * k, _MIN_GROUPS) or pre_acts.is_cuda:
         values, indices = pre_acts.topk(k)
         return values, indices
-    top_groups = pre_acts.unflatten(2, (_GROUP_SIZE, groups)).amax(2).topk(k, sorted=False).indices
-    candidates = (top_groups[:, :, None] + groups * torch.arange(_GROUP_SIZE)[:, None]).flatten(2)
+    group_maxima = pre_acts.unflatten(2, (_GROUP_SIZE, groups)).amax(2)
+    top_groups = group_maxima.topk(k, sorted=False).indices
+    offsets_in_a_group = groups * torch.arange(_GROUP_SIZE)
+    candidates = (top_groups[:, :, None] + offsets_in_a_group[:, None]).flatten(2)
     values, indices = pre_acts.gather(2, candidates).topk(k)
     return values, candidates.gather(2, indices)
 
@@ -134,9 +143,12 @@ class BatchTopK(Sparsity):
         self.buffers = [self._recent_cutoffs]
 
     def codes(self, pre_acts: Tensor) -> Tensor:
-        rows = pre_acts.relu_().shape[1]
-        kept = (acts.flatten().topk(k * rows, sorted=False).values for acts, k in zip(pre_acts, self._ks, strict=True))
-        cutoffs = torch.stack([values.min() for values in kept])
+        pre_acts.relu_()
+        rows = pre_acts.shape[1]
+        least_kept = []
+        for member_acts, k in zip(pre_acts, self._ks, strict=True):
+            least_kept.append(member_acts.flatten().topk(k * rows, sorted=False).values.min())
+        cutoffs = torch.stack(least_kept)
         self._recent_cutoffs.copy_(torch.cat([self._recent_cutoffs[:, 1:], cutoffs[:, None]], 1))
         return pre_acts.mul_(pre_acts >= cutoffs.view(-1, 1, 1))
 

@@ -1,4 +1,7 @@
-"""Hidden activations of a toy model of superposition, whose true features are known."""
+"""Hidden activations of a toy model of superposition, whose true features are known.
+
+The model holds more sparse features than it has dimensions (Elhage et al., 2022).
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +12,10 @@ from pydantic import Field, model_validator
 
 from sweeps.core import Activations, ComputedSource, Features, Log, Matrix, derive_seed, row_chunks, write_activations
 
-_STEPS, _BATCH_SIZE, _BATCHES, _LR = 2000, 500, 100, 1e-2
+_STEPS = 2000
+_BATCH_SIZE = 500
+_BATCHES = 100
+_LR = 1e-2
 _MIN_RELATIVE_NORM = 0.25
 
 
@@ -46,7 +52,8 @@ def learn_directions(firing: Firing, width: int, importance_decay: float, rng: n
     for step in range(_STEPS):
         optimizer.param_groups[0]["lr"] = _LR * min(1, 2 * (1 - step / _STEPS))
         batch = batches[step % _BATCHES]
-        loss = (((batch @ weights @ weights.T + bias).relu() - batch).square() @ importance).mean()
+        rebuilt = (batch @ weights @ weights.T + bias).relu()
+        loss = ((rebuilt - batch).square() @ importance).mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -58,7 +65,8 @@ def learn_directions(firing: Firing, width: int, importance_decay: float, rng: n
 def represented(directions: Matrix) -> Matrix:
     """The feature directions as unit rows, without those whose small norm shows that the model did not learn them."""
     norms = np.linalg.norm(directions, axis=1, keepdims=True)
-    return np.asarray((directions / norms)[norms[:, 0] >= _MIN_RELATIVE_NORM * norms.max()], np.float32)
+    is_learned = norms[:, 0] >= _MIN_RELATIVE_NORM * norms.max()
+    return np.asarray(directions[is_learned] / norms[is_learned], np.float32)
 
 
 _REGIMES = {
@@ -98,7 +106,7 @@ class ToyActivations(ComputedSource):
     @property
     def firing(self) -> Firing:
         """The regime's feature distribution, with the settings that were given."""
-        preset = _REGIMES[self.regime][0]
+        preset, _ = _REGIMES[self.regime]
         return Firing(
             features=self.features or preset.features,
             frequency=self.frequency or preset.frequency,
@@ -113,18 +121,21 @@ class ToyActivations(ComputedSource):
         return self
 
     def load(self) -> Activations:
-        return _PendingActivations("", self.width, True, False)
+        return _PendingActivations(digest="", width=self.width, has_features=True, from_language_model=False)
 
     def compute(self, loaded: Path, folder: Path, log: Log) -> list[str]:
-        firing, rng = self.firing, np.random.default_rng(derive_seed(self.seed, "toy", self.regime))
-        noise = _REGIMES[self.regime][1] if self.noise is None else self.noise
+        firing = self.firing
+        _, preset_noise = _REGIMES[self.regime]
+        noise = preset_noise if self.noise is None else self.noise
+        rng = np.random.default_rng(derive_seed(self.seed, "toy", self.regime))
         directions = learn_directions(firing, self.width, self.importance_decay, rng, log)
-        sizes = (rows.stop - rows.start for rows in row_chunks(self.rows, firing.features + self.width))
-        chunks = (
-            firing.draw(rng, size) @ directions + noise * rng.standard_normal((size, self.width), np.float32)
-            for size in sizes
-        )
-        write_activations(folder, chunks, self.rows)
+
+        def draw_rows(chunk: slice) -> Matrix:
+            count = chunk.stop - chunk.start
+            return firing.draw(rng, count) @ directions + noise * rng.standard_normal((count, self.width), np.float32)
+
+        chunks = row_chunks(self.rows, firing.features + self.width)
+        write_activations(folder, map(draw_rows, chunks), self.rows)
         features = Features(represented(directions))
         features.write(folder)
         lost = firing.features - len(features.rows)

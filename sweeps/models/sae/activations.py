@@ -23,10 +23,15 @@ from sweeps.primitives.hashing import digest
 
 Matrix = NDArray[np.float32]
 
-_HELD_OUT_SHARE, _MOST_HELD_OUT_ROWS = 0.1, 20_000
+_HELD_OUT_SHARE = 0.1
+_MOST_HELD_OUT_ROWS = 20_000
 _PIECE_VALUES = 1 << 22
-_TRAINING, _HELD_OUT, _FEATURES = "training.safetensors", "held_out.safetensors", "features.safetensors"
+_TRAINING = "training.safetensors"
+_HELD_OUT = "held_out.safetensors"
+_FEATURES = "features.safetensors"
 _HEADER_BYTES = 128
+_LENGTH_BYTES = 8
+"""A safetensors file begins with the length of the JSON in its header."""
 
 
 @dataclass(frozen=True)
@@ -99,17 +104,18 @@ def write_activations(folder: Path, pieces: Iterable[Matrix], rows: int) -> None
     Evenly spaced runs of rows are held out, each an item, since neighbours may be alike and the file may be sorted.
     """
     items = Activations.HELD_OUT_ITEMS
-    period, run = rows // items, held_out_count(rows) // items
+    period = rows // items
+    rows_per_item = held_out_count(rows) // items
     held_out: list[Matrix] = []
 
     def training() -> Iterator[Matrix]:
         start = 0
         for piece in pieces:
             item, place = np.divmod(start + np.arange(len(piece)), period)
-            held = (place < run) & (item < items)
-            held_out.append(piece[held])
+            is_held_out = (place < rows_per_item) & (item < items)
+            held_out.append(piece[is_held_out])
             start += len(piece)
-            yield piece[~held]
+            yield piece[~is_held_out]
 
     write_training_activations(folder, training())
     write_held_out_activations(folder, np.split(np.concatenate(held_out), items))
@@ -117,16 +123,22 @@ def write_activations(folder: Path, pieces: Iterable[Matrix], rows: int) -> None
 
 def write_training_activations(folder: Path, pieces: Iterable[Matrix], *, bfloat16: bool = False) -> None:
     """Write the training rows as a safetensors file, with one piece in memory at a time."""
-    rows = width = 0
+    rows = 0
+    width = 0
     with (folder / _TRAINING).open("wb") as file:
         file.seek(_HEADER_BYTES)
         for piece in pieces:
-            file.write((_bfloat16_bits(piece) if bfloat16 else piece.astype("<f4", copy=False)).tobytes())
-            rows, width = rows + len(piece), piece.shape[1]
-        dtype, size = "BF16" if bfloat16 else "F32", file.tell() - _HEADER_BYTES
+            values = _bfloat16_bits(piece) if bfloat16 else piece.astype("<f4", copy=False)
+            file.write(values.tobytes())
+            rows += len(piece)
+            width = piece.shape[1]
+        dtype = "BF16" if bfloat16 else "F32"
+        size = file.tell() - _HEADER_BYTES
         header = {"activations": {"dtype": dtype, "shape": [rows, width], "data_offsets": [0, size]}}
+        json_bytes = _HEADER_BYTES - _LENGTH_BYTES
         file.seek(0)
-        file.write((_HEADER_BYTES - 8).to_bytes(8, "little") + json.dumps(header).encode().ljust(_HEADER_BYTES - 8))
+        file.write(json_bytes.to_bytes(_LENGTH_BYTES, "little"))
+        file.write(json.dumps(header).encode().ljust(json_bytes))
 
 
 def write_held_out_activations(folder: Path, items: list[Matrix]) -> None:
@@ -137,7 +149,7 @@ def write_held_out_activations(folder: Path, items: list[Matrix]) -> None:
 def read_training_activations(folder: Path) -> "Matrix | _Bfloat16Rows":
     """The training rows, memory-mapped. Indexing them gives float32. Of a stream, they are a sample."""
     with (folder / _TRAINING).open("rb") as file:
-        header = json.loads(file.read(_HEADER_BYTES)[8:])["activations"]
+        header = json.loads(file.read(_HEADER_BYTES)[_LENGTH_BYTES:])["activations"]
     if header["dtype"] == "BF16":
         return _Bfloat16Rows(np.memmap(folder / _TRAINING, np.uint16, "r", _HEADER_BYTES, tuple(header["shape"])))
     return np.memmap(folder / _TRAINING, np.float32, "r", _HEADER_BYTES, tuple(header["shape"]))
@@ -168,7 +180,9 @@ class _Bfloat16Rows:
     """Rows in bfloat16, which numpy lacks. Each value is the upper half of a float32."""
 
     def __init__(self, bits: NDArray[np.uint16]) -> None:
-        self._bits, self.shape, self.size = bits, bits.shape, bits.size
+        self._bits = bits
+        self.shape = bits.shape
+        self.size = bits.size
 
     def __len__(self) -> int:
         return len(self._bits)

@@ -1,4 +1,4 @@
-"""A trained sparse autoencoder, as a folder that SAELens loads."""
+"""A sparse autoencoder's folder: ours, which SAELens loads, and those that SAELens or sparsify wrote."""
 
 import json
 import re
@@ -23,7 +23,11 @@ if TYPE_CHECKING:
 ATOMS_PER_DIMENSION = 4
 """The most atoms per dimension that recovery counts. Enough random ones come near any feature."""
 
-_CONFIG, _WEIGHTS = "cfg.json", "sae_weights.safetensors"
+_CONFIG = "cfg.json"
+_WEIGHTS = "sae_weights.safetensors"
+_SPARSIFY_WEIGHTS = "sae.safetensors"
+_PLANTED = "planted.safetensors"
+_ARCHITECTURES = ("standard", "gated", "jumprelu", "topk")
 _SAE_LENS_VERSION = "6.0.0"
 """The version to write into the config. Without one, SAELens reads it as its older format."""
 
@@ -51,21 +55,24 @@ class Dictionary:
         return self.atoms[: ATOMS_PER_DIMENSION * self.atoms.shape[1]]
 
     def encode(self, rows: "Tensor") -> "Tensor":
-        inputs = (rows - self._on(rows, "b_dec")) @ self._on(rows, "W_enc") + self._on(rows, "b_enc")
+        pre_acts = (rows - self._on(rows, "b_dec")) @ self._on(rows, "W_enc") + self._on(rows, "b_enc")
         if self.k:
-            values, places = inputs.topk(self.k)
-            return inputs.zero_().scatter_(-1, places, values.relu())
-        return inputs.relu() * (inputs > self._on(rows, "threshold")) if "threshold" in self.weights else inputs.relu()
+            values, latents = pre_acts.topk(self.k)
+            return pre_acts.zero_().scatter_(-1, latents, values.relu())
+        if "threshold" in self.weights:
+            return pre_acts.relu() * (pre_acts > self._on(rows, "threshold"))
+        return pre_acts.relu()
 
     def decode(self, codes: "Tensor") -> "Tensor":
         return codes @ self._on(codes, "W_dec") + self._on(codes, "b_dec")
 
     def write(self, folder: Path) -> None:
+        top_k = {"k": self.k, "rescale_acts_by_decoder_norm": False} if self.k else {}
         config = {
-            "architecture": "topk" if self.k else "jumprelu" if "threshold" in self.weights else "standard",
+            "architecture": self._architecture,
             "d_in": self.atoms.shape[1],
             "d_sae": len(self.atoms),
-            **({"k": self.k, "rescale_acts_by_decoder_norm": False} if self.k else {}),
+            **top_k,
             "dtype": "float32",
             "device": "cpu",
             "apply_b_dec_to_input": True,
@@ -84,7 +91,14 @@ class Dictionary:
     def is_in(folder: Path) -> bool:
         return (folder / _WEIGHTS).is_file()
 
+    @property
+    def _architecture(self) -> str:
+        if self.k:
+            return "topk"
+        return "jumprelu" if "threshold" in self.weights else "standard"
+
     def _on(self, like: "Tensor", name: str) -> "Tensor":
+        """The weights of this name, on the device of `like`."""
         import torch
 
         if (name, like.device) not in self._tensors:
@@ -92,11 +106,10 @@ class Dictionary:
         return self._tensors[name, like.device]
 
 
-_FILE = "planted.safetensors"
-
-
 @dataclass(frozen=True)
 class PlantedFeatures:
+    """Known features that were added to an SAE's training rows, as a file in its folder."""
+
     directions: Matrix
     """A unit row for each feature."""
     frequencies: Matrix
@@ -105,15 +118,11 @@ class PlantedFeatures:
     """The mean size of each when it fires, as a fraction of a centred row's median norm."""
 
     def write(self, folder: Path) -> None:
-        save_file(vars(self), folder / _FILE)
+        save_file(vars(self), folder / _PLANTED)
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
-        return cls(**load_file(folder / _FILE)) if (folder / _FILE).exists() else None
-
-
-_CONFIG, _SAE_LENS, _SPARSIFY = "cfg.json", "sae_weights.safetensors", "sae.safetensors"
-_ARCHITECTURES = ("standard", "gated", "jumprelu", "topk")
+        return cls(**load_file(folder / _PLANTED)) if (folder / _PLANTED).exists() else None
 
 
 @dataclass(frozen=True)
@@ -129,11 +138,14 @@ class GivenDictionary:
     def check_fits(self, data: Activations) -> list[str]:
         """Raise InputError if it cannot be read, or is for other activations. Returns what is doubtful."""
         self._refuse_unsupported()
-        if (width := self._width()) != data.width:
+        width = self._width()
+        if width != data.width:
             raise InputError(f"the dictionary {self.folder} has width {width:,}, and the activations {data.width:,}.")
         if data.hook_point is None:
             return []
-        hook, module, model = self._hook_name, data.hook_point.module, data.hook_point.model_name
+        hook = self._hook_name
+        module = data.hook_point.module
+        model = data.hook_point.model_name
         if not hook:
             return [f"{self.folder} does not say where in a model it belongs, and is measured at {module}."]
         if not data.hook_point.is_called(hook):
@@ -156,7 +168,8 @@ class GivenDictionary:
             weights["b_enc"] = weights["b_enc"] + weights["b_dec"] @ weights["W_enc"]
         if self._settings.get("rescale_acts_by_decoder_norm"):
             norms = np.linalg.norm(weights["W_dec"], axis=1)
-            weights |= {"W_enc": weights["W_enc"] * norms, "b_enc": weights["b_enc"] * norms}
+            weights["W_enc"] = weights["W_enc"] * norms
+            weights["b_enc"] = weights["b_enc"] * norms
             weights["W_dec"] = weights["W_dec"] / norms[:, None]
         k = self._settings["k"] if self._architecture == "topk" else None
         named = {name: self._settings[name] for name in ("model_name", "model_class_name") if name in self._settings}
@@ -164,16 +177,16 @@ class GivenDictionary:
 
     @cached_property
     def _weights_file(self) -> Path:
-        for name in (_SAE_LENS, _SPARSIFY):
+        for name in (_WEIGHTS, _SPARSIFY_WEIGHTS):
             if (self.folder / name).is_file() and (self.folder / _CONFIG).is_file():
                 return self.folder / name
         within = next(self.folder.glob(f"*/{_CONFIG}"), None)
         hint = f" Name a folder within it, such as {within.parent}." if within else ""
-        raise InputError(f"{self.folder} has no {_CONFIG} with {_SAE_LENS} or {_SPARSIFY} beside it.{hint}")
+        raise InputError(f"{self.folder} has no {_CONFIG} with {_WEIGHTS} or {_SPARSIFY_WEIGHTS} beside it.{hint}")
 
     @property
     def _is_sparsify(self) -> bool:
-        return self._weights_file.name == _SPARSIFY
+        return self._weights_file.name == _SPARSIFY_WEIGHTS
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
@@ -196,7 +209,8 @@ class GivenDictionary:
         """sparsify names a folder after its hook point, with a folder within it for each of several seeds."""
         if not self._is_sparsify:
             return self._settings.get("hook_name") or self._settings.get("hook_point")
-        name = (self.folder.parent if re.fullmatch(r"seed\d+", self.folder.name) else self.folder).name
+        is_of_a_seed = re.fullmatch(r"seed\d+", self.folder.name)
+        name = self.folder.parent.name if is_of_a_seed else self.folder.name
         return name if re.fullmatch(r"[a-z_.]+\.\d+(\.[a-z_.]+)?", name) else None
 
     def _refuse_unsupported(self) -> None:

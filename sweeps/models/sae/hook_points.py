@@ -18,11 +18,16 @@ if TYPE_CHECKING:
 
     from sweeps.models.architecture import Network
 
-_FILE, _ADAPTER, _TEXTS, _LABELS = "site.json", "adapter", "held_out_texts.parquet", "labels.json"
+_FILE = "site.json"
+_ADAPTER = "adapter"
+_TEXTS = "held_out_texts.parquet"
+_LABELS = "labels.json"
 _PARTS = {
     "hook_resid_post": "",
     "hook_mlp_out": "mlp",
-    **dict.fromkeys(("hook_attn_out", "self_attn", "attention"), "attn"),
+    "hook_attn_out": "attn",
+    "self_attn": "attn",
+    "attention": "attn",
 }
 """One name for each part of a block that TransformerLens and the families of transformers call differently."""
 
@@ -59,13 +64,14 @@ class HookPoint:
 
     def sizes(self, texts: Sequence[list[int]]) -> list[int]:
         """How many rows each text gives."""
-        special = set(self.special_tokens)
-        return [max(sum(token not in special for token in text) - self.skip_first, 0) for text in texts]
+        return [sum(self.gives_row(text)) for text in texts]
 
     def gives_row(self, text: list[int]) -> list[bool]:
         """Whether each token of a text gives a row."""
-        is_ordinary = [token not in self.special_tokens for token in text]
-        return [one and seen > self.skip_first for one, seen in zip(is_ordinary, accumulate(is_ordinary), strict=True)]
+        special = set(self.special_tokens)
+        is_ordinary = [token not in special for token in text]
+        counts = accumulate(is_ordinary)
+        return [ordinary and count > self.skip_first for ordinary, count in zip(is_ordinary, counts, strict=True)]
 
     def is_called(self, name: str) -> bool:
         """Whether a name means this place, as transformers, sparsify or TransformerLens would write it."""
@@ -103,20 +109,22 @@ class HookPoint:
 
         longest = max(map(len, texts))
         tokens = torch.tensor([text + [0] * (longest - len(text)) for text in texts], device=network.device)
-        real = torch.arange(longest, device=tokens.device) < tokens.new_tensor([len(text) for text in texts])[:, None]
-        ordinary = real & ~torch.isin(tokens, tokens.new_tensor(self.special_tokens))
-        ordinary &= ordinary.cumsum(1) > self.skip_first
+        lengths = tokens.new_tensor([len(text) for text in texts])
+        is_real = torch.arange(longest, device=tokens.device) < lengths[:, None]
+        is_ordinary = is_real & ~torch.isin(tokens, tokens.new_tensor(self.special_tokens))
+        gives_row = is_ordinary & (is_ordinary.cumsum(1) > self.skip_first)
 
         def hook(module: object, inputs: object, output: Any) -> Any:
-            rows = (output[0] if isinstance(output, tuple) else output).clone()
+            hidden = output[0] if isinstance(output, tuple) else output
+            rows = hidden.clone()
             if rows.shape[:-1] != tokens.shape:
                 raise ValueError(f"{self.module} does not give one row for each token")
-            rows[ordinary] = replace(rows[ordinary].float()).to(rows.dtype)
+            rows[gives_row] = replace(rows[gives_row].float()).to(rows.dtype)
             return (rows, *output[1:]) if isinstance(output, tuple) else rows
 
         unwrapped = network.get_base_model() if hasattr(network, "get_base_model") else network
         with torch.no_grad(), unwrapped.get_submodule(self.module).register_forward_hook(hook):
-            return network(input_ids=tokens, attention_mask=real.long(), use_cache=False).logits
+            return network(input_ids=tokens, attention_mask=is_real.long(), use_cache=False).logits
 
 
 @dataclass(frozen=True)
@@ -155,12 +163,15 @@ class LabelledText:
 
 
 class _Reached(Exception):
-    pass
+    """Ends a forward pass early, and holds the hook point's rows."""
 
 
 def _block_and_part(name: str) -> tuple[int | None, str]:
     match = re.fullmatch(r".*?\.(\d+)\.?(.*)", name)
     if not match:
         return None, name.rpartition(".")[2]
-    block, part = int(match[1]), match[2]
-    return (block - 1, "") if part == "hook_resid_pre" else (block, _PARTS.get(part, part))
+    block = int(match[1])
+    part = match[2]
+    if part == "hook_resid_pre":  # the output of the block before
+        return block - 1, ""
+    return block, _PARTS.get(part, part)

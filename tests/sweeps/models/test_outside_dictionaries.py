@@ -48,7 +48,8 @@ def scramble(module):
 def test_a_dictionary_of_sae_lens_gives_its_codes_and_reconstructions(kind, settings, tmp_path):
     sae_lens = pytest.importorskip("sae_lens", reason="`make test` installs SAELens")
     config = getattr(sae_lens, f"{kind}SAEConfig")(d_in=8, d_sae=32, **settings)
-    config.metadata.hook_name, config.metadata.model_name = "blocks.4.hook_resid_pre", "pythia-70m"
+    config.metadata.hook_name = "blocks.4.hook_resid_pre"
+    config.metadata.model_name = "pythia-70m"
     theirs = scramble(getattr(sae_lens, f"{kind}SAE")(config))
     theirs.save_model(tmp_path / "theirs")
     ours = converted(tmp_path / "theirs", tmp_path)
