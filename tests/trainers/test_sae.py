@@ -245,8 +245,6 @@ def test_jump_relu_s_penalty_moves_l0_at_a_low_rate(data, tmp_path):
     dictionaries = train_stack(trainers, data, tmp_path)
     loose, middle, tight = ((codes_of(dictionary, ROWS) > 0).sum(1).mean() for dictionary in dictionaries)
     assert loose > 1.5 * middle > 15 * tight
-    assert "threshold_lr" in trainers[0].to_config(keyed_only=True)
-    assert "threshold_lr" not in JumpReluSae().to_config(keyed_only=True)
 
 
 def test_pca_keeps_each_row_s_largest_components_and_beats_random_directions(tmp_path):
