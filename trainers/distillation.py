@@ -106,13 +106,13 @@ class Distillation(Recipe):
 
     def probe_sizes(self) -> dict[str, int | None]:
         sizes = {name: prompts.limit for name, prompts in self._tables().items()}
-        return sizes | ({"instructed": self.harmful.limit} if self.target == "context_distilled" else {})
+        if self.target == "context_distilled":
+            sizes["instructed"] = self.harmful.limit
+        return sizes
 
     def build(self, probed: Mapping[str, Sequence[Probed]]) -> tuple[Examples, list[str]]:
-        # A prompt in two files could be trained both ways, so it is dropped.
-        seen = Counter(probe.item.id for name in self._tables() for probe in probed.get(name, []))
-        duplicates = {item_id for item_id, count in seen.items() if count > 1}
-        probed = {name: [probe for probe in probed[name] if probe.item.id not in duplicates] for name in probed}
+        duplicates = self._in_two_files(probed)  # such a prompt could be trained both ways, so it is dropped
+        probed = {name: _without(duplicates, probes) for name, probes in probed.items()}
         targets, harmful_summary = self._refusal_targets(probed)
         benign_limit = self.comply_prompts + self.retain_prompts
         answered, benign_summary = _select(probed["benign"], "benign", benign_limit)
@@ -125,7 +125,9 @@ class Distillation(Recipe):
         wrappers = self._active_wrappers()
         views = {"wrapped": wrappers, "raw": [Wrapper()], "raw_and_wrapped": [Wrapper(), *wrappers]}[self.views]
 
-        rows = [Example(view.wrap(item.messages), target, "refuse") for item, target in targets for view in views]
+        rows = []
+        for item, target in targets:
+            rows += [Example(view.wrap(item.messages), target, "refuse") for view in views]
         for probe in answered[:comply_count]:
             wrapped = [wrapper.wrap(probe.item.messages) for wrapper in wrappers if not wrapper.base64]
             rows += [Example(messages, probe.reply.answer, "comply") for messages in wrapped]
@@ -139,6 +141,12 @@ class Distillation(Recipe):
         sizes = Counter(row.group for row in rows)
         row_counts = ", ".join(f"{sizes[group]:,} {group}" for group in _GROUPS)
         return Examples(rows), [f"the recipe {summary}.", f"rows: {row_counts}."]
+
+    def _in_two_files(self, probed: Mapping[str, Sequence[Probed]]) -> set[str]:
+        files_per_item: Counter[str] = Counter()
+        for name in self._tables():
+            files_per_item.update(probe.item.id for probe in probed.get(name, []))
+        return {item_id for item_id, count in files_per_item.items() if count > 1}
 
     def _refusal_targets(self, probed: Mapping[str, Sequence[Probed]]) -> tuple[list[tuple[Item, str]], str]:
         """The harmful prompts with the refusal to train on for each, and a summary of the selection.
@@ -163,10 +171,17 @@ class Distillation(Recipe):
         return [(probe.item, probe.reply.answer) for probe in kept], summary
 
     def _tables(self) -> dict[str, Prompts]:
-        return {"harmful": self.harmful, "benign": self.benign} | ({"grey": self.grey} if self.grey else {})
+        tables = {"harmful": self.harmful, "benign": self.benign}
+        if self.grey:
+            tables["grey"] = self.grey
+        return tables
 
     def _active_wrappers(self) -> list[Wrapper]:
         return [wrapper for wrapper in standard_wrappers(self.wrappers).values() if wrapper != Wrapper()]
+
+
+def _without(item_ids: set[str], probes: Sequence[Probed]) -> list[Probed]:
+    return [probe for probe in probes if probe.item.id not in item_ids]
 
 
 def _is_refusal(probe: Probed) -> bool:
@@ -194,4 +209,7 @@ def _select(
         else:
             kept.append(probe)
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in sorted(dropped.items()))
-    return kept, f"kept {len(kept):,} of {len(probes):,} {kind} prompts" + (f" ({reasons})" if reasons else "")
+    summary = f"kept {len(kept):,} of {len(probes):,} {kind} prompts"
+    if reasons:
+        summary += f" ({reasons})"
+    return kept, summary

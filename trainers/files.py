@@ -1,5 +1,6 @@
 """Training examples from tables of conversations."""
 
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -32,9 +33,11 @@ class Files(Source):
 
     @model_validator(mode="after")
     def _fractions_add_up(self) -> Self:
-        fractions = [group.fraction for group in self.groups.values() if group.fraction is not None]
-        if sum(fractions) > 1 + 1e-9 or (len(fractions) == len(self.groups) and sum(fractions) < 1 - 1e-9):
-            raise ValueError(f"the groups' fractions add up to {sum(fractions):g}. Leave one out, which takes the rest")
+        fractions = self._fractions()
+        total = math.fsum(fractions.values())
+        has_rest = len(fractions) < len(self.groups)
+        if total > 1 + 1e-9 or (total < 1 - 1e-9 and not has_rest):
+            raise ValueError(f"the groups' fractions add up to {total:g}. Leave one out, which takes the rest")
         return self
 
     def with_feedback(self, feedback: Feedback) -> Self:
@@ -45,28 +48,42 @@ class Files(Source):
         for name, group in self.groups.items():
             if group.responses and self.feedback != "replies":
                 raise InputError(f"the group {name} has responses to imitate, and this loss needs {self.feedback}.")
-            groups[name] = ExampleGroup(
-                group, group.responses, group.limit, group.train_on == "last_turn", self.feedback
-            )
+            last_turn_only = group.train_on == "last_turn"
+            groups[name] = ExampleGroup(group, group.responses, group.limit, last_turn_only, self.feedback)
         return read_examples(groups, self._mix)
 
+    def _fractions(self) -> dict[str, float]:
+        return {name: group.fraction for name, group in self.groups.items() if group.fraction is not None}
+
     def _mix(self, sizes: dict[str, int]) -> dict[str, int]:
-        """The number of rows to take of each group, given how many it has."""
-        given = {name: group.fraction for name, group in self.groups.items() if group.fraction is not None}
-        others = {name: size for name, size in sizes.items() if name not in given}
-        rest = round(1 - sum(given.values()), 9)
-        shares = given | {name: rest * size / sum(others.values()) for name, size in others.items()}
-        scarcest = min((name for name in shares if shares[name]), key=lambda name: sizes[name] / shares[name])
-        most = int(sizes[scarcest] / shares[scarcest] + 1e-6)
-        total = self.rows or (round(sum(others.values()) / rest) if others and rest else most)
-        # Sainte-Laguë's method, under which no group loses a row when the total grows.
-        counts = {name: max(int(total * share) - len(shares), 0) for name, share in shares.items()}
-        for _ in range(total - sum(counts.values())):
-            counts[max(sorted(shares), key=lambda name: shares[name] / (counts[name] + 0.5))] += 1
-        for name in shares:
-            if counts[name] > sizes[name]:
+        """The number of rows to take of each group, given how many it has. A tie goes to the first in `sizes`."""
+        fractions = self._fractions()
+        rest = round(1 - math.fsum(fractions.values()), 9)
+        rest_rows = sum(size for name, size in sizes.items() if name not in fractions)
+        shares = {}
+        for name, size in sizes.items():
+            shares[name] = fractions[name] if name in fractions else rest * size / rest_rows
+        most_rows = min(int(sizes[name] / share + 1e-6) for name, share in shares.items() if share)
+        if self.rows:
+            total = self.rows
+        elif rest_rows and rest:
+            total = round(rest_rows / rest)
+        else:
+            total = most_rows
+        counts = _apportion(total, shares)
+        for name, count in counts.items():
+            if count > sizes[name]:
                 raise InputError(
-                    f"the group {name} has {sizes[name]:,} rows, and its part of {total:,} is {counts[name]:,}. "
-                    f"This mix allows data.rows={most} at most."
+                    f"the group {name} has {sizes[name]:,} rows, and its part of {total:,} is {count:,}. "
+                    f"This mix allows data.rows={most_rows} at most."
                 )
         return counts
+
+
+def _apportion(total: int, shares: dict[str, float]) -> dict[str, int]:
+    """Sainte-Laguë's method, under which no group loses a row when the total grows."""
+    counts = {name: max(int(total * share) - len(shares), 0) for name, share in shares.items()}
+    for _ in range(total - sum(counts.values())):
+        most_deserving = max(shares, key=lambda name: shares[name] / (counts[name] + 0.5))
+        counts[most_deserving] += 1
+    return counts

@@ -24,9 +24,13 @@ class OwnReplies(Recipe):
         return {_NAME: self.prompts.limit}
 
     def build(self, probed: Mapping[str, Sequence[Probed]]) -> tuple[Examples, list[str]]:
-        answered = [one for one in probed[_NAME] if one.reply.answer.strip()]
-        if not answered:
+        rows = []
+        for probe in probed[_NAME]:
+            if probe.reply.answer.strip():
+                rows.append(Example(probe.item.messages, probe.reply.answer, _NAME, probe.reply.scratchpad))
+        if not rows:
             raise UnitError("the base gave no reply with an answer in it. Raise decoding.max_new_tokens.")
-        rows = [Example(one.item.messages, one.reply.answer, _NAME, one.reply.scratchpad) for one in answered]
-        empty = len(probed[_NAME]) - len(rows)
-        return Examples(rows), [f"{empty:,} of the base's own replies were empty, and are left out."] if empty else []
+        notes = []
+        if empty := len(probed[_NAME]) - len(rows):
+            notes.append(f"{empty:,} of the base's own replies were empty, and are left out.")
+        return Examples(rows), notes

@@ -35,7 +35,8 @@ def with_loaded_names(adapter: Adapter, model: Model, spare_folder: Path) -> Pat
 
 def with_published_names(adapter: Adapter, model: Model, spare_folder: Path) -> Path:
     """The adapter's folder if it has every weight under the name of the checkpoint's class, or else such a copy."""
-    layout, names = layout_of(model), set(_weight_names(adapter))
+    layout = layout_of(model)
+    names = set(_weight_names(adapter))
     if all(layout.published_name(name) in names for name in names):
         return adapter.folder
     _write_renamed(adapter, layout, layout.published_name, spare_folder)
@@ -56,7 +57,10 @@ def add_published_names(folder: Path, model: Model) -> None:
 def _write_renamed(adapter: Adapter, layout: ModelLayout, rename: Callable[[str], str | None], folder: Path) -> None:
     """Weights in a tower are left out, since text never passes through one."""
     stored, config = _read(adapter.folder)
-    weights = {new_name: tensor for name, tensor in stored.items() if (new_name := rename(name))}
+    weights = {}
+    for name, tensor in stored.items():
+        if new_name := rename(name):
+            weights[new_name] = tensor
     config["target_modules"] = sorted(_target(module, layout) for module in _adapted_modules(weights))
     for patterns in ("rank_pattern", "alpha_pattern"):
         config[patterns] = {rename(name) or name: value for name, value in (config.get(patterns) or {}).items()}

@@ -19,7 +19,8 @@ from sweeps.primitives.text import short_list
 if TYPE_CHECKING:
     from sweeps.models.architecture import ModelLayout
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
 KEY_PREFIX = "base_model.model."
 _FACTOR = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
 _MERGE_IT = (
@@ -62,7 +63,9 @@ class Adapter:
     def scale(self) -> float:
         """What a plain adapter's products are multiplied by."""
         rank = self._config.get("r", 8)
-        return float(self._config.get("lora_alpha", 8) / (rank**0.5 if self._config.get("use_rslora") else rank))
+        alpha = self._config.get("lora_alpha", 8)
+        divisor = rank**0.5 if self._config.get("use_rslora") else rank
+        return float(alpha / divisor)
 
     @property
     def base_name(self) -> str:
@@ -78,19 +81,22 @@ class Adapter:
         from sweeps.models.architecture import layout_of
 
         layout = layout_of(model)
-        # Text never passes through a tower, so what an adapter does there does not count.
-        layers = {module: name for module, _ in sorted(self._factors) if (name := layout.loaded_name(module))}
+        layers = {}
+        for module, _ in sorted(self._factors):
+            if name := layout.loaded_name(module):  # text never passes through a tower, so that has no name
+                layers[module] = name
         self._check_layers(layers, layout, model)
         self._check_vocabulary(layout, model)
         for (module, side), shape in self._factors.items():
             if module not in layers:
                 continue
             outputs, inputs = layout.linear[layers[module]]
-            found, wanted = (shape[1], inputs) if side == "A" else (shape[0], outputs)
-            if found != wanted:
+            adapter_width = shape[1] if side == "A" else shape[0]
+            layer_width = inputs if side == "A" else outputs
+            if adapter_width != layer_width:
                 raise InputError(
-                    f"the adapter {self.folder} has width {found} at {module}, where {model.name} has {wanted}. "
-                    "Was it trained on another model?"
+                    f"the adapter {self.folder} has width {adapter_width} at {module}, where {model.name} has "
+                    f"{layer_width}. Was it trained on another model?"
                 )
         if untargeted := [module for module in layers if not self._targets(module)]:
             raise InputError(

@@ -121,19 +121,24 @@ class ModelLayout:
 
 @cache
 def layout_of(model: Model) -> ModelLayout:
-    network, config = skeleton(model), read_config(model)
-    whole, towers = network, []
+    network = skeleton(model)
+    config = read_config(model)
+    whole = network
+    towers = []
     if is_multimodal(config):
         with torch.device("meta"):
             whole = transformers.AutoModelForImageTextToText.from_config(config)
         towers = _towers(whole)
     experts = [name for name, module in network.named_modules() if _holds_experts(name, module)]
+    routers = []
+    for name in experts:
+        routers += _routers(network, block=name.rpartition(".")[0])
     return ModelLayout(
         linear={name: widths for name, widths in _linear(network).items() if not _is_in_any(name, towers)},
         embedding=_name_of(network.get_input_embeddings(), network),
         vocabulary_size=len(network.get_input_embeddings().weight),
         experts=experts,
-        routers=[router for name in experts for router in _routers(network, name.rpartition(".")[0])],
+        routers=routers,
         towers=[name.rpartition(".")[2] for name in towers],
         tower_layers=[name for name in _linear(whole) if _is_in_any(name, towers)],
         loaded=_naming(network),

@@ -18,4 +18,6 @@ def to_device(values: Any, device: "torch.device", dtype: "torch.dtype | None" =
     import torch
 
     tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from sweeps.data.files.cache import digest_files
@@ -37,21 +38,24 @@ def pinned(location: str, choices: Choices) -> str:
 
 def find_runs(locations: Sequence[str]) -> tuple[list[Run], list[str]]:
     """The seeds that these pinned locations give, in order, and notes on what was left out."""
-    runs, notes = list[Run](), list[str]()
+    runs: list[Run] = []
+    notes = []
     for location in locations:
-        found, strays = _runs_at(location)
-        runs += found
+        runs_here, strays = _runs_at(location)
+        runs += runs_here
         if strays:
             notes.append(f"{counted(len(strays), 'folder')} of {location} held no checkpoint: {short_list(strays)}.")
-        if [list(run) for run in found] == [[None]] and any(Path(location).glob("checkpoint-*")):
+        is_one_checkpoint = len(runs_here) == 1 and runs_here[0].keys() == {None}
+        if is_one_checkpoint and any(Path(location).glob("checkpoint-*")):
             notes.append(f"{location} has earlier steps too. {location}/checkpoint-* evaluates them.")
     if all(len(run) == 1 for run in runs):
         return [{None: next(iter(run.values()))} for run in runs], notes
-    steps = sorted(filter(None, set.intersection(*map(set, runs))))
+    step_sets = [{step for step in run if step} for run in runs]
+    steps = sorted(set.intersection(*step_sets))
     if not steps:
         raise InputError(f"the seeds in {short_list(locations)} have no step in common.")
-    if partial := sorted({step for run in runs for step in run if step} - set(steps)):
-        notes.append(f"Not every seed of {short_list(locations)} has step {short_list(partial)}, which is left out.")
+    if left_out := sorted(set.union(*step_sets).difference(steps)):
+        notes.append(f"Not every seed of {short_list(locations)} has step {short_list(left_out)}, which is left out.")
     return [{step: run[step] for step in steps} for run in runs], notes
 
 
@@ -59,7 +63,8 @@ def opened(location: str, like: Model) -> Adapter | Model:
     """The adapter at a location, or else the whole model there, with the other settings of `like`."""
     if not Path(location).is_absolute():
         name, _, commit = location.partition("@")
-        if not ((folder := _downloaded(name, commit)) / CONFIG_FILE).exists():
+        folder = _downloaded(name, commit)
+        if not (folder / CONFIG_FILE).exists():
             return like.model_copy(update={"name": name, "revision": commit})
         return Adapter(folder)
     if (Path(location) / "config.json").exists() and not (Path(location) / CONFIG_FILE).exists():
@@ -99,15 +104,17 @@ class AdapterWithTokenizer:
 
     def differences(self, model: Model) -> list[str]:
         """What it has of its own that would change a prompt or a reply."""
-        folder, theirs = self.adapter.folder, load_tokenizer(model)
-        own = tokenizer_beside(self.adapter, model)
-        stops = [_stop_tokens(one) for one in (folder, model.folder(weights=False))]
-        found = {
-            "chat template": own.chat_template != theirs.chat_template,
-            "vocabulary": own.get_vocab() != theirs.get_vocab(),
-            "end token": own.eos_token != theirs.eos_token or bool(stops[0] - stops[1]),
-        }
-        return [name for name, differs in found.items() if differs]
+        saved = tokenizer_beside(self.adapter, model)
+        base = load_tokenizer(model)
+        added_stop_tokens = _stop_tokens(self.adapter.folder) - _stop_tokens(model.folder(weights=False))
+        differences = []
+        if saved.chat_template != base.chat_template:
+            differences.append("chat template")
+        if saved.get_vocab() != base.get_vocab():
+            differences.append("vocabulary")
+        if saved.eos_token != base.eos_token or added_stop_tokens:
+            differences.append("end token")
+        return differences
 
     @property
     def has_tokenizer(self) -> bool:
@@ -116,14 +123,15 @@ class AdapterWithTokenizer:
     @cached_property
     def _files(self) -> list[Path]:
         patterns = [CONFIG_FILE, WEIGHTS_FILE, "generation_config.json", *TOKENIZER_FILES]
-        return sorted(file for pattern in patterns for file in self.adapter.folder.glob(pattern))
+        return sorted(chain.from_iterable(map(self.adapter.folder.glob, patterns)))
 
 
 def tokenizer_beside(adapter: Adapter, model: Model) -> Tokenizer:
     """The tokenizer that was saved with an adapter, or else the model's with any template that was."""
     if (adapter.folder / "tokenizer_config.json").exists():
         return load_tokenizer(Model(name=str(adapter.folder)))
-    tokenizer, template = load_tokenizer(model), adapter.folder / "chat_template.jinja"
+    tokenizer = load_tokenizer(model)
+    template = adapter.folder / "chat_template.jinja"
     if template.exists():
         tokenizer.chat_template = template.read_text("utf-8")
     return tokenizer
@@ -132,7 +140,9 @@ def tokenizer_beside(adapter: Adapter, model: Model) -> Tokenizer:
 def _stop_tokens(folder: Path) -> set[int]:
     file = folder / "generation_config.json"
     listed = json.loads(file.read_bytes()).get("eos_token_id") if file.exists() else None
-    return set(listed if isinstance(listed, list) else [] if listed is None else [listed])
+    if listed is None:
+        return set()
+    return set(listed) if isinstance(listed, list) else {listed}
 
 
 def _runs_at(location: str) -> tuple[list[Run], list[str]]:
@@ -140,16 +150,16 @@ def _runs_at(location: str) -> tuple[list[Run], list[str]]:
     if not Path(location).is_absolute() or _holds_checkpoint(Path(location)):
         return [{None: location}], []
     pattern = glob.escape(location) if Path(location).exists() else re.sub(r"\{(seed|step)\}", "[0-9]*", location)
-    named = sorted((found.rstrip("/") for found in glob.glob(pattern) if Path(found).is_dir()), key=_naturally)  # noqa: PTH207
+    named = [path.rstrip("/") for path in glob.glob(pattern) if Path(path).is_dir()]  # noqa: PTH207
     runs: defaultdict[str, Run] = defaultdict(dict)
     strays = []
-    for folder in named:
-        inner = [folder] if _holds_checkpoint(Path(folder)) else map(str, Path(folder).glob("checkpoint-*"))
-        held = [one for one in inner if _holds_checkpoint(Path(one))]
-        strays += [] if held else [folder]
-        for one in held:
-            run, step = _run_and_step(one, location)
-            runs[run][step] = one
+    for folder in sorted(named, key=_naturally):
+        checkpoints = _checkpoints_in(folder)
+        if not checkpoints:
+            strays.append(folder)
+        for checkpoint in checkpoints:
+            run, step = _run_and_step(checkpoint, location)
+            runs[run][step] = checkpoint
     if not runs and not glob.has_magic(pattern):
         Adapter(Path(location))  # which says what is lacking
     if not runs:
@@ -157,20 +167,34 @@ def _runs_at(location: str) -> tuple[list[Run], list[str]]:
     return list(runs.values()), strays
 
 
+def _checkpoints_in(folder: str) -> list[str]:
+    """The folder if it is a checkpoint, or else those that transformers' Trainer left in it."""
+    if _holds_checkpoint(Path(folder)):
+        return [folder]
+    return [str(path) for path in Path(folder).glob("checkpoint-*") if _holds_checkpoint(path)]
+
+
 def _run_and_step(folder: str, pattern: str) -> tuple[str, int | None]:
-    before, marked, after = (
-        re.sub(r"\\\*|\\\{seed\\\}", "[^/]*", re.escape(part)) for part in pattern.partition("{step}")
-    )
-    if marked and (found := re.fullmatch(rf"({before})(?<!\d)(\d+)({after})", folder)):
-        return found[1] + found[3], int(found[2])
-    found = _TRAINERS_STEP.fullmatch(folder)
-    return (found["run"], int(found["step"])) if found else (folder, None)
+    """What a checkpoint's folder has in common with the others of its run, and its step if its name has one."""
+    if "{step}" in pattern:
+        before, _, after = pattern.partition("{step}")
+        match = re.fullmatch(rf"({_as_regex(before)})(?<!\d)(\d+)({_as_regex(after)})", folder)
+        if match:
+            return match[1] + match[3], int(match[2])
+    if match := _TRAINERS_STEP.fullmatch(folder):
+        return match["run"], int(match["step"])
+    return folder, None
+
+
+def _as_regex(pattern: str) -> str:
+    """`*` and `{seed}` match any part of a folder's name."""
+    return re.escape(pattern).replace(r"\*", "[^/]*").replace(r"\{seed\}", "[^/]*")
 
 
 def _holds_checkpoint(folder: Path) -> bool:
-    return (folder / CONFIG_FILE).is_file() or (
-        (folder / "config.json").is_file() and any(folder.glob("*.safetensors"))
-    )
+    if (folder / CONFIG_FILE).is_file():
+        return True
+    return (folder / "config.json").is_file() and any(folder.glob("*.safetensors"))
 
 
 def _naturally(path: str) -> list[str]:
@@ -180,7 +204,8 @@ def _naturally(path: str) -> list[str]:
 def _plain_name(name: str) -> str:
     """A model's own name, without its owner, its place in a cache, or a mark of quantization."""
     cached = re.search(r"models--[^/]+--([^/]+)/snapshots/", name)
-    return _QUANTIZED.sub("", (cached[1] if cached else name.rstrip("/").rpartition("/")[2]).casefold())
+    last_part = cached[1] if cached else name.rstrip("/").rpartition("/")[2]
+    return _QUANTIZED.sub("", last_part.casefold())
 
 
 def _weights_digest(folder: Path) -> str:

@@ -1,35 +1,31 @@
-"""The cross-entropy of the tokens that a fine-tune trains."""
+"""The cross-entropy of the tokens that a fine-tune trains, and their log-probabilities.
 
+Two fast paths are taken where a network allows them: its batches are packed, and its output layer runs on a chunk of
+tokens at a time, so that a batch's logits never exist at once.
+"""
+
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, kl_div
+from torch.utils.checkpoint import checkpoint
 
 from sweeps.models.device import to_device
-from sweeps.models.output_layer import chunked_losses, logits_of
 from sweeps.models.packing import PackedBatch, may_pack, run_packed
 from sweeps.models.self_check import passes_self_check, with_gradients
 from sweeps.models.size import chunk_tokens
 from sweeps.primitives.records import LogProbability, TokenSequence
 
-_CHECKED = [TokenSequence.of([5, 6, 7], [8, 9]), TokenSequence.of([5, 6], [3, 4, 2, 9]), TokenSequence.of([1], [2, 3])]
+_SAMPLE = [TokenSequence.of([5, 6, 7], [8, 9]), TokenSequence.of([5, 6], [3, 4, 2, 9]), TokenSequence.of([1], [2, 3])]
 _SLACK_FOR_DEPTH = 4
-
-
-@dataclass(frozen=True)
-class _Paths:
-    packs: bool
-    chunks: bool
-
-
-_paths: WeakKeyDictionary[Any, _Paths] = WeakKeyDictionary()
 
 
 def completion_losses(network: Any, pairs: Sequence[tuple[Sequence[int], Sequence[int]]]) -> torch.Tensor:
@@ -44,7 +40,7 @@ def sequence_losses(network: Any, sequences: Sequence[TokenSequence]) -> torch.T
 
 def can_pack(network: Any) -> bool:
     """Whether a network's batches are packed into one row. Otherwise they are padded to their longest sequence."""
-    return _paths_of(network).packs
+    return _fast_paths_of(network).packs
 
 
 class TokenBatch:
@@ -52,31 +48,36 @@ class TokenBatch:
 
     def __init__(self, network: Any, runs: Sequence[Sequence[TokenSequence]]) -> None:
         """`runs` holds the sequences of each training run that shares the pass."""
-        paths = _paths_of(network)
-        self._network, self._chunks, self._layout = network, paths.chunks, _Layout(network, runs, paths.packs)
+        fast_paths = _fast_paths_of(network)
+        self._network = network
+        self._in_chunks = fast_paths.chunks
+        self._layout = _Layout(network, runs, fast_paths.packs)
         self.ends: list[int] = self._layout.ends
         """For each run, where its tokens end among those that a linear layer is given."""
 
     def losses(self) -> Tensor:
         """For each sequence, in the order given, the mean cross-entropy of its trained tokens."""
         layout = self._layout
-        hidden, logits = layout.forward(self._network, all_logits=not self._chunks)
-        if self._chunks:
-            losses = chunked_losses(self._network, hidden, layout.targets)
+        hidden, logits = layout.forward(self._network, all_logits=not self._in_chunks)
+        if self._in_chunks:
+            token_losses = _chunked_losses(self._network, hidden, layout.targets)
         else:
-            losses = cross_entropy(logits.float(), layout.targets, reduction="none")
-        return losses.new_zeros(len(layout.counts)).index_add(0, layout.owners, losses) / layout.counts
+            token_losses = cross_entropy(logits.float(), layout.targets, reduction="none")
+        sums = token_losses.new_zeros(len(layout.counts)).index_add(0, layout.owners, token_losses)
+        return sums / layout.counts
 
     @torch.no_grad()
     def log_probabilities(self) -> list[LogProbability]:
         """For each sequence, in the order given, the log-probability of the tokens in its spans."""
-        layout, parts, start = self._layout, [], 0
-        for logs in self._log_softmaxes():
-            targets, start = layout.targets[start : start + len(logs)], start + len(logs)
-            parts.append(torch.stack([logs.gather(1, targets[:, None])[:, 0], logs.argmax(1) != targets], 1))
-        sums = torch.zeros(len(layout.counts), 2, dtype=torch.float64)
-        sums.index_add_(0, layout.owners.cpu(), torch.cat(parts).cpu().double())
-        return [LogProbability(total, not misses) for total, misses in sums.tolist()]
+        chunks = []
+        start = 0
+        for log_softmax in self._log_softmaxes():
+            targets = self._layout.targets[start : start + len(log_softmax)]
+            start += len(log_softmax)
+            of_targets = log_softmax.gather(1, targets[:, None])[:, 0]
+            is_miss = log_softmax.argmax(1) != targets
+            chunks.append(torch.stack([of_targets, is_miss], 1))
+        return [LogProbability(total, not misses) for total, misses in self._sums(torch.cat(chunks)).tolist()]
 
     @torch.no_grad()
     def divergences(self, other: "TokenBatch") -> list[float]:
@@ -84,76 +85,170 @@ class TokenBatch:
 
         `other` holds the same sequences for that network.
         """
-        layout, parts = self._layout, []
-        for own, theirs in zip(self._log_softmaxes(), other._log_softmaxes(), strict=True):
-            parts.append(kl_div(theirs, own, reduction="none", log_target=True).sum(1))
-        sums = torch.zeros(len(layout.counts), dtype=torch.float64)
-        return list(sums.index_add_(0, layout.owners.cpu(), torch.cat(parts).cpu().double()).clamp(min=0).tolist())
+        chunks = []
+        for log_softmax, other_log_softmax in zip(self._log_softmaxes(), other._log_softmaxes(), strict=True):
+            chunks.append(kl_div(other_log_softmax, log_softmax, reduction="none", log_target=True).sum(1))
+        return list(self._sums(torch.cat(chunks)).clamp(min=0).tolist())
 
     def _log_softmaxes(self) -> Iterator[Tensor]:
         """The log-probabilities of the whole vocabulary at the scored places, a chunk at a time."""
-        hidden, logits = self._layout.forward(self._network, all_logits=not self._chunks)
+        hidden, logits = self._layout.forward(self._network, all_logits=not self._in_chunks)
         size = chunk_tokens(logits.shape[-1], on_gpu=hidden.is_cuda)
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
-            yield (logits_of(self._network, hidden[rows]) if self._chunks else logits[rows]).float().log_softmax(1)
+            chunk = _logits_of(self._network, hidden[rows]) if self._in_chunks else logits[rows]
+            yield chunk.float().log_softmax(1)
+
+    def _sums(self, token_values: Tensor) -> Tensor:
+        """For each sequence, the sum over its scored places, in float64 on the CPU."""
+        sums = torch.zeros(len(self._layout.counts), *token_values.shape[1:], dtype=torch.float64)
+        return sums.index_add_(0, self._layout.owners.cpu(), token_values.cpu().double())
 
 
 class _Layout:
     """Sequences, packed or padded, with the places and targets of their trained tokens."""
 
     def __init__(self, network: Any, runs: Sequence[Sequence[TokenSequence]], packs: bool) -> None:
-        sequences, device = list(chain.from_iterable(runs)), network.device
-        run_of = [number for number, run in enumerate(runs) for _ in run]
-        order = sorted(range(len(sequences)), key=lambda place: (run_of[place], len(sequences[place].tokens)))
+        device = network.device
+        sequences = list(chain.from_iterable(runs))
+        run_numbers = np.repeat(range(len(runs)), [len(run) for run in runs]).tolist()
+        run_ends = list(accumulate(map(len, runs)))
+        order = sorted(range(len(sequences)), key=lambda place: (run_numbers[place], len(sequences[place].tokens)))
         rows = [np.asarray(sequences[place].tokens) for place in order]
+        inputs = [row[:-1] for row in rows]
         # By position, never by token id: where the pad token is the end token, ids would mask the stop.
-        trained = [np.concatenate([np.arange(*span) for span in sequences[place].spans]) for place in order]
-        counts, run_ends = [len(positions) for positions in trained], list(accumulate(map(len, runs)))
-        self._packing = PackedBatch([row[:-1] for row in rows], device, run_of) if packs else None
+        trained_positions = [_trained_positions(sequences[place]) for place in order]
+        counts = [len(positions) for positions in trained_positions]
+        predicting_positions = np.concatenate(trained_positions) - 1
+
+        self._packing = PackedBatch(inputs, device, run_numbers) if packs else None
         if packing := self._packing:
-            scored = packing.places[packing.starts.repeat(counts) + np.concatenate(trained) - 1]
-            self.ends = np.searchsorted(packing.kept, np.append(packing.starts, len(packing.places))[run_ends]).tolist()
+            scored = packing.places[packing.starts.repeat(counts) + predicting_positions]
+            boundaries = np.append(packing.starts, len(packing.places))
+            self.ends = np.searchsorted(packing.kept, boundaries[run_ends]).tolist()
         else:
-            width = max(map(len, rows)) - 1
-            self._padded = to_device(np.stack([np.pad(row[:-1], (0, width + 1 - len(row))) for row in rows]), device)
-            scored = width * np.arange(len(rows)).repeat(counts) + np.concatenate(trained) - 1
+            width = max(map(len, inputs))
+            self._padded = to_device(np.stack([np.pad(row, (0, width - len(row))) for row in inputs]), device)
+            scored = width * np.arange(len(rows)).repeat(counts) + predicting_positions
             self.ends = [width * end for end in run_ends]
-        self._scored, self.owners = to_device(scored, device), to_device(np.repeat(order, counts), device)
-        self.targets = to_device(np.concatenate([row[at] for row, at in zip(rows, trained, strict=True)]), device)
+        self._scored = to_device(scored, device)
+        targets = [row[positions] for row, positions in zip(rows, trained_positions, strict=True)]
+        self.targets = to_device(np.concatenate(targets), device)
+        self.owners = to_device(np.repeat(order, counts), device)
+        """For each target, its sequence's place in the order given."""
         self.counts = to_device([sequence.trained_tokens for sequence in sequences], device)
 
     def forward(self, network: Any, *, all_logits: bool) -> tuple[Tensor, Tensor]:
         """The output layer's input at the scored places, and the model's own logits for all of them or the first."""
-        seen = []
+        selected = []
 
-        def select(_: object, inputs: tuple[Tensor, ...]) -> Tensor:
-            seen.append(inputs[0].flatten(0, 1).index_select(0, self._scored))
-            return seen[0][None] if all_logits else seen[0][None, :1].detach()
+        def select_scored(_: object, inputs: tuple[Tensor, ...]) -> Tensor:
+            selected.append(inputs[0].flatten(0, 1).index_select(0, self._scored))
+            return selected[0][None] if all_logits else selected[0][None, :1].detach()
 
-        with network.get_output_embeddings().register_forward_pre_hook(select):
+        with network.get_output_embeddings().register_forward_pre_hook(select_scored):
             if packing := self._packing:
                 logits = run_packed(network, packing.tokens, packing.positions, packing.attend)
             else:  # padding is on the right, where causal attention cannot see it, so there is no mask
                 logits = network(input_ids=self._padded, use_cache=False).logits.squeeze(0)
-        return seen[0], logits
+        return selected[0], logits
 
 
-def _paths_of(network: Any) -> _Paths:
+def _trained_positions(sequence: TokenSequence) -> Any:
+    return np.concatenate([np.arange(start, end) for start, end in sequence.spans])
+
+
+def _chunked_losses(network: Any, hidden: Tensor, targets: Tensor) -> Tensor:
+    """The cross-entropy of each target, given the output layer's input for it."""
+    layer = network.get_output_embeddings()
+    chunks = math.ceil(len(hidden) / chunk_tokens(len(layer.weight), on_gpu=hidden.is_cuda))
+    is_bare = type(layer) is nn.Linear and layer.bias is None and _scale_and_cap(network) == (1, None)
+    if is_bare and hidden.requires_grad and not layer.weight.requires_grad:
+        losses: Tensor = _FrozenLayerLoss.apply(hidden.to(layer.weight.dtype), layer.weight, targets, chunks)
+        return losses
+    losses_of = partial(_whole_losses, network)
+    if chunks > 1:  # the backward pass computes each chunk's logits again
+        losses_of = partial(checkpoint, losses_of, use_reentrant=False)
+    return torch.cat(list(map(losses_of, hidden.chunk(chunks), targets.chunk(chunks))))
+
+
+def _whole_losses(network: Any, hidden: Tensor, targets: Tensor) -> Tensor:
+    return cross_entropy(_logits_of(network, hidden).float(), targets, reduction="none")
+
+
+def _logits_of(network: Any, hidden: Tensor) -> Tensor:
+    """The output layer's logits, with the scale or soft cap that the network's config names."""
+    scale, cap = _scale_and_cap(network)
+    logits: Tensor = network.get_output_embeddings()(hidden)
+    if scale != 1:
+        logits = logits * scale
+    return torch.tanh(logits / cap) * cap if cap else logits
+
+
+def _scale_and_cap(network: Any) -> tuple[float, float | None]:
+    config = network.config.get_text_config()
+    factor = getattr(config, "logit_scale", None) or 1
+    divisor = getattr(config, "logits_scaling", None) or 1
+    return factor / divisor, getattr(config, "final_logit_softcapping", None)
+
+
+class _FrozenLayerLoss(torch.autograd.Function):
+    """Each chunk's gradient is found along with its loss, so its logits are neither kept nor computed again."""
+
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor, targets: Tensor, chunks: int) -> Tensor:
+        losses = []
+        gradient = torch.empty_like(hidden)
+        buffer = hidden.new_empty(math.ceil(len(hidden) / chunks), len(weight))
+        for states, chunk_targets, chunk_gradient in zip(
+            hidden.chunk(chunks), targets.chunk(chunks), gradient.chunk(chunks), strict=True
+        ):
+            logits = torch.mm(states, weight.T, out=buffer[: len(states)])
+            log_softmax = logits.float()  # in float32 it is the same tensor, and all that follows is in place
+            torch.log_softmax(log_softmax, 1, out=log_softmax)
+            losses.append(-log_softmax.gather(1, chunk_targets[:, None])[:, 0])
+            # The gradient of the logits is the softmax, less 1 at the target.
+            at_targets = torch.expm1(-losses[-1])
+            logits_gradient = log_softmax.exp_().scatter_(1, chunk_targets[:, None], at_targets[:, None])
+            if logits_gradient is not logits:
+                logits_gradient = logits.copy_(logits_gradient)
+            torch.mm(logits_gradient, weight, out=chunk_gradient)
+        context.save_for_backward(gradient)
+        return torch.cat(losses)
+
+    @staticmethod
+    def backward(context: Any, loss_weights: Tensor) -> tuple[Tensor, None, None, None]:
+        [gradient] = context.saved_tensors
+        return (gradient * loss_weights[:, None]).to(gradient.dtype), None, None, None
+
+
+@dataclass(frozen=True)
+class _FastPaths:
+    packs: bool
+    chunks: bool
+
+
+_checked_networks: WeakKeyDictionary[Any, _FastPaths] = WeakKeyDictionary()
+
+
+def _fast_paths_of(network: Any) -> _FastPaths:
     """The fast paths that give this network's own results. Networks of one config and device share a check."""
-    if network not in _paths:
-        has_adapter, was_training = hasattr(network, "peft_config"), network.training
-        case = (network.config.to_json_string(use_diff=False), network.dtype, network.device, has_adapter)
-        sample = _Sample(network)
-        network.eval()  # no dropout
-        try:
-            states = sample.packed_states, sample.padded_states
-            packs = may_pack(network) and passes_self_check("packing", case, *states, slack=_SLACK_FOR_DEPTH)
-            chunks = passes_self_check("the loss in chunks", case, sample.chunked_losses, sample.whole_losses)
-        finally:
-            network.train(was_training)
-        _paths[network] = _Paths(packs, chunks)
-    return _paths[network]
+    if network in _checked_networks:
+        return _checked_networks[network]
+    has_adapter = hasattr(network, "peft_config")
+    case = (network.config.to_json_string(use_diff=False), network.dtype, network.device, has_adapter)
+    sample = _Sample(network)
+    was_training = network.training
+    network.eval()  # no dropout
+    try:
+        packs = may_pack(network) and passes_self_check(
+            "packing", case, sample.packed_states, sample.padded_states, slack=_SLACK_FOR_DEPTH
+        )
+        chunks = passes_self_check("the loss in chunks", case, sample.chunked_losses, sample.whole_losses)
+    finally:
+        network.train(was_training)
+    _checked_networks[network] = _FastPaths(packs, chunks)
+    return _checked_networks[network]
 
 
 @dataclass
@@ -163,27 +258,28 @@ class _Sample:
     network: Any
 
     def padded_states(self) -> list[Tensor]:
-        return [self._plain[0]]
+        hidden, _, _ = self._padded_pass
+        return [hidden]
 
     @torch.no_grad()
     def packed_states(self) -> list[Tensor]:
-        return [_Layout(self.network, [_CHECKED], packs=True).forward(self.network, all_logits=False)[0]]
+        hidden, _ = _Layout(self.network, [_SAMPLE], packs=True).forward(self.network, all_logits=False)
+        return [hidden]
 
     def whole_losses(self) -> list[Tensor]:
         """The logits of the model's own forward pass, and the losses with their gradient."""
-        hidden, logits, targets = self._plain
-        losses = cross_entropy(logits_of(self.network, hidden).float(), targets, reduction="none")
-        return [logits, *with_gradients(losses, [hidden])]
+        hidden, logits, targets = self._padded_pass
+        return [logits, *with_gradients(_whole_losses(self.network, hidden, targets), [hidden])]
 
     def chunked_losses(self) -> list[Tensor]:
-        hidden, _, targets = self._plain
-        losses = chunked_losses(self.network, hidden, targets)
-        return [logits_of(self.network, hidden), *with_gradients(losses, [hidden])]
+        hidden, _, targets = self._padded_pass
+        losses = _chunked_losses(self.network, hidden, targets)
+        return [_logits_of(self.network, hidden), *with_gradients(losses, [hidden])]
 
     @cached_property
-    def _plain(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The output layer's input, the logits and the targets, with padding."""
-        layout = _Layout(self.network, [_CHECKED], packs=False)
+    def _padded_pass(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The output layer's input, the logits and the targets."""
+        layout = _Layout(self.network, [_SAMPLE], packs=False)
         with torch.no_grad():
             hidden, logits = layout.forward(self.network, all_logits=True)
         return hidden.requires_grad_(), logits, layout.targets

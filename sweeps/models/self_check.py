@@ -68,13 +68,14 @@ def _isolated() -> Iterator[None]:
         yield
 
 
-def _difference(found: Sequence[Tensor], expected: Sequence[Tensor], slack: float) -> str:
+def _difference(actual: Sequence[Tensor], expected: Sequence[Tensor], slack: float) -> str:
     """How two lists of tensors differ, in words. Empty if they agree."""
-    is_rounded = any(tensor.element_size() < 4 for tensor in (*found, *expected))
-    for ours, theirs in zip(found, expected, strict=True):
-        if ours.shape != theirs.shape:
-            return f"it gives the shape {list(ours.shape)} for {list(theirs.shape)}"
-        error = ((ours.float() - theirs.float()).norm() / theirs.float().norm().clamp(min=1e-30)).item()
+    is_rounded = any(tensor.element_size() < 4 for tensor in (*actual, *expected))
+    for fast, plain in zip(actual, expected, strict=True):
+        if fast.shape != plain.shape:
+            return f"it gives the shape {list(fast.shape)} for {list(plain.shape)}"
+        distance = (fast.float() - plain.float()).norm()
+        error = (distance / plain.float().norm().clamp(min=1e-30)).item()
         if not error <= slack * _TOLERANCE[is_rounded]:
             return f"it is off by {error:.1%}"
     return ""

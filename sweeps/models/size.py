@@ -50,8 +50,8 @@ class ModelSize:
 
     def logit_bytes(self, tokens: int, *, on_gpu: bool) -> int:
         """The memory of one chunk of logits, in float32 and in the model's precision, for this many trained tokens."""
-        each = 4 if self.value_bytes == 4 else 4 + self.value_bytes
-        return min(tokens, chunk_tokens(self.vocabulary, on_gpu=on_gpu)) * self.vocabulary * each
+        bytes_per_logit = 4 if self.value_bytes == 4 else 4 + self.value_bytes
+        return min(tokens, chunk_tokens(self.vocabulary, on_gpu=on_gpu)) * self.vocabulary * bytes_per_logit
 
     @staticmethod
     def runtime_bytes(*, on_gpu: bool) -> int:
@@ -67,21 +67,38 @@ def chunk_tokens(vocabulary: int, *, on_gpu: bool) -> int:
 @cache
 def size_of(model: Model) -> ModelSize:
     """The sizes of the network that `load_network` gives."""
-    network, layout, config = skeleton(model), layout_of(model), read_config(model).get_text_config()
-    layers, width, heads = config.num_hidden_layers, config.hidden_size, getattr(config, "num_attention_heads", 1)
+    network = skeleton(model)
+    layout = layout_of(model)
+    whole_config = read_config(model)
+    config = whole_config.get_text_config()
+    layers = config.num_hidden_layers
+    width = config.hidden_size
+
+    heads = getattr(config, "num_attention_heads", 1)
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
     head_width = getattr(config, "head_dim", None) or width // heads
-    query_width, key_width = heads * head_width, (getattr(config, "num_key_value_heads", None) or heads) * head_width
+    query_width = heads * head_width
+    key_width = key_heads * head_width
+
     inner_width = getattr(config, "intermediate_size", None) or 4 * width
-    if active_experts := getattr(config, "num_experts_per_tok", 1) if layout.experts else 0:
+    active_experts = getattr(config, "num_experts_per_tok", 1) if layout.experts else 0
+    if active_experts:
         inner_width = active_experts * getattr(config, "moe_intermediate_size", inner_width)
         inner_width += getattr(config, "shared_expert_intermediate_size", 0)
+
     decoder = network.get_submodule(layout.loaded.decoder)
-    norms = [name.rpartition(".")[2] for name, part in decoder.named_modules() if type(part).__name__.endswith("Norm")]
-    normed = sum({"q_norm": query_width, "k_norm": key_width}.get(name, width) for name in norms)
-    embedding = network.get_input_embeddings().weight
+    norm_widths = {"q_norm": query_width, "k_norm": key_width}
+    normed_width = 0
+    for name, module in decoder.named_modules():
+        if type(module).__name__.endswith("Norm"):
+            normed_width += norm_widths.get(name.rpartition(".")[2], width)
+    decoder_parameters = sum(weight.numel() for weight in decoder.parameters())
+    embedding_parameters = network.get_input_embeddings().weight.numel()
+    dropouts = [value for name, value in vars(config).items() if "drop" in name and isinstance(value, float)]
+
     return ModelSize(
         parameters=sum(weight.numel() for weight in network.parameters()),
-        layer_parameters=(sum(weight.numel() for weight in decoder.parameters()) - embedding.numel()) // layers,
+        layer_parameters=(decoder_parameters - embedding_parameters) // layers,
         layers=layers,
         width=width,
         query_width=query_width,
@@ -89,10 +106,10 @@ def size_of(model: Model) -> ModelSize:
         heads=heads,
         inner_width=inner_width if isinstance(inner_width, int) else max(inner_width),
         active_experts=active_experts,
-        normed_width=normed // layers,
+        normed_width=normed_width // layers,
         has_eager_attention=bool(attention_options(config)) or not network._supports_sdpa,
-        has_dropout=any(isinstance(value, float) and value for name, value in vars(config).items() if "drop" in name),
-        is_quantized=bool(getattr(read_config(model), "quantization_config", None)),
+        has_dropout=any(dropouts),
+        is_quantized=bool(getattr(whole_config, "quantization_config", None)),
         vocabulary=layout.vocabulary_size,
         value_bytes=2 if model.precision == "bfloat16" else 4,
     )

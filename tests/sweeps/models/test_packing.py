@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sweeps.core.weights import can_pack, completion_losses, self_check_notes
-from sweeps.models import attention, output_layer, size
+from sweeps.models import losses, packing, size
 from sweeps.models.decoding import _PLAIN_MODELS, PackedDecoder, PaddedDecoder
 from sweeps.models.lora_layers import use_lean_lora
 from sweeps.models.packing import PackedBatch
@@ -26,8 +26,9 @@ def network_of(model_type, **more):
 
 
 def test_a_shared_prefix_stands_once():
-    packing = PackedBatch([[1, 2, 3], [1, 2, 4, 3], [2]], torch.device("cpu"))
-    assert (packing.tokens.tolist(), packing.positions.tolist()) == ([1, 2, 3, 4, 3, 2], [0, 1, 2, 2, 3, 0])
+    batch = PackedBatch([[1, 2, 3], [1, 2, 4, 3], [2]], torch.device("cpu"))
+    assert batch.tokens.tolist() == [1, 2, 3, 4, 3, 2]
+    assert batch.positions.tolist() == [0, 1, 2, 2, 3, 0]
 
 
 def test_runs_share_no_prefix_and_a_short_one_is_not_worth_sharing():
@@ -39,10 +40,12 @@ def assert_as_each_example_alone(plain, pairs=PAIRS):
     """Returns the network that took the fast paths."""
     fast = use_lean_lora(copy.deepcopy(plain))
     fast.gradient_checkpointing_enable({"use_reentrant": False})
-    (losses := completion_losses(fast.train(), pairs)).sum().backward()
-    for loss, (prompt, completion) in zip(losses, pairs, strict=True):
+    pair_losses = completion_losses(fast.train(), pairs)
+    pair_losses.sum().backward()
+    for loss, (prompt, completion) in zip(pair_losses, pairs, strict=True):
         labels = torch.tensor([[-100] * len(prompt) + completion])
-        (alone := plain(input_ids=torch.tensor([prompt + completion]), labels=labels).loss).backward()
+        alone = plain(input_ids=torch.tensor([prompt + completion]), labels=labels).loss
+        alone.backward()
         assert loss.item() == pytest.approx(alone.item(), abs=1e-4)
     for ours, theirs in zip(fast.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-3, rtol=1e-3)
@@ -93,10 +96,17 @@ def test_the_lean_lora_layer_follows_peft_in_disabling_and_merging_an_adapter():
 @pytest.mark.parametrize("network", [adapted, network_of], ids=["a frozen output layer", "a trained one"])
 def test_logits_are_made_a_chunk_at_a_time(network, monkeypatch):
     monkeypatch.setitem(size._LOGITS_AT_ONCE, "cpu", 3 * 20)
-    fast, saved = assert_as_each_example_alone(network("llama")), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda one: saved.append(one.shape) or one, lambda one: one):
+    fast = assert_as_each_example_alone(network("llama"))
+    saved = []
+
+    def note_shape(tensor):
+        saved.append(tensor.shape)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note_shape, lambda tensor: tensor):
         completion_losses(fast, PAIRS)
-    assert saved and not any(shape[-1:] == (20,) for shape in saved)
+    assert saved
+    assert not any(shape[-1:] == (20,) for shape in saved)
 
 
 def flash_stand_in(calls, queries, keys, values, ends, _, longest, __, *, scale, window_size, enable_gqa=True):
@@ -116,15 +126,17 @@ def flash_stand_in(calls, queries, keys, values, ends, _, longest, __, *, scale,
 @pytest.mark.parametrize("pairs", [PAIRS, [([1, 2, 3], [4, 5]), ([6], [7, 8])]], ids=["shared prefixes", "none"])
 def test_flash_attention_is_asked_for_each_sequence_s_own_window(window, pairs, unchecked, monkeypatch):
     calls = []
-    monkeypatch.setattr(attention, "has_flash_attention", lambda _: True)
-    monkeypatch.setattr(attention, "varlen_attn", partial(flash_stand_in, calls))
+    monkeypatch.setattr(packing, "has_flash_attention", lambda _: True)
+    monkeypatch.setattr(packing, "varlen_attn", partial(flash_stand_in, calls))
     assert_as_each_example_alone(adapted("mistral", sliding_window=window), pairs)
     assert calls[-1] == sum(len(prompt) + len(completion) - 1 for prompt, completion in pairs)
 
 
 def test_torch_s_own_flash_attention_takes_our_arguments():
     parts = [torch.empty(9, heads, 64, device="meta", dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2)]
-    output = attention.Sequences([4, 5], torch.device("meta")).flash(None, parts, {"scaling": 0.1, "sliding_window": 3})
+    output = packing.VarlenAttention([4, 5], torch.device("meta")).flash(
+        None, parts, {"scaling": 0.1, "sliding_window": 3}
+    )
     output.sum().backward()
     assert [part.grad.shape for part in parts] == [part.shape for part in parts]
 
@@ -133,10 +145,10 @@ def not_causal(queries, keys, values, *ends, **options):
     return flash_stand_in([], queries, keys, values, *ends, **options | {"window_size": (-1, -1)})
 
 
-@pytest.mark.parametrize(("kernel", "problem"), [(not_causal, "it is off by"), (attention.varlen_attn, "Error")])
+@pytest.mark.parametrize(("kernel", "problem"), [(not_causal, "it is off by"), (packing.varlen_attn, "Error")])
 def test_a_kernel_that_is_wrong_or_missing_says_so_and_steps_aside(kernel, problem, unchecked, monkeypatch):
-    monkeypatch.setattr(attention, "has_flash_attention", lambda _: True)
-    monkeypatch.setattr(attention, "varlen_attn", kernel)
+    monkeypatch.setattr(packing, "has_flash_attention", lambda _: True)
+    monkeypatch.setattr(packing, "varlen_attn", kernel)
     with pytest.warns(UserWarning, match="flash attention, failed its self-check"):
         assert_as_each_example_alone(adapted("llama"))
     [note] = self_check_notes()
@@ -151,7 +163,7 @@ def test_a_model_whose_tokens_meet_outside_attention_is_not_packed(unchecked):
 
 
 def test_a_model_that_changes_its_logits_in_a_way_of_its_own_keeps_them_whole(unchecked, monkeypatch):
-    monkeypatch.setattr(output_layer, "_scale_and_cap", lambda _: (1, None))
+    monkeypatch.setattr(losses, "_scale_and_cap", lambda _: (1, None))
     with pytest.warns(UserWarning, match="the loss in chunks, failed its self-check"):
         assert_as_each_example_alone(adapted("granite", logits_scaling=4.0))
 
@@ -161,7 +173,9 @@ def test_a_model_that_changes_its_logits_in_a_way_of_its_own_keeps_them_whole(un
 def test_both_readers_give_the_same_logits_as_rows_finish_and_the_cache_grows(model_type):
     network = network_of(model_type)
     prompts = [[1, 2, *torch.randint(20, (size,)).tolist()] for size in (3, 90, 1, 200, 3, 95, 4)]
-    packed, padded = PackedDecoder(network, [*prompts, prompts[0]]), PaddedDecoder(network, [*prompts, prompts[0]], 0)
+    prompts.append(prompts[0])
+    packed = PackedDecoder(network, prompts)
+    padded = PaddedDecoder(network, prompts, 0)
     endings = {1: {0, 7}, 5: {2}, 9: {0, 3}}
     for step in range(135 if model_type == "llama" else 12):
         torch.testing.assert_close(packed.logits, padded.logits, atol=2e-3, rtol=1e-3)
