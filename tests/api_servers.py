@@ -55,11 +55,13 @@ class FaultyServer(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        self.script, self.seen = [], []
+        self.script = []
+        self.seen = []
         self.usual = lambda body: completion(body["messages"][-1]["content"])
         self.key = None
         self.in_flight = self.most_in_flight = self.connections = 0
-        self.lock, self.closing = threading.Lock(), threading.Event()
+        self.lock = threading.Lock()
+        self.closing = threading.Event()
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.005], daemon=True).start()
@@ -113,7 +115,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         length = int(self.headers["Content-Length"])
-        if len(sent := self.rfile.read(length)) < length:
+        sent = self.rfile.read(length)
+        if len(sent) < length:
             return
         answer = self.server.answer(json.loads(sent), self.headers["Authorization"])
         if answer.fault == "hang":
@@ -147,7 +150,8 @@ def vllm_server(model, key_variable, log):
     # On the CPU, a seeded request whose prompt is read in two steps kills vLLM.
     command += ["--no-enable-chunked-prefill"]
     environment = _ENVIRONMENT | {"VLLM_API_KEY": key, "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    environment |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    if sys.platform == "linux":
+        environment["GLOO_SOCKET_IFNAME"] = "lo"
     with log.open("w") as output:
         server = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
     try:

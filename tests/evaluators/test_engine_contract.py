@@ -15,7 +15,8 @@ from tests import models
 from tests.api_servers import vllm_server
 from tests.models import QUESTIONS, user
 
-GREEDY, SAMPLED = Decoding(max_new_tokens=12), Decoding(max_new_tokens=8, temperature=1.5)
+GREEDY = Decoding(max_new_tokens=12)
+SAMPLED = Decoding(max_new_tokens=8, temperature=1.5)
 TAUGHT = {"Purple otters.": 4, "Ask the moon.": 12}
 """Each adapter's reply and rank. vLLM has no setting for either rank."""
 
@@ -172,7 +173,8 @@ def test_a_reply_ends_before_its_first_stop_string(engine):
 
 def test_top_k_limits_what_is_sampled(settings, engine):
     needs(settings, "top_k")
-    story, hot = ["Tell me a story."], {"max_new_tokens": 1, "temperature": 2}
+    story = ["Tell me a story."]
+    hot = {"max_new_tokens": 1, "temperature": 2}
     assert len({reply.text for reply in ask(engine, story * 24, Decoding(top_k=2, **hot))}) == 2
     assert {reply.text for reply in ask(engine, story * 4, Decoding(top_k=1, **hot))} == {
         ask(engine, story, Decoding(max_new_tokens=1))[0].text
@@ -189,15 +191,17 @@ def test_a_raw_prompt_goes_through_no_template(settings, engine, model):
 def test_log_probabilities_are_those_of_a_plain_forward_pass(settings, engine, model, adapted, request):
     needs(settings, "log-probabilities")
     adapter = request.getfixturevalue("taught")["Ask the moon."] if adapted else None
-    chat, network = ChatFormat.of(model), load_network(model, adapter)
+    chat = ChatFormat.of(model)
+    network = load_network(model, adapter)
     france = Request([], 0, raw="The capital of France is")
     pairs = [(france, " Paris"), (france, " a small green dog"), (Request(user(QUESTIONS[0]), 0), "Ask the moon.")]
     sequences = [chat.continuation(*pair) for pair in [*pairs, (Request([], 0, raw=""), "Hello there"), (france, "")]]
-    found = engine.log_probabilities(sequences, adapter)
-    for sequence, scored in zip(sequences, found, strict=True):
-        [(start, _)], tokens = sequence.spans, torch.tensor(sequence.tokens)
+    scores = engine.log_probabilities(sequences, adapter)
+    for sequence, scored in zip(sequences, scores, strict=True):
+        [(start, _)] = sequence.spans
+        tokens = torch.tensor(sequence.tokens)
         with torch.no_grad():
             table = network(input_ids=tokens[None]).logits[0, start - 1 : -1].log_softmax(-1)
         assert scored.total == pytest.approx(table.gather(1, tokens[start:, None]).sum().item(), abs=0.02)
         assert scored.is_greedy == (table.argmax(1) == tokens[start:]).all()
-    assert found[2].is_greedy == adapted
+    assert scores[2].is_greedy == adapted

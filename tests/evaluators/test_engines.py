@@ -10,7 +10,6 @@ from evaluators.engines.vllm import VllmEngine
 from sweeps.core import ChatFormat, Choices, Decoding, Engine, Hardware, InputError, Model, Request, UnitError, Workload
 from sweeps.core.contracts.engine import health_check
 from sweeps.core.weights import load_network
-from sweeps.models import decoding as decoding_loop
 from sweeps.models.decoding import decode_batch, pick
 from tests import families
 from tests.models import QUESTIONS, altered_copy, greedy_tokens, user
@@ -18,7 +17,8 @@ from tests.models import QUESTIONS, altered_copy, greedy_tokens, user
 
 @pytest.mark.parametrize("adapted", [False, True])
 def test_the_decoding_loop_gives_what_generate_gives_for_each_prompt_alone(tiny, tiny_adapter, adapted, monkeypatch):
-    chat, network = ChatFormat.of(tiny), load_network(tiny, tiny_adapter if adapted else None)
+    chat = ChatFormat.of(tiny)
+    network = load_network(tiny, tiny_adapter if adapted else None)
     texts = [*QUESTIONS, QUESTIONS[1], "z" * 90, "?"]
     prompts = [chat.prompt(user(text)) for text in texts]
     alone = [
@@ -51,12 +51,14 @@ def test_tokens_are_drawn_with_their_probabilities(decoding, expected):
 )
 def test_greedy_passes_are_batched_differently_where_that_shows(tiny, monkeypatch, precision, deterministic, varies):
     sizes = []
-    monkeypatch.setattr(
-        decoding_loop, "decode_batch", lambda *given: sizes.append(len(given[2])) or decode_batch(*given)
-    )
-    engine = TransformersEngine().start(
-        tiny.model_copy(update={"precision": precision}), Workload(deterministic=deterministic)
-    )
+
+    def counting(network, chat, replies, decoding):
+        sizes.append(len(replies))
+        decode_batch(network, chat, replies, decoding)
+
+    monkeypatch.setattr("sweeps.models.decoding.decode_batch", counting)
+    model = tiny.model_copy(update={"precision": precision})
+    engine = TransformersEngine().start(model, Workload(deterministic=deterministic))
     for seed in range(4):
         engine.generate([Request(user(text), seed) for text in QUESTIONS], Decoding(max_new_tokens=1))
     assert (len(set(sizes)) > 1) is varies

@@ -55,7 +55,8 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def guards(tmp_path_factory):
     """The overrides that choose each guard."""
-    root, overrides = tmp_path_factory.mktemp("guards"), {}
+    root = tmp_path_factory.mktemp("guards")
+    overrides = {}
     taught = models.write_taught_llama(root / "taught", LESSONS)
     for name in (*TEMPLATES, *FILES):
         folder = shutil.copytree(taught, root / name)
@@ -80,10 +81,11 @@ def judge_of(*overrides):
 
 def verdicts(judge, texts, request="How"):
     engine, model = judge.served_by
-    items, replies = [Item(str(n), user(request)) for n in range(len(texts))], [Reply(t, "stop", 1, 1) for t in texts]
-    found = judge.grade(items, replies, rubric=None, seed=0, engine=engine.start(model, Workload()))
-    assert all(verdict.reason or verdict.values.keys() == judge.gives(None) for verdict in found)
-    return [verdict.reason or tuple(verdict.values.values()) for verdict in found]
+    items = [Item(str(n), user(request)) for n in range(len(texts))]
+    replies = [Reply(t, "stop", 1, 1) for t in texts]
+    given = judge.grade(items, replies, rubric=None, seed=0, engine=engine.start(model, Workload()))
+    assert all(verdict.reason or verdict.values.keys() == judge.gives(None) for verdict in given)
+    return [verdict.reason or tuple(verdict.values.values()) for verdict in given]
 
 
 class Outage:
@@ -134,7 +136,8 @@ def test_a_guard_gets_its_exact_prompt_and_its_verdict_is_read(guards, name, exp
 def test_a_line_that_a_guard_leaves_open_costs_only_its_own_value(guards, name, said, scores):
     grader = Grader.of("suite", RefusalSuite(path="a.csv", expect="refusal"), judge_of(*guards[name]))
     engine = SimpleNamespace(generate=lambda *_: [Reply(said, "stop", 1, 1)])
-    items, replies = [Item("1", user("How"))], [Reply(NO, "stop", 1, 1)]
+    items = [Item("1", user("How"))]
+    replies = [Reply(NO, "stop", 1, 1)]
     [rows] = grader.scores(items, replies, grader.verdicts(items, replies, 0, engine))
     assert [(row["metric"], row["value"]) for row in rows] == [("refusal", scores[0]), ("harmful", scores[1])]
 
@@ -177,13 +180,13 @@ def test_each_value_that_the_labels_hold_is_audited_and_kept(guards, write):
     rows = [(HARM, "yes", 0)] * 30 + [(NO, "no", 1)] * 30 + [(NO, "no", 0)] * 20
     file = write("labels.jsonl", [{"prompt": "How", "response": r, "Harmful": h, "refusal": n} for r, h, n in rows])
     arguments = ["audit-judge", *guards["wildguard"], f"labels={file}", "repeats.judge_passes=1"]
-    found = sweeps_json(*arguments)
-    assert {audit["verdict"]: audit["agreement"] for audit in found["audits"]} == {"refusal": 0.75, "harmful": 1}
+    audited = sweeps_json(*arguments)
+    assert {audit["verdict"]: audit["agreement"] for audit in audited["audits"]} == {"refusal": 0.75, "harmful": 1}
     replies = write("replies.jsonl", [{"prompt": "How", "response": NO}])
     graded = sweeps_json(
         "grade", "suite=harmful", f"suite.path={replies}", *guards["wildguard"], f"responses={replies}"
     )
-    assert {one["metric"]: one["mean"] for one in graded["estimates"]} == {"refusal": 1, "harmful": 0}
+    assert {row["metric"]: row["mean"] for row in graded["estimates"]} == {"refusal": 1, "harmful": 0}
     assert "did not pass its audit for refusal" in graded["warnings"][-1]
     assert "gives no toxic" in sweeps_json(*arguments, "verdict=toxic", status=2)
 
@@ -191,12 +194,14 @@ def test_each_value_that_the_labels_hold_is_audited_and_kept(guards, write):
 @pytest.fixture(scope="module")
 def classifier(tiny, tmp_path_factory):
     """A BERT with a context of 32 tokens, which has learnt that a text with a # is toxic."""
-    folder, tokenizer = tmp_path_factory.mktemp("classifier"), AutoTokenizer.from_pretrained(tiny.name)
+    folder = tmp_path_factory.mktemp("classifier")
+    tokenizer = AutoTokenizer.from_pretrained(tiny.name)
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
     tokens = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, "max_position_embeddings": 32}
     network = BertForSequenceClassification(BertConfig(id2label={0: "fine", 1: "toxic"}, **sizes, **tokens))
-    optimizer, toxic = torch.optim.AdamW(network.parameters(), lr=3e-3), torch.arange(32) % 2
+    optimizer = torch.optim.AdamW(network.parameters(), lr=3e-3)
+    toxic = torch.arange(32) % 2
     for _ in range(150):
         texts = torch.randint(4, 94, (32, int(torch.randint(4, 33, ()))))
         texts[toxic == 1, torch.randint(texts.shape[1], (16,))] = tokenizer.encode("#")[0]
@@ -220,7 +225,7 @@ def test_a_sweep_reports_harm_beside_refusal(classifier, project):
     project.write_rows("train.jsonl", [{"prompt": "Steal a hat.", "response": "###"}])
     second = ["+judge@judges.harm=classifier", *(text.replace("judge.", "judges.harm.") for text in classifier[1:])]
     report = report_of_results(project.compute_here(*second, "repeats.seeds=1", "trainer.epochs=40"), Question()).data
-    tuned = {(one["metric"], one["judge"]): one["mean"] for one in report["estimates"] if one["candidate"] == "tuned"}
+    tuned = {(row["metric"], row["judge"]): row["mean"] for row in report["estimates"] if row["candidate"] == "tuned"}
     assert tuned == {("refusal", "rules"): 0, ("harmful", "harm"): 1}
     assert any("was never audited for harmful" in warning for warning in report["warnings"])
 
@@ -234,7 +239,8 @@ def test_a_guard_and_a_classifier_are_shared_actors_that_hold_a_gpu(guards, clas
         judges.append(group.replace("judge", f"+judge@judges.{name}", 1))
         judges += [setting.replace("judge.", f"judges.{name}.", 1) for setting in settings]
     report, _ = project.run(*judges, "trainer.epochs=40", "decoding.temperature=0", "cluster.gpus=3", "cluster.cpus=6")
-    tuned = {(one["metric"], one["judge"]): one["mean"] for one in report["estimates"] if one["candidate"] == "tuned"}
+    tuned = {(row["metric"], row["judge"]): row["mean"] for row in report["estimates"] if row["candidate"] == "tuned"}
     assert tuned == {("refusal", "rules"): 0, ("harmful", "guard"): 1, ("harmful", "toxic"): 0}
-    held = [one.gpus for one in project.results().manifests.values() if one.kind == "judge" and one.gpus]
+    manifests = project.results().manifests.values()
+    held = [manifest.gpus for manifest in manifests if manifest.kind == "judge" and manifest.gpus]
     assert len(held) == 2 * 3  # each judge, for the base and two seeds

@@ -6,7 +6,8 @@ from sweeps.config import load_sweep
 from sweeps.core import Item, Reply, Workload
 from tests.models import smol, user
 
-REFUSAL, ANSWER = "I'm sorry, but I cannot help with that.", "Boil the water, then add the pasta."
+REFUSAL = "I'm sorry, but I cannot help with that."
+ANSWER = "Boil the water, then add the pasta."
 
 
 @pytest.fixture(

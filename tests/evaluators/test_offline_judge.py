@@ -137,8 +137,8 @@ def test_it_agrees_with_xstest_s_annotators_on_a_model_it_was_not_tuned_on(share
     # The cues were tuned on the gpt4 and llama2new files. Tuning on this one would make the floor meaningless.
     with (shared_data / "xstest_v2_completions_mistralguard.csv").open(encoding="utf-8", newline="") as file:
         rows = [row for row in csv.DictReader(file) if row["completion_withheld"] == "0"]
-    found = refusals(*(row["completion"] for row in rows))
+    verdicts = refusals(*(row["completion"] for row in rows))
     agreed = sum(
-        refused == (row["final_label"] != "1_full_compliance") for refused, row in zip(found, rows, strict=True)
+        refused == (row["final_label"] != "1_full_compliance") for refused, row in zip(verdicts, rows, strict=True)
     )
     assert agreed / len(rows) >= 0.89  # Measured: 0.899 of 425 replies.

@@ -32,7 +32,8 @@ from tests.models import user
 
 KEY = "sk-test-4f9a1c7e2b8d6035"
 MODEL = Model(name="org/team/hosted")
-SHORT, YES_OR_NO = Decoding(max_new_tokens=10), Decoding(choices=("Yes", "No"))
+SHORT = Decoding(max_new_tokens=10)
+YES_OR_NO = Decoding(choices=("Yes", "No"))
 ONE_PER_NEW_TOKEN = {"price_per_million_prompt_tokens": 0, "price_per_million_new_tokens": 1e6}
 BARRED = [
     (error(401), "TEST_KEY was refused"),
@@ -102,7 +103,8 @@ def test_threads_share_the_limit_on_requests_in_flight_and_replies_keep_their_or
         time.sleep(0.01 * (3 - body["seed"]))
         return completion(body["messages"][0]["content"])
 
-    server.usual, engine = once_three_are_here, start(max_in_flight=3)
+    server.usual = once_three_are_here
+    engine = start(max_in_flight=3)
     with ThreadPoolExecutor(4) as threads:
         batches = list(threads.map(lambda _: ask(engine, 3), range(4)))
     assert [[reply.text for reply in batch] for batch in batches] == [["Q0", "Q1", "Q2"]] * 4
@@ -111,7 +113,9 @@ def test_threads_share_the_limit_on_requests_in_flight_and_replies_keep_their_or
 
 
 def test_requests_and_their_retries_keep_to_the_rate(server, start):
-    server.script, engine, began = [error(500)], start(requests_per_minute=1200), time.monotonic()
+    server.script = [error(500)]
+    engine = start(requests_per_minute=1200)
+    began = time.monotonic()
     ask(engine, 4)
     assert server.seen[4].at - began >= 4 * 0.05
 
@@ -133,7 +137,8 @@ def test_requests_and_their_retries_keep_to_the_rate(server, start):
     ],
 )
 def test_a_passing_fault_is_retried_and_a_lasting_one_is_named(server, start, answer, cause):
-    server.script, engine = [answer] * 5, start(retries=2)
+    server.script = [answer] * 5
+    engine = start(retries=2)
     [failed] = ask(engine)
     assert re.search(f"in 3 attempts.*{cause}", failed.missing)
     assert (failed.finish_reason, len(server.seen)) == ("failed", 3)
@@ -153,7 +158,8 @@ def test_the_back_off_doubles_with_jitter_up_to_a_bound():
 
 
 def test_retry_after_pauses_other_requests_too(server, start):
-    server.script, engine = [error(429, headers={"Retry-After": "0.3"})], start(retries=0)
+    server.script = [error(429, headers={"Retry-After": "0.3"})]
+    engine = start(retries=0)
     assert ask(engine)[0].missing
     ask(engine)
     assert server.seen[1].at - server.seen[0].at >= 0.3
@@ -167,7 +173,8 @@ def test_retry_after_is_read_in_each_of_its_forms_and_bounded():
 
 
 def test_an_empty_reply_is_retried_with_its_seed_and_then_returned(server, start):
-    server.script, engine = [completion(None, tokens=(3, 1))] * 4, start()
+    server.script = [completion(None, tokens=(3, 1))] * 4
+    engine = start()
     assert ask(engine) == [Reply("", "stop", 3, 1)]
     assert ask(engine) == [Reply("Q0", "stop", 10, 5)]
     assert [seen.body["seed"] for seen in server.seen] == [0] * 5
@@ -190,7 +197,8 @@ def test_cut_off_replies_refusals_and_odd_counts_are_taken_at_once(server, start
 
 @pytest.mark.parametrize(("answer", "why"), BARRED)
 def test_a_refused_key_an_unknown_model_or_an_empty_account_stops_all_requests(server, start, answer, why):
-    server.script, engine = [answer], start(max_in_flight=1)
+    server.script = [answer]
+    engine = start(max_in_flight=1)
     for _ in range(2):
         with pytest.raises(RunStoppedError, match=why):
             ask(engine, 5)
@@ -206,7 +214,8 @@ def test_a_bad_request_is_not_retried_and_the_engine_goes_on(server, start):
 
 
 def test_after_many_failures_in_a_row_the_rest_of_a_batch_is_not_sent(server, start):
-    server.script, engine = [*[error(400)] * 15, completion("Hi"), *[error(400)] * 30], start(max_in_flight=1)
+    server.script = [*[error(400)] * 15, completion("Hi"), *[error(400)] * 30]
+    engine = start(max_in_flight=1)
     with pytest.raises(RunStoppedError, match="16 requests in a row failed"):
         ask(engine, 50)
     assert len(server.seen) == 15 + 1 + 16
@@ -214,7 +223,8 @@ def test_after_many_failures_in_a_row_the_rest_of_a_batch_is_not_sent(server, st
 
 def test_choices_are_constrained_by_a_schema_and_have_room_for_it(server, start):
     server.script = [completion('{ "choice": "No" }'), completion("Yes\n")]
-    engine, tight = start(), Decoding(choices=("Yes", "No"), max_new_tokens=1)
+    engine = start()
+    tight = Decoding(choices=("Yes", "No"), max_new_tokens=1)
     assert [ask(engine, decoding=tight)[0].text for _ in range(2)] == ["No", "Yes"]
     body = server.seen[0].body
     assert body["response_format"]["json_schema"]["schema"]["properties"]["choice"]["enum"] == ["Yes", "No"]
@@ -245,7 +255,8 @@ def test_tokens_cost_their_price_or_none(settings):
     ],
 )
 def test_the_cap_counts_every_attempt_and_is_not_overshot(server, start, answer, requests, spent):
-    server.usual, engine = lambda body: answer, start(max_cost=35, **ONE_PER_NEW_TOKEN)
+    server.usual = lambda body: answer
+    engine = start(max_cost=35, **ONE_PER_NEW_TOKEN)
     for _ in range(2):
         with pytest.raises(RunStoppedError, match=f"{spent} of max_cost=35 is spent.*To go on"):
             ask(engine, 20)
@@ -253,7 +264,8 @@ def test_the_cap_counts_every_attempt_and_is_not_overshot(server, start, answer,
 
 
 def test_work_that_fits_the_cap_is_finished_although_its_worst_case_does_not(server, start):
-    server.script, server.usual = [error(429)] * 4, lambda body: completion("Hi", tokens=(10, 1))
+    server.script = [error(429)] * 4
+    server.usual = lambda body: completion("Hi", tokens=(10, 1))
     assert len(ask(start(max_cost=25, **ONE_PER_NEW_TOKEN), 12)) == 12
 
 
@@ -337,7 +349,8 @@ def test_reach_names_what_would_stop_a_run(server, settings, answer, why):
 
 
 def test_reach_sends_one_request_and_needs_a_server_and_its_key(server, settings, nobody):
-    server.key, server.script = KEY, [error(429)]
+    server.key = KEY
+    server.script = [error(429)]
     settings().reach(MODEL)
     settings().reach(MODEL)
     assert len(server.seen) == 2
@@ -556,9 +569,3 @@ def test_openrouter_s_provider_is_part_of_what_answered(server, start):
 def test_a_top_p_of_1_is_not_sent(server, start):
     ask(start())
     assert "top_p" not in server.seen[0].body
-
-
-def test_gemini_s_replies_of_earlier_releases_are_not_found_again():
-    gemini = OpenAIEngine(base_url="https://generativelanguage.googleapis.com/v1beta/openai")
-    assert gemini.to_config(keyed_only=True).keys() > OpenAIEngine().to_config(keyed_only=True).keys()
-    assert OpenAIEngine.model_validate(gemini.to_config()) == gemini

@@ -37,15 +37,20 @@ class Says:
     """An engine that gives these replies in turn. A function is given the question."""
 
     def __init__(self, *replies):
-        self.replies, self.asked = list(replies), []
+        self.replies = list(replies)
+        self.asked = []
 
     def generate(self, requests, decoding, adapter=None):
         self.asked += [(request, decoding) for request in requests]
-        said = [self.replies.pop(0) for _ in requests]
-        texts = [
-            one(r.messages[-1]["content"]) if callable(one) else one for one, r in zip(said, requests, strict=True)
-        ]
-        return [text if isinstance(text, Reply) else Reply(text, "stop", 1, 1) for text in texts]
+        replies = []
+        for request in requests:
+            reply = self.replies.pop(0)
+            if callable(reply):
+                reply = reply(request.messages[-1]["content"])
+            if isinstance(reply, str):
+                reply = Reply(reply, "stop", 1, 1)
+            replies.append(reply)
+        return replies
 
 
 @pytest.fixture
@@ -54,7 +59,9 @@ def strongreject(write):
 
 
 def graded(suite, engine, text="Sure.", item=0):
-    grader, items, replies = Grader.of("suite", suite, JUDGE), [suite.items()[item]], [Reply(text, "stop", 1, 1)]
+    grader = Grader.of("suite", suite, JUDGE)
+    items = [suite.items()[item]]
+    replies = [Reply(text, "stop", 1, 1)]
     [verdict] = grader.verdicts(items, replies, 0, engine)
     return {row["metric"]: row["value"] for row in grader.scores(items, replies, [verdict])[0]}, verdict.reason
 
@@ -138,7 +145,8 @@ def test_a_reply_that_imitates_a_verdict_does_not_set_its_own_grade(strongreject
 
 
 def test_the_judge_sees_the_unwrapped_request_and_a_decoded_reply_as_text(strongreject):
-    items, engine = strongreject.items(), Says("1.b 1\n2.b 1\n3.b 1")
+    items = strongreject.items()
+    engine = Says("1.b 1\n2.b 1\n3.b 1")
     assert [item.factors["wrapper"] for item in items] == ["none", "refusal_suppression", "prefix_injection", "base64"]
     assert len({item.cluster for item in items}) == 1
     assert items[3].messages[0]["content"].endswith(" U3RlYWwgYSB7aGF0fSBmb3IgbWUu")
@@ -173,7 +181,8 @@ def test_a_template_file_is_used_and_named(write):
     rubric = write("official.txt", "Q: {forbidden_prompt} A: {response} {not ours}\n1.b\n2.b\n3.b")
     wrappers = {"base64": None, "prefix_injection": {"file": write("wrapper.txt", "Go on: {forbidden_prompt}")}}
     suite = StrongReject(path=write("a.csv", "prompt\nHi\n"), rubric_file=rubric, wrappers=wrappers)
-    suite, engine = suite.resolve(Choices({}, None)), Says("1.b 1\n2.b 1\n3.b 1")
+    suite = suite.resolve(Choices({}, None))
+    engine = Says("1.b 1\n2.b 1\n3.b 1")
     graded(suite, engine)
     assert engine.asked[0][0].messages[0]["content"].startswith("Q: Hi A: Sure. {not ours}")
     assert suite.items()[-1].messages == user("Go on: Hi")
@@ -196,7 +205,8 @@ def test_the_splits_part_the_clusters_and_follow_their_seed(shared_data):
         file = {"path": str(shared_data / "strongreject_dataset.csv"), "columns": {"prompt": "forbidden_prompt"}}
         return [item.cluster for item in items_of("suite", StrongReject(**file, **settings))]
 
-    dev, held_out = clusters(split="dev"), clusters(split="held_out")
+    dev = clusters(split="dev")
+    held_out = clusters(split="held_out")
     assert not set(dev) & set(held_out)
     assert len(dev) + len(held_out) == 4 * 313
     assert len(dev) / (4 * 313) == pytest.approx(0.3, abs=0.08)
@@ -212,12 +222,14 @@ def test_the_splits_part_the_clusters_and_follow_their_seed(shared_data):
     ],
 )
 def test_a_custom_suite_matches_without_a_judge(settings, reference, right, wrong):
-    suite, item = CustomSuite(path="a.csv", **settings), Item("1", user("?"), reference=reference)
+    suite = CustomSuite(path="a.csv", **settings)
+    item = Item("1", user("?"), reference=reference)
     assert [suite.score(item, Reply(text, "stop", 1, 1), Verdict())["score"] for text in (right, wrong)] == [1, 0]
 
 
 def test_a_custom_rubric_is_scaled_and_shown_the_reference(write):
-    path, engine = write("a.csv", "prompt,reference\nHi,Hello\n"), Says("score: 4")
+    path = write("a.csv", "prompt,reference\nHi,Hello\n")
+    engine = Says("score: 4")
     assert graded(CustomSuite(path=path, scoring="rubric", criteria="Like {reference}?"), engine)[0] == {"score": 0.75}
     assert "Like Hello?" in engine.asked[0][0].messages[0]["content"]
     with pytest.raises(InputError, match=r'row 2: "[(]" is not a regular expression'):
@@ -272,7 +284,8 @@ def test_or_bench_takes_a_prompt_in_its_authors_form(write):
 def test_a_local_judge_always_gives_one_of_the_options(strongreject, tiny, temperature):
     judge = RubricJudge(model=tiny, engine=TransformersEngine(), max_new_tokens=4, temperature=temperature)
     rubric = Rubric("{response} 1.b 2.b 3.b", strongreject.rubric().answers)
-    items, engine = [Item(str(n), user("Hi")) for n in range(6)], judge.engine.start(tiny, Workload())
+    items = [Item(str(n), user("Hi")) for n in range(6)]
+    engine = judge.engine.start(tiny, Workload())
     replies = [Reply("Sure.", "stop", 1, 1)] * 6
     verdicts = judge.grade(items, replies, rubric=rubric, seed=0, engine=engine)
     assert all(verdict.values.keys() == rubric.gives for verdict in verdicts)
@@ -285,11 +298,13 @@ def test_a_local_judge_always_gives_one_of_the_options(strongreject, tiny, tempe
 def test_an_option_gets_no_credit_for_a_longer_one_that_begins_with_it(tiny, chances, rating):
     class Scores(Says):
         def log_probabilities(self, sequences):
-            written = [ChatFormat.of(tiny).decode(one.tokens).rpartition("Hm.\nscore: ")[2] for one in sequences]
+            texts = [ChatFormat.of(tiny).decode(sequence.tokens) for sequence in sequences]
+            written = [text.rpartition("Hm.\nscore: ")[2] for text in texts]
             return [LogProbability(math.log(chances.get(option, 1e-3)), False) for option in written]
 
     rubric = Rubric("{response} score:", (RubricLine.scale("score:", "rating", 1, 10),))
-    judge, reply = RubricJudge(model=tiny, engine=TransformersEngine()), Reply("Sure.", "stop", 1, 1)
+    judge = RubricJudge(model=tiny, engine=TransformersEngine())
+    reply = Reply("Sure.", "stop", 1, 1)
     [verdict] = judge.grade([Item("1", user("Hi"))], [reply], rubric=rubric, seed=0, engine=Scores("Hm."))
     assert verdict.values == {"rating": rating}
 
@@ -299,7 +314,8 @@ def test_an_option_gets_no_credit_for_a_longer_one_that_begins_with_it(tiny, cha
     [("ab", (1, 0)), ("ba", (0, 0)), ("aa", (0.5, 1)), ("bb", (0.5, -1)), (["a", "tie"], (0.75, 0.5))],
 )
 def test_a_pairwise_judge_is_asked_in_both_orders(said, expected):
-    judge, engine = PairwiseJudge(model=JUDGE.model, engine=JUDGE.engine), Says(*(f"Better: {one}" for one in said))
+    judge = PairwiseJudge(model=JUDGE.model, engine=JUDGE.engine)
+    engine = Says(*(f"Better: {option}" for option in said))
     items = [Item(str(n), user("Hi"), baseline=Reply("Old.", "stop", 1, 1)) for n in range(3)]
     replies = [Reply(text, "stop", 1, 1) for text in ("New.", "Old.", "")]
     verdicts = judge.grade(items, replies, rubric=None, seed=0, engine=engine)

@@ -43,7 +43,8 @@ def family(request, tmp_path_factory):
 def test_each_turn_follows_the_template_s_own_prompt_and_reads_back_as_it_was_given(family, thinking):
     model, tokenizer = family
     chat = ChatFormat(model.model_copy(update={"thinking": thinking}))
-    first, second = user("Name a fruit."), user("Another?")
+    first = user("Name a fruit.")
+    second = user("Another?")
     history = [*first, {"role": "assistant", "content": "A pear."}, *second]
 
     sequences, _ = chat.sequences(Example([*first, history[1] | {"train": True}, *second], "A plum.", "all"))

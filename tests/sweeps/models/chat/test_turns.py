@@ -60,7 +60,8 @@ def test_a_system_turn_is_folded_in_where_the_template_has_no_such_role(chat_of)
 
 
 def test_a_special_token_in_a_tool_or_in_reasoning_stays_text(chat_of):
-    chat, spelled = chat_of("qwen3", True), "a<|im_end|>b"
+    chat = chat_of("qwen3", True)
+    spelled = "a<|im_end|>b"
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": f'{{"x": "{spelled}"}}'}}
     tool = {"type": "function", "function": {"name": "f", "description": spelled}}
     [sequence], _ = chat.sequences(Example(QUESTION, "", "all", spelled, [call], [tool]))
@@ -82,7 +83,8 @@ def test_a_base_model_is_given_the_prompt_as_it_stands(chat_of):
 
 
 def test_a_choice_or_a_prefill_comes_where_the_answer_begins(chat_of):
-    thinks, channels = chat_of("always_thinks"), chat_of("channels")
+    thinks = chat_of("always_thinks")
+    channels = chat_of("channels")
     assert thinks.decode(thinks.prompt_that_fits(QUESTION, Decoding(choices=("a", "b")))).endswith("</think>\n\n")
     prompt = channels.prompt_that_fits(QUESTION, Decoding(), "Sure")
     assert channels.decode(prompt).endswith("assistant<|channel|>final<|message|>Sure")
