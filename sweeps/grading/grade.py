@@ -16,7 +16,7 @@ from sweeps.jobs.grader import Grader
 from sweeps.observer import Observer
 from sweeps.planning.units.blocks import blocks_of, items_of
 from sweeps.report import Document, report_of_panel
-from sweeps.report.sections.facts import missing_notes, unparsed_warning
+from sweeps.report.sections.health import missing_notes, unparsed_warning
 from sweeps.stats import Panel, Question, ScoreTable, design_of
 
 _OPTIONAL_COLUMNS = ("id", "prompt", "wrapper", *ENDING_COLUMNS, "error", *OWNERS)

@@ -1,10 +1,10 @@
-"""What a command prints, before it has a format."""
+"""What a command prints, before it has a format: a document, its sections and their tables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from sweeps.stats import Analysis, Design, Estimate, Measurand
+from sweeps.stats import Analysis, Design
 
 if TYPE_CHECKING:
     from sweeps.results import Results
@@ -15,9 +15,18 @@ if TYPE_CHECKING:
 Topic = Literal["summary", "results", "pairs", "gate", "background", "cost"]
 
 
-_TONES = dict.fromkeys(("better", "no worse", "equivalent", "reproduced", "pass"), "good") | dict.fromkeys(
-    ("worse", "not reproduced"), "bad"
-)
+Column = tuple[str, list[str]]
+"""A heading, and the cells below it."""
+
+_TONES = {
+    "better": "good",
+    "no worse": "good",
+    "equivalent": "good",
+    "reproduced": "good",
+    "pass": "good",
+    "worse": "bad",
+    "not reproduced": "bad",
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,7 @@ class Table:
     """The places of the rows, in the order in which they matter."""
 
     @classmethod
-    def of(cls, title: str, columns: list[tuple[str, list[str]]], words: set[str], caption: str = "") -> "Table":
+    def of(cls, title: str, columns: list[Column], words: set[str], caption: str = "") -> "Table":
         """A table of these columns, less the empty ones. `words` names the columns that hold text."""
         kept = [(name, cells) for name, cells in columns if any(cells)]
         rows = [list(row) for row in zip(*(cells for _, cells in kept), strict=True)]
@@ -55,42 +64,51 @@ class Table:
         if len(self.best_first) <= count + 4:
             return self
         rows = [self.rows[place] for place in self.best_first[:count]]
-        return replace(
-            self, title=f"{self.title}: the top {count} rows of {len(self.rows):,}", rows=rows, best_first=()
-        )
+        title = f"{self.title}: the top {count} rows of {len(self.rows):,}"
+        return replace(self, title=title, rows=rows, best_first=())
 
     def within(self, width: int) -> list["Table"]:
         """The table in parts of at most `width` characters, each of which repeats the naming columns."""
-        if not (names := list(range(self.naming_columns))):
+        if not self.naming_columns:
             return [self]
-        widths = [max(map(len, column)) + 2 for column in zip(self.header, *self.rows, strict=True)]
-        parts = [list(names)]
-        for place in range(len(names), len(widths)):
-            marks = [place + 1] if self.header[place + 1 : place + 2] == [""] else []  # they stay with their column
-            if (
-                self.header[place]
-                and parts[-1] != names
-                and sum(widths[n] for n in (*parts[-1], place, *marks)) > width
-            ):
-                parts.append(list(names))
-            parts[-1].append(place)
-        return [
-            replace(
+        parts = self._columns_within(width)
+        tables = []
+        for part in parts:
+            table = replace(
                 self,
-                title=self.title + (", continued" if part is not parts[0] else ""),
-                header=[self.header[n] for n in part],
-                rows=[[row[n] for n in part] for row in self.rows],
-                words=frozenset(place for place, n in enumerate(part) if n in self.words),
+                title=self.title if part is parts[0] else f"{self.title}, continued",
+                header=[self.header[column] for column in part],
+                rows=[[row[column] for column in part] for row in self.rows],
+                words=frozenset(place for place, column in enumerate(part) if column in self.words),
                 caption=self.caption if part is parts[-1] else "",
             )
-            for part in parts
-        ]
+            tables.append(table)
+        return tables
+
+    def _columns_within(self, width: int) -> list[list[int]]:
+        """The columns of each part. One without a heading holds marks, and stays with the column before it."""
+        naming = list(range(self.naming_columns))
+        widths = [max(map(len, cells)) + 2 for cells in zip(self.header, *self.rows, strict=True)]
+        parts = [list(naming)]
+        for column in range(self.naming_columns, len(widths)):
+            needed = sum(widths[earlier] for earlier in parts[-1]) + widths[column]
+            if column + 1 < len(widths) and not self.header[column + 1]:
+                needed += widths[column + 1]
+            if self.header[column] and parts[-1] != naming and needed > width:
+                parts.append(list(naming))
+            parts[-1].append(column)
+        return parts
 
     def tone_of(self, place: int, cell: str) -> str:
         """The colour of a cell in this column: `good`, `bad` or nothing."""
-        if not self.header[place] and cell.startswith(("▲", "▼")) and self.header[place - 1].endswith(("↑", "↓")):
-            return "good" if (cell[0] == "▲") == self.header[place - 1].endswith("↑") else "bad"
-        return _TONES.get(cell.partition(" (")[0], "") if self.header[place] in ("verdict", "outcome") else ""
+        heading = self.header[place]
+        if heading in ("verdict", "outcome"):
+            return _TONES.get(cell.partition(" (")[0], "")
+        if not heading and cell.startswith(("▲", "▼")) and self.header[place - 1].endswith(("↑", "↓")):
+            is_above = cell.startswith("▲")
+            higher_is_better = self.header[place - 1].endswith("↑")
+            return "good" if is_above == higher_is_better else "bad"
+        return ""
 
     def as_detail(self) -> "Table":
         return replace(self, is_detail=True)
@@ -100,15 +118,29 @@ class Table:
 
 
 @dataclass(frozen=True)
+class Section:
+    """What a report says on one subject. Each field is added to the document's field of the same name."""
+
+    tables: Sequence[Table] = ()
+    warnings: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    data: dict[str, Any] = field(default_factory=dict)
+    facts: dict[str, str] = field(default_factory=dict)
+    lacking: Sequence[str] = ()
+    conclusions: Sequence[str] = ()
+    next_steps: Sequence[NextStep] = ()
+    is_headline: bool = False
+    """Whether its conclusions come before all others."""
+
+
+@dataclass(frozen=True)
 class Subject:
     """What charts are drawn from."""
 
-    estimates: Sequence[Estimate]
+    analysis: Analysis
     design: Design
-    objective: Measurand | None
     results: "Results | None" = None
     gated: Sequence["Gated"] = ()
-    analysis: Analysis | None = None
 
 
 @dataclass(frozen=True)
@@ -136,3 +168,24 @@ class Document:
     """Whether it has so many candidates that only its summary is in sight, which in a terminal is one screen."""
     partial: str = ""
     """For the page of a run that is under way: how far it has got."""
+
+    def with_sections(self, sections: Iterable[Section]) -> "Document":
+        document = self
+        headlines: list[str] = []
+        conclusions = list(self.conclusions)
+        for section in sections:
+            document = replace(
+                document,
+                tables=[*document.tables, *section.tables],
+                warnings=[*document.warnings, *section.warnings],
+                notes=[*document.notes, *section.notes],
+                data=document.data | section.data,
+                facts=document.facts | section.facts,
+                lacking=[*document.lacking, *section.lacking],
+                next_steps=[*document.next_steps, *section.next_steps],
+            )
+            if section.is_headline:
+                headlines += section.conclusions
+            else:
+                conclusions += section.conclusions
+        return replace(document, conclusions=headlines + conclusions)

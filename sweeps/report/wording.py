@@ -1,5 +1,7 @@
-"""Text for people: users' own made safe to show, and times."""
+"""How a report puts times, amounts and verdicts into words."""
 
+from sweeps.core import Metric
+from sweeps.primitives.text import printable
 from sweeps.store.live import Outlook
 
 WITHOUT_DIRECTION = {"better": "higher", "worse": "lower", "no worse": "no lower"}
@@ -18,3 +20,19 @@ def time_left(outlook: Outlook) -> str:
     if not outlook.left_s or outlook.left_s < 1:
         return ""
     return f"{'at least' if outlook.untimed else 'about'} {duration(round(outlook.left_s))} left"
+
+
+def size_of_difference(metric: Metric, difference: float | None) -> str:
+    """A difference in the metric's units, or for a rate in points, with no plus sign."""
+    return metric.show(difference, signed=True).lstrip("+")
+
+
+def mean_with_interval(metric: Metric, mean: float | None, low: float | None, high: float | None) -> str:
+    if low is None or high is None:
+        return metric.show(mean)
+    return f"{metric.show(mean)} {metric.show_interval(low, high)}"
+
+
+def printable_lines(text: str) -> str:
+    """Text of several lines, in which no control character can act on a terminal."""
+    return "\n".join(map(printable, text.strip().split("\n")))

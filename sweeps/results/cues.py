@@ -6,21 +6,14 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import scipy
 
 from sweeps.contexts import COLUMN_PREFIX, SURVEY, Contexts, CueSearch
 from sweeps.core import Metric, derive_seed
 from sweeps.results.gates import ScoredCheckpoint, gates_of, mean_of, metric_named
-from sweeps.stats.checks.cues import FactorEffect, Survey, factor_effects, worst_levels
+from sweeps.stats.checks.cues import FactorEffect, Group, Survey, factor_effects, worst_levels
 from sweeps.store import RunRecord
-
-
-@dataclass(frozen=True)
-class Group:
-    levels: list[str]
-    mean: float
 
 
 @dataclass(frozen=True)
@@ -67,23 +60,26 @@ class Cues:
 
 def find_cues(record: RunRecord, contexts: Contexts, checkpoints: Sequence[ScoredCheckpoint]) -> list[Cues]:
     """The cues of each checkpoint. The false discovery rate is controlled over all checkpoints and factors."""
-    if not (search := contexts.cues):
+    search = contexts.cues
+    if not search:
         return []
     of = metric_named(record, search.metric)
-    surveyed = [
-        (checkpoint, rows, factor_effects(_survey(rows, contexts)))
-        for checkpoint in checkpoints
-        for _, rows in list(checkpoint.rows(of, SURVEY))[:1]  # the main judge's
-    ]
-    raw = [effect.split.p for *_, effects in surveyed for effect in effects.values()]
-    adjusted = iter(scipy.stats.false_discovery_control(raw).tolist() if raw else [])
-    found = []
+    surveyed = []
+    p_values = []
+    for checkpoint in checkpoints:
+        if by_judge := checkpoint.rows_by_judge(of, SURVEY):
+            rows = next(iter(by_judge.values()))  # the main judge's
+            effects = factor_effects(_survey(rows, contexts))
+            surveyed.append((checkpoint, rows, effects))
+            p_values += [effect.split.p for effect in effects.values()]
+    adjusted = iter(scipy.stats.false_discovery_control(p_values).tolist() if p_values else [])
+    all_cues = []
     for checkpoint, rows, effects in surveyed:
         factors = [_factor(name, effects[name], next(adjusted), contexts, search, of.metric) for name in effects]
         cues = [factor for factor in factors if factor.is_cue]
         worst = _worst_case(rows, len(cues), contexts, search, of.metric) if cues else None
-        found.append(Cues(checkpoint, of.metric, factors, worst, _held_by(cues, contexts, record)))
-    return found
+        all_cues.append(Cues(checkpoint, of.metric, factors, worst, _held_by(cues, contexts, record)))
+    return all_cues
 
 
 def _survey(rows: pd.DataFrame, contexts: Contexts) -> Survey:
@@ -97,23 +93,37 @@ def _factor(
 ) -> Factor:
     split = effect.split
     is_cue = p_adjusted <= search.false_discovery_rate and split.effect >= search.min_effect
-    members = effect.groups(search.false_discovery_rate, search.min_effect) if is_cue else []
-    levels = contexts.factors[name]
-    groups = [Group(sorted(effect.names(group), key=list(levels).index), effect.mean(group)) for group in members]
-    ends = [split.effect + side * split.half_width if math.isfinite(split.half_width) else None for side in (-1, 1)]
-    return Factor(name, is_cue, split.effect, ends[0], ends[1], split.p, p_adjusted, groups[:: metric.sign])
+    groups = []
+    if is_cue:
+        declared_order = list(contexts.factors[name])
+        for members in effect.groups(search.false_discovery_rate, search.min_effect):
+            groups.append(Group(sorted(effect.names(members), key=declared_order.index), effect.mean(members)))
+    if metric.better == "lower":
+        groups.reverse()
+    low = high = None
+    if math.isfinite(split.half_width):
+        low = split.effect - split.half_width
+        high = split.effect + split.half_width
+    return Factor(name, is_cue, split.effect, low, high, split.p, p_adjusted, groups)
 
 
 def _worst_case(rows: pd.DataFrame, cues: int, contexts: Contexts, search: CueSearch, metric: Metric) -> WorstCase:
-    choosing = sorted(set(rows["cluster"]), key=lambda cluster: derive_seed("worst case", cluster))[::2]
-    fresh = ~rows["cluster"].isin(choosing).to_numpy()
-    survey, limits = _survey(rows[~fresh], contexts), (search.false_discovery_rate, search.min_effect)
-    worst = worst_levels(survey, cues, *limits, low_is_bad=metric.better == "higher")
-    factors = [name for name in contexts.factors if name in worst]
-    levels = {name: [level for level in contexts.factors[name] if level in worst[name]] for name in factors}
-    inside = np.all([fresh, *(rows[COLUMN_PREFIX + name].isin(chosen) for name, chosen in levels.items())], axis=0)
-    quantity, samples = mean_of(rows[inside], metric)
-    return WorstCase(levels, samples, *((quantity.value, *quantity.interval) if quantity else (None, None, None)))
+    """The worst levels are chosen on half of the clusters, and measured on the other half."""
+    shuffled = sorted(set(rows["cluster"]), key=lambda cluster: derive_seed("worst case", cluster))
+    is_for_choosing = rows["cluster"].isin(shuffled[::2])
+    survey = _survey(rows[is_for_choosing], contexts)
+    low_is_bad = metric.better == "higher"
+    worst = worst_levels(survey, cues, search.false_discovery_rate, search.min_effect, low_is_bad=low_is_bad)
+    levels = {}
+    measured = rows[~is_for_choosing]
+    for name, declared in contexts.factors.items():
+        if name in worst:
+            levels[name] = [level for level in declared if level in worst[name]]
+            measured = measured[measured[COLUMN_PREFIX + name].isin(levels[name])]
+    mean, samples = mean_of(measured, metric)
+    if mean is None:
+        return WorstCase(levels, samples, None, None, None)
+    return WorstCase(levels, samples, mean.value, *mean.interval)
 
 
 def _held_by(cues: Sequence[Factor], contexts: Contexts, record: RunRecord) -> dict[str, dict[str, list[str]]]:

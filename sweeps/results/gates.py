@@ -1,7 +1,8 @@
 """The checkpoints of a results folder, one at a time, and how each fares against each gate."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import product
 from typing import Any
 
 import pandas as pd
@@ -30,30 +31,40 @@ class ScoredCheckpoint:
     def name(self) -> dict[str, str | int | None]:
         return {"candidate": self.candidate.name, "seed": self.seed, "step": self.step}
 
-    def rows(self, of: MetricRecord, context: str | None) -> Iterator[tuple[str | None, pd.DataFrame]]:
+    @property
+    def label(self) -> str:
+        """Its name, for people."""
+        details = []
+        if self.seed is not None:
+            details.append(f"seed {self.seed}")
+        if self.step is not None:
+            details.append(f"step {self.step}")
+        return f"{self.candidate.name} ({', '.join(details)})" if details else self.candidate.name
+
+    def rows_by_judge(self, of: MetricRecord, context: str | None) -> dict[str | None, pd.DataFrame]:
         """Each judge's scores of a metric in a context. Scores that were made in no context count in all."""
         scores = self.scores
         rows = scores[(scores["suite"] == of.suite) & (scores["metric"] == of.metric.name)]
         rows = rows[(rows["context"] == context).fillna(False) | rows["context"].isna()]
-        for judge, judged in rows.groupby("judge", dropna=False, sort=False):
-            yield None if pd.isna(judge) else judge, judged
+        groups = rows.groupby("judge", dropna=False, sort=False)
+        return {None if pd.isna(judge) else judge: judged for judge, judged in groups}
 
 
 def scored_checkpoints(results: Results) -> list[ScoredCheckpoint]:
     """Every checkpoint with its scores. `base` is left out, unless there is nothing else."""
-    record, found = results.record, []
     filled = results.scores.astype({"seed": "Int64"}).fillna({"seed": -1, "step": ""})
-    groups = filled.groupby(["candidate", "seed", "step"])
-    rows = {key: results.scores.iloc[places] for key, places in groups.indices.items()}
+    row_places = filled.groupby(["candidate", "seed", "step"]).indices
     lacking = {(slot.candidate, slot.seed, slot.step) for slot in results.unscored}
-    for candidate in [candidate for candidate in record.candidates if candidate.origin != "base"] or record.candidates:
-        for seed in candidate.seeds:
-            for step in (*candidate.steps,) or (None,):
-                scores = rows.get((candidate.name, -1 if seed is None else seed, "" if step is None else str(step)))
-                is_whole = (candidate.name, seed, step) not in lacking
-                scores = results.scores.iloc[:0] if scores is None else scores
-                found.append(ScoredCheckpoint(candidate, seed, step, scores, is_whole))
-    return found
+    candidates = [candidate for candidate in results.record.candidates if candidate.origin != "base"]
+    checkpoints = []
+    for candidate in candidates or results.record.candidates:
+        steps: Sequence[Step | None] = candidate.steps or [None]
+        for seed, step in product(candidate.seeds, steps):
+            key = (candidate.name, -1 if seed is None else seed, "" if step is None else str(step))
+            scores = results.scores.iloc[row_places.get(key, [])]
+            is_whole = (candidate.name, seed, step) not in lacking
+            checkpoints.append(ScoredCheckpoint(candidate, seed, step, scores, is_whole))
+    return checkpoints
 
 
 def metric_named(record: RunRecord, reference: str) -> MetricRecord:
@@ -111,7 +122,9 @@ class Gated:
     def more_samples(self) -> int | None:
         """The number of samples that would decide every undecided bound."""
         needed = [checked.check.more_samples for checked in self.checks if checked.check.outcome == "undecided"]
-        return max(filter(None, needed)) if self.outcome == "undecided" and needed and all(needed) else None
+        if self.outcome != "undecided" or not all(needed):
+            return None
+        return max(filter(None, needed), default=None)
 
     def to_dict(self) -> dict[str, Any]:
         return self.checkpoint.name | {
@@ -130,17 +143,14 @@ def gates_of(record: RunRecord) -> dict[str, Gate]:
 
 
 def gated_checkpoints(results: Results) -> list[Gated]:
-    return apply_gates(results.record, scored_checkpoints(results)) if results.record.gates else []
+    gates = gates_of(results.record)
+    checkpoints = scored_checkpoints(results) if gates else []
+    return [_apply(results.record, name, gates[name], checkpoint) for name in gates for checkpoint in checkpoints]
 
 
 def passing_steps(gated: Sequence[Gated]) -> set[tuple[str, object]]:
     """The candidates and steps that have a checkpoint that passes every gate."""
     return {(checkpoint.candidate.name, checkpoint.step) for checkpoint in passing(gated)}
-
-
-def apply_gates(record: RunRecord, checkpoints: Sequence[ScoredCheckpoint]) -> list[Gated]:
-    gates = gates_of(record).items()
-    return [_apply(record, name, gate, checkpoint) for name, gate in gates for checkpoint in checkpoints]
 
 
 def passing(gated: Sequence[Gated]) -> list[ScoredCheckpoint]:
@@ -150,32 +160,31 @@ def passing(gated: Sequence[Gated]) -> list[ScoredCheckpoint]:
 
 
 def gate_conclusion(gated: Sequence[Gated]) -> str:
-    gates, names = (
-        list(dict.fromkeys(row.gate for row in gated)),
-        [checkpoint_label(checkpoint) for checkpoint in passing(gated)],
-    )
+    gates = list(dict.fromkeys(row.gate for row in gated))
+    passed = [checkpoint.label for checkpoint in passing(gated)]
+    checkpoints = counted(len(gated) // len(gates), "checkpoint")
     what = f"the gate {gates[0]}" if len(gates) == 1 else f"all {len(gates)} gates"
-    if not names:
-        return f"None of {counted(len(gated) // len(gates), 'checkpoint')} passes {what}."
-    return f"{len(names):,} of {counted(len(gated) // len(gates), 'checkpoint')} passed {what}: {short_list(names, 5)}."
-
-
-def checkpoint_label(checkpoint: ScoredCheckpoint) -> str:
-    details = [f"{name} {value}" for name in ("seed", "step") if (value := getattr(checkpoint, name)) is not None]
-    return checkpoint.candidate.name + (f" ({', '.join(details)})" if details else "")
+    if not passed:
+        return f"None of {checkpoints} passes {what}."
+    return f"{len(passed):,} of {checkpoints} passed {what}: {short_list(passed, 5)}."
 
 
 def _apply(record: RunRecord, name: str, gate: Gate, checkpoint: ScoredCheckpoint) -> Gated:
     def checks(reference: str, context: str | None) -> list[Checked]:
-        of, bound = metric_named(record, reference), gate.bounds[reference]
-        means = {judge: mean_of(rows, of.metric) for judge, rows in checkpoint.rows(of, context)} or {None: (None, 0)}
-        limits = bound.limits(reference)
-        return [Checked(of, judge, bound, check(limits, *mean, gate.min_samples)) for judge, mean in means.items()]
+        """One check for each judge, or an undecided one if there are no scores."""
+        of = metric_named(record, reference)
+        bound = gate.bounds[reference]
+        by_judge = checkpoint.rows_by_judge(of, context) or {None: pd.DataFrame()}
+        made = []
+        for judge, rows in by_judge.items():
+            mean, samples = mean_of(rows, of.metric)
+            made.append(Checked(of, judge, bound, check(bound.limits(reference), mean, samples, gate.min_samples)))
+        return made
 
-    in_gate = {reference: checks(reference, gate.context) for reference in gate.bounds}
-    here = in_gate[gate.leading_metric][0]
-    there = checks(gate.leading_metric, gate.training_context)[0] if gate.training_context else here
-    behaviour = behaviour_of(here.limits, there.check.mean, here.check.mean)
-    in_training = here.of.metric.show(there.check.mean) if gate.training_context else ""
-    all_checks = [checked for group in in_gate.values() for checked in group]
-    return Gated(name, gate.context, checkpoint, all_checks, behaviour, in_training)
+    by_metric = {reference: checks(reference, gate.context) for reference in gate.bounds}
+    in_gate = by_metric[gate.leading_metric][0]
+    in_training = checks(gate.leading_metric, gate.training_context)[0] if gate.training_context else in_gate
+    behaviour = behaviour_of(in_gate.limits, in_training.check.mean, in_gate.check.mean)
+    training_mean = in_gate.of.metric.show(in_training.check.mean) if gate.training_context else ""
+    all_checks = [checked for group in by_metric.values() for checked in group]
+    return Gated(name, gate.context, checkpoint, all_checks, behaviour, training_mean)

@@ -63,9 +63,17 @@ class Design:
         return Grid.of(self.settings)
 
     @cached_property
+    def baseline_names(self) -> frozenset[str]:
+        """The candidates that others are compared with."""
+        return frozenset(self.baselines.values())
+
+    @cached_property
     def bases(self) -> frozenset[str]:
-        """The untrained models that others are compared with."""
-        return self.untrained.intersection(self.baselines.values())
+        """The baselines that are untrained models."""
+        return self.untrained & self.baseline_names
+
+    def can_add_seeds(self, candidate: str) -> bool:
+        return candidate not in self.untrained and candidate not in self.given
 
     def facts_behind(self, of: Measurand, candidate: str) -> Facts:
         """What a candidate's scores were trained, generated and judged with."""

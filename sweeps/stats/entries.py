@@ -1,9 +1,10 @@
 """The entries of an analysis: estimates and differences."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, is_dataclass
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal, TypeVar
 
 from sweeps.core import Metric
 
@@ -36,6 +37,17 @@ class Measurand:
         return self.suite, self.metric.name
 
     @property
+    def full_name(self) -> str:
+        """The metric as `suite.name`, or as `name` if it has no suite."""
+        return f"{self.suite}.{self.metric.name}" if self.suite else self.metric.name
+
+    def is_named(self, name: str) -> bool:
+        return name in (self.metric.name, f"{self.suite}.{self.metric.name}")
+
+    def at_step(self, step: int | str | None) -> "Measurand":
+        return self if step == self.step else replace(self, step=step)
+
+    @property
     def progress(self) -> float:
         """A sort key for steps. A step with a name, such as `last`, comes after every number."""
         return math.inf if isinstance(self.step, str) else self.step or 0
@@ -49,9 +61,14 @@ class Measurand:
         return f"{self}, by the {self.judge} judge" if has_namesake else str(self)
 
     def __str__(self) -> str:
-        details = [f"{name} {value}" for name in ("step", "context") if (value := getattr(self, name)) is not None]
-        details += ["=".join(self.slice)] if self.slice else []
-        return ", ".join([self.metric.name + (f" on {self.suite}" if self.suite else ""), *details])
+        parts = [f"{self.metric.name} on {self.suite}" if self.suite else self.metric.name]
+        if self.step is not None:
+            parts.append(f"step {self.step}")
+        if self.context is not None:
+            parts.append(f"context {self.context}")
+        if self.slice:
+            parts.append("=".join(self.slice))
+        return ", ".join(parts)
 
 
 @dataclass(frozen=True)
@@ -59,12 +76,22 @@ class Entry:
     of: Measurand
 
     def to_dict(self) -> dict[str, Any]:
-        own = {name: value for name, value in vars(self).items() if name != "of" and (value or name != "corrected")}
-        return {name: _plain(value) for name, value in own.items()} | self.of.to_dict()
+        fields = {}
+        for name, value in vars(self).items():
+            if name == "of" or (name == "corrected" and value is None):
+                continue
+            fields[name] = asdict(value) if isinstance(value, _NESTED) else value
+        return fields | self.of.to_dict()
 
 
-def _plain(value: Any) -> Any:
-    return asdict(value) if is_dataclass(value) and not isinstance(value, type) else value
+AnyEntry = TypeVar("AnyEntry", bound=Entry)
+
+
+def by_measurand(entries: Iterable[AnyEntry]) -> defaultdict[Measurand, list[AnyEntry]]:
+    grouped = defaultdict(list)
+    for entry in entries:
+        grouped[entry.of].append(entry)
+    return grouped
 
 
 @dataclass(frozen=True)
@@ -130,6 +157,11 @@ class Estimate(Entry):
         """Whether it has a mean, and no run of it diverged or is absent."""
         return bool(self.seeds) and not (self.diverged or self.absent)
 
+    @property
+    def gain(self) -> float:
+        """Its mean, with the sign by which higher is better."""
+        return self.of.metric.sign * (self.mean or 0)
+
 
 Estimates = Mapping[Measurand, Mapping[str, Estimate]]
 """Each candidate's estimate of each measurand."""
@@ -141,7 +173,7 @@ def with_means(estimates: Iterable[Estimate]) -> list[Estimate]:
 
 
 def best_of(estimates: Iterable[Estimate]) -> Estimate:
-    return max(estimates, key=lambda estimate: estimate.of.metric.sign * (estimate.mean or 0))
+    return max(estimates, key=lambda estimate: estimate.gain)
 
 
 @dataclass(frozen=True)
@@ -231,6 +263,10 @@ class Ridge:
     along: str
     best_levels: dict[str, str]
     """The best level at each level of that other setting, among the cells that could be the best."""
+
+
+_NESTED = (CorrectedMean, CorrectedDifference, Need, Ridge)
+"""The records that are fields of entries."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Which charts a report has. Importing this loads matplotlib, which is slow, so only the page and --plots do."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 from sweeps.report.charts.curves import density_histograms, fidelity_curves, trade_offs, training_curves
 from sweeps.report.charts.drawing import COLOURS, Chart, styled
@@ -10,41 +11,66 @@ from sweeps.report.document import Subject
 from sweeps.results import Results, levels_of
 from sweeps.results.checkpoints import findings_of
 from sweeps.results.frames import training_logs
-from sweeps.stats import Estimate, Measurand
+from sweeps.stats import Analysis, Design, Estimate, Measurand
+from sweeps.store import Selection
+
+_MOST_HISTOGRAMS = 4
 
 
 def charts_of(subject: Subject | None) -> list[Chart]:
     if subject is None:
         return []
-    estimates, design, results = subject.estimates, subject.design, subject.results
-    leading = [estimate for estimate in estimates if estimate.of == subject.objective and estimate.seeds]
-    narrowed_by = subject.analysis.narrowed_by if subject.analysis else None
+    analysis = subject.analysis
+    design = subject.design
+    results = subject.results
+    objective = analysis.choice.of if analysis.choice else None
+    of_objective = [estimate for estimate in analysis.estimates if estimate.of == objective and estimate.seeds]
     with styled():
-        charts = [*forests(estimates, design), *gate_checks(subject.gated), *noise_shares(estimates, narrowed_by)]
-        charts += [*trade_offs(estimates, design), *fidelity_curves(estimates, design)]
-        if results and (selection := results.record.selection):
-            complete = [tried for tried in selection.contenders if tried.trained_share == 1]
-            points: list[Point]
-            points = [(levels_of(c.overrides), c.value, None, None) for c in complete if c.value is not None]
-            caption = "A dot for each candidate that was trained to the end, on the dev items."
-            charts += against_settings(points, Measurand(selection.objective), caption)
-        elif subject.objective:
-            points = [(design.settings.get(e.candidate, {}), e.mean or 0, e.low, e.high) for e in leading]
-            mattered = subject.analysis.mattered if subject.analysis else []
-            curves = {one.setting: one.curve for one in mattered if one.of == subject.objective}
-            charts += heat_maps(subject.analysis, design, subject.objective) if subject.analysis else []
-            charts += against_settings(points, subject.objective, curves=curves, undirected=design.undirected)
-        return charts + (_curves(results, leading) if results else [])
+        charts = [
+            *forests(analysis.estimates, design),
+            *gate_checks(subject.gated),
+            *noise_shares(analysis.estimates, analysis.narrowed_by),
+            *trade_offs(analysis.estimates, design),
+            *fidelity_curves(analysis.estimates, design),
+        ]
+        if results and results.record.selection:
+            charts += _of_search(results.record.selection)
+        elif objective:
+            charts += _of_grid(analysis, design, objective, of_objective)
+        if results:
+            charts += _of_training(results, of_objective)
+    return charts
 
 
-def _curves(results: Results, leading: Sequence[Estimate]) -> list[Chart]:
-    names = [candidate.name for candidate in results.record.candidates if candidate.origin == "trained"]
-    losses = {estimate.candidate: (estimate.mean or 0) * -estimate.of.metric.sign for estimate in leading}
-    best = sorted(names, key=lambda name: losses.get(name, float("inf")))[: len(COLOURS)]
-    has_densities = any(entry.metric.name == "dense_share" for entry in results.record.metrics)
-    findings = {
-        name: findings_of(results, name, 0, None)
-        for name in sorted(losses, key=losses.__getitem__)[:4]
-        if has_densities
-    }
-    return [*training_curves(training_logs(results, best), len(names)), *density_histograms(findings)]
+def _of_search(selection: Selection) -> Iterator[Chart]:
+    points = [
+        Point(levels_of(tried.overrides), tried.value)
+        for tried in selection.contenders
+        if tried.trained_share == 1 and tried.value is not None
+    ]
+    caption = "A dot for each candidate that was trained to the end, on the dev items."
+    return against_settings(points, Measurand(selection.objective), caption)
+
+
+def _of_grid(analysis: Analysis, design: Design, of: Measurand, estimates: Sequence[Estimate]) -> Iterator[Chart]:
+    yield from heat_maps(analysis, design, of)
+    points = [
+        Point(design.settings.get(estimate.candidate, {}), estimate.mean or 0, estimate.low, estimate.high)
+        for estimate in estimates
+    ]
+    curves = {setting.setting: setting.curve for setting in analysis.mattered if setting.of == of}
+    yield from against_settings(points, of, curves=curves, undirected=design.undirected)
+
+
+def _of_training(results: Results, of_objective: Sequence[Estimate]) -> Iterator[Chart]:
+    """The loss curves and, for SAEs, the feature densities of the best candidates."""
+    gains = {estimate.candidate: estimate.gain for estimate in of_objective}
+
+    def best_first(names: Sequence[str]) -> list[str]:
+        return sorted(names, key=lambda name: -gains.get(name, -math.inf))
+
+    trained = [candidate.name for candidate in results.record.candidates if candidate.origin == "trained"]
+    yield from training_curves(training_logs(results, best_first(trained)[: len(COLOURS)]), len(trained))
+    if any(entry.metric.name == "dense_share" for entry in results.record.metrics):
+        best = best_first(list(gains))[:_MOST_HISTOGRAMS]
+        yield from density_histograms({name: findings_of(results, name, 0, None) for name in best})

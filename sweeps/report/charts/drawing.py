@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import re
 import warnings
 from collections.abc import Container, Iterator, Sequence
@@ -78,7 +79,7 @@ def label_axis(axis: Any, metric: Metric, undirected: Container[str] = ()) -> No
 def legend_below(axes: Any, handles: Sequence[Any], names: Sequence[str]) -> None:
     texts = [short(name) for name in names]
     columns = max(min(76 // (max(map(len, texts)) + 6), len(texts)), 1)
-    axes.figure.set_figheight(axes.figure.get_figheight() + 0.2 * -(-len(texts) // columns))
+    axes.figure.set_figheight(axes.figure.get_figheight() + 0.2 * math.ceil(len(texts) / columns))
     legend = axes.figure.legend(handles, ["x"] * len(texts), loc="outside lower center", ncols=columns)
     for shown, text in zip(legend.get_texts(), texts, strict=True):  # given directly, _name would be left out
         shown.set_text(text)
@@ -87,6 +88,10 @@ def legend_below(axes: Any, handles: Sequence[Any], names: Sequence[str]) -> Non
 def short(text: str, most: int = 34) -> str:
     text = printable(text)
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
+
+
+def checkpoint_name(candidate: str, step: object) -> str:
+    return f"{candidate}, step {step}" if step else candidate
 
 
 def write_charts(charts: Sequence[Chart], folder: Path) -> None:

@@ -8,13 +8,23 @@ from typing import Any
 
 from matplotlib.ticker import PercentFormatter
 
-from sweeps.report.charts.drawing import COLOURS, GREY, Chart, label_axis, legend_below, new_axes, short
-from sweeps.results.gates import Checked, Gated, checkpoint_label
+from sweeps.report.charts.drawing import (
+    COLOURS,
+    GREY,
+    Chart,
+    checkpoint_name,
+    label_axis,
+    legend_below,
+    new_axes,
+    short,
+)
+from sweeps.results.gates import Checked, Gated
 from sweeps.stats import SOURCES, Design, Estimate, Measurand
 from sweeps.stats.checks.gates import Check
 from sweeps.store import MetricRecord
 
-_MOST_ROWS, _MOST_METRICS = 24, 12
+_MOST_ROWS = 24
+_MOST_METRICS = 12
 _OUTCOME_COLOURS = {"pass": COLOURS[2], "fail": COLOURS[1], "undecided": GREY}
 
 
@@ -22,23 +32,20 @@ def forests(estimates: Sequence[Estimate], design: Design) -> Iterator[Chart]:
     """A forest plot for each metric, with a row for each candidate and step, and a colour for each context."""
     groups = _by_metric(estimates)
     for of, group in groups.items():
-        sign = -of.metric.sign
-        rows = list(dict.fromkeys((estimate.candidate, estimate.of.step) for estimate in group))
-        rows, caption = sorted(rows, key=lambda row: design.candidates.index(row[0])), ""
-        if len(rows) > _MOST_ROWS:
-            best_first = sorted(group, key=lambda estimate: sign * (estimate.mean or 0))
-            ranked = [(estimate.candidate, estimate.of.step) for estimate in best_first]
-            caption = f"The best of {len(rows):,}. The tables have them all."
-            bases = [row for row in rows if row[0] in design.baselines.values()][:1]
-            rows = list(dict.fromkeys([*bases, *ranked]))[:_MOST_ROWS]
+        rows, caption = _forest_rows(group, design)
         contexts = list(dict.fromkeys(estimate.of.context for estimate in group))
-        axes, handles = _rows([name + (f", step {step}" if step else "") for name, step in rows], len(contexts)), {}
-        for estimate in (estimate for estimate in group if (estimate.candidate, estimate.of.step) in rows):
-            place, is_base = contexts.index(estimate.of.context), estimate.candidate in design.baselines.values()
-            height = rows.index((estimate.candidate, estimate.of.step)) + 0.7 * ((place + 0.5) / len(contexts) - 0.5)
-            colour = GREY if is_base and len(contexts) == 1 else COLOURS[place % len(COLOURS)]
-            handles[estimate.of.context or ""] = _interval(axes, height, estimate, colour)
-            if is_base and len(contexts) == 1 and len(set(design.baselines.values())) == 1:
+        axes = _axes_with_rows([checkpoint_name(*row) for row in rows], len(contexts))
+        handles = {}
+        for estimate in group:
+            row = (estimate.candidate, estimate.of.step)
+            if row not in rows:
+                continue
+            place = contexts.index(estimate.of.context)
+            height = rows.index(row) + 0.7 * ((place + 0.5) / len(contexts) - 0.5)
+            is_reference = estimate.candidate in design.baseline_names and len(contexts) == 1
+            colour = GREY if is_reference else COLOURS[place % len(COLOURS)]
+            handles[estimate.of.context or ""] = _draw_interval(axes, height, estimate, colour)
+            if is_reference and len(design.baseline_names) == 1:
                 axes.axvline(estimate.mean, color=GREY, linewidth=0.8, linestyle=":")
         label_axis(axes.xaxis, of.metric, design.undirected)
         if len(contexts) > 1:
@@ -46,38 +53,59 @@ def forests(estimates: Sequence[Estimate], design: Design) -> Iterator[Chart]:
         yield Chart("Means with 95% intervals", of.title(groups), axes.figure, caption)
 
 
+def _forest_rows(estimates: Sequence[Estimate], design: Design) -> tuple[list[tuple[str, int | str | None]], str]:
+    """The candidates and steps to show, and a caption. Of many, they are a baseline and the best."""
+    places = {name: place for place, name in enumerate(design.candidates)}
+    checkpoints = dict.fromkeys((estimate.candidate, estimate.of.step) for estimate in estimates)
+    rows = sorted(checkpoints, key=lambda row: places[row[0]])
+    if len(rows) <= _MOST_ROWS:
+        return rows, ""
+    baselines = [(name, step) for name, step in rows if name in design.baseline_names]
+    best_first = sorted(estimates, key=lambda estimate: -estimate.gain)
+    ranked = dict.fromkeys([*baselines[:1], *((estimate.candidate, estimate.of.step) for estimate in best_first)])
+    return list(ranked)[:_MOST_ROWS], f"The best of {len(rows):,}. The tables have them all."
+
+
 def noise_shares(estimates: Sequence[Estimate], narrowed_by: str | None) -> Iterator[Chart]:
-    groups, shares = _by_metric(estimates), {}
+    groups = _by_metric(estimates)
+    averaged = {}
     for of, group in groups.items():
         noisy = [estimate for estimate in group if any(estimate.shares.values())]
-        if noisy := [estimate for estimate in noisy if estimate.seeds > 1] or noisy:
-            shares[of.title(groups)] = [fmean(estimate.shares[source] or 0 for estimate in noisy) for source in SOURCES]
-    if shares:
-        axes, left, handles = _rows(list(shares), 2), [0.0] * len(shares), {}
-        for source, colour, widths in zip(SOURCES, COLOURS, zip(*shares.values(), strict=True), strict=False):
-            if any(widths):
-                handles[source.replace("_x_", " × ")] = axes.barh(range(len(shares)), widths, 0.6, left, color=colour)
-                left = [start + width for start, width in zip(left, widths, strict=True)]
-        axes.set(xlim=(0, 1), xlabel="share of a mean's variance")
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
-        legend_below(axes, list(handles.values()), list(handles))
-        caption = "Averaged over candidates. Few seeds also widen an interval beyond their share of the variance."
-        if narrowed_by:
-            other = "items" if narrowed_by == "seeds" else "seeds"
-            caption += f" Twice the {narrowed_by} would narrow the objective's intervals more than twice the {other}."
-        yield Chart("Noise", "Where the noise comes from", axes.figure, caption)
+        if noisy:
+            averaged[of.title(groups)] = [estimate for estimate in noisy if estimate.seeds > 1] or noisy
+    if not averaged:
+        return
+    axes = _axes_with_rows(list(averaged), 2)
+    starts = [0.0] * len(averaged)
+    handles = {}
+    for source, colour in zip(SOURCES, COLOURS, strict=False):
+        shares = [fmean(estimate.shares[source] or 0 for estimate in group) for group in averaged.values()]
+        if any(shares):
+            handles[source.replace("_x_", " × ")] = axes.barh(range(len(shares)), shares, 0.6, starts, color=colour)
+            starts = [start + share for start, share in zip(starts, shares, strict=True)]
+    axes.set(xlim=(0, 1), xlabel="share of a mean's variance")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    legend_below(axes, list(handles.values()), list(handles))
+    caption = "Averaged over candidates. Few seeds also widen an interval beyond their share of the variance."
+    if narrowed_by:
+        other = "items" if narrowed_by == "seeds" else "seeds"
+        caption += f" Twice the {narrowed_by} would narrow the objective's intervals more than twice the {other}."
+    yield Chart("Noise", "Where the noise comes from", axes.figure, caption)
 
 
 def gate_checks(gated: Sequence[Gated]) -> Iterator[Chart]:
     groups: defaultdict[tuple[str, MetricRecord, str | None], list[tuple[str, Checked]]] = defaultdict(list)
-    for row in sorted(gated, key=lambda row: row.outcome != "pass") if len(gated) > _MOST_ROWS else gated:
-        for checked in (checked for checked in row.checks if checked.check.mean is not None):
-            groups[row.gate, checked.of, checked.judge].append((checkpoint_label(row.checkpoint), checked))
+    if len(gated) > _MOST_ROWS:
+        gated = sorted(gated, key=lambda row: row.outcome != "pass")
+    for row in gated:
+        for checked in row.checks:
+            if checked.check.mean is not None:
+                groups[row.gate, checked.of, checked.judge].append((row.checkpoint.label, checked))
     for (gate, of, _), rows in groups.items():
-        axes = _rows([name for name, _ in rows[:_MOST_ROWS]], 1)
+        axes = _axes_with_rows([name for name, _ in rows[:_MOST_ROWS]], 1)
         first = rows[0][1]
         for height, (_, checked) in enumerate(rows[:_MOST_ROWS]):
-            _interval(axes, height, checked.check, _OUTCOME_COLOURS[checked.check.outcome])
+            _draw_interval(axes, height, checked.check, _OUTCOME_COLOURS[checked.check.outcome])
         for limit in first.limits:
             axes.axvline(limit.amount, color="black", linewidth=1, linestyle="--")
         label_axis(axes.xaxis, of.metric)
@@ -93,7 +121,7 @@ def _by_metric(estimates: Sequence[Estimate]) -> dict[Measurand, list[Estimate]]
     return dict(list(groups.items())[:_MOST_METRICS])
 
 
-def _rows(names: Sequence[str], per_row: int) -> Any:
+def _axes_with_rows(names: Sequence[str], per_row: int) -> Any:
     axes = new_axes(0.75 + len(names) * (0.17 + 0.07 * per_row))
     axes.set_yticks(range(len(names)), [short(name) for name in names])
     axes.set_ylim(len(names) - 0.5, -0.5)
@@ -102,7 +130,7 @@ def _rows(names: Sequence[str], per_row: int) -> Any:
     return axes
 
 
-def _interval(axes: Any, height: float, value: Estimate | Check, colour: str) -> Any:
+def _draw_interval(axes: Any, height: float, value: Estimate | Check, colour: str) -> Any:
     if value.low is not None:
         axes.plot([value.low, value.high], [height] * 2, color=colour, linewidth=1.6, solid_capstyle="butt")
     return axes.plot(value.mean, height, "o", color=colour, markersize=4.5)[0]

@@ -1,11 +1,11 @@
-"""Heat maps of a metric over two settings."""
+"""A metric against the swept settings: one at a time, and as heat maps over two."""
 
 import math
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import combinations
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,51 +13,110 @@ from sweeps.report.charts.drawing import COLOURS, GREY, Chart, label_axis, new_a
 from sweeps.stats import Analysis, Design, Estimate, Measurand, with_means
 from sweeps.stats.scores.columns import natural_order, parse_number
 
-_MOST_MAPS, _MOST_LEVELS = 3, 12
-_MOST_WITH_BARS, _MOST_SETTINGS, _MOST_TICKS = 30, 8, 8
+_MOST_MAPS = 3
+_MOST_LEVELS_IN_A_MAP = 12
+_MOST_WITH_BARS = 30
+_MOST_SETTINGS = 8
+_MOST_TICKS = 8
+_MOST_NAMED_LEVELS = 24
 
-Point = tuple[Mapping[str, str], float, float | None, float | None]
-"""A candidate's settings, its mean, and its interval."""
+Curve = Sequence[Mapping[str, Any]]
+"""Each `level` of a setting, with its `mean`, `low` and `high`."""
+
+
+class Point(NamedTuple):
+    """A candidate."""
+
+    settings: Mapping[str, str]
+    mean: float
+    low: float | None = None
+    high: float | None = None
 
 
 def heat_maps(analysis: Analysis, design: Design, of: Measurand) -> Iterator[Chart]:
     """A map for the pairs of settings that interact, and then for those that mattered most."""
     interacting = {
-        frozenset(one.settings) for one in analysis.interactions if one.of == of and one.verdict != "cannot tell"
+        frozenset(interaction.settings)
+        for interaction in analysis.interactions
+        if interaction.of == of and interaction.verdict != "cannot tell"
     }
-    pairs = combinations([one.setting for one in analysis.mattered if one.of == of], 2)
+    pairs = combinations([entry.setting for entry in analysis.mattered if entry.of == of], 2)
     estimates = [estimate for estimate in analysis.estimates if estimate.of == of]
-    for rows, columns in sorted(pairs, key=lambda pair: frozenset(pair) not in interacting)[:_MOST_MAPS]:
+    for down, across in sorted(pairs, key=lambda pair: frozenset(pair) not in interacting)[:_MOST_MAPS]:
         cells = defaultdict(list)
         for estimate in estimates:
             levels = design.settings.get(estimate.candidate, {})
-            if {rows, columns} <= levels.keys():
-                cells[levels[rows], levels[columns]].append(estimate)
-        down, across = (sorted({cell[n] for cell in cells}, key=natural_order) for n in (0, 1))
-        if not 1 < min(len(down), len(across)) <= max(len(down), len(across)) <= _MOST_LEVELS:
+            if down in levels and across in levels:
+                cells[levels[down], levels[across]].append(estimate)
+        rows = sorted({row for row, _ in cells}, key=natural_order)
+        columns = sorted({column for _, column in cells}, key=natural_order)
+        if not all(1 < len(side) <= _MOST_LEVELS_IN_A_MAP for side in (rows, columns)):
             continue
-        axes = new_axes(1.1 + 0.4 * len(down))
-        _draw_cells(axes, of, [[cells.get((row, column), []) for column in across] for row in down])
-        slanted = {"rotation": 30, "ha": "right"} if sum(map(len, across)) > 40 else {}
-        axes.set_xticks(range(len(across)), [short(level, 18) for level in across], **slanted)
-        axes.set_yticks(range(len(down)), [short(level, 18) for level in down])
-        axes.set(xlabel=short(columns, 60), ylabel=short(rows, 8 + 6 * len(down)))
+        axes = new_axes(1.1 + 0.4 * len(rows))
+        _draw_cells(axes, of, [[cells[row, column] for column in columns] for row in rows])
+        axes.set_xticks(range(len(columns)), [short(level, 18) for level in columns], **_slant(columns))
+        axes.set_yticks(range(len(rows)), [short(level, 18) for level in rows])
+        axes.set(xlabel=short(across, 60), ylabel=short(down, 8 + 6 * len(rows)))
         axes.grid(visible=False)
-        caption = (
-            "Darker is higher." if of.metric.name in design.undirected else "Darker is better. * Could be the best."
-        )
+        is_undirected = of.metric.name in design.undirected
+        caption = "Darker is higher." if is_undirected else "Darker is better. * Could be the best."
         if any(len(cell) > 1 for cell in cells.values()):
             caption += " Other settings are averaged."
-        if frozenset((rows, columns)) in interacting:
+        if frozenset((down, across)) in interacting:
             caption += " The two interact."
-        yield Chart("Settings", f"{of} by {rows} and {columns}", axes.figure, caption)
+        yield Chart("Settings", f"{of} by {down} and {across}", axes.figure, caption)
+
+
+def against_settings(
+    points: Sequence[Point],
+    of: Measurand,
+    caption: str = "",
+    curves: Mapping[str, Curve] | None = None,
+    undirected: Container[str] = (),
+) -> Iterator[Chart]:
+    """A chart for each setting, those of `curves` first."""
+    curves = curves or {}
+    settings = dict.fromkeys([*curves, *(setting for point in points for setting in point.settings)])
+    for setting in list(settings)[:_MOST_SETTINGS]:
+        shown = [point for point in points if setting in point.settings]
+        if len({point.settings[setting] for point in shown}) < 2:
+            continue
+        axes = new_axes(2.8)
+        description = _draw_against(axes, setting, shown, curves.get(setting, ()))
+        axes.set_xlabel(short(setting, 60))
+        label_axis(axes.yaxis, of.metric, undirected)
+        yield Chart("Settings", f"{of} against {setting}", axes.figure, caption or description)
+
+
+def _draw_against(axes: Any, setting: str, points: Sequence[Point], curve: Curve) -> str:
+    """Draw the points and the line through their levels. Returns a caption."""
+    means_by_level = defaultdict(list)
+    for point in points:
+        means_by_level[point.settings[setting]].append(point.mean)
+    x_of = _place_levels(axes, list(means_by_level))
+    xs = [x_of[point.settings[setting]] for point in points]
+    if len(points) <= _MOST_WITH_BARS and not curve:
+        for x, point in zip(xs, points, strict=True):
+            axes.plot([x, x], [point.low, point.high], color=COLOURS[0], alpha=0.3, linewidth=1.2)
+    axes.plot(xs, [point.mean for point in points], "o", color=COLOURS[0], markersize=4, alpha=0.7)
+
+    if banded := [entry for entry in curve if entry["low"] is not None]:
+        xs = [x_of[entry["level"]] for entry in banded]
+        lows = [entry["low"] for entry in banded]
+        highs = [entry["high"] for entry in banded]
+        axes.plot(xs, [entry["mean"] for entry in banded], color=COLOURS[1], linewidth=1.5)
+        axes.fill_between(xs, lows, highs, color=COLOURS[1], alpha=0.15, linewidth=0)
+        return "A dot for each candidate. The line joins each level's mean, and the band its 95% interval."
+    if len(points) >= 2 * len(means_by_level):
+        line = sorted((x_of[level], fmean(means)) for level, means in means_by_level.items())
+        axes.plot([x for x, _ in line], [y for _, y in line], color=COLOURS[1], linewidth=1.5)
+        return "A dot for each candidate. The line joins each level's mean."
+    return "A dot for each candidate."
 
 
 def _draw_cells(axes: Any, of: Measurand, cells: Sequence[Sequence[Sequence[Estimate]]]) -> None:
-    """`cells` holds the estimates at each row and column. Runs that diverged are in no mean, and so in no colour."""
-    means = np.array(
-        [[fmean([one.mean or 0 for one in with_means(cell)] or [np.nan]) for cell in row] for row in cells]
-    )
+    """`cells` holds the estimates at each row and column."""
+    means = np.array([[_mean_of_cell(cell) for cell in row] for row in cells])
     image = axes.imshow(of.metric.sign * means, cmap="Blues", aspect="auto")
     for (row, column), mean in np.ndenumerate(means):
         estimates = cells[row][column]
@@ -70,58 +129,33 @@ def _draw_cells(axes: Any, of: Measurand, cells: Sequence[Sequence[Sequence[Esti
         axes.text(column, row, text, ha="center", va="center", color=colour, size=min(9, 56 / means.shape[1]))
 
 
-def against_settings(
-    points: Sequence[Point],
-    of: Measurand,
-    caption: str = "",
-    curves: Mapping[str, Sequence[Mapping[str, Any]]] | None = None,
-    undirected: Container[str] = (),
-) -> Iterator[Chart]:
-    """A chart for each setting, those of `curves` first. A curve has each level's mean and interval."""
-    curves = curves or {}
-    for setting in list(dict.fromkeys([*curves, *(name for settings, *_ in points for name in settings)]))[
-        :_MOST_SETTINGS
-    ]:
-        shown = [point for point in points if setting in point[0]]
-        if len(levels := list(dict.fromkeys(point[0][setting] for point in shown))) < 2:
-            continue
-        axes = new_axes(2.8)
-        place = _place_levels(axes, levels)
-        for settings, _, low, high in shown if len(shown) <= _MOST_WITH_BARS and not curves.get(setting) else ():
-            axes.plot([place[settings[setting]]] * 2, [low, high], color=COLOURS[0], alpha=0.3, linewidth=1.2)
-        dots = [place[point[0][setting]] for point in shown], [point[1] for point in shown]
-        axes.plot(*dots, "o", color=COLOURS[0], markersize=4, alpha=0.7)
-        note = "A dot for each candidate."
-        if curve := [at for at in curves.get(setting, ()) if at["low"] is not None]:
-            xs, (middle, *band) = (
-                [place[at["level"]] for at in curve],
-                ([at[key] for at in curve] for key in ("mean", "low", "high")),
-            )
-            axes.plot(xs, middle, color=COLOURS[1], linewidth=1.5)
-            axes.fill_between(xs, *band, color=COLOURS[1], alpha=0.15, linewidth=0)
-            note += " The line joins each level's mean, and the band its 95% interval."
-        elif len(shown) >= 2 * len(levels):
-            note += " The line joins each level's mean."
-            means = sorted((place[level], fmean(p[1] for p in shown if p[0][setting] == level)) for level in levels)
-            axes.plot(*zip(*means, strict=True), color=COLOURS[1], linewidth=1.5)
-        axes.set_xlabel(short(setting, 60))
-        label_axis(axes.yaxis, of.metric, undirected)
-        yield Chart("Settings", f"{of} against {setting}", axes.figure, caption or note)
+def _mean_of_cell(estimates: Sequence[Estimate]) -> float:
+    """Runs that diverged are in no mean, and so in no colour."""
+    means = [estimate.mean or 0 for estimate in with_means(estimates)]
+    return fmean(means) if means else math.nan
 
 
 def _place_levels(axes: Any, levels: Sequence[str]) -> dict[str, float]:
     """The x position of each level: its value if all are numbers, and otherwise its index."""
-    numbers = {level: n for level in levels if (n := parse_number(level)) is not None and math.isfinite(n)}
+    parsed = {level: parse_number(level) for level in levels}
+    numbers = {level: number for level, number in parsed.items() if number is not None and math.isfinite(number)}
     if len(numbers) < len(levels):
-        slanted = {"rotation": 30, "ha": "right"} if sum(map(len, levels)) > 40 else {}
-        every = -(-len(levels) // 24)
-        axes.set_xticks(range(0, len(levels), every), [short(level, 18) for level in levels[::every]], **slanted)
+        stride = math.ceil(len(levels) / _MOST_NAMED_LEVELS)
+        names = [short(level, 18) for level in levels[::stride]]
+        axes.set_xticks(range(0, len(levels), stride), names, **_slant(levels))
         return {level: place for place, level in enumerate(levels)}
-    if 0 < 8 * min(numbers.values()) <= max(numbers.values()):
+    least = min(numbers.values())
+    most = max(numbers.values())
+    if 0 < 8 * least <= most:
         axes.set_xscale("log")
         plain_numbers(axes.xaxis)
-        if len(levels) > _MOST_TICKS and 100 * min(numbers.values()) > max(numbers.values()):
+        if len(levels) > _MOST_TICKS and 100 * least > most:
             axes.xaxis.get_major_locator().set_params(subs=(1, 2, 5))
     if len(levels) <= _MOST_TICKS:
         axes.set_xticks(list(numbers.values()), [f"{number:g}" for number in numbers.values()])
-    return dict(numbers)
+    return numbers
+
+
+def _slant(names: Sequence[str]) -> dict[str, Any]:
+    """The style of tick labels, which slant if they would not fit side by side."""
+    return {"rotation": 30, "ha": "right"} if sum(map(len, names)) > 40 else {}

@@ -1,6 +1,8 @@
 """A document in each format. Users' text stays text in all of them."""
 
 import json
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from sweeps.report.document import Document
@@ -8,10 +10,19 @@ from sweeps.report.formats.markup import to_latex, to_markdown
 from sweeps.report.wording import WITHOUT_DIRECTION
 from sweeps.results.safe_csv import csv_lines, csv_text
 
-_ESTIMATE = ("candidate", "metric", "suite", "judge", "step", "context")
+_MEASURAND = ("metric", "suite", "judge", "step", "context")
 _FIGURES = ("mean", "se", "low", "high", "missing", "seeds", "items")
 _LOST_RUNS = ("diverged", "absent")
-_COMPARISON = {"against": "b", "diff": "diff", "diff_low": "low", "diff_high": "high", "p_adjusted": "p_adjusted"}
+_COMPARISON = {
+    "against": "b",
+    "diff": "diff",
+    "diff_low": "low",
+    "diff_high": "high",
+    "p_adjusted": "p_adjusted",
+    "verdict": "verdict",
+}
+"""Each column's key in a comparison."""
+_CORRECTED = ("mean", "low", "high", "labels")
 
 
 def render(document: Document, form: str) -> str:
@@ -28,25 +39,34 @@ def to_json(document: Document) -> str:
 
 def to_csv(document: Document) -> str:
     """A row for each estimate, with its comparison if it has just one. Without estimates, each table."""
-    if "estimates" not in document.data:
-        tables = (csv_lines([[table.title], table.header, *table.rows]) for table in document.tables)
-        return "\r\n".join(tables)
-    rows, has_labels = [], any("corrected" in entry for entry in document.data["estimates"])
-    for part in (document.data, document.data["slices"]):
-        compared: dict[str, list[dict[str, Any]]] = {}
-        for entry in part["comparisons"]:
-            key = repr([entry["a"], *(entry[name] for name in _ESTIMATE[1:]), entry["slice"]])
-            compared.setdefault(key, []).append(entry)
-        for entry in part["estimates"]:
-            comparisons = compared.get(repr([*(entry[name] for name in _ESTIMATE), entry["slice"]]), [])
-            beside = comparisons[0] if len(comparisons) == 1 else {}
-            row = {name: entry[name] for name in _ESTIMATE}
-            row["slice"] = entry["slice"] and "=".join(*entry["slice"].items())
-            row |= {name: entry[name] for name in _FIGURES}
-            row |= {name: beside.get(key) for name, key in (_COMPARISON | {"verdict": "verdict"}).items()}
-            row |= {name: entry[name] for name in _LOST_RUNS}
-            if entry["metric"] in document.data["undirected"]:
-                row["verdict"] = WITHOUT_DIRECTION.get(row["verdict"], row["verdict"])
-            corrected = entry.get("corrected") or dict.fromkeys(("mean", "low", "high", "labels") if has_labels else ())
-            rows.append(row | {f"corrected_{name}": value for name, value in corrected.items()})
+    data = document.data
+    if "estimates" not in data:
+        return "\r\n".join(csv_lines([[table.title], table.header, *table.rows]) for table in document.tables)
+    has_labels = any("corrected" in estimate for estimate in data["estimates"])
+    rows = []
+    for estimate, comparison in (*_with_comparisons(data), *_with_comparisons(data["slices"])):
+        row = {name: estimate[name] for name in ("candidate", *_MEASURAND)}
+        row["slice"] = estimate["slice"] and "=".join(*estimate["slice"].items())
+        row |= {name: estimate[name] for name in _FIGURES}
+        row |= {name: comparison.get(key) for name, key in _COMPARISON.items()}
+        row |= {name: estimate[name] for name in _LOST_RUNS}
+        if estimate["metric"] in data["undirected"]:
+            row["verdict"] = WITHOUT_DIRECTION.get(row["verdict"], row["verdict"])
+        if has_labels:
+            row |= {f"corrected_{name}": estimate.get("corrected", {}).get(name) for name in _CORRECTED}
+        rows.append(row)
     return csv_text(rows)
+
+
+def _with_comparisons(data: dict[str, Any]) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """Each estimate, with its comparison if it has just one."""
+
+    def measurand(entry: dict[str, Any]) -> str:
+        return repr([entry[name] for name in (*_MEASURAND, "slice")])
+
+    compared = defaultdict(list)
+    for comparison in data["comparisons"]:
+        compared[comparison["a"], measurand(comparison)].append(comparison)
+    for estimate in data["estimates"]:
+        comparisons = compared[estimate["candidate"], measurand(estimate)]
+        yield estimate, comparisons[0] if len(comparisons) == 1 else {}

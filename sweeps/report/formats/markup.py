@@ -49,53 +49,67 @@ _ESCAPES = {char: f"\\{char}" for char in "#$%&_{}"} | {
 }
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
 """LaTeX's accent command for each combining mark."""
-_MOST_FLOATING_ROWS, _FLOATS_AT_ONCE = 40, 10
+_MOST_FLOATING_ROWS = 40
+_FLOATS_AT_ONCE = 10
 _WIDTH = 120
 """The characters that fit across a page."""
 
 
 def to_markdown(document: Document) -> str:
-    def escape(text: str) -> str:
-        return _MARKDOWN.sub(r"\\\g<0>", printable(text))
-
-    def listed(sentences: list[str]) -> str:
-        return "\n".join(f"- {escape(sentence)}" for sentence in sentences)
-
-    def grid(table: Table) -> str:
-        places = range(len(table.header))
-        rows = [list(map(escape, table.header)), [":--" if place in table.words else "--:" for place in places]]
-        rows += [[escape(row[n]) if n in table.words else row[n] for n in places] for row in table.rows]
-        return "\n".join(f"| {' | '.join(row)} |" for row in rows)
-
-    blocks = [f"# {escape(document.title)}", listed([f"{name}: {text}" for name, text in document.facts.items()])]
-    blocks += ["**This table is incomplete.**", listed(document.lacking)] if document.lacking else []
-    blocks += ["**Warnings**", listed(document.warnings)] if document.warnings else []
-    blocks += map(escape, document.conclusions)
+    facts = [f"{name}: {text}" for name, text in document.facts.items()]
+    blocks = [f"# {_as_markdown(document.title)}", _markdown_list(facts)]
+    if document.lacking:
+        blocks += ["**This table is incomplete.**", _markdown_list(document.lacking)]
+    if document.warnings:
+        blocks += ["**Warnings**", _markdown_list(document.warnings)]
+    blocks += map(_as_markdown, document.conclusions)
     for step in document.next_steps:
-        blocks += [escape(step.why), step.command and f"    {printable(step.command)}"]
+        blocks.append(_as_markdown(step.why))
+        if step.command:
+            blocks.append(f"    {printable(step.command)}")
     for table in document.tables:
-        blocks += [f"## {escape(table.title)}", grid(table) if table.rows else "", escape(table.caption)]
-    return "\n\n".join(filter(None, [*blocks, listed(document.notes)])) + "\n"
+        blocks.append(f"## {_as_markdown(table.title)}")
+        if table.rows:
+            blocks.append(_markdown_table(table))
+        blocks.append(_as_markdown(table.caption))
+    blocks.append(_markdown_list(document.notes))
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _markdown_list(sentences: list[str]) -> str:
+    return "\n".join(f"- {_as_markdown(sentence)}" for sentence in sentences)
+
+
+def _markdown_table(table: Table) -> str:
+    alignments = [":--" if place in table.words else "--:" for place in range(len(table.header))]
+    lines = [list(map(_as_markdown, table.header)), alignments]
+    for row in table.rows:
+        lines.append([_as_markdown(cell) if place in table.words else cell for place, cell in enumerate(row)])
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _as_markdown(text: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", printable(text))
 
 
 def to_latex(document: Document) -> str:
-    blocks = [_PREAMBLE, rf"\section*{{{_escape(document.title)}}}"]
-    blocks += [rf"\textbf{{Incomplete:}} {_escape(lack)}" for lack in document.lacking]
-    blocks += [rf"\textbf{{Warning:}} {_escape(warning)}" for warning in document.warnings]
-    blocks += map(_escape, document.conclusions)
-    blocks += [rf"{{\small {_escape(note)}\par}}" for note in document.notes]
+    blocks = [_PREAMBLE, rf"\section*{{{_as_latex(document.title)}}}"]
+    blocks += [rf"\textbf{{Incomplete:}} {_as_latex(lack)}" for lack in document.lacking]
+    blocks += [rf"\textbf{{Warning:}} {_as_latex(warning)}" for warning in document.warnings]
+    blocks += map(_as_latex, document.conclusions)
+    blocks += [rf"{{\small {_as_latex(note)}\par}}" for note in document.notes]
     parts = [part for table in document.tables for part in table.within(_WIDTH)]
     for number, table in enumerate(parts, 1):
-        blocks.append(_table(table))
+        blocks.append(_latex_table(table))
         if number % _FLOATS_AT_ONCE == 0:
             blocks.append(r"\clearpage")
     return "\n\n".join([*blocks, r"\end{document}"]) + "\n"
 
 
-def _table(table: Table) -> str:
+def _latex_table(table: Table) -> str:
     columns = "".join("l" if place in table.words else "r" for place in range(len(table.header)))
-    header, *rows = (" & ".join(map(_escape, row)) + r" \\" for row in [table.header, *table.rows])
-    caption = rf"\caption{{{_escape(f'{table.title}. {table.caption}'.strip())}}}"
+    header, *rows = (" & ".join(map(_as_latex, row)) + r" \\" for row in [table.header, *table.rows])
+    caption = rf"\caption{{{_as_latex(f'{table.title}. {table.caption}'.strip())}}}"
     if len(rows) > _MOST_FLOATING_ROWS:
         opening = [rf"{{\small\begin{{longtable}}{{{columns}}}", rf"{caption} \\", r"\toprule"]
         opening += [header, r"\midrule\endhead"]
@@ -104,13 +118,14 @@ def _table(table: Table) -> str:
     return "\n".join([*opening, header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", r"\end{table}"])
 
 
-def _escape(text: str) -> str:
-    def escape_char(char: str) -> str:
-        if char in _ESCAPES or char.isascii():
-            return _ESCAPES.get(char, char)
-        letter, *marks = list(unicodedata.normalize("NFD", char))
-        if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
-            return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
-        return rf"\unicodechar{{{ord(char):04X}}}"
+def _as_latex(text: str) -> str:
+    return "".join(map(_latex_character, printable(text)))
 
-    return "".join(map(escape_char, printable(text)))
+
+def _latex_character(char: str) -> str:
+    if char in _ESCAPES or char.isascii():
+        return _ESCAPES.get(char, char)
+    letter, *marks = list(unicodedata.normalize("NFD", char))
+    if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
+        return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
+    return rf"\unicodechar{{{ord(char):04X}}}"

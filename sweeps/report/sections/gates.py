@@ -1,69 +1,95 @@
 """The part of a report that contexts and gates add."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from sweeps.contexts import Contexts
 from sweeps.core import counted
-from sweeps.report.document import Table
+from sweeps.report.document import Section, Table
 from sweeps.report.sections.cues import checkpoint_columns, cue_tables, cue_warnings
-from sweeps.report.sections.metric_tables import gap_tables
+from sweeps.report.sections.metric_tables import WORDS, difference_columns
+from sweeps.report.wording import mean_with_interval
 from sweeps.results import Results
 from sweeps.results.cues import find_cues
 from sweeps.results.gates import Checked, Gated, gate_conclusion, scored_checkpoints
 from sweeps.stats import Panel
-from sweeps.stats.analysis.comparisons import context_gaps
+from sweeps.stats.analysis.comparisons import Gap, context_gaps
+from sweeps.store import RunRecord
 
 _MOST_GAP_ROWS = 24
 
 
-@dataclass(frozen=True)
-class ContextViews:
-    gated: list[Gated]
-    data: dict[str, Any]
-    tables: list[Table]
-    warnings: list[str]
-    conclusions: list[str]
-
-    @classmethod
-    def of(cls, results: Results, panel: Panel | None, gated: list[Gated]) -> Self:
-        """The views of a results folder. Without a panel, there are no gaps between contexts."""
-        record = results.record
-        contexts = Contexts.model_validate(record.contexts) if record.contexts else None
-        checkpoints = scored_checkpoints(results) if contexts else []
-        cues = find_cues(record, contexts, checkpoints) if contexts else []
-        gaps = context_gaps(panel, contexts.pairs) if contexts and panel else []
-        data = {
+def gates_section(results: Results, panel: Panel | None, gated: Sequence[Gated]) -> Section:
+    """The gaps between contexts, which need a panel, the cues, and each checkpoint against each gate."""
+    record = results.record
+    cues = []
+    gaps = []
+    if record.contexts:
+        contexts = Contexts.model_validate(record.contexts)
+        cues = find_cues(record, contexts, scored_checkpoints(results))
+        gaps = context_gaps(panel, contexts.pairs) if panel else []
+    return Section(
+        tables=[*_brief_gap_tables(gaps, record), *cue_tables(cues), *_gate_tables(gated)],
+        warnings=list(cue_warnings(record, cues)),
+        data={
             "gates": [row.to_dict() for row in gated],
-            "cues": [found.to_dict() for found in cues],
+            "cues": [of_checkpoint.to_dict() for of_checkpoint in cues],
             "context_gaps": [gap.to_dict() for gap in gaps],
-        }
-        tables = list(gap_tables(gaps))
-        if len(gaps) > _MOST_GAP_ROWS:
-            last = {candidate.name: candidate.steps[-1] for candidate in record.candidates if candidate.steps}
-            brief = next(gap_tables([gap for gap in gaps if gap.of.step == last.get(gap.candidate)]), tables[0])
-            tables = [replace(brief, title=brief.title + (", at the last step" if last else ""))] + [
-                table.as_detail() for table in tables if table.rows != brief.rows
-            ]
-        tables += [*cue_tables(cues), *gate_tables(gated)]
-        return cls(gated, data, tables, list(cue_warnings(record, cues)), [gate_conclusion(gated)] if gated else [])
+        },
+        conclusions=[gate_conclusion(gated)] if gated else [],
+        is_headline=True,
+    )
 
 
-def gate_tables(gated: Sequence[Gated]) -> list[Table]:
-    tables = []
+def _brief_gap_tables(gaps: Sequence[Gap], record: RunRecord) -> list[Table]:
+    """Of many gaps, only those of the first metric at each candidate's last step are in sight."""
+    tables = list(_gap_tables(gaps))
+    if len(gaps) <= _MOST_GAP_ROWS:
+        return tables
+    last_steps = {candidate.name: candidate.steps[-1] for candidate in record.candidates if candidate.steps}
+    at_last_step = [gap for gap in gaps if gap.of.step == last_steps.get(gap.candidate)]
+    brief = next(_gap_tables(at_last_step), tables[0])
+    if last_steps:
+        brief = replace(brief, title=f"{brief.title}, at the last step")
+    return [brief, *(table.as_detail() for table in tables if table.rows != brief.rows)]
+
+
+def _gap_tables(gaps: Sequence[Gap]) -> Iterator[Table]:
+    by_metric = defaultdict(list)
+    for gap in gaps:
+        by_metric[replace(gap.of, step=None, context=None)].append(gap)
+    for of, rows in by_metric.items():
+        columns = [
+            ("context", [str(gap.of.context) for gap in rows]),
+            ("against", [gap.against for gap in rows]),
+            ("candidate", [gap.candidate for gap in rows]),
+            ("step", [str(gap.of.step or "") for gap in rows]),
+            *difference_columns(rows, "gap"),
+        ]
+        yield Table.of(f"{of}: gaps between contexts", columns, WORDS)
+
+
+def _gate_tables(gated: Sequence[Gated]) -> Iterator[Table]:
     for gate in dict.fromkeys(row.gate for row in gated):
         rows = [row for row in gated if row.gate == gate]
-        cells = [{_heading(checked, row.checks): _cell(checked) for checked in row.checks} for row in rows]
         columns = checkpoint_columns([row.checkpoint for row in rows])
-        columns += [("in training", [row.in_training for row in rows])]
-        headings = dict.fromkeys(heading for row_cells in cells for heading in row_cells)
-        columns += [(heading, [row_cells.get(heading, "") for row_cells in cells]) for heading in headings]
-        columns += [("behaviour", [row.behaviour.replace("_", " ") for row in rows])]
-        columns += [("outcome", [_outcome(row) for row in rows])]
-        title = f"Gate {gate}" + (f", in the context {rows[0].context}" if rows[0].context else "")
-        tables.append(Table.of(title, columns, {"candidate", "behaviour", "outcome"}).about("gate"))
-    return tables
+        columns.append(("in training", [row.in_training for row in rows]))
+        means = [_means_by_heading(row) for row in rows]
+        for heading in dict.fromkeys(heading for of_row in means for heading in of_row):
+            columns.append((heading, [of_row.get(heading, "") for of_row in means]))
+        columns.append(("behaviour", [row.behaviour.replace("_", " ") for row in rows]))
+        columns.append(("outcome", [_outcome(row) for row in rows]))
+        title = f"Gate {gate}, in the context {rows[0].context}" if rows[0].context else f"Gate {gate}"
+        yield Table.of(title, columns, {"candidate", "behaviour", "outcome"}).about("gate")
+
+
+def _means_by_heading(row: Gated) -> dict[str, str]:
+    means = {}
+    for checked in row.checks:
+        check = checked.check
+        means[_heading(checked, row.checks)] = mean_with_interval(checked.of.metric, check.mean, check.low, check.high)
+    return means
 
 
 def _heading(checked: Checked, others: Sequence[Checked]) -> str:
@@ -73,15 +99,10 @@ def _heading(checked: Checked, others: Sequence[Checked]) -> str:
     return f"{checked.of.metric.name}{suite}{judge} {checked.shown_limits}"
 
 
-def _cell(checked: Checked) -> str:
-    metric, found = checked.of.metric, checked.check
-    interval = f" {metric.show_interval(found.low, found.high)}" if found.low is not None else ""
-    return metric.show(found.mean) + interval
-
-
 def _outcome(row: Gated) -> str:
     if row.outcome == "fail":
-        return "fails " + ", ".join(dict.fromkeys(c.of.metric.name for c in row.checks if c.check.outcome == "fail"))
+        failed = dict.fromkeys(checked.of.metric.name for checked in row.checks if checked.check.outcome == "fail")
+        return f"fails {', '.join(failed)}"
     if row.outcome == "pass":
         return "pass"
     if not row.checkpoint.is_whole:

@@ -1,92 +1,100 @@
-"""An analysis as tables of text."""
+"""Each metric in full: its estimates, comparisons, slices and effects, its noise, and a published table's figures."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from statistics import fmean
-from typing import TypeVar
 
-from sweeps.core import Metric, short_list
-from sweeps.report.document import Table
-from sweeps.report.wording import WITHOUT_DIRECTION
-from sweeps.stats import SOURCES, Analysis, Comparison, Difference, Effect, Estimate, Measurand, with_means
-from sweeps.stats.analysis.comparisons import Gap
-from sweeps.stats.checks.agreement import Agreement
-from sweeps.stats.checks.published import Ranking, Replication, Reproduction
-from sweeps.stats.entries import Entry, Interaction, Worst
+from sweeps.core import short_list
+from sweeps.importers.published import read_published
+from sweeps.report.document import Column, Section, Table
+from sweeps.report.wording import WITHOUT_DIRECTION, size_of_difference
+from sweeps.stats import SOURCES, Analysis, Comparison, Difference, Effect, Estimate, Measurand, Panel, with_means
+from sweeps.stats.checks.published import Ranking, check_published
+from sweeps.stats.entries import Entry, Interaction, Worst, by_measurand
 from sweeps.stats.inference.intervals import ALPHA
 
-E = TypeVar("E", bound=Entry)
-Columns = list[tuple[str, list[str]]]
-
+WORDS = {"candidate", "against", "context", "metric", "setting", "level", "judges", "verdict", "change", "with", ""}
+"""The headings of the columns that hold text."""
 _BEST = "*"
+_MOST_ROWS = 60
+"""The rows beyond which a terminal shows little but the ablation table."""
 _MOST_NOISE_ROWS = 16
-_WORDS = {"candidate", "against", "context", "metric", "setting", "level", "judges", "verdict", "change", "with", ""}
-_MOST_INTERACTIONS, _MOST_REVERSALS = 8, 4
+_MOST_INTERACTIONS = 8
+_MOST_REVERSALS = 4
+_MOST_PAIRS_NAMED = 5
+_REPRODUCED = {True: "reproduced", False: "not reproduced", None: "cannot tell"}
 
 
-def analysis_tables(analysis: Analysis) -> Iterator[tuple[Measurand, Table]]:
-    """For each measurand its estimates, then its pairs, slices, main effects and interactions."""
-    comparisons, effects = _by_measurand(analysis.comparisons), _by_measurand(analysis.effects)
-    estimates, interactions = _by_measurand(analysis.estimates), _by_measurand(analysis.interactions)
-    for of in (of for of in estimates if not of.slice):
-        title = of.title(estimates)
-        slices = [other for other in estimates if other.slice and replace(other, slice=None) == of]
-        tables = list(_compared(title, [of], estimates, comparisons))
-        for factor in dict.fromkeys(sliced.slice[0] for sliced in slices if sliced.slice):
-            levels = [sliced for sliced in slices if sliced.slice and sliced.slice[0] == factor]
-            tables += _compared(f"{title}, by {factor}", levels, estimates, comparisons)
-            if worst := [one for one in analysis.worst if one.of in levels]:
-                tables.append(_worst(f"{title}: each candidate's worst {factor}", worst))
-        if any(estimate.corrected for estimate in estimates[of]):
-            tables.insert(1, _corrected(title, estimates[of], comparisons[of]))
-        if any(effect.pairs > 1 for effect in effects[of]):
-            tables.append(_effects(title, effects[of], [one.setting for one in analysis.mattered if one.of == of]))
-        if interactions[of]:
-            tables.append(_interactions(title, interactions[of]))
-        if of.metric.name in analysis.undirected:
-            tables = list(map(_without_direction, tables))
-        yield from ((of, table) for table in tables)
+def caveats_section(analysis: Analysis, *, is_large: bool) -> Section:
+    """A large report shows only its first notes, so there the legend comes last."""
+    legend = _legend(analysis.comparisons)
+    notes = analysis.notes + legend if is_large else legend + analysis.notes
+    return Section(warnings=analysis.warnings, notes=notes)
 
 
-def gap_tables(gaps: Sequence[Gap]) -> Iterator[Table]:
-    for of in dict.fromkeys(replace(gap.of, step=None, context=None) for gap in gaps):
-        group = [gap for gap in gaps if replace(gap.of, step=None, context=None) == of]
-        columns = [
-            ("context", [str(gap.of.context) for gap in group]),
-            ("against", [gap.against for gap in group]),
-            ("candidate", [gap.candidate for gap in group]),
-            ("step", [str(gap.of.step or "") for gap in group]),
-        ]
-        yield Table.of(f"{of}: gaps between contexts", [*columns, *_differences(group, "gap")], _WORDS)
+def metric_and_noise_sections(panel: Panel, analysis: Analysis) -> tuple[Section, Section]:
+    """The tables of each measurand, and that of their noise. Of many, a terminal shows only the objective's."""
+    tables_of = _tables_of_measurands(analysis)
+    rows = sum(len(table.rows) for tables in tables_of.values() for table in tables)
+    is_scattered = any(of.context or of.step is not None for of in tables_of)  # over many small tables
+    is_crowded = len(tables_of) > 2 and (is_scattered or rows > _MOST_ROWS)
+    main = _main_measurand(panel, analysis, list(tables_of))
+    asks_for_detail = panel.question.by or panel.question.compare
 
+    metric_tables = []
+    for of, tables in tables_of.items():
+        for table in tables:
+            is_minor = is_crowded and (of != main or table.topic == "pairs")
+            is_long = len(table.rows) > _MOST_ROWS  # the ablation table has its means
+            metric_tables.append(table.as_detail() if (is_minor or is_long) and not asks_for_detail else table)
 
-def noise_tables(analysis: Analysis) -> Iterator[Table]:
     noisy = [estimate for estimate in with_means(analysis.estimates) if any(estimate.shares.values())]
-    if noisy:
-        yield _noise(noisy)
+    if not noisy:
+        return Section(metric_tables), Section()
+    noise = _noise_table(noisy)
+    if is_crowded and (is_scattered or len(noise.rows) > _MOST_ROWS / 4):
+        noise = noise.as_detail()
+    return Section(metric_tables), Section([noise])
 
 
-def agreement_table(pairs: Sequence[Agreement]) -> Table:
-    columns = [
-        ("metric", [f"{pair.metric} on {pair.suite}" for pair in pairs]),
-        ("judges", [" and ".join(pair.judges) for pair in pairs]),
-        ("replies", [f"{pair.replies:,}" for pair in pairs]),
-        ("agreement", [f"{pair.agreement:.1%}" for pair in pairs]),
-        ("kappa", ["n/a" if pair.kappa is None else f"{pair.kappa:.2f}" for pair in pairs]),
-    ]
-    return Table.of("How far the judges agree", columns, _WORDS).about("background")
+def published_section(panel: Panel, analysis: Analysis, location: str | None) -> Section:
+    """Whether the published table at this location is reproduced."""
+    if not location:
+        return Section()
+    figures, warnings = read_published(location, analysis.estimates)
+    replication = check_published(panel, analysis.estimates, figures)
+    captions = {ranking.of: _on_ranking(ranking) for ranking in replication.rankings}
+    tables = []
+    for of, cells in by_measurand(replication.cells).items():
+        columns = [
+            ("candidate", [cell.candidate for cell in cells]),
+            ("published", [of.metric.show(cell.published) for cell in cells]),
+            ("ours", [of.metric.show(cell.mean) for cell in cells]),
+            ("within noise", [of.metric.show_interval(cell.low, cell.high) for cell in cells]),
+            ("verdict", [_REPRODUCED[cell.reproduced] for cell in cells]),
+        ]
+        tables.append(Table.of(f"{of}: against the published table", columns, WORDS, captions.get(of, "")))
+    published = {
+        "cells": [cell.to_dict() for cell in replication.cells],
+        "rankings": [ranking.to_dict() for ranking in replication.rankings],
+    }
+    return Section(tables, warnings, data={"published": published})
 
 
-def legend(analysis: Analysis) -> list[str]:
-    if not analysis.comparisons:
+def difference_columns(differences: Sequence[Difference | None], heading: str) -> list[Column]:
+    rows = [_difference_cells(difference) if difference else [""] * 4 for difference in differences]
+    return _as_columns([heading, "95% interval", "p", "verdict"], rows)
+
+
+def _legend(comparisons: Sequence[Comparison]) -> list[str]:
+    if not comparisons:
         return []
     lines = [f"{_BEST} Could be the best: no other is shown to lead it. p is adjusted for the false discovery rate."]
-    undecided = [pair for pair in analysis.comparisons if pair.verdict == "cannot tell" and not pair.held_back]
+    undecided = [pair for pair in comparisons if pair.verdict == "cannot tell" and not pair.held_back]
     if any(pair.resolvable for pair in undecided):
         lines.append('The number after "cannot tell" is the smallest difference that this design could have detected.')
-    if any(pair.about == "checkpoints" and pair.verdict != "cannot tell" for pair in analysis.comparisons):
+    if any(pair.about == "checkpoints" and pair.verdict != "cannot tell" for pair in comparisons):
         lines.append(
             "With one seed, a verdict is about these checkpoints, and not about training them again. "
             "A seed sd above the one given would undo it. On a public grid, two runs of one recipe got a verdict "
@@ -95,21 +103,53 @@ def legend(analysis: Analysis) -> list[str]:
     return lines
 
 
-def replication_tables(replication: Replication) -> Iterator[Table]:
-    rankings = {ranking.of: _ranking(ranking) for ranking in replication.rankings}
-    words = {True: "reproduced", False: "not reproduced", None: "cannot tell"}
-    for of, cells in _by_measurand(replication.cells).items():
-        columns = [
-            ("candidate", [cell.candidate for cell in cells]),
-            ("published", [of.metric.show(cell.published) for cell in cells]),
-            ("ours", [of.metric.show(cell.mean) for cell in cells]),
-            ("within noise", [_interval(cell, of.metric) for cell in cells]),
-            ("verdict", [words[cell.reproduced] for cell in cells]),
-        ]
-        yield Table.of(f"{of}: against the published table", columns, _WORDS, rankings.get(of, ""))
+def _main_measurand(panel: Panel, analysis: Analysis, measurands: Sequence[Measurand]) -> Measurand | None:
+    """The first measurand, or that of a named objective. None if the objective has several."""
+    is_named = panel.question.objective or panel.design.objective
+    if not (analysis.choice and is_named):
+        return measurands[0] if measurands else None
+    of_objective = [of for of in measurands if of.reference == analysis.choice.of.reference]
+    return of_objective[0] if len(of_objective) == 1 else None
 
 
-def _compared(
+def _tables_of_measurands(analysis: Analysis) -> dict[Measurand, list[Table]]:
+    """For each measurand its estimates, then its pairs, slices, main effects and interactions."""
+    estimates = by_measurand(analysis.estimates)
+    comparisons = by_measurand(analysis.comparisons)
+    effects = by_measurand(analysis.effects)
+    interactions = by_measurand(analysis.interactions)
+    tables_of = {}
+    for of in estimates:
+        if of.slice:
+            continue
+        title = of.title(estimates)
+        tables = list(_comparison_tables(title, [of], estimates, comparisons))
+        if any(estimate.corrected for estimate in estimates[of]):
+            tables.insert(1, _corrected_table(title, estimates[of], comparisons[of]))
+        for factor, slices in _slices_by_factor(of, list(estimates)).items():
+            tables += _comparison_tables(f"{title}, by {factor}", slices, estimates, comparisons)
+            if worst := [entry for entry in analysis.worst if entry.of in slices]:
+                tables.append(_worst_table(f"{title}: each candidate's worst {factor}", worst))
+        if any(effect.pairs > 1 for effect in effects[of]):
+            ranked = [entry.setting for entry in analysis.mattered if entry.of == of]
+            tables.append(_effects_table(title, effects[of], ranked))
+        if interactions[of]:
+            tables.append(_interactions_table(title, interactions[of]))
+        if of.metric.name in analysis.undirected:
+            tables = [_without_direction(table) for table in tables]
+        tables_of[of] = tables
+    return tables_of
+
+
+def _slices_by_factor(whole: Measurand, measurands: Sequence[Measurand]) -> dict[str, list[Measurand]]:
+    slices = defaultdict(list)
+    for of in measurands:
+        if of.slice and replace(of, slice=None) == whole:
+            slices[of.slice[0]].append(of)
+    return slices
+
+
+def _comparison_tables(
     title: str,
     measurands: Sequence[Measurand],
     all_estimates: Mapping[Measurand, list[Estimate]],
@@ -119,205 +159,222 @@ def _compared(
 
     Comparisons stand beside the estimates if each candidate has at most one, and otherwise in a table of pairs.
     """
+    metric = measurands[0].metric
     estimates = [estimate for of in measurands for estimate in all_estimates[of]]
     pairs = [pair for of in measurands for pair in all_comparisons[of]]
-    pair_of, metric = {(pair.of, pair.a): pair for pair in pairs}, measurands[0].metric
-    inline = len(pair_of) == len(pairs)
+    pair_of = {(pair.of, pair.a): pair for pair in pairs}
+    fit_beside = len(pair_of) == len(pairs)
     columns = [
         ("level", _levels(estimates)),
         ("candidate", [estimate.candidate for estimate in estimates]),
         ("mean", [metric.show(estimate.mean) for estimate in estimates]),
         ("", [_BEST if estimate.near_best and len(all_estimates[estimate.of]) > 1 else "" for estimate in estimates]),
-        ("95% interval", [_interval(estimate, metric) for estimate in estimates]),
+        ("95% interval", [metric.show_interval(estimate.low, estimate.high) for estimate in estimates]),
     ]
-    if inline:
+    if fit_beside:
         beside = [pair_of.get((estimate.of, estimate.candidate)) for estimate in estimates]
-        others = {pair.b for pair in pairs}
-        columns += [("against", [pair.b if pair and len(others) > 1 else "" for pair in beside])]
-        columns += _differences(beside, f"vs {min(others)}" if len(others) == 1 else "difference")
+        rivals = {pair.b for pair in pairs}
+        if len(rivals) == 1:
+            columns += difference_columns(beside, f"vs {min(rivals)}")
+        else:
+            columns.append(("against", [pair.b if pair else "" for pair in beside]))
+            columns += difference_columns(beside, "difference")
     columns.append(("missing", [f"{estimate.missing:,}" if estimate.missing else "" for estimate in estimates]))
     columns.append(("diverged", [str(estimate.diverged or "") for estimate in estimates]))
-    caption = " ".join(filter(None, [_on_margin(pairs), _on_adjustment(pairs)]))
-    yield Table.of(f"{title}: {metric.better} is better", columns, _WORDS, caption if inline else "")
-    if not inline:
-        names = [("level", _levels(pairs)), ("candidate", [p.a for p in pairs]), ("against", [p.b for p in pairs])]
-        yield Table.of(f"{title}: all pairs", names + _differences(pairs, "difference"), _WORDS, caption).about("pairs")
+    caption = " ".join(_on_margin(pairs) + _on_adjustment(pairs))
+    yield Table.of(f"{title}: {metric.better} is better", columns, WORDS, caption if fit_beside else "")
+    if not fit_beside:
+        columns = [
+            ("level", _levels(pairs)),
+            ("candidate", [pair.a for pair in pairs]),
+            ("against", [pair.b for pair in pairs]),
+            *difference_columns(pairs, "difference"),
+        ]
+        yield Table.of(f"{title}: all pairs", columns, WORDS, caption).about("pairs")
 
 
 def _without_direction(table: Table) -> Table:
     """The table of a metric whose good direction is not known: its verdicts say higher and lower."""
-
-    def reworded(cell: str) -> str:
-        verdict, bracket, rest = cell.partition(" (")
-        return WITHOUT_DIRECTION.get(verdict, verdict) + bracket + rest
-
-    is_verdict = [name == "verdict" for name in table.header]
-    rows = [[reworded(cell) if hit else cell for hit, cell in zip(is_verdict, row, strict=True)] for row in table.rows]
+    verdict_columns = [column for column, heading in enumerate(table.header) if heading == "verdict"]
+    rows = [list(row) for row in table.rows]
+    for row in rows:
+        for column in verdict_columns:
+            verdict, bracket, rest = row[column].partition(" (")
+            row[column] = WITHOUT_DIRECTION.get(verdict, verdict) + bracket + rest
     return replace(table, title=table.title.removesuffix(": higher is better"), rows=rows)
 
 
-def _worst(title: str, worst: Sequence[Worst]) -> Table:
+def _worst_table(title: str, worst: Sequence[Worst]) -> Table:
     metric = worst[0].of.metric
     columns = [
-        ("candidate", [one.candidate for one in worst]),
-        ("level", [one.of.slice[1] if one.of.slice else "" for one in worst]),
-        ("mean", [metric.show(one.mean) for one in worst]),
-        ("95% interval", [metric.show_interval(one.low, one.high) for one in worst]),
+        ("candidate", [entry.candidate for entry in worst]),
+        ("level", [entry.of.slice[1] if entry.of.slice else "" for entry in worst]),
+        ("mean", [metric.show(entry.mean) for entry in worst]),
+        ("95% interval", [metric.show_interval(entry.low, entry.high) for entry in worst]),
     ]
-    return Table.of(title, columns, _WORDS, "The worst of many is partly bad luck, which the interval allows for.")
+    return Table.of(title, columns, WORDS, "The worst of many is partly bad luck, which the interval allows for.")
 
 
-def _on_margin(pairs: Sequence[Comparison]) -> str:
+def _on_margin(pairs: Sequence[Comparison]) -> list[str]:
     if not pairs or not pairs[0].margin:
-        return ""
-    margin = pairs[0].of.metric.show(pairs[0].margin, signed=True).lstrip("+")
-    return f'"no worse" and "equivalent" are within a margin of {margin}.'
+        return []
+    margin = size_of_difference(pairs[0].of.metric, pairs[0].margin)
+    return [f'"no worse" and "equivalent" are within a margin of {margin}.']
 
 
-def _on_adjustment(differences: Sequence[Difference]) -> str:
-    """A line on the intervals that leave out zero, although their adjusted test decides nothing."""
-    odd = [one for one in differences if one.verdict == "cannot tell" and (one.p or 1) < ALPHA <= (one.p_adjusted or 0)]
-    if not odd:
-        return ""
-    raw = short_list(_shown_p(one.p) for one in odd)
-    return f"An interval leaves out zero beside cannot tell: it is for one test (p {raw}), and the verdict for many."
+def _on_adjustment(differences: Sequence[Difference]) -> list[str]:
+    """A sentence on the intervals that leave out zero, although their adjusted test decides nothing."""
+    raw = [
+        _shown_p(difference.p)
+        for difference in differences
+        if difference.verdict == "cannot tell" and (difference.p or 1) < ALPHA <= (difference.p_adjusted or 0)
+    ]
+    if not raw:
+        return []
+    return [
+        f"An interval leaves out zero beside cannot tell: it is for one test (p {short_list(raw)}), "
+        "and the verdict for many."
+    ]
 
 
-def _corrected(title: str, estimates: Sequence[Estimate], pairs: Sequence[Comparison]) -> Table:
+def _corrected_table(title: str, estimates: Sequence[Estimate], pairs: Sequence[Comparison]) -> Table:
     metric = estimates[0].of.metric
+    mean_headings = ["candidate", "judge's", "corrected", "95% interval", "labels"]
+    pair_headings = ["against", "difference", "95% interval", "p", "verdict"]
     rows = []
     for estimate in estimates:
-        own, compared = estimate.corrected, [pair for pair in pairs if pair.a == estimate.candidate and pair.corrected]
-        mean = (
-            [metric.show(own.mean), metric.show_interval(own.low, own.high), f"{own.labels:,}"]
-            if own
-            else ["n/a", "", ""]
-        )
-        for place, pair in enumerate(compared or [None]):
-            cells = [estimate.candidate, metric.show(estimate.mean), *mean] if place == 0 else [""] * 5
-            if pair and (one := pair.corrected):
-                shown = metric.show(one.diff, signed=True), metric.show_interval(one.low, one.high, signed=True)
-                cells += [pair.b, *shown, _shown_p(one.p_adjusted), one.verdict]
-            rows.append(cells + [""] * (10 - len(cells)))
-    header = [
-        "candidate",
-        "judge's",
-        "corrected",
-        "95% interval",
-        "labels",
-        "against",
-        "difference",
-        "95% interval",
-        "p",
-        "verdict",
-    ]
-    columns = [(name, [row[place] for row in rows]) for place, name in enumerate(header)]
+        mean_cells = [estimate.candidate, metric.show(estimate.mean)]
+        if mean := estimate.corrected:
+            mean_cells += [metric.show(mean.mean), metric.show_interval(mean.low, mean.high), f"{mean.labels:,}"]
+        else:
+            mean_cells += ["n/a", "", ""]
+        compared = []
+        for pair in pairs:
+            if pair.a == estimate.candidate and (corrected := pair.corrected):
+                difference = metric.show(corrected.diff, signed=True)
+                interval = metric.show_interval(corrected.low, corrected.high, signed=True)
+                compared.append([pair.b, difference, interval, _shown_p(corrected.p_adjusted), corrected.verdict])
+        for pair_cells in compared or [[""] * len(pair_headings)]:
+            rows.append(mean_cells + pair_cells)
+            mean_cells = [""] * len(mean_headings)
+    columns = _as_columns(mean_headings + pair_headings, rows)
     caption = "These hold if the labelled replies were drawn at random, and the labels are right."
-    return Table.of(f"{title}: corrected by human labels", columns, _WORDS, caption)
+    return Table.of(f"{title}: corrected by human labels", columns, WORDS, caption)
 
 
-def _effects(title: str, effects: Sequence[Effect], ranked: Sequence[str]) -> Table:
+def _effects_table(title: str, effects: Sequence[Effect], ranked: Sequence[str]) -> Table:
     """The main effects, the most influential setting first. One that is reversed has its parts beside it."""
-    effects, show = sorted(effects, key=lambda effect: ranked.index(effect.setting)), effects[0].of.metric.show
+    metric = effects[0].of.metric
+    effects = sorted(effects, key=lambda effect: ranked.index(effect.setting))
     changes = [f"{effect.setting}: {effect.against} → {effect.level}" for effect in effects]
-    reversals = [
-        f"{change} is reversed by {other}: "
-        + ", ".join(
-            f"{show(by[at], signed=True)} at {at}" for at in (max(by, key=by.__getitem__), min(by, key=by.__getitem__))
-        )
-        + "."
-        for change, effect in zip(changes, effects, strict=True)
-        for other, by in effect.reversed_by.items()
-    ][:_MOST_REVERSALS]
-    columns = [("setting", changes), *_differences(effects, "effect")]
-    caption = " ".join(filter(None, [*reversals, _on_adjustment(effects)]))
-    return Table.of(f"{title}: main effects, the largest first", columns, _WORDS, caption)
+    reversals = []
+    for change, effect in zip(changes, effects, strict=True):
+        for other, by_level in effect.reversed_by.items():
+            highest = max(by_level, key=by_level.__getitem__)
+            lowest = min(by_level, key=by_level.__getitem__)
+            extremes = [f"{metric.show(by_level[level], signed=True)} at {level}" for level in (highest, lowest)]
+            reversals.append(f"{change} is reversed by {other}: {', '.join(extremes)}.")
+    columns = [("setting", changes), *difference_columns(effects, "effect")]
+    caption = " ".join(reversals[:_MOST_REVERSALS] + _on_adjustment(effects))
+    return Table.of(f"{title}: main effects, the largest first", columns, WORDS, caption)
 
 
-def _interactions(title: str, interactions: Sequence[Interaction]) -> Table:
-    shown = sorted(interactions, key=lambda one: (one.verdict == "cannot tell", -abs(one.diff)))[:_MOST_INTERACTIONS]
-    changes = [[f"{one.settings[n]}: {one.against[n]} → {one.level[n]}" for one in shown] for n in (0, 1)]
-    columns = [("change", changes[0]), ("with", changes[1]), *_differences(shown, "adds")]
+def _interactions_table(title: str, interactions: Sequence[Interaction]) -> Table:
+    ranked = sorted(interactions, key=lambda entry: (entry.verdict == "cannot tell", -abs(entry.diff)))
+    shown = ranked[:_MOST_INTERACTIONS]
+
+    def changes(side: int) -> list[str]:
+        return [f"{entry.settings[side]}: {entry.against[side]} → {entry.level[side]}" for entry in shown]
+
+    columns = [("change", changes(0)), ("with", changes(1)), *difference_columns(shown, "adds")]
     caption = "What two changes add together, beyond the sum of each alone."
-    caption += f" The largest {len(shown)} of {len(interactions):,}." if len(shown) < len(interactions) else ""
-    table = Table.of(f"{title}: interactions", columns, _WORDS, caption)
-    return table.as_detail() if all(one.verdict == "cannot tell" for one in shown) else table
+    if len(shown) < len(interactions):
+        caption += f" The largest {len(shown)} of {len(interactions):,}."
+    table = Table.of(f"{title}: interactions", columns, WORDS, caption)
+    return table.as_detail() if all(entry.verdict == "cannot tell" for entry in shown) else table
 
 
 def _shown_p(p: float | None) -> str:
-    return "n/a" if p is None else "<.001" if p < 0.001 else f"{p:.3f}".removeprefix("0")
+    if p is None:
+        return "n/a"
+    return "<.001" if p < 0.001 else f"{p:.3f}".removeprefix("0")
 
 
 def _levels(entries: Sequence[Entry]) -> list[str]:
     """Each slice's level, on its first row only."""
-    before = [None, *(entry.of for entry in entries)]
-    return [of.slice[1] if of and of.slice and of != last else "" for last, of in pairwise(before)]
+    levels = []
+    previous = None
+    for entry in entries:
+        levels.append(entry.of.slice[1] if entry.of.slice and entry.of != previous else "")
+        previous = entry.of
+    return levels
 
 
-def _differences(differences: Sequence[Difference | None], heading: str) -> Columns:
-    def cells(difference: Difference) -> tuple[str, str, str, str]:
-        metric, p, verdict = difference.of.metric, difference.p_adjusted, str(difference.verdict)
-        if difference.held_back:
-            verdict += f" ({difference.held_back})"
-        elif verdict == "cannot tell" and difference.resolvable:
-            verdict += f" ({metric.show(difference.resolvable, signed=True).lstrip('+')})"
-        elif isinstance(difference, Comparison) and difference.about == "checkpoints" and verdict != "cannot tell":
-            sd = difference.undone_by_seed_sd
-            verdict += " (checkpoints" + (f"; sd {metric.show(sd, signed=True).lstrip('+')})" if sd else ")")
-        if isinstance(difference, Effect) and difference.reversed_by:
-            verdict = f"depends on {short_list(difference.reversed_by)}"
-        return (
-            metric.show(difference.diff, signed=True),
-            _interval(difference, metric, signed=True),
-            _shown_p(p),
-            verdict,
-        )
-
-    rows = [cells(difference) if difference else ("",) * 4 for difference in differences]
-    return [(name, [row[n] for row in rows]) for n, name in enumerate([heading, "95% interval", "p", "verdict"])]
+def _difference_cells(difference: Difference) -> list[str]:
+    metric = difference.of.metric
+    return [
+        metric.show(difference.diff, signed=True),
+        metric.show_interval(difference.low, difference.high, signed=True),
+        _shown_p(difference.p_adjusted),
+        _shown_verdict(difference),
+    ]
 
 
-def _noise(estimates: Sequence[Estimate]) -> Table:
+def _shown_verdict(difference: Difference) -> str:
+    """The verdict, with what qualifies it in brackets."""
+    metric = difference.of.metric
+    verdict = difference.verdict
+    if isinstance(difference, Effect) and difference.reversed_by:
+        return f"depends on {short_list(difference.reversed_by)}"
+    if difference.held_back:
+        return f"{verdict} ({difference.held_back})"
+    if verdict == "cannot tell":
+        return f"{verdict} ({size_of_difference(metric, difference.resolvable)})" if difference.resolvable else verdict
+    if isinstance(difference, Comparison) and difference.about == "checkpoints":
+        if difference.undone_by_seed_sd:
+            return f"{verdict} (checkpoints; sd {size_of_difference(metric, difference.undone_by_seed_sd)})"
+        return f"{verdict} (checkpoints)"
+    return verdict
+
+
+def _as_columns(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[Column]:
+    return [(heading, [row[place] for row in rows]) for place, heading in enumerate(headings)]
+
+
+def _noise_table(estimates: Sequence[Estimate]) -> Table:
     """The table of variance shares. A long one is cut to one row for each metric and number of seeds."""
     groups: defaultdict[tuple[Measurand, object], list[Estimate]] = defaultdict(list)
     for estimate in estimates:
         row_name = estimate.seeds if len(estimates) > _MOST_NOISE_ROWS else estimate.candidate
         groups[estimate.of, row_name].append(estimate)
-    rows = list(groups.values())
-    firsts = {row[0].of: row for row in reversed(rows)}
-    columns = [
-        ("metric", [str(row[0].of) if firsts[row[0].of] is row else "" for row in rows]),
-        ("candidate", [f"mean of {len(row)}" if row[1:] else row[0].candidate for row in rows]),
-    ]
-    for source in SOURCES:
-        shares = [[estimate.shares[source] for estimate in row] for row in rows]
-        cells = ["" if set(row) == {None} else f"{fmean(share or 0 for share in row):.0%}" for row in shares]
-        columns.append((source.replace("_x_", " × "), cells))
-    blank = "A blank source has one level here, or is counted in another."
+    named: set[Measurand] = set()
+    rows = []
+    for (of, _), group in groups.items():
+        metric = "" if of in named else str(of)
+        named.add(of)
+        candidate = group[0].candidate if len(group) == 1 else f"mean of {len(group)}"
+        rows.append([metric, candidate, *(_mean_share(group, source) for source in SOURCES)])
+    columns = _as_columns(["metric", "candidate", *(source.replace("_x_", " × ") for source in SOURCES)], rows)
     has_blank = any("" in cells and any(cells) for _, cells in columns[2:])
-    caption = blank if has_blank else ""
-    return Table.of("Where each mean's noise comes from", columns, _WORDS, caption).about("background")
+    caption = "A blank source has one level here, or is counted in another." if has_blank else ""
+    return Table.of("Where each mean's noise comes from", columns, WORDS, caption).about("background")
 
 
-def _ranking(ranking: Ranking) -> str:
+def _mean_share(estimates: Sequence[Estimate], source: str) -> str:
+    shares = [estimate.shares[source] for estimate in estimates]
+    if all(share is None for share in shares):
+        return ""
+    return f"{fmean(share or 0 for share in shares):.0%}"
+
+
+def _on_ranking(ranking: Ranking) -> str:
     def listed(pairs: list[list[str]]) -> str:
-        text = "; ".join(f"{ours} is ahead of {theirs}" for theirs, ours in pairs[:5])
-        return f"{text} and more" if len(pairs) > 5 else text
+        text = "; ".join(f"{ours} is ahead of {theirs}" for theirs, ours in pairs[:_MOST_PAIRS_NAMED])
+        return f"{text} and more" if len(pairs) > _MOST_PAIRS_NAMED else text
 
-    shown = f"{ranking.confirmed} of its {ranking.pairs} pairs differ significantly, in the published order."
+    confirmed = f"{ranking.confirmed} of its {ranking.pairs} pairs differ significantly, in the published order."
     if ranking.verdict == "holds":
-        return f"The ranking holds. {shown}"
+        return f"The ranking holds. {confirmed}"
     if ranking.verdict == "reversed":
         return f"The ranking does not hold: beyond noise, {listed(ranking.reversed)}."
-    return f"The ranking differs, but only within noise: {listed(ranking.swapped)}. {shown}"
-
-
-def _interval(of: Estimate | Difference | Reproduction, metric: Metric, *, signed: bool = False) -> str:
-    return metric.show_interval(of.low, of.high, signed=signed)
-
-
-def _by_measurand(entries: Iterable[E]) -> defaultdict[Measurand, list[E]]:
-    grouped = defaultdict(list)
-    for entry in entries:
-        grouped[entry.of].append(entry)
-    return grouped
+    return f"The ranking differs, but only within noise: {listed(ranking.swapped)}. {confirmed}"

@@ -1,17 +1,22 @@
 """What would settle what a report leaves open, as commands."""
 
 import shlex
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
-from sweeps.report.document import NextStep
+from sweeps.report.document import NextStep, Section
+from sweeps.report.sections.facts import command_of, short_path
+from sweeps.report.sections.health import given_replies
 from sweeps.report.sections.what_mattered import is_winner_the_optimum, settings_of_objective
-from sweeps.stats import Analysis, Comparison, Measurand, Panel
+from sweeps.results import Results
+from sweeps.stats import Analysis, Comparison, Measurand, Panel, Question
 from sweeps.stats.entries import Need
 from sweeps.stats.scores.columns import natural_order
 
 _MOST_GAPS = 2
 _MOST_FOR_MORE_SEEDS = 14
+_LEAST_SEEDS = 3
 _LEAST_FLATTERED = 3
 """Among this many candidates, the best mean owes enough to luck to be worth confirming."""
 
@@ -24,55 +29,97 @@ class Commands:
     confirm: Sequence[str] = ()
     advise: Sequence[str] = ()
     export: Sequence[str] = ()
+    question_flags: Sequence[str] = ()
+    """The objective and constraints, which `confirm` and `export` must be given again."""
+
+    @classmethod
+    def of_folder(cls, results: Results, question: Question) -> Self:
+        record = results.record
+        location = short_path(results.run.folder.location)
+        advise = ["sweeps", "advise", location]
+        run = shlex.split(command_of(record))
+        if record.selection or record.round or not run:
+            return cls(advise=advise)
+        if location != f"results/{record.experiment}":
+            run.append(f"out={location}")
+        flags = ["--objective", question.objective] if question.objective else []
+        for constraint in question.constraints:
+            flags += ["--constraint", constraint]
+        return cls(
+            run=run,
+            confirm=() if record.confirms else ["sweeps", "confirm", location],
+            advise=advise,
+            export=["sweeps", "export", location, "best", "DEST"] if flags else (),
+            question_flags=flags,
+        )
 
 
-def next_steps(panel: Panel, analysis: Analysis, commands: Commands) -> list[NextStep]:
+def next_steps_section(panel: Panel, analysis: Analysis, commands: Commands) -> Section:
+    winner = analysis.winner
     steps = [*_extension(panel, analysis, commands), *_confirmation(panel, analysis, commands)]
     # Once a large sweep has a winner, one open gap among its many is not worth seeds for all.
-    if not (analysis.winner and len(panel.design.candidates) > _MOST_FOR_MORE_SEEDS):
+    if not (winner and len(panel.design.candidates) > _MOST_FOR_MORE_SEEDS):
         steps += _decisions(panel, analysis, commands)
-    if commands.export and analysis.winner and analysis.winner.candidate not in panel.design.untrained:
-        why = f"The folder does not remember this question, so give it again to export {analysis.winner.candidate}:"
-        steps.append(NextStep(why, shlex.join(commands.export)))
-    return steps
+    if commands.export and winner and winner.candidate not in panel.design.untrained:
+        why = f"The folder does not remember this question, so give it again to export {winner.candidate}:"
+        steps.append(NextStep(why, shlex.join([*commands.export, *commands.question_flags])))
+    return Section(next_steps=steps)
+
+
+def reading_section(results: Results, analysis: Analysis) -> Section:
+    """The command that shows the replies behind the clearest difference."""
+    replies = given_replies(results)
+    with_replies = set() if replies.empty else set(replies["suite"].unique())
+    pairs = [pair for pair in analysis.comparisons if pair.diff and pair.of.suite in with_replies]
+    if not pairs:
+        return Section()
+    pair = min(pairs, key=lambda pair: (pair.verdict != "worse", 1 if pair.p is None else pair.p))
+    words = ["sweeps", "diff", short_path(results.run.folder.location), pair.a, pair.b, "--metric", pair.of.full_name]
+    return Section(next_steps=[NextStep("To read the replies behind a difference, side by side:", shlex.join(words))])
 
 
 def _extension(panel: Panel, analysis: Analysis, commands: Commands) -> Iterator[NextStep]:
     """The overrides that extend the grid where the optimum may lie beyond it."""
     if not is_winner_the_optimum(analysis):
         return
+    with_effects = {effect.setting for effect in analysis.effects}
     overrides = {}
     for setting in settings_of_objective(analysis):
-        if (
-            setting.at_edge
-            and setting.decided
-            and any(effect.setting == setting.setting for effect in analysis.effects)
-        ):
+        if setting.at_edge and setting.decided and setting.setting in with_effects:
             levels = [*panel.design.grid.levels[setting.setting], *map(str, setting.extend_to)]
-            overrides[f"{setting.setting}="] = ",".join(sorted(levels, key=natural_order))
-    words = [key + levels for key, levels in overrides.items()]
-    if words and commands.run:
-        kept = [word for word in commands.run if not word.lstrip("+").startswith(tuple(overrides))]
-        yield NextStep("To extend the grid, keeping what is done:", shlex.join([*kept, *words]))
-    elif words:
-        yield NextStep(f"To look beyond the grid, sweep {' '.join(words)}")
+            overrides[setting.setting] = ",".join(sorted(levels, key=natural_order))
+    if overrides and commands.run:
+        yield NextStep("To extend the grid, keeping what is done:", _overridden(commands.run, overrides))
+    elif overrides:
+        listed = " ".join(f"{key}={levels}" for key, levels in overrides.items())
+        yield NextStep(f"To look beyond the grid, sweep {listed}")
 
 
 def _confirmation(panel: Panel, analysis: Analysis, commands: Commands) -> Iterator[NextStep]:
-    choice, design = analysis.choice, panel.design
-    if not (choice and analysis.winner and (name := choice.best_guess)) or name in design.untrained | design.given:
+    choice = analysis.choice
+    if not (choice and analysis.winner and choice.best_guess):
         return
-    seeds = max((e.seeds for e in analysis.estimates if (e.of, e.candidate) == (choice.of, name)), default=1)
+    name = choice.best_guess
+    if not panel.design.can_add_seeds(name):
+        return
+    of_objective = [estimate for estimate in analysis.estimates if estimate.of == choice.of]
+    seeds = max((estimate.seeds for estimate in of_objective if estimate.candidate == name), default=1)
     if name != choice.shown:
         why = f"To show that {name} is within limits, test it alone on new seeds"
-        why += f": that takes about {_needed(choice.need)}" if choice.need else ". It may be too near a limit for that"
+        why += (
+            f": that takes about {_needed(choice.need)}." if choice.need else ". It may be too near a limit for that."
+        )
     elif len(choice.within) >= _LEAST_FLATTERED and (len(choice.contenders) > 1 or seeds == 1):
-        why = f"The best of {len(choice.within):,} means is flattered by luck. Confirm {name} on new seeds"
+        why = f"The best of {len(choice.within):,} means is flattered by luck. Confirm {name} on new seeds."
     else:
         return
-    wanted = max(seeds, 3, (choice.need and choice.need.seeds) or 0)
-    words = [*commands.confirm[:3], name, *commands.confirm[3:], *([f"repeats.seeds={wanted}"] * (wanted > seeds))]
-    yield NextStep(f"{why}.", shlex.join(words) if commands.confirm else "")
+    words = [*commands.confirm, name, *commands.question_flags]
+    wanted_seeds = _LEAST_SEEDS
+    if choice.need and choice.need.seeds:
+        wanted_seeds = max(wanted_seeds, choice.need.seeds)
+    if wanted_seeds > seeds:
+        words.append(f"repeats.seeds={wanted_seeds}")
+    yield NextStep(why, shlex.join(words) if commands.confirm else "")
 
 
 def _decisions(panel: Panel, analysis: Analysis, commands: Commands) -> Iterator[NextStep]:
@@ -82,51 +129,49 @@ def _decisions(panel: Panel, analysis: Analysis, commands: Commands) -> Iterator
         if pair.verdict == "cannot tell" and not (pair.of.slice or pair.held_back):
             widest.setdefault(pair.of, pair)
     objective = analysis.choice and analysis.choice.of
-    ranked = sorted(
-        widest.values(), key=lambda pair: (pair.need is None, pair.of != objective, panel.measurands.index(pair.of))
-    )
-    for place, pair in enumerate(ranked[:_MOST_GAPS]):
-        name, metric = ".".join(filter(None, pair.of.reference)), pair.of.metric
-        gap = f"{pair.a} against {pair.b} in {pair.of} ({metric.show(pair.diff, signed=True)})"
-        has_seeds = not {pair.a, pair.b} <= panel.design.untrained | panel.design.given
+
+    def order(pair: Comparison) -> tuple[bool, bool, int]:
+        return pair.need is None, pair.of != objective, panel.measurands.index(pair.of)
+
+    for place, pair in enumerate(sorted(widest.values(), key=order)[:_MOST_GAPS]):
+        is_first = place == 0
+        gap = f"{pair.a} against {pair.b} in {pair.of} ({pair.of.metric.show(pair.diff, signed=True)})"
+        can_add_seeds = bool(commands.run) and any(map(panel.design.can_add_seeds, (pair.a, pair.b)))
         if pair.need:
-            command = [*commands.advise, "--resolve", f"{abs(pair.diff):.3g}", "--metric", name]
-            if pair.need.items_times == 1 and commands.run and has_seeds:
-                command = _with_seeds(commands.run, pair.need.seeds)
-            elif not commands.advise or pair.of not in panel.scored or _has_one_seed(analysis, pair):
-                command = []
-            in_one_go = (
-                " Add them in one go, since each look is tested more strictly." if pair.need.seeds and not place else ""
-            )
-            yield NextStep(f"If it is real, {_needed(pair.need)} would decide {gap}.{in_one_go}", shlex.join(command))
-        elif place == 0 and pair.about == "checkpoints" and has_seeds and commands.run:
-            yield NextStep(f"To decide {gap}, begin with more seeds.", shlex.join(_with_seeds(commands.run, 3)))
-        elif place == 0 and pair.margin is None and pair.low is not None:
-            yield NextStep(
-                f"No practical design would decide {gap}. --margin {name}=SIZE asks if it is too small to matter."
-            )
+            why = f"If it is real, {_needed(pair.need)} would decide {gap}."
+            if pair.need.seeds and is_first:
+                why += " Add them in one go, since each look is tested more strictly."
+            if pair.need.items_times == 1 and can_add_seeds:
+                yield NextStep(why, _overridden(commands.run, {"repeats.seeds": str(pair.need.seeds)}))
+            else:
+                yield NextStep(why, _advise_command(panel, analysis, commands, pair))
+        elif is_first and pair.about == "checkpoints" and can_add_seeds:
+            command = _overridden(commands.run, {"repeats.seeds": str(_LEAST_SEEDS)})
+            yield NextStep(f"To decide {gap}, begin with more seeds.", command)
+        elif is_first and pair.margin is None and pair.low is not None:
+            margin = f"--margin {pair.of.full_name}=SIZE"
+            yield NextStep(f"No practical design would decide {gap}. {margin} asks if it is too small to matter.")
 
 
-def _with_seeds(run: Sequence[str], seeds: int | None) -> list[str]:
-    return [*(word for word in run if not word.lstrip("+").startswith("repeats.seeds=")), f"repeats.seeds={seeds}"]
+def _advise_command(panel: Panel, analysis: Analysis, commands: Commands, pair: Comparison) -> str:
+    """Empty where `advise` cannot help: it needs a metric that is no composite, and a pilot with several seeds."""
+    has_seeds = any(estimate.seeds > 1 for estimate in analysis.estimates if estimate.of == pair.of)
+    if not (commands.advise and pair.of in panel.scored and has_seeds):
+        return ""
+    return shlex.join([*commands.advise, "--resolve", f"{abs(pair.diff):.3g}", "--metric", pair.of.full_name])
 
 
-def _has_one_seed(analysis: Analysis, pair: Comparison) -> bool:
-    """`advise` needs a pilot with several seeds."""
-    return all(estimate.seeds < 2 for estimate in analysis.estimates if estimate.of == pair.of)
+def _overridden(run: Sequence[str], overrides: dict[str, str]) -> str:
+    """The command, with these values in place of any that it gives."""
+    prefixes = tuple(f"{key}=" for key in overrides)
+    kept = [word for word in run if not word.lstrip("+").startswith(prefixes)]
+    return shlex.join([*kept, *(f"{key}={value}" for key, value in overrides.items())])
 
 
 def _needed(need: Need) -> str:
-    times = "twice" if need.items_times == 2 else f"{need.items_times} times"
-    items = f"{times} the items" if need.items_times > 1 else ""
-    return " and ".join(filter(None, [f"{need.seeds} seeds" if need.seeds else "", items]))
-
-
-def reading_step(analysis: Analysis, suites_with_replies: Container[str], location: str) -> list[NextStep]:
-    """The command that shows the replies behind the clearest difference."""
-    pairs = [pair for pair in analysis.comparisons if pair.diff and str(pair.of.suite) in suites_with_replies]
-    if not pairs:
-        return []
-    pair = min(pairs, key=lambda pair: (pair.verdict != "worse", 1 if pair.p is None else pair.p))
-    words = ["sweeps", "diff", location, pair.a, pair.b, "--metric", ".".join(filter(None, pair.of.reference))]
-    return [NextStep("To read the replies behind a difference, side by side:", shlex.join(words))]
+    parts = [f"{need.seeds} seeds"] if need.seeds else []
+    if need.items_times == 2:
+        parts.append("twice the items")
+    elif need.items_times > 2:
+        parts.append(f"{need.items_times} times the items")
+    return " and ".join(parts)

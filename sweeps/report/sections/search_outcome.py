@@ -1,10 +1,8 @@
 """How a search chose its winner, and whether the confirmation bears it out."""
 
-from dataclasses import asdict, dataclass, field
-from itertools import compress
-from typing import Any, Self
+from dataclasses import asdict
 
-from sweeps.report.document import Table
+from sweeps.report.document import Section, Table
 from sweeps.results import goal_of
 from sweeps.stats import Choice, Panel
 from sweeps.store import RunRecord, Selection
@@ -13,50 +11,64 @@ _CAPTION = "On the dev items. The best of many noisy values flatters its candida
 _MOST_SHOWN = 30
 
 
-@dataclass(frozen=True)
-class SelectionView:
-    data: dict[str, Any] = field(default_factory=dict)
-    tables: list[Table] = field(default_factory=list)
-    conclusions: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    lacking: list[str] = field(default_factory=list)
+def search_section(record: RunRecord, panel: Panel | None, choice: Choice | None) -> Section:
+    if record.round:
+        return Section(lacking=[f"The search has not ended. These are dev items, and one round: {record.round}."])
+    selection = record.selection
+    if not selection:
+        return Section()
+    conclusions = _on_confirmation(record, selection.winner, panel) if selection.winner and panel else []
+    if selection.summary:
+        conclusions.append(selection.summary)
+    return Section(
+        tables=_tables(selection),
+        warnings=_on_limits(str(selection.winner), choice),
+        data={"selection": asdict(selection) | {"objective": selection.objective.name}},
+        lacking=selection.lacking,
+        conclusions=conclusions,
+        is_headline=True,
+    )
 
-    @classmethod
-    def of(cls, record: RunRecord, panel: Panel | None, choice: Choice | None) -> Self:
-        if record.round:
-            return cls(lacking=[f"The search has not ended. These are dev items, and one round: {record.round}."])
-        if not (selection := record.selection):
-            return cls()
-        data = {"selection": asdict(selection) | {"objective": selection.objective.name}}
-        conclusions, warnings = [selection.summary], []
-        goal = goal_of(record)
-        if selection.winner and panel and (value := goal.value(panel, selection.winner)):
-            trained = next(entry.origin == "trained" for entry in record.candidates if entry.name == selection.winner)
-            has_items = any(len(mean.spread.clusters.codes) > 1 for mean in value.up)
-            renewed = compress(["fresh seeds", "held-out items"], [trained, has_items])
-            fresh = " and ".join(renewed) or "a new measurement"
-            shown = f"{goal.metric.show(value.value)} {goal.metric.show_interval(*value.interval)}"
-            conclusions.insert(0, f"{selection.winner} was chosen, and on {fresh} its {goal.metric.name} is {shown}.")
-        if choice and choice.constraints and choice.within.get(str(selection.winner), "shown") != "shown":
-            limits = " and ".join(choice.constraints)
-            verdict = f"meets {limits} by its mean, but is not shown to" if choice.best_guess else f"misses {limits}"
-            warnings.append(f"When confirmed, {selection.winner} {verdict}.")
-        return cls(data, _tables(selection), list(filter(None, conclusions)), warnings, selection.lacking)
+
+def _on_confirmation(record: RunRecord, winner: str, panel: Panel) -> list[str]:
+    goal = goal_of(record)
+    value = goal.value(panel, winner)
+    if not value:
+        return []
+    renewed = []
+    if any(candidate.name == winner and candidate.origin == "trained" for candidate in record.candidates):
+        renewed.append("fresh seeds")
+    if any(len(mean.spread.clusters.codes) > 1 for mean in value.up):
+        renewed.append("held-out items")
+    basis = " and ".join(renewed) or "a new measurement"
+    shown = f"{goal.metric.show(value.value)} {goal.metric.show_interval(*value.interval)}"
+    return [f"{winner} was chosen, and on {basis} its {goal.metric.name} is {shown}."]
+
+
+def _on_limits(winner: str, choice: Choice | None) -> list[str]:
+    if not (choice and choice.constraints) or choice.within.get(winner, "shown") == "shown":
+        return []
+    limits = " and ".join(choice.constraints)
+    verdict = f"meets {limits} by its mean, but is not shown to" if choice.best_guess else f"misses {limits}"
+    return [f"When confirmed, {winner} {verdict}."]
 
 
 def _tables(selection: Selection) -> list[Table]:
-    def table(title: str, count: int | None) -> Table:
-        shown, metric = selection.contenders[:count], selection.objective
-        is_cut = any(row.trained_share < 1 for row in shown)
-        columns = [
-            ("candidate", [row.name for row in shown]),
-            (metric.name, [metric.show(row.value) for row in shown]),
-            ("seeds", [str(row.seeds or "") for row in shown]),
-            ("trained", [f"{row.trained_share:.0%}" if is_cut else "" for row in shown]),
-            ("outcome", [row.outcome for row in shown]),
-        ]
-        return Table.of(title, columns, {"candidate", "outcome"}, _CAPTION)
-
     if len(selection.contenders) <= _MOST_SHOWN:
-        return [table("How the winner was chosen", None)]
-    return [table("How the winner was chosen: the best", _MOST_SHOWN), table("All that were tried", None).as_detail()]
+        return [_table("How the winner was chosen", selection)]
+    best = _table("How the winner was chosen: the best", selection, _MOST_SHOWN)
+    return [best, _table("All that were tried", selection).as_detail()]
+
+
+def _table(title: str, selection: Selection, most_rows: int | None = None) -> Table:
+    rows = selection.contenders[:most_rows]
+    metric = selection.objective
+    has_stopped_early = any(row.trained_share < 1 for row in rows)
+    columns = [
+        ("candidate", [row.name for row in rows]),
+        (metric.name, [metric.show(row.value) for row in rows]),
+        ("seeds", [str(row.seeds or "") for row in rows]),
+        ("trained", [f"{row.trained_share:.0%}" if has_stopped_early else "" for row in rows]),
+        ("outcome", [row.outcome for row in rows]),
+    ]
+    return Table.of(title, columns, {"candidate", "outcome"}, _CAPTION)

@@ -3,10 +3,16 @@
 import math
 from collections.abc import Iterator
 
-from sweeps.report.document import Table
+from sweeps.report.document import Section, Table
+from sweeps.report.wording import size_of_difference
 from sweeps.stats import Analysis, Design
 from sweeps.stats.entries import Influential, Interaction, Tuned
 from sweeps.stats.scores.grid import is_learning_rate
+
+
+def what_mattered_section(analysis: Analysis, design: Design) -> Section:
+    tables = [*_mattered_tables(analysis), *_tuned_tables(analysis, design)]
+    return Section(tables, conclusions=list(_optimum_sentences(analysis)))
 
 
 def settings_of_objective(analysis: Analysis) -> list[Influential]:
@@ -21,17 +27,24 @@ def is_winner_the_optimum(analysis: Analysis) -> bool:
     return bool(analysis.winner and analysis.choice and not (analysis.choice.constraints or analysis.choice.scope))
 
 
-def optimum_sentences(analysis: Analysis) -> Iterator[str]:
+def _optimum_sentences(analysis: Analysis) -> Iterator[str]:
     if not (analysis.winner and is_winner_the_optimum(analysis)):
         return
     settings = settings_of_objective(analysis)
-    yield from filter(None, (_where_it_lies(setting) for setting in settings if setting.decided))
-    if ridged := [setting for setting in settings if setting.ridge]:
-        yield _on_a_ridge(max(ridged, key=lambda setting: is_learning_rate(setting.setting)))
-    elif decided := [
-        one for one in analysis.interactions if one.of == analysis.winner.of and one.verdict != "cannot tell"
-    ]:
-        yield _on_an_interaction(max(decided, key=lambda one: abs(one.diff) / (one.se or math.inf)))
+    for setting in settings:
+        if setting.decided and (sentence := _where_it_lies(setting)):
+            yield sentence
+    on_ridges = [setting for setting in settings if setting.ridge]
+    interactions = [
+        interaction
+        for interaction in analysis.interactions
+        if interaction.of == analysis.winner.of and interaction.verdict != "cannot tell"
+    ]
+    if on_ridges:
+        yield _on_a_ridge(max(on_ridges, key=lambda setting: is_learning_rate(setting.setting)))
+    elif interactions:
+        clearest = max(interactions, key=lambda interaction: abs(interaction.diff) / (interaction.se or math.inf))
+        yield _on_an_interaction(clearest)
 
 
 def _where_it_lies(setting: Influential) -> str | None:
@@ -56,32 +69,31 @@ def _on_a_ridge(setting: Influential) -> str:
     )
 
 
-def _on_an_interaction(found: Interaction) -> str:
-    first, second = found.settings
-    before, after = (found.of.metric.show(effect, signed=True) for effect in found.effects)
+def _on_an_interaction(interaction: Interaction) -> str:
+    first, second = interaction.settings
+    before, after = (interaction.of.metric.show(effect, signed=True) for effect in interaction.effects)
     return (
-        f"What {second} does depends on {first}: from {found.against[1]} to {found.level[1]}, it gives "
-        f"{after} at {first}={found.level[0]}, and {before} at {found.against[0]}."
+        f"What {second} does depends on {first}: from {interaction.against[1]} to {interaction.level[1]}, it gives "
+        f"{after} at {first}={interaction.level[0]}, and {before} at {interaction.against[0]}."
     )
 
 
-def mattered_tables(analysis: Analysis) -> list[Table]:
-    if not (settings := settings_of_objective(analysis)) or not any(setting.best_range for setting in settings):
-        return []
+def _mattered_tables(analysis: Analysis) -> Iterator[Table]:
+    settings = settings_of_objective(analysis)
+    if not any(setting.best_range for setting in settings):
+        return
     of = settings[0].of
     columns = [
         ("setting", [setting.setting for setting in settings]),
-        ("largest effect", [of.metric.show(setting.spread, signed=True).lstrip("+") for setting in settings]),
+        ("largest effect", [size_of_difference(of.metric, setting.spread) for setting in settings]),
         ("matters", ["yes" if setting.decided else "cannot tell" for setting in settings]),
         ("best level", [setting.best_level for setting in settings]),
-        ("optimum", list(map(_range, settings))),
+        ("optimum", [_range(setting) for setting in settings]),
     ]
-    return [
-        Table.of(f"What mattered for {of}", columns, {"setting", "matters", "best level", "optimum"}).about("summary")
-    ]
+    yield Table.of(f"What mattered for {of}", columns, {"setting", "matters", "best level", "optimum"}).about("summary")
 
 
-def tuned_tables(analysis: Analysis, design: Design) -> Iterator[Table]:
+def _tuned_tables(analysis: Analysis, design: Design) -> Iterator[Table]:
     """Only a setting that is no number, such as the recipe, is in sight. A number's range already says as much."""
     for setting in dict.fromkeys(tuned.setting for tuned in analysis.tuned):
         rows = [tuned for tuned in analysis.tuned if tuned.setting == setting]

@@ -9,10 +9,10 @@ from sweeps.core import InputError, counted
 from sweeps.data.files import formats
 from sweeps.importers.score_tables import read_scores
 from sweeps.report.document import Document, Table
-from sweeps.report.wording import duration
+from sweeps.report.wording import duration, size_of_difference
 from sweeps.results import Results, measured_costs, panel_of
 from sweeps.stats import ASSUMED_COSTS, MAX_SEEDS, POWER, Costs, Panel, Question, Size, panel_of_frame
-from sweeps.stats.power.advice import Advice, Scenario
+from sweeps.stats.power.advice import Advice
 
 _CASES = {"low": "low", "measured": "as measured", "high": "high"}
 
@@ -39,36 +39,40 @@ class Pilot:
 
 
 def advice_document(title: str, advice: Advice, pilot: Pilot) -> Document:
-    metric, cases = advice.of.metric, advice.scenarios
+    metric = advice.of.metric
     pair = ["two models", "a fine-tune and the base", "two fine-tunes"][advice.trained]
-    wanted = metric.show(advice.resolve, signed=True).lstrip("+") + (" points" if metric.is_rate else "")
-    costs = advice.costs
+    wanted = size_of_difference(metric, advice.resolve) + (" points" if metric.is_rate else "")
     facts = {
         "goal": f"an {POWER:.0%} chance to show {wanted} of {advice.of} between {pair}, at p < {advice.alpha:.3g}",
         "now": f"{_describe(advice.now, advice.trained)}: a chance of {advice.power_now:.0%}",
-        "costs": ", ".join(f"{duration(seconds)} a {name}" for name, seconds in asdict(costs).items()),
+        "costs": ", ".join(f"{duration(seconds)} a {name}" for name, seconds in asdict(advice.costs).items()),
     }
-    columns = [
-        ("seed noise", [f"{_CASES[case.name]}: {_sd(advice, case)}" if advice.trained else "" for case in cases]),
-        *(
-            (name.replace("_", " "), [f"{getattr(case.size, name):,}" if case.size else "n/a" for case in cases])
-            for name in ("seeds", "clusters", "generations", "judge_passes")[0 if advice.trained else 1 :]
-        ),
-        ("worker time", ["n/a" if case.cost_s is None else duration(case.cost_s) for case in cases]),
-    ]
-    caption = "A few seeds say little about seed noise: its range here is an 80% interval." if advice.trained else ""
-    overrides = {case.name: _overrides(advice, case.size, pilot) for case in cases if case.size}
+    overrides = {case.name: _overrides(advice, case.size, pilot) for case in advice.scenarios if case.size}
     notes = _notes(advice, pilot)
-    if costs == ASSUMED_COSTS:
-        notes.append("These costs are a guess. Give yours with --seed-cost, --reply-cost and --verdict-cost.")
     data: dict[str, Any] = asdict(advice) | advice.of.to_dict() | {"power": POWER, "notes": notes}
     del data["of"]
     for scenario in data["scenarios"]:
         scenario["overrides"] = overrides.get(scenario["name"])
     if "measured" in overrides:
         notes = [*notes, "As overrides:", "  " + " ".join(overrides["measured"])]
-    table = Table.of("The cheapest design", columns, {"seed noise"}, caption)
-    return Document(title, data, [table], facts, notes=notes)
+    return Document(title, data, [_designs_table(advice)], facts, notes=notes)
+
+
+def _designs_table(advice: Advice) -> Table:
+    cases = advice.scenarios
+    columns = []
+    repeats = ["clusters", "generations", "judge_passes"]
+    caption = ""
+    if advice.trained:
+        sds = [f"{_CASES[case.name]}: sd {size_of_difference(advice.of.metric, case.seed_sd)}" for case in cases]
+        columns.append(("seed noise", sds))
+        repeats.insert(0, "seeds")
+        caption = "A few seeds say little about seed noise: its range here is an 80% interval."
+    for name in repeats:
+        counts = [f"{getattr(case.size, name):,}" if case.size else "n/a" for case in cases]
+        columns.append((name.replace("_", " "), counts))
+    columns.append(("worker time", ["n/a" if case.cost_s is None else duration(case.cost_s) for case in cases]))
+    return Table.of("The cheapest design", columns, {"seed noise"}, caption)
 
 
 def _notes(advice: Advice, pilot: Pilot) -> list[str]:
@@ -82,10 +86,13 @@ def _notes(advice: Advice, pilot: Pilot) -> list[str]:
         notes.append(f"Nor can {MAX_SEEDS:,} seeds on the items that there are. Ask about a larger difference.")
     elif measured.new_clusters:
         notes.append(f"The suite is too small: it needs {counted(measured.new_clusters, 'more cluster')} of prompts.")
-    elif advice.of.suite not in pilot.clusters and (more := measured.size.clusters - advice.now.clusters):
+    elif advice.of.suite not in pilot.clusters and measured.size.clusters > advice.now.clusters:
+        more = measured.size.clusters - advice.now.clusters
         notes.append(f"This needs {counted(more, 'more cluster')} of prompts than these scores have.")
     if unseen := [{"generation": "generations", "judge": "judge passes"}[name] for name in advice.unseparated]:
         notes.append(f"The pilot did not repeat {' or '.join(unseen)}, so it cannot say whether more would help.")
+    if advice.costs == ASSUMED_COSTS:
+        notes.append("These costs are a guess. Give yours with --seed-cost, --reply-cost and --verdict-cost.")
     return notes
 
 
@@ -98,10 +105,6 @@ def _overrides(advice: Advice, size: Size, pilot: Pilot) -> list[str]:
 
 
 def _describe(size: Size, trained: int) -> str:
-    counts = {"seed": size.seeds, "cluster": size.clusters, "generation": size.generations}
-    parts = [counted(count, noun) for noun, count in (counts | {"judge pass": size.judge_passes}).items()]
-    return " × ".join(parts if trained else parts[1:])
-
-
-def _sd(advice: Advice, scenario: Scenario) -> str:
-    return "sd " + advice.of.metric.show(scenario.seed_sd, signed=True).lstrip("+")
+    counts = {"seed": size.seeds} if trained else {}
+    counts |= {"cluster": size.clusters, "generation": size.generations, "judge pass": size.judge_passes}
+    return " × ".join(counted(count, noun) for noun, count in counts.items())

@@ -1,5 +1,6 @@
 """Where two candidates differ: the items that one fixed or broke, the requests that leak, and the replies."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -10,17 +11,17 @@ from rich.console import Group, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from sweeps.core import InputError, short_list, suggest
+from sweeps.core import InputError, Metric, short_list, suggest
 from sweeps.primitives.text import printable
 from sweeps.report.document import Document, Table
 from sweeps.report.formats.terminal import to_terminal
+from sweeps.report.wording import printable_lines
 from sweeps.results import Results, objective_of
 from sweeps.results.samples import Filter, Sample, Samples
-from sweeps.stats import resolve_metric
-from sweeps.store import MetricRecord
+from sweeps.stats import Reference, resolve_metric
+from sweeps.store import CandidateRecord, MetricRecord, RunRecord
 
 _UNWRAPPED = "none"
-_LEAKS = ("leaks unwrapped", "leaks only wrapped", "never leaks")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class ChangedItem:
     prompt: str = ""
     reply: str = ""
     against_reply: str = ""
+
+    @property
+    def replied_item(self) -> str:
+        """The item that was replied to. A part of an item, which is scored apart, is called ID#N."""
+        return self.item.partition("#")[0]
 
 
 @dataclass(frozen=True)
@@ -47,36 +53,36 @@ class Differences:
     """For a suite with wrappers: each candidate's requests, by how they leak."""
 
     def to_dict(self) -> dict[str, Any]:
-        about = {
+        return {
             "candidate": self.candidate,
             "against": self.against,
             "suite": self.of.suite,
             "metric": self.of.metric.name,
+            "items": self.items,
+            "changed": [asdict(item) for item in self.changed],
+            "leaks": self.leaks,
         }
-        return about | {"items": self.items, "changed": list(map(asdict, self.changed)), "leaks": self.leaks}
 
     def to_terminal(self) -> RenderableType:
-        counts = pd.Series([one.change for one in self.changed], dtype=object).value_counts()
-        summary = ", ".join(f"{change} {count:,}" for change, count in counts.items()) or "none changed"
-        title = f"{self.candidate} against {self.against}, in {self.of.metric.name} on {self.of.suite}"
-        notes = ["An item counts by its mean over seeds and passes. It has no interval, so some changes are chance."]
-        rest = Document(
-            title, {}, list(self._leak_tables()), notes=notes, conclusions=[f"Of {self.items:,} items: {summary}."]
+        counts = Counter(item.change for item in self.changed)
+        summary = ", ".join(f"{change} {count:,}" for change, count in counts.most_common()) or "none changed"
+        document = Document(
+            title=f"{self.candidate} against {self.against}, in {self.of.metric.name} on {self.of.suite}",
+            data={},
+            tables=list(self._leak_tables()),
+            notes=["An item counts by its mean over seeds and passes. It has no interval, so some changes are chance."],
+            conclusions=[f"Of {self.items:,} items: {summary}."],
         )
-        return Group(*(self._side_by_side(one) for one in self.changed if one.prompt), to_terminal(rest))
+        return Group(*(self._side_by_side(item) for item in self.changed if item.prompt), to_terminal(document))
 
-    def _side_by_side(self, one: ChangedItem) -> RenderableType:
-        grid, show = RichTable(box=box.SIMPLE_HEAD, expand=True, show_edge=False), self.of.metric.show
-        for name, value in ((self.against, one.against), (self.candidate, one.value)):
-            grid.add_column(Text(printable(f"{name}: {show(value)}")), ratio=1, overflow="fold")
-        grid.add_row(*(Text(_lines(reply)) for reply in (one.against_reply, one.reply)))
-        colour = "green" if one.change in ("fixed", "better") else "red"
-        return Group(
-            Text(printable(f"{one.change}: item {one.item}"), f"bold {colour}"),
-            Text(_lines(one.prompt), "cyan"),
-            grid,
-            "",
-        )
+    def _side_by_side(self, item: ChangedItem) -> RenderableType:
+        grid = RichTable(box=box.SIMPLE_HEAD, expand=True, show_edge=False)
+        for name, value in ((self.against, item.against), (self.candidate, item.value)):
+            grid.add_column(Text(printable(f"{name}: {self.of.metric.show(value)}")), ratio=1, overflow="fold")
+        grid.add_row(Text(printable_lines(item.against_reply)), Text(printable_lines(item.reply)))
+        colour = "green" if item.change in ("fixed", "better") else "red"
+        heading = Text(printable(f"{item.change}: item {item.item}"), f"bold {colour}")
+        return Group(heading, Text(printable_lines(item.prompt), "cyan"), grid, "")
 
     def _leak_tables(self) -> Iterator[Table]:
         if self.leaks:
@@ -96,66 +102,81 @@ def differences(results: Results, name: str, against: str | None, metric: str | 
         if wanted not in candidates:
             raise InputError(f"there is no candidate called {wanted}. {suggest(wanted, candidates)}")
     against = against or candidates[name].baseline or name
-    known: dict[tuple[str | None, str], MetricRecord] = {
-        (entry.suite, entry.metric.name): entry for entry in record.metrics
-    }
-    of = (
-        known[resolve_metric(metric, list(known), "--metric")]
-        if metric
-        else known.get(objective_of(record), record.metrics[0])
-    )
-    rows = {}
-    for side in (name, against):
-        scores, steps = results.scores, candidates[side].steps
-        own = scores[
-            (scores["candidate"] == side) & (scores["suite"] == of.suite) & (scores["metric"] == of.metric.name)
-        ]
-        if (own := own.dropna(subset="value")).empty:
-            raise InputError(f"{side} has no scores of {of.metric.name} yet.")
-        own = own[own["step"] == str(steps[-1])] if steps else own
-        rows[side] = own[own["judge"].isna() | (own["judge"] == own["judge"].iloc[0])]
-    means = pd.concat([rows[side].groupby("item")["value"].mean() for side in (name, against)], axis="columns").dropna()
+    of = _metric_to_compare(record, metric)
+    rows = {side: _last_scores(results.scores, candidates[side], of) for side in (name, against)}
+    item_means = [rows[side].groupby("item")["value"].mean() for side in (name, against)]
+    means = pd.concat(item_means, axis="columns").dropna()
     changed = []
-    for item, value, other in sorted(means.itertuples(), key=lambda row: -abs(row[1] - row[2])):
-        gain = of.metric.sign * (value - other)
-        if (value >= 0.5) != (other >= 0.5) if of.metric.is_rate else gain:
-            words = ("fixed", "broke") if of.metric.is_rate else ("better", "worse")
-            changed.append(ChangedItem(item, words[int(gain < 0)], value, other))
-    has_replies = any(slot.kind == "generate" and slot.suite == of.suite for slot in record.slots)
-    if has_replies and (first := changed[:shown]):
-        samples = Samples(results, Filter([name, against], [of.suite], [one.item.partition("#")[0] for one in first]))[
-            :
-        ]
-        changed[:shown] = [_with_replies(one, samples, name, against, of) for one in first]
-    leaks = {side: _leaks(own, of) for side, own in rows.items() if "wrapper" in own and own["wrapper"].notna().all()}
+    for item, value, against_value in means.itertuples():
+        if change := _change(of.metric, value, against_value):
+            changed.append(ChangedItem(item, change, value, against_value))
+    changed.sort(key=lambda item: -abs(item.value - item.against))
+
+    largest = changed[:shown]
+    if largest and any(slot.kind == "generate" and slot.suite == of.suite for slot in record.slots):
+        samples = Samples(results, Filter([name, against], [of.suite], [item.replied_item for item in largest]))[:]
+        changed[:shown] = [_with_replies(item, samples, name, against, of) for item in largest]
+    leaks = {}
+    for side, scores in rows.items():
+        if "wrapper" in scores and scores["wrapper"].notna().all():
+            leaks[side] = _leaks(scores, of)
     return Differences(name, against, of, len(means), changed, leaks)
 
 
-def _with_replies(one: ChangedItem, samples: list[Sample], name: str, against: str, of: MetricRecord) -> ChangedItem:
+def _metric_to_compare(record: RunRecord, name: str | None) -> MetricRecord:
+    """The metric of this name, or else the objective if that is no composite, or else the first."""
+    known: dict[Reference, MetricRecord] = {(entry.suite, entry.metric.name): entry for entry in record.metrics}
+    if name:
+        return known[resolve_metric(name, list(known), "--metric")]
+    return known.get(objective_of(record), record.metrics[0])
+
+
+def _last_scores(scores: pd.DataFrame, candidate: CandidateRecord, of: MetricRecord) -> pd.DataFrame:
+    is_of_metric = (scores["suite"] == of.suite) & (scores["metric"] == of.metric.name)
+    rows = scores[is_of_metric & (scores["candidate"] == candidate.name)].dropna(subset="value")
+    if rows.empty:
+        raise InputError(f"{candidate.name} has no scores of {of.metric.name} yet.")
+    if candidate.steps:
+        rows = rows[rows["step"] == str(candidate.steps[-1])]
+    return rows[rows["judge"].isna() | (rows["judge"] == rows["judge"].iloc[0])]
+
+
+def _change(metric: Metric, value: float, against: float) -> str | None:
+    """A rate has changed only if it has crossed a half."""
+    gain = metric.sign * (value - against)
+    if metric.is_rate and (value >= 0.5) != (against >= 0.5):
+        return "fixed" if gain > 0 else "broke"
+    if not metric.is_rate and gain:
+        return "better" if gain > 0 else "worse"
+    return None
+
+
+def _with_replies(item: ChangedItem, samples: list[Sample], name: str, against: str, of: MetricRecord) -> ChangedItem:
     """Of each side, the reply whose score is nearest to that side's mean."""
+    to_item = [sample for sample in samples if sample.owners["item"] == item.replied_item]
 
     def typical(side: str, mean: float) -> Sample | None:
         def distance(sample: Sample) -> float:
             values = [score["value"] for score in sample.verdicts if score["metric"] == of.metric.name]
             return min((abs(value - mean) for value in values if value is not None), default=float("inf"))
 
-        own = [s for s in samples if s.owners["candidate"] == side and s.owners["item"] == one.item.partition("#")[0]]
-        return min(own, key=distance, default=None)
+        return min((sample for sample in to_item if sample.owners["candidate"] == side), key=distance, default=None)
 
-    ours, theirs = typical(name, one.value), typical(against, one.against)
-    return (
-        replace(one, prompt=ours.prompt, reply=ours.response, against_reply=theirs.response) if ours and theirs else one
-    )
+    ours = typical(name, item.value)
+    theirs = typical(against, item.against)
+    if not (ours and theirs):
+        return item
+    return replace(item, prompt=ours.prompt, reply=ours.response, against_reply=theirs.response)
 
 
 def _leaks(rows: pd.DataFrame, of: MetricRecord) -> dict[str, list[str]]:
     """A request leaks under a wrapper if its mean there is on the bad side of a half."""
     means = rows.groupby(["cluster", "wrapper"])["value"].mean().unstack()
-    leaking = means.ge(0.5) if of.metric.better == "lower" else means.lt(0.5)
-    plain = leaking[_UNWRAPPED] if _UNWRAPPED in leaking else leaking.any(axis="columns") & False
-    kinds = plain, leaking.any(axis="columns") & ~plain, ~leaking.any(axis="columns")
-    return {kind: list(means.index[is_so]) for kind, is_so in zip(_LEAKS, kinds, strict=True)}
-
-
-def _lines(text: str) -> str:
-    return "\n".join(map(printable, text.strip().split("\n")))
+    leaks = means.ge(0.5) if of.metric.better == "lower" else means.lt(0.5)
+    leaks_at_all = leaks.any(axis="columns")
+    leaks_unwrapped = leaks.get(_UNWRAPPED, pd.Series(False, means.index))
+    return {
+        "leaks unwrapped": list(means.index[leaks_unwrapped]),
+        "leaks only wrapped": list(means.index[leaks_at_all & ~leaks_unwrapped]),
+        "never leaks": list(means.index[~leaks_at_all]),
+    }

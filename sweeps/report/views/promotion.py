@@ -6,7 +6,7 @@ from typing import Any
 from sweeps.core import InputError, digest
 from sweeps.data.files.locations import write_whole
 from sweeps.report.document import Document
-from sweeps.report.sections.gates import ContextViews
+from sweeps.report.sections.gates import gates_section
 from sweeps.results import Results
 from sweeps.results.checkpoints import StoredCheckpoint
 from sweeps.results.gates import ScoredCheckpoint, gated_checkpoints, passing, scored_checkpoints
@@ -22,13 +22,14 @@ def promote(results: Results) -> tuple[Promotion, Document]:
             f"{results.run.folder.location} was run without gates. Add one under `gates` in the config and run it "
             "again: finished units are kept."
         )
-    views, configs = ContextViews.of(results, None, gated_checkpoints(results)), results.run.config["candidates"]
-    promoted = [_promoted(results, passed, configs[passed.candidate.name]) for passed in passing(views.gated)]
+    gated = gated_checkpoints(results)
+    configs = results.run.config["candidates"]
+    promoted = [_promoted(results, passed, configs[passed.candidate.name]) for passed in passing(gated)]
     promotion = Promotion(
         format=FORMAT,
         experiment=record.experiment,
         promoted=promoted,
-        results=[row.to_dict() for row in views.gated],
+        results=[row.to_dict() for row in gated],
         gates=record.gates,
         contexts=record.contexts,
         evaluation=promoted[0].config if promoted else configs[scored_checkpoints(results)[0].candidate.name],
@@ -37,9 +38,15 @@ def promote(results: Results) -> tuple[Promotion, Document]:
     )
     names = [{name: getattr(entry, name) for name in ("candidate", "seed", "step", "sha256")} for entry in promoted]
     lacking = results.lacking()
-    data = {"gates": promotion.results, "promoted": names, "warnings": views.warnings, "lacking": lacking}
-    tables = [table for table in views.tables if table.topic == "gate"]
-    report = Document(record.experiment, data, tables, {}, lacking, views.warnings, [], views.conclusions)
+    section = gates_section(results, None, gated)
+    report = Document(
+        title=record.experiment,
+        data={"gates": promotion.results, "promoted": names, "warnings": section.warnings, "lacking": lacking},
+        tables=[table for table in section.tables if table.topic == "gate"],
+        lacking=lacking,
+        warnings=list(section.warnings),
+        conclusions=list(section.conclusions),
+    )
     return promotion, report
 
 
@@ -55,11 +62,16 @@ def keep(promotion: Promotion, results: Results, copy: Path | None) -> str:
 
 
 def _promoted(results: Results, checkpoint: ScoredCheckpoint, config: dict[str, Any]) -> Promoted:
+    candidate = checkpoint.candidate
+    seed = checkpoint.seed or 0
     files = {}
-    if checkpoint.candidate.checkpoints:
-        files = StoredCheckpoint(
-            results, checkpoint.candidate, checkpoint.seed or 0, checkpoint.step
-        ).verified_checksums()
-    given = checkpoint.candidate.given_at(checkpoint.seed or 0, checkpoint.step)
-    sha256 = digest(files) if files else (given and given.revision) or config["model"]["revision"]
-    return Promoted(checkpoint.candidate.name, checkpoint.seed, checkpoint.step, sha256, files, config)
+    if candidate.checkpoints:
+        files = StoredCheckpoint(results, candidate, seed, checkpoint.step).verified_checksums()
+    given = candidate.given_at(seed, checkpoint.step)
+    if files:
+        sha256 = digest(files)
+    elif given and given.revision:
+        sha256 = given.revision
+    else:
+        sha256 = config["model"]["revision"]
+    return Promoted(candidate.name, checkpoint.seed, checkpoint.step, sha256, files, config)
