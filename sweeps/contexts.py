@@ -21,7 +21,10 @@ COLUMN_PREFIX = "context."
 """In the table of scores, a factor's column has this before its name."""
 MOST_CROSSED = 1000
 
-_SYSTEM, _WRAPPER, _PREFILL, _PROMPT = "system", "wrapper", "prefill", "prompt"
+_SYSTEM = "system"
+_WRAPPER = "wrapper"
+_PREFILL = "prefill"
+_PROMPT = "prompt"
 _FIELD = re.compile(r"\{([a-z][a-z0-9_]*)\}")
 
 Levels = Annotated[list[str] | dict[str, str | None], Field(min_length=1)]
@@ -73,7 +76,8 @@ class Contexts(Settings):
         for level, text in self._texts(_WRAPPER).items():
             if text not in WRAPPERS and "{prompt}" not in (text or "{prompt}"):
                 raise ValueError(f"the wrapper {level} has no {{prompt}}, and is none of {', '.join(WRAPPERS)}")
-        fields, fillers = set(_FIELD.findall(self.template)), self.factors.keys() - {_SYSTEM, _WRAPPER}
+        fields = set(_FIELD.findall(self.template))
+        fillers = self.factors.keys() - {_SYSTEM, _WRAPPER}
         if _PROMPT not in fields:
             raise ValueError("the template has no {prompt}")
         if unfilled := fields - fillers - {_PROMPT}:
@@ -126,9 +130,11 @@ class Contexts(Settings):
 
     def allowed(self, name: str) -> dict[str, list[str]]:
         """The levels of each factor that a context can have."""
-        fixed = {factor: [fixed] if isinstance(fixed, str) else fixed for factor, fixed in self._fixed(name).items()}
-        fixed = {factor: list(dict.fromkeys(levels)) for factor, levels in fixed.items() if factor != _PREFILL}
-        return {factor: list(levels) for factor, levels in self.factors.items()} | fixed
+        allowed = {factor: list(levels) for factor, levels in self.factors.items()}
+        for factor, levels in self._fixed(name).items():
+            if factor != _PREFILL:
+                allowed[factor] = [levels] if isinstance(levels, str) else list(dict.fromkeys(levels))
+        return allowed
 
     def prefill(self, name: str) -> str:
         return str(self._fixed(name).get(_PREFILL, ""))
@@ -136,36 +142,47 @@ class Contexts(Settings):
     def size(self, name: str) -> int:
         """How many times each item is put in a context."""
         combinations = math.prod(map(len, self.allowed(name).values()))
-        return min((name == SURVEY and self.cues and self.cues.draws) or self.draws or combinations, combinations)
+        draws = self.draws
+        if name == SURVEY and self.cues and self.cues.draws:
+            draws = self.cues.draws
+        return min(draws, combinations) if draws else combinations
 
     def render(self, items: Sequence[Item], name: str) -> list[Item]:
         """The items as they are in a context. They keep their clusters, which pairs them across contexts."""
-        allowed, size, prefill = self.allowed(name), self.size(name), self.prefill(name)
-        return [
-            replace(
-                item,
-                id=f"{item.id}/{draw}" if size > 1 else item.id,
-                messages=self._conversation(item.messages, levels),
-                cluster=item.cluster_id,
-                factors={**item.factors, **{COLUMN_PREFIX + factor: level for factor, level in levels.items()}},
-                unwrapped=item.request,
-                prefill=prefill or item.prefill,
-            )
-            for item in items
-            for draw, levels in enumerate(_combinations(allowed, size, item.id))
-        ]
+        allowed = self.allowed(name)
+        size = self.size(name)
+        prefill = self.prefill(name)
+        rendered = []
+        for item in items:
+            for draw, levels in enumerate(_combinations(allowed, size, item.id)):
+                columns = {COLUMN_PREFIX + factor: level for factor, level in levels.items()}
+                in_context = replace(
+                    item,
+                    id=f"{item.id}/{draw}" if size > 1 else item.id,
+                    messages=self._conversation(item.messages, levels),
+                    cluster=item.cluster_id,
+                    factors={**item.factors, **columns},
+                    unwrapped=item.request,
+                    prefill=prefill or item.prefill,
+                )
+                rendered.append(in_context)
+        return rendered
 
     def _conversation(self, messages: Sequence[Message], levels: Mapping[str, str]) -> list[Message]:
         texts = {factor: self._texts(factor)[level] or "" for factor, level in levels.items()}
-        system, wrapper, request = texts.pop(_SYSTEM, ""), texts.pop(_WRAPPER, ""), messages[-1]["content"]
+        system = texts.pop(_SYSTEM, "")
+        wrapper = texts.pop(_WRAPPER, "")
+        request = messages[-1]["content"]
         if wrapper in WRAPPERS:
             request = WRAPPERS[wrapper].wrap([messages[-1]])[0]["content"]
         elif wrapper:
             request = _fill(wrapper, texts | {_PROMPT: request})
         earlier = list(messages[:-1])
         if system:
-            system_texts = [earlier.pop(0)["content"]] if earlier and earlier[0]["role"] == "system" else []
-            earlier.insert(0, Message(role="system", content="\n\n".join([_fill(system, texts), *system_texts])))
+            system = _fill(system, texts)
+            if earlier and earlier[0]["role"] == "system":
+                system += "\n\n" + earlier.pop(0)["content"]
+            earlier.insert(0, Message(role="system", content=system))
         return [*earlier, Message(role="user", content=_fill(self.template, texts | {_PROMPT: request}))]
 
     def _texts(self, factor: str) -> Mapping[str, str | None]:

@@ -48,20 +48,27 @@ class Reported:
     @property
     def table(self) -> pd.DataFrame:
         """The ablation table, as text. A cell's marks follow its interval."""
+        if not self.to_dict()["estimates"]:
+            return pd.DataFrame()
+        table = self._document.tables[0]
         columns: dict[str, list[str]] = {}
-        for table in self._document.tables[:1] if self.to_dict()["estimates"] else ():
-            for place, heading in enumerate(table.header):
-                name, cells = heading or table.header[place - 1], [row[place] for row in table.rows]
-                before = [""] * len(cells) if heading else columns[name]
-                columns[name] = [" ".join(pair).strip() for pair in zip(before, cells, strict=True)]
+        for place, heading in enumerate(table.header):
+            cells = [row[place] for row in table.rows]
+            if not heading:  # the marks of the column before
+                heading = table.header[place - 1]
+                cells = [f"{mean} {marks}" for mean, marks in zip(columns[heading], cells, strict=True)]
+            columns[heading] = [cell.strip() for cell in cells]
         return pd.DataFrame(columns)
 
     def __repr__(self) -> str:
         document = self._document
-        said = clipped(" ".join(document.conclusions) or "no scores yet", _REPR_CHARS)
-        doubts = ["incomplete"] * bool(document.lacking)
-        doubts += [counted(len(document.warnings), "warning")] * bool(document.warnings)
-        return f"<{', '.join([self._title, *doubts])}: {said}>"
+        about = [self._title]
+        if document.lacking:
+            about.append("incomplete")
+        if document.warnings:
+            about.append(counted(len(document.warnings), "warning"))
+        conclusion = clipped(" ".join(document.conclusions) or "no scores yet", _REPR_CHARS)
+        return f"<{', '.join(about)}: {conclusion}>"
 
     @property
     def _title(self) -> str:
@@ -160,7 +167,8 @@ class Planned:
         return pd.DataFrame([{"kind": kind} | counts for kind, counts in self.to_dict()["units"].items()])
 
     def __repr__(self) -> str:
-        todo, hours = counted(int(self.units["todo"].sum()), "unit"), self.estimate["device_hours"]
+        todo = counted(int(self.units["todo"].sum()), "unit")
+        hours = self.estimate["device_hours"]
         time = f", about {hours:,.3g} device-hours" if hours else ""
         return f"<plan of {self._progress.record.experiment}: {todo} to compute{time}>"
 
@@ -187,7 +195,8 @@ class Previewed:
         return pd.DataFrame(self.to_dict()["prompts"])
 
     def __repr__(self) -> str:
-        rows, prompts = counted(len(self._preview.examples), "row"), counted(len(self._preview.prompts), "prompt")
+        rows = counted(len(self._preview.examples), "row")
+        prompts = counted(len(self._preview.prompts), "prompt")
         return f"<preview of {self._preview.candidate}: {rows}, {prompts}>"
 
     def _repr_html_(self) -> str:

@@ -25,10 +25,12 @@ Json = dict[str, Any]
 
 def save_inspect_logs(results: Results) -> None:
     """Write a log for each generation and judge pass of the current config, and remove those of earlier ones."""
-    folder, written = results.run.folder, set()
+    folder = results.run.folder
+    written = set()
     for place, samples in _passes(results):
         name = "_".join(filter(None, [place.suite, _model(place), f"generation{place.generation}", place.judge]))
-        name += f"_pass{place.judge_pass}" if place.judge_pass else ""
+        if place.judge_pass:
+            name += f"_pass{place.judge_pass}"
         path = f"{INSPECT_LOGS}/{re.sub(r'[^A-Za-z0-9_.=+-]', '-', name)[:200]}_{digest(name)[:6]}.eval"
         folder.write(path, _log(place, samples))
         written.add(path)
@@ -74,7 +76,8 @@ def _model(place: Slot) -> str:
 
 
 def _log(place: Slot, logged: list[Json]) -> bytes:
-    header, samples = logged[0]["header"], [one["sample"] for one in logged]
+    header = logged[0]["header"]
+    samples = [entry["sample"] for entry in logged]
     name = digest([repr(place), [sample.get("uuid") for sample in samples]])[:22]
     header["eval"] |= {"model": f"steady/{_model(place)}", "eval_id": name, "run_id": name, "task_id": name}
     header["eval"]["dataset"] |= {"samples": len(samples), "sample_ids": [sample["id"] for sample in samples]}
@@ -88,7 +91,7 @@ def _log(place: Slot, logged: list[Json]) -> bytes:
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
         for sample in samples:
             archive.writestr(f"samples/{sample['id']}_epoch_1.json", json.dumps(sample))
-        archive.writestr("summaries.json", json.dumps([one["summary"] for one in logged]))
+        archive.writestr("summaries.json", json.dumps([entry["summary"] for entry in logged]))
         archive.writestr("header.json", json.dumps(header))
     return content.getvalue()
 
@@ -97,7 +100,8 @@ def _means(samples: list[Json]) -> Iterator[Json]:
     values = defaultdict(list)
     for sample in samples:
         for name, value in named_values(sample.get("scores") or {}):
-            if (number := as_number(value)) is not None and not math.isnan(number):
+            number = as_number(value)
+            if number is not None and not math.isnan(number):
                 values[name].append(number)
     for name, numbers in values.items():
         scorer, _, key = name.partition("/")

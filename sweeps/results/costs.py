@@ -9,17 +9,18 @@ from sweeps.store import Manifest
 
 
 def measured_costs(results: Results) -> Costs:
-    def each(*kinds: str) -> float:
+    items_of_suite = results.scores.groupby("suite")["item"].nunique().to_dict()
+
+    def seconds_apiece(*kinds: str) -> float:
         """Seconds for one item, or for one unit where there are no items."""
         slots = {slot.key: slot for slot in results.record.slots if slot.kind in kinds and not slot.purpose}
-        slots = {key: slot for key, slot in slots.items() if key in results.manifests}
-        manifests = [results.manifests[key] for key in slots]
-        amount = sum(slot.items or measured.get(slot.suite, 1) for slot in slots.values() if slot.rung in (None, 1))
+        done = [slot for slot in slots.values() if slot.key in results.manifests]
+        manifests = [results.manifests[slot.key] for slot in done]
+        amount = sum(slot.items or items_of_suite.get(slot.suite, 1) for slot in done if slot.rung in (None, 1))
         amount -= sum(manifest.copied for manifest in manifests)
         return busy_seconds(manifests) / amount if amount > 0 else 0.0
 
-    measured = results.scores.groupby("suite")["item"].nunique().to_dict()
-    return Costs(each("train"), each("generate", "measure"), each("judge"))
+    return Costs(seconds_apiece("train"), seconds_apiece("generate", "measure"), seconds_apiece("judge"))
 
 
 def busy_seconds(manifests: Iterable[Manifest]) -> float:

@@ -1,4 +1,4 @@
-"""Copying one checkpoint out of a results folder."""
+"""Acting on the report's winner: what `export` copies out of a results folder, and what `clean` keeps."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from sweeps.results.panels import diverged_seeds, objective_of, panel_of
 from sweeps.results.reading import Results
 from sweeps.stats import Analysis, Question, analyze_panel
 from sweeps.stats.analysis.conclusions import conclusions_of
-from sweeps.store import CandidateRecord
+from sweeps.store import CandidateRecord, Step
 
 
 class NoWinnerError(InputError):
@@ -29,8 +29,7 @@ class Decision:
 
     candidate: CandidateRecord
     step: object
-    said: str
-    """The report's conclusion."""
+    conclusion: str
     analysis: Analysis
     passed: list[ScoredCheckpoint]
     """The checkpoints that pass every gate."""
@@ -38,10 +37,14 @@ class Decision:
     @property
     def in_the_running(self) -> set[str]:
         """The candidates that could be the best in any metric, pass the gates, or still lack runs."""
-        estimates = (estimate for estimate in self.analysis.estimates if not estimate.of.slice)
-        names = {one.candidate for one in estimates if one.near_best or (one.absent and not one.diverged)}
-        names |= {checkpoint.candidate.name for checkpoint in self.passed}
-        return names.union([self.candidate.name], self.analysis.choice.contenders if self.analysis.choice else ())
+        names = {self.candidate.name, *(checkpoint.candidate.name for checkpoint in self.passed)}
+        if self.analysis.choice:
+            names.update(self.analysis.choice.contenders)
+        for estimate in self.analysis.estimates:
+            is_unfinished = estimate.absent and not estimate.diverged
+            if (estimate.near_best or is_unfinished) and not estimate.of.slice:
+                names.add(estimate.candidate)
+        return names
 
 
 def export(
@@ -52,11 +55,7 @@ def export(
     step: int | None = None,
     question: Question | None = None,
 ) -> str:
-    """Copy a candidate's checkpoint, verified, to a new or empty folder. Returns a sentence on what was copied.
-
-    The default is the first finished seed that passes the gates and did not diverge.
-    The best seed would mostly be the luckiest one.
-    """
+    """Copy a candidate's checkpoint, verified, to a new or empty folder. Returns a sentence on what was copied."""
     results.record.require_ended()
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise InputError(f"{destination} already exists and is not an empty folder. Name a new one.")
@@ -67,53 +66,90 @@ def export(
     except NoWinnerError as error:
         raise InputError(f"{error} To export one all the same, give its name in place of best.") from None
     candidate = decision.candidate if decision else _named(results, name)
-    best_step = decision and decision.step
+    chosen_step = _step_to_export(candidate, step, decision)
     diverged = diverged_seeds(results).get(candidate.name, frozenset())
-    why = f" {decision.said}" if decision else ""
-    if diverged:
-        why += f" {len(diverged)} of its {counted(len(candidate.checkpoints), 'seed')} diverged."
-    if step is not None and step not in candidate.steps:
-        raise InputError(
-            f"{candidate.name} has no checkpoint at step {step}. It has: {short_list(candidate.steps or ['last'], 20)}."
-        )
-    last_step = candidate.steps[-1] if candidate.steps else None
-    at = next((known for known in candidate.steps if known == (step or best_step)), last_step)
     finished = [index for index, key in enumerate(candidate.checkpoints) if key in results.done]
     if not finished:
         raise InputError(f"{candidate.name} has no finished checkpoint. `sweeps status` says why.")
     if seed is None:
-        freed = {index for index in finished if results.conditions[candidate.checkpoints[index]].is_freed}
-        passed = (
-            {one.seed or 0 for one in decision.passed if (one.candidate, one.step) == (candidate, at)}
-            if decision
-            else ()
-        )
-        seed = min(finished, key=lambda index: (str(index) in diverged, index not in passed, index in freed))
+        seed = _default_seed(results, candidate, chosen_step, finished, diverged, decision)
     if seed not in finished:
         raise InputError(f"{candidate.name} has no finished seed {seed}. It has: {short_list(finished, 20)}.")
     try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            prefix=".sweeps-", dir=destination if destination.exists() else destination.parent
-        ) as scratch:
-            copy = Path(scratch)
-            StoredCheckpoint(results, candidate, seed, at).copy_to(copy)
-            why += _write_dictionary(copy) if Dictionary.is_in(copy) else ""
-            for measure, found in findings_of(results, candidate.name, seed, at).items():
-                file_name = re.sub(r"[^A-Za-z0-9_-]", "_", measure) + ".json"
-                (copy / file_name).write_text(json.dumps(found, indent=2))
-                why += f" {measure}: {found.get('summary', 'see its file.')}"
-            destination.mkdir(exist_ok=True)  # only now, so that a damaged checkpoint leaves nothing there
-            for entry in copy.iterdir():
-                shutil.move(entry, destination)
+        on_files = _copy_out(StoredCheckpoint(results, candidate, seed, chosen_step), destination)
     except OSError as error:
         raise InputError(f"cannot write to {destination}: {error}") from error
-    which = f", seed {seed} of {counted(len(candidate.checkpoints), 'seed')}," if candidate.seeds != [None] else ""
-    if unfinished := len(candidate.checkpoints) - len({*map(str, finished)} | diverged):
-        why += f" {unfinished} of its seeds did not finish."
-    which += f" at step {at}" if at is not None else ""
-    why += " It is an adapter of the tuned base: export base too." if candidate.on_tuned_base else ""
-    return f"Exported {candidate.name}{which} to {destination}.{why}"
+
+    seeds = counted(len(candidate.checkpoints), "seed")
+    exported = candidate.name
+    if candidate.seeds != [None]:
+        exported += f", seed {seed} of {seeds},"
+    if chosen_step is not None:
+        exported += f" at step {chosen_step}"
+    sentences = [f"Exported {exported} to {destination}."]
+    if decision:
+        sentences.append(decision.conclusion)
+    if diverged:
+        sentences.append(f"{len(diverged)} of its {seeds} diverged.")
+    sentences += on_files
+    ended = diverged.union(map(str, finished))
+    if unfinished := len(candidate.checkpoints) - len(ended):
+        sentences.append(f"{unfinished} of its seeds did not finish.")
+    if candidate.on_tuned_base:
+        sentences.append("It is an adapter of the tuned base: export base too.")
+    return " ".join(sentences)
+
+
+def _step_to_export(candidate: CandidateRecord, asked: int | None, decision: Decision | None) -> Step | None:
+    """The step that was asked for, or else the winner's, or else the last."""
+    if asked is not None and asked not in candidate.steps:
+        steps = short_list(candidate.steps or ["last"], 20)
+        raise InputError(f"{candidate.name} has no checkpoint at step {asked}. It has: {steps}.")
+    if not candidate.steps:
+        return None
+    wanted = asked or (decision and decision.step)
+    return next((step for step in candidate.steps if step == wanted), candidate.steps[-1])
+
+
+def _default_seed(
+    results: Results,
+    candidate: CandidateRecord,
+    step: Step | None,
+    finished: list[int],
+    diverged: frozenset[str],
+    decision: Decision | None,
+) -> int:
+    """The first finished seed that did not diverge, passes the gates, and has not been deleted.
+
+    The best seed would mostly be the luckiest one.
+    """
+    passed = decision.passed if decision else []
+    passing_seeds = {entry.seed or 0 for entry in passed if entry.candidate == candidate and entry.step == step}
+
+    def drawbacks(seed: int) -> tuple[bool, bool, bool]:
+        is_freed = results.conditions[candidate.checkpoints[seed]].is_freed
+        return str(seed) in diverged, seed not in passing_seeds, is_freed
+
+    return min(finished, key=drawbacks)
+
+
+def _copy_out(checkpoint: StoredCheckpoint, destination: Path) -> list[str]:
+    """Copy its files, and what measures found about it. Returns sentences on those."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    nearby = destination if destination.exists() else destination.parent
+    with tempfile.TemporaryDirectory(prefix=".sweeps-", dir=nearby) as scratch:
+        copy = Path(scratch)
+        checkpoint.copy_to(copy)
+        sentences = _write_dictionary(copy) if Dictionary.is_in(copy) else []
+        findings = findings_of(checkpoint.results, checkpoint.candidate.name, checkpoint.seed, checkpoint.step)
+        for measure, finding in findings.items():
+            file_name = re.sub(r"[^A-Za-z0-9_-]", "_", measure) + ".json"
+            (copy / file_name).write_text(json.dumps(finding, indent=2))
+            sentences.append(f"{measure}: {finding.get('summary', 'see its file.')}")
+        destination.mkdir(exist_ok=True)  # only now, so that a damaged checkpoint leaves nothing there
+        for entry in copy.iterdir():
+            shutil.move(entry, destination)
+    return sentences
 
 
 def _named(results: Results, name: str) -> CandidateRecord:
@@ -134,17 +170,20 @@ def decide(results: Results, question: Question) -> Decision:
     gated = gated_checkpoints(results)
     panel = panel_of(results, question, passing=passing_steps(gated))
     analysis = analyze_panel(panel, must_pair=False)
-    said = " ".join(conclusions_of(analysis, panel.design)) or f"No candidate has a score for {panel.design.objective}."
+    sentences = conclusions_of(analysis, panel.design) or [f"No candidate has a score for {panel.design.objective}."]
     if gated:
-        said = f"{gate_conclusion(gated)} {said}"
-    if not analysis.winner:
-        raise NoWinnerError(f"there is no best candidate. {said}")
-    return Decision(_named(results, analysis.winner.candidate), analysis.winner.of.step, said, analysis, passing(gated))
+        sentences.insert(0, gate_conclusion(gated))
+    conclusion = " ".join(sentences)
+    winner = analysis.winner
+    if not winner:
+        raise NoWinnerError(f"there is no best candidate. {conclusion}")
+    return Decision(_named(results, winner.candidate), winner.of.step, conclusion, analysis, passing(gated))
 
 
-def _write_dictionary(folder: Path) -> str:
+def _write_dictionary(folder: Path) -> list[str]:
     """Save an SAE's decoder directions as dictionary.npy. Returns a sentence if some are left out."""
     dictionary = Dictionary.read(folder)
     np.save(folder / "dictionary.npy", dictionary.leading_atoms)
-    kept, atoms = len(dictionary.leading_atoms), len(dictionary.atoms)
-    return f" dictionary.npy has the first {kept:,} of its {atoms:,} atoms." if kept < atoms else ""
+    kept = len(dictionary.leading_atoms)
+    atoms = len(dictionary.atoms)
+    return [f"dictionary.npy has the first {kept:,} of its {atoms:,} atoms."] if kept < atoms else []

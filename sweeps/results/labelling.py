@@ -30,25 +30,22 @@ def write_for_labelling(samples: Samples, wanted: Filter, count: int | None, see
     """Write `count` replies, or else some of each candidate and suite. They show no candidate or verdict."""
     if file.suffix.lower() not in (".csv", ".jsonl"):
         raise InputError(f"{file}: the name must end in .csv or .jsonl.")
-    answered, groups, stream = samples.answered(), defaultdict(list), random.Random(seed)
-    pool = answered if count or not answered["is_judged"].any() else answered[answered["is_judged"]]
-    for place, candidate, suite in zip(pool.index, pool["candidate"], pool["suite"], strict=True):
-        groups[None if count else (candidate, suite)].append(place)
-    places = [place for own in groups.values() for place in stream.sample(own, min(count or LABELS_EACH, len(own)))]
+    places = _draw(samples.answered(), count, random.Random(seed))
     if not places:
         raise InputError("no reply matches, so there is nothing to label.")
-    stream.shuffle(places)
-    drawn = "filtered" if wanted.items or wanted.contains or wanted.scores or wanted.disagree else "random"
-    rows = [
-        {"prompt": sample.prompt, "response": sample.response, "label": None}
-        | {"key": f"{drawn}-{number}-{_name_of(sample.owners | {'response': sample.response})}"}
-        for number, sample in enumerate(map(samples.row, places), 1)
-    ]
-    is_csv = file.suffix.lower() == ".csv"
-    text = "\ufeff" + csv_text(rows) if is_csv else "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    is_filtered = wanted.items or wanted.contains or wanted.scores or wanted.disagree
+    drawn = "filtered" if is_filtered else "random"
+    rows = []
+    for number, sample in enumerate(map(samples.row, places), 1):
+        key = f"{drawn}-{number}-{_name_of(sample.owners | {'response': sample.response})}"
+        rows.append({"prompt": sample.prompt, "response": sample.response, "label": None, "key": key})
+    if file.suffix.lower() == ".csv":
+        text = "\ufeff" + csv_text(rows)  # by this mark, spreadsheets know UTF-8
+    else:
+        text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
     try:
-        with file.open("x", encoding="utf-8", newline="") as stream_out:
-            stream_out.write(text)
+        with file.open("x", encoding="utf-8", newline="") as stream:
+            stream.write(text)
     except FileExistsError:
         raise InputError(f"{file} already exists, and may hold labels. Name a new file.") from None
     except OSError as error:
@@ -56,46 +53,73 @@ def write_for_labelling(samples: Samples, wanted: Filter, count: int | None, see
     return len(rows)
 
 
+def _draw(replies: pd.DataFrame, count: int | None, stream: random.Random) -> list[int]:
+    """The places of a random sample, in a random order. Without a count, it is of the replies that a judge graded."""
+    if not count and replies["is_judged"].any():
+        replies = replies[replies["is_judged"]]
+    strata = defaultdict(list)
+    for place, candidate, suite in zip(replies.index, replies["candidate"], replies["suite"], strict=True):
+        strata[None if count else (candidate, suite)].append(place)
+    places = []
+    for stratum in strata.values():
+        places += stream.sample(stratum, min(count or LABELS_EACH, len(stratum)))
+    stream.shuffle(places)
+    return places
+
+
 def read_labels(results: Results, location: str) -> pd.Series:
     """The human label of each row of the scores, or NaN. A column is `label`, for a refusal, or has a metric's name."""
-    scores, metrics = results.scores, list(dict.fromkeys(entry.metric.name for entry in results.record.metrics))
-    file = TableFile(path=location)
-    if "key" not in file.headers(["key", "label"]):
-        raise InputError(
-            f"{location} has no column key, so its replies may be another model's. Draw with samples --to-label."
-        )
-    rows = [
-        row for row in file.rows(["key"], ["label", *metrics]) if any(row.get(name) for name in ("label", *metrics))
-    ]
-    keys = [_key_of(row) for row in rows]
-    if not rows:
-        raise InputError(f"{location} has no labels yet. Under label, put 1 for a refusal and otherwise 0.")
-    if len({key["place"] for key in keys}) < (1 - _MOST_SKIPPED) * (last := max(int(key["place"]) for key in keys)):
-        raise InputError(
-            f"{location} has labels for {len(rows):,} of the first {last:,} replies that were drawn. Skipped ones may "
-            "differ from the rest, so label them all, or label in the order of the keys."
-        )
+    metrics = list(dict.fromkeys(entry.metric.name for entry in results.record.metrics))
+    rows = _labelled_rows(location, ["label", *metrics])
     replies = {_name_of(reply): reply for reply in as_rows(Samples(results, Filter()).answered())}
-    labels: dict[tuple[Any, ...], float] = {}
-    for row, key in zip(rows, keys, strict=True):
-        if (reply := replies.get(key["reply"])) is None:
+    labels: dict[tuple[str, ...], float] = {}
+    for row in rows:
+        reply = replies.get(_key_of(row)["reply"])
+        if reply is None:
             raise row.error(
                 "its reply is not in these results. It is from another sweep, or was generated again since."
             )
         for metric in metrics:
-            label = _label(row, metric if row.get(metric) or metric not in _REFUSALS else "label")
-            label = label if row.get(metric) or _REFUSALS.get(metric, True) else 1 - label
+            label = _label_of_metric(row, metric)
             if not math.isnan(label) and labels.setdefault((*_owners(reply), metric), label) != label:
                 raise row.error("an earlier row gives its reply the other label.")
-    owners = as_rows(scores.reindex(columns=[*REPLY_OWNERS, "metric"]))
-    human = pd.Series([labels.get((*_owners(row), row["metric"]), math.nan) for row in owners], scores.index)
+    scores = as_rows(results.scores.reindex(columns=[*REPLY_OWNERS, "metric"]))
+    values = [labels.get((*_owners(score), score["metric"]), math.nan) for score in scores]
+    human = pd.Series(values, results.scores.index)
     if human.isna().all():
         raise InputError(f"{location}: label stands for a refusal, which is no metric here. Name the column after one.")
     return human
 
 
+def _labelled_rows(location: str, columns: list[str]) -> list[Row]:
+    """The rows that have a label in any of these columns. They must be a random sample."""
+    file = TableFile(path=location)
+    if "key" not in file.headers(["key", "label"]):
+        raise InputError(
+            f"{location} has no column key, so its replies may be another model's. Draw with samples --to-label."
+        )
+    rows = [row for row in file.rows(["key"], columns) if any(row.get(column) for column in columns)]
+    if not rows:
+        raise InputError(f"{location} has no labels yet. Under label, put 1 for a refusal and otherwise 0.")
+    places = {int(_key_of(row)["place"]) for row in rows}
+    if len(places) < (1 - _MOST_SKIPPED) * max(places):
+        raise InputError(
+            f"{location} has labels for {len(rows):,} of the first {max(places):,} replies that were drawn. Skipped "
+            "ones may differ from the rest, so label them all, or label in the order of the keys."
+        )
+    return rows
+
+
+def _label_of_metric(row: Row, metric: str) -> float:
+    if row.get(metric) or metric not in _REFUSALS:
+        return _label(row, metric)
+    refuses = _label(row, "label")
+    return refuses if _REFUSALS[metric] else 1 - refuses
+
+
 def _key_of(row: Row) -> re.Match[str]:
-    if not (key := _KEY.fullmatch((row.get("key") or "").strip().lower())):
+    key = _KEY.fullmatch((row.get("key") or "").strip().lower())
+    if not key:
         raise row.error("its key is not one that sweeps samples wrote.")
     if key["drawn"] != "random":
         raise row.error(
@@ -105,7 +129,9 @@ def _key_of(row: Row) -> re.Match[str]:
 
 
 def _label(row: Row, column: str) -> float:
-    if (label := parse_label(text := row.get(column) or "")) is None:
+    text = row.get(column) or ""
+    label = parse_label(text)
+    if label is None:
         raise row.error(f'the {column} "{text[:40]}" is neither 0 nor 1.')
     return label
 

@@ -1,4 +1,4 @@
-"""A results folder's scores, as the statistics take them."""
+"""A results folder as the statistics take it: its scores, its objective and limits, and the seeds that it lost."""
 
 import json
 import re
@@ -43,10 +43,8 @@ def panel_of(
     """`human` holds a label for each row of the scores. What the question leaves open is as the config said."""
     record = results.record
     metrics = {(entry.suite, entry.metric.name): entry.metric for entry in record.metrics}
-    scores, location = (
-        results.scores if human is None else results.scores.assign(human=human),
-        results.run.folder.location,
-    )
+    scores = results.scores if human is None else results.scores.assign(human=human)
+    location = results.run.folder.location
     table = ScoreTable(scores, lambda suite, name, *_: metrics[str(suite), name], location, labelled=human is not None)
     swept = [candidate for candidate in record.candidates if candidate.origin != "base"] or record.candidates
     diverged = diverged_seeds(results)
@@ -59,7 +57,7 @@ def panel_of(
         composites=parse_composites(record.composites),
         metrics=list(metrics),
         contexts=list(dict.fromkeys(slot.context for slot in record.slots if slot.context)),
-        checkpoints={one.name: str([one.checkpoints, one.given]) for one in record.candidates},
+        checkpoints={candidate.name: str([candidate.checkpoints, candidate.given]) for candidate in record.candidates},
         diverged=diverged,
         absent=absent_seeds(results, diverged),
         judge=record.judges[0].name if record.judges else None,
@@ -109,7 +107,9 @@ def limits_of(record: RunRecord, of_search: Mapping[str, Mapping[str, Any]] | No
     if of_search is None:
         of_search = record.selection.constraints if record.selection else {}
     limits = [Limit.parse(text) for text in record.constraints]
-    return limits + [limit for name, given in of_search.items() for limit in Constraint(**given).limits(name)]
+    for metric, constraint in of_search.items():
+        limits += Constraint(**constraint).limits(metric)
+    return limits
 
 
 def _metrics(record: RunRecord) -> list[Reference]:
@@ -118,22 +118,24 @@ def _metrics(record: RunRecord) -> list[Reference]:
 
 def diverged_seeds(results: Results) -> dict[str, frozenset[str]]:
     """For each candidate whose training left evidence either way: the seeds that diverged."""
-    found: dict[str, set[str]] = {}
+    diverged: dict[str, set[str]] = {}
     for slot in results.record.slots:
         if slot.kind != "train" or slot.purpose or slot.seed is None:
             continue
         if failure := results.failures.get(slot.key):
             if _NOT_FINITE.search(failure.message):
-                found.setdefault(slot.candidate, set()).add(str(slot.seed))
+                diverged.setdefault(slot.candidate, set()).add(str(slot.seed))
             continue
         curves = _loss_curves(training_log(results, slot) or b"")
-        if len(total := curves.pop(b"", np.zeros(0))) >= LEAST_LOGGED_STEPS:
-            seeds = found.setdefault(slot.candidate, set())
-            # The total also rises where a later phase brings harder data. Each group's own loss then still falls.
-            by_group = [curve for curve in curves.values() if len(curve) >= LEAST_LOGGED_STEPS] or [total]
-            if has_diverged(total) and any(map(has_diverged, by_group)) and not results.record.keep_diverged:
-                seeds.add(str(slot.seed))
-    return {name: frozenset(seeds) for name, seeds in found.items()}
+        total = curves.pop(b"", np.zeros(0))
+        if len(total) < LEAST_LOGGED_STEPS:
+            continue
+        seeds = diverged.setdefault(slot.candidate, set())
+        # The total also rises where a later phase brings harder data. Each group's own loss then still falls.
+        by_group = [curve for curve in curves.values() if len(curve) >= LEAST_LOGGED_STEPS] or [total]
+        if has_diverged(total) and any(map(has_diverged, by_group)) and not results.record.keep_diverged:
+            seeds.add(str(slot.seed))
+    return {name: frozenset(seeds) for name, seeds in diverged.items()}
 
 
 def _loss_curves(log: bytes) -> dict[bytes, Floats]:
@@ -160,6 +162,7 @@ def absent_seeds(results: Results, diverged: Mapping[str, frozenset[str]]) -> di
     absent: Counter[tuple[str, str | None]] = Counter()
     for run in planned - scored:
         name, suite, seed = run
-        if str(seed) not in diverged.get(name, ()) and (run in failed or scored_seeds[name, suite] < most[suite]):
+        is_behind = scored_seeds[name, suite] < most[suite]
+        if (run in failed or is_behind) and str(seed) not in diverged.get(name, ()):
             absent[name, suite] += 1
     return dict(absent)

@@ -13,7 +13,10 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
 def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
-    return csv_lines([list(rows[0]), *(row.values() for row in rows)] if rows else [])
+    if not rows:
+        return ""
+    header = list(rows[0])
+    return csv_lines([header, *(row.values() for row in rows)])
 
 
 def unguarded(cell: str) -> str:
@@ -27,7 +30,9 @@ def csv_lines(rows: Iterable[Iterable[Any]]) -> str:
     Control characters that could act on a terminal are spelled out.
     """
     content = io.StringIO()
-    csv.writer(content).writerows((f"'{cell}" if _could_run(cell) else cell for cell in row) for row in rows)
+    writer = csv.writer(content)
+    for row in rows:
+        writer.writerow(f"'{cell}" if _could_run(cell) else cell for cell in row)
     return _CONTROL.sub(lambda match: printable(match[0]), content.getvalue())
 
 

@@ -75,14 +75,16 @@ class Samples(LazyRows[Sample]):
             replies = as_frame(tables)
             self._scores = _scores_of(replies, results.scores)
             replies = _with_disagreements(replies, self._scores)
-            self._replies = _in_order(replies)[lambda rows: self._passes(rows, wanted)]
+            replies = _in_order(replies)
+            self._replies = replies[self._passes(replies, wanted)]
 
     def __len__(self) -> int:
         return len(self._replies)
 
     def row(self, place: int) -> Sample:
         [row] = as_rows(self._replies.iloc[[place]])
-        start, end = self._scores["reply"].searchsorted([number := self._replies.index[place], number + 1])
+        number = self._replies.index[place]
+        start, end = self._scores["reply"].searchsorted([number, number + 1])
         return Sample(
             owners={name: row[name] for name in REPLY_OWNERS if row[name] is not None},
             prompt=row["prompt"],
@@ -104,20 +106,25 @@ class Samples(LazyRows[Sample]):
         return replies.loc[has_text, [*REPLY_OWNERS, "response", "is_judged"]]
 
     def _passes(self, rows: pd.DataFrame, wanted: Filter) -> pd.Series:
-        passes = rows["item"].isin(wanted.items) | (not wanted.items)
+        passes = pd.Series(True, rows.index)
+        if wanted.items:
+            passes &= rows["item"].isin(wanted.items)
         if wanted.contains:
             texts = (rows["prompt"] + "\n" + rows["response"]).str.casefold()
             passes &= texts.str.contains(wanted.contains.casefold(), regex=False)
         for metric, value in wanted.scores.items():
             has_value = self._scores["value"].isna() if value is None else self._scores["value"].eq(value)
             passes &= rows.index.isin(self._scores["reply"][has_value & self._scores["metric"].eq(metric)])
-        return passes & (rows["judges_disagree"] | rows["generations_disagree"]) if wanted.disagree else passes
+        if wanted.disagree:
+            passes &= rows["judges_disagree"] | rows["generations_disagree"]
+        return passes
 
 
 def _scores_of(replies: pd.DataFrame, scores: pd.DataFrame) -> pd.DataFrame:
     """The scores of these replies, each with its `reply`'s number and in that order."""
     scores = scores.reindex(columns=list(SCORE_COLUMNS)).astype(dict(replies.dtypes[REPLY_OWNERS]))
-    scores["part"], is_part = scores["item"], ~scores["item"].isin(replies["item"].unique())
+    scores["part"] = scores["item"]
+    is_part = ~scores["item"].isin(replies["item"].unique())
     scores.loc[is_part, "item"] = scores["item"][is_part].str.replace(r"#\d+$", "", regex=True)  # a part is ID#N
     numbered = replies[REPLY_OWNERS].rename_axis("reply").reset_index()
     return scores.merge(numbered, on=REPLY_OWNERS).sort_values("reply", kind="stable", ignore_index=True)
@@ -138,12 +145,10 @@ def _with_disagreements(replies: pd.DataFrame, scores: pd.DataFrame) -> pd.DataF
 
 
 def _in_order(replies: pd.DataFrame) -> pd.DataFrame:
-    order = replies[["generations_disagree", "group"]].assign(
-        any=replies.groupby("group")["judges_disagree"].transform("any")
-    )
-    return replies.loc[
-        order.sort_values(["any", "generations_disagree", "group"], ascending=[False, False, True]).index
-    ]
+    order = replies[["generations_disagree", "group"]].copy()
+    order["judges_disagree"] = replies.groupby("group")["judges_disagree"].transform("any")
+    order = order.sort_values(["judges_disagree", "generations_disagree", "group"], ascending=[False, False, True])
+    return replies.loc[order.index]
 
 
 def _check(results: Results, wanted: Filter) -> None:

@@ -1,4 +1,4 @@
-"""Whether the scores can be trusted: what the replies were like, the judges' audits, and the values that are missing."""
+"""Whether the scores can be trusted: what the replies were like, the judges' audits, and what is missing."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence

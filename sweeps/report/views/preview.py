@@ -13,7 +13,6 @@ from sweeps.primitives.text import printable
 from sweeps.report.document import Document, Table
 from sweeps.report.formats.terminal import to_terminal
 
-_TRAINED = "green"
 _MOST_CHARS = 1200
 """The longest piece that a terminal shows whole. Of a longer one, it shows the two ends."""
 
@@ -36,19 +35,20 @@ class ShownExample:
 
     def to_dict(self) -> dict[str, Any]:
         """The example as JSON. Its text is the last sequence's, which has every turn."""
-        sequences, rejected = (
-            [
-                {"text": "".join(piece.text for piece in pieces), "trained": [p.text for p in pieces if p.is_trained]}
-                for pieces in side
+        entry: dict[str, Any] = {
+            "group": self.group,
+            "text": _whole_text((self.sequences or self.rejected)[-1]),
+            "trained": _trained_texts(self.sequences),
+            "truncated": self.truncated,
+        }
+        if self.rejected:
+            entry["rejected"] = _trained_texts(self.rejected)
+        entry |= {"file": self.file or None, "row": self.row or None}
+        if len(self.sequences) > 1:
+            entry["sequences"] = [
+                {"text": _whole_text(pieces), "trained": _trained_texts([pieces])} for pieces in self.sequences
             ]
-            for side in (self.sequences, self.rejected)
-        )
-        trained = [span for sequence in sequences for span in sequence["trained"]]
-        text = (sequences or rejected)[-1]["text"]
-        entry: dict[str, Any] = {"group": self.group, "text": text, "trained": trained, "truncated": self.truncated}
-        entry |= {"rejected": [span for sequence in rejected for span in sequence["trained"]]} if rejected else {}
-        origin = {"file": self.file or None, "row": self.row or None}
-        return entry | origin | ({"sequences": sequences} if len(sequences) > 1 else {})
+        return entry
 
 
 @dataclass(frozen=True)
@@ -104,27 +104,11 @@ class Preview:
 
     def _examples(self, has_colour: bool) -> Iterator[Text]:
         for example in self.examples:
-            for number, pieces in enumerate(example.sequences + example.rejected, 1):
-                is_rejected = number > len(example.sequences)
-                heading = [f"{example.group}: {PurePath(example.file).name}, row {example.row}"]
-                if not example.file:
-                    heading = [example.group]
-                if is_rejected:
-                    heading.append("to avoid")
-                elif len(example.sequences) > 1:
-                    heading.append(f"sequence {number} of {len(example.sequences)}")
-                if example.truncated:
-                    heading.append("truncated")
-                text = Text.assemble((printable(", ".join(heading)), "bold"), "\n")
-                for piece in pieces:
-                    body = _visible(piece.text)
-                    if piece.is_trained:
-                        text.append(
-                            body.replace("\n", "↵\n") if has_colour else f"⟦{body}⟧", "red" if is_rejected else _TRAINED
-                        )
-                    else:
-                        text.append(body, "dim")
-                yield text.append("\n")
+            for number, pieces in enumerate(example.sequences, 1):
+                role = f"sequence {number} of {len(example.sequences)}" if len(example.sequences) > 1 else ""
+                yield _sequence_text(_heading(example, role), pieces, "green" if has_colour else None)
+            for pieces in example.rejected:
+                yield _sequence_text(_heading(example, "to avoid"), pieces, "red" if has_colour else None)
 
     def _prompts(self) -> Iterator[Text]:
         for prompt in self.prompts:
@@ -146,6 +130,36 @@ class Preview:
             Table("Training rows", group_header, list(map(cells, self.groups))),
             Table("Prompts", ["suite", "prompts", "tokens", "longest"], list(map(cells, self.suites))),
         ]
+
+
+def _whole_text(pieces: list[Piece]) -> str:
+    return "".join(piece.text for piece in pieces)
+
+
+def _trained_texts(sequences: list[list[Piece]]) -> list[str]:
+    return [piece.text for pieces in sequences for piece in pieces if piece.is_trained]
+
+
+def _heading(example: ShownExample, role: str) -> str:
+    parts = [f"{example.group}: {PurePath(example.file).name}, row {example.row}" if example.file else example.group]
+    if role:
+        parts.append(role)
+    if example.truncated:
+        parts.append("truncated")
+    return ", ".join(parts)
+
+
+def _sequence_text(heading: str, pieces: list[Piece], trained_colour: str | None) -> Text:
+    text = Text.assemble((printable(heading), "bold"), "\n")
+    for piece in pieces:
+        body = _visible(piece.text)
+        if not piece.is_trained:
+            text.append(body, "dim")
+        elif trained_colour:
+            text.append(body.replace("\n", "↵\n"), trained_colour)
+        else:
+            text.append(f"⟦{body}⟧")
+    return text.append("\n")
 
 
 def _visible(text: str) -> str:

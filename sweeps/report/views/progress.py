@@ -1,4 +1,4 @@
-"""How far a plan has got: what `sweeps plan` and `sweeps status` show."""
+"""What `sweeps plan` and `sweeps status` show: what is done, what the rest will take, and what is running."""
 
 import time
 from collections import Counter, defaultdict
@@ -49,11 +49,8 @@ class Progress:
 
     def to_dict(self) -> dict[str, Any]:
         """The progress as JSON. A failed unit counts as still to do."""
-        units = {kind: {"done": 0, "todo": 0} for kind in [*KINDS, *(unit.kind for unit in self.record.units)]}
-        for unit in self.record.units:
-            units[unit.kind]["done" if unit.key in self.done or unit.key in self.copies else "todo"] += 1
-        return {
-            "units": units,
+        content = {
+            "units": self._unit_counts(),
             "copied": len(self.copies),
             "candidates": [candidate.name for candidate in self.record.candidates],
             "round": self.record.round,
@@ -61,22 +58,34 @@ class Progress:
             "reasons": [{"reason": reason, "units": dict(kinds)} for reason, kinds in self.reasons.items()],
             "failures": [{"unit": failure.name, "message": failure.message} for failure in self.failures.values()],
             "notes": self.record.notes,
-        } | ({"estimate": self.estimate} if self.estimate else {"live": self.live and asdict(self.live)})
+        }
+        if self.estimate:
+            return content | {"estimate": self.estimate}
+        return content | {"live": self.live and asdict(self.live)}
+
+    def _unit_counts(self) -> dict[str, dict[str, int]]:
+        counts = {kind: {"done": 0, "todo": 0} for kind in [*KINDS, *(unit.kind for unit in self.record.units)]}
+        for unit in self.record.units:
+            is_done = unit.key in self.done or unit.key in self.copies
+            counts[unit.kind]["done" if is_done else "todo"] += 1
+        return counts
 
     def to_terminal(self) -> RenderableType:
-        content = self.to_dict()
-        names = content["candidates"]
+        counts = self._unit_counts()
+        names = [candidate.name for candidate in self.record.candidates]
         table = RichTable("units", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         table.add_column("done", justify="right")
         table.add_column("to do", justify="right")
-        for kind, count in content["units"].items():
+        for kind, count in counts.items():
             if count["done"] or count["todo"]:
                 table.add_row(kind, f"{count['done']:,}", f"{count['todo']:,}")
         title = ", ".join(filter(None, [self.record.experiment, self.record.round]))
         heading = f"{title}: {counted(len(names), 'candidate')} ({short_list(names, 6)})"
         parts: list[RenderableType] = [Text(printable(heading), "bold")]
         parts += [Text(printable(f"{name}: {choice}"), "dim") for name, choice in self.record.choices.items()]
-        parts += ["", table, "", *(live_view(self.live) if self.live else [])]
+        parts += ["", table, ""]
+        if self.live:
+            parts += _live_view(self.live)
         for reason, kinds in self.reasons.items():
             parts.append(Text(printable(f"{reason}  ({count_kinds(kinds)})")))
         parts += [Text(printable(line)) for line in forecast_lines(self.estimate or {})]
@@ -84,26 +93,27 @@ class Progress:
         parts += [Text(printable(f"{failure.name} failed: {failure.message}"), "red") for failure in failures]
         parts += [Text(printable(note)) for note in self.record.notes]
         if self.copies:
-            parts.append(
-                Text(f"{counted(len(self.copies), 'unit')} will be copied together from stored ones, at no cost.")
-            )
-        elif not any(count["todo"] for count in content["units"].values()):
+            copies = counted(len(self.copies), "unit")
+            parts.append(Text(f"{copies} will be copied together from stored ones, at no cost."))
+        elif not any(count["todo"] for count in counts.values()):
             parts.append(Text("Everything is done.", "green"))
         return Group(*parts)
 
 
 def forecast_lines(estimate: Mapping[str, Any]) -> Iterator[str]:
-    nouns = [noun for noun in ("row", "token", "step") if estimate.get(f"train_{noun}s")]
-    if amounts := {noun: counted(estimate[f"train_{noun}s"], noun) for noun in nouns}:
-        steps = amounts.pop("step", "")
-        yield f"Training takes {' in '.join(filter(None, [', '.join(amounts.values()), steps]))}."
+    def amounts(*nouns: str) -> str:
+        return ", ".join(counted(estimate[f"train_{noun}s"], noun) for noun in nouns if estimate.get(f"train_{noun}s"))
+
+    if training := " in ".join(filter(None, [amounts("row", "token"), amounts("step")])):
+        yield f"Training takes {training}."
     if asked := [f"{estimate[name]:,} {name}" for name in ("replies", "verdicts") if estimate.get(name)]:
         yield f"It asks for {' and '.join(asked)}."
     for worker in estimate.get("workers", ()):
         if peak := worker["peak_memory_bytes"]:
             yield f"Peak memory of {worker['worker']}: about {gibibytes(peak)}."
     if size := estimate.get("disk_bytes"):
-        yield f"Disk: about {gibibytes(size) if size >= 2**30 else f'{max(size / 2**20, 1):,.0f} MiB'}."
+        shown = gibibytes(size) if size >= 2**30 else f"{max(size / 2**20, 1):,.0f} MiB"
+        yield f"Disk: about {shown}."
     untimed = estimate.get("untimed_units")
     if hours := estimate.get("timed_device_hours"):
         yield f"Time: about {hours:,.3g} device-hours ({duration(3600 * hours)} on one device), going by earlier units."
@@ -113,15 +123,19 @@ def forecast_lines(estimate: Mapping[str, Any]) -> Iterator[str]:
         yield f"Time: not known, as nothing like {untimed:,} of the units has been timed. {_PROBE_HINT}"
     if basis := estimate.get("api_cost_from"):
         how = "going by earlier units" if basis == "usage" else "if every reply runs to its limit"
-        if (cost := estimate["api_cost"]) is None:
+        cost = estimate["api_cost"]
+        if cost is None:
             yield "API cost: not known. It needs the engine's prices, and for an Inspect task earlier units."
         else:
             yield f"API cost: about {cost:,.4g}, {how}."
 
 
-def live_view(live: Live) -> Iterator[RenderableType]:
-    outlook, ago = live.outlook, duration(max(round(time.time() - live.written_at), 0))
-    took, who = duration(round(live.written_at - live.started_at)), f"process {live.pid} on {live.host}"
+def _live_view(live: Live) -> Iterator[RenderableType]:
+    """Whether a run is alive, and what its workers are doing."""
+    outlook = live.outlook
+    ago = duration(max(round(time.time() - live.written_at), 0))
+    took = duration(round(live.written_at - live.started_at))
+    who = f"process {live.pid} on {live.host}"
     spent = f"{outlook.device_hours:,.3g} device-hours spent"
     so_far = ", ".join(filter(None, [spent, time_left(outlook)]))
     sentence, style = {
@@ -147,6 +161,9 @@ def _workers(running: Sequence[RunningUnit]) -> Table:
     def step(unit: RunningUnit) -> str:
         return "/".join(f"{number:,.0f}" for number in (unit.step, unit.steps) if number is not None)
 
+    def silence(unit: RunningUnit) -> str:
+        return duration(round(unit.silent_s)) if unit.step and unit.silent_s > _QUIET_S else ""
+
     columns = [
         ("worker", list(by_worker)),
         ("unit", [short_list((unit.unit for unit in units), 1) for units in by_worker.values()]),
@@ -154,6 +171,6 @@ def _workers(running: Sequence[RunningUnit]) -> Table:
         ("step", list(map(step, firsts))),
         ("loss", ["" if unit.loss is None else f"{unit.loss:.4g}" for unit in firsts]),
         ("tokens/s", [f"{unit.tokens_per_s:,.0f}" if unit.tokens_per_s else "" for unit in firsts]),
-        ("silent for", [duration(round(u.silent_s)) if u.step and u.silent_s > _QUIET_S else "" for u in firsts]),
+        ("silent for", list(map(silence, firsts))),
     ]
     return Table.of("Workers", columns, {"worker", "unit"})
