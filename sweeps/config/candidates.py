@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,9 @@ from sweeps.config.overrides import (
     Change,
     Interval,
     candidate_changes,
+    escaped,
     grid_axis,
+    last_value,
     parse_override,
     value_text,
     without_hydra_keys,
@@ -36,29 +38,29 @@ _TRAINING = ["trainer", "data", "adapter", "dictionary", "start_from", "any_base
 
 def load_sweep(arguments: Sequence[str], user_conf: Path = Path("conf")) -> Sweep:
     """Compose and validate every candidate. The last word is a named candidate's, then the command line's."""
-    composer, arguments = Composer(user_conf), without_hydra_keys(arguments)
-    typed = list({axis[0].path: axis for axis in map(parse_override, arguments)}.values())
-    fixed = [axis[0] for axis in typed if len(axis) == 1]
-    swept = [axis for axis in typed if len(axis) > 1]
-    _refuse_outline_keys([axis[0] for axis in swept], "a grid")
+    composer = Composer(user_conf)
+    arguments = without_hydra_keys(arguments)
+    typed = {axis[0].path: axis for axis in map(parse_override, arguments)}
+    fixed = [axis[0] for axis in typed.values() if len(axis) == 1]
+    swept = [axis for axis in typed.values() if len(axis) > 1]
+    first_point = [axis[0] for axis in swept]
+    _refuse_outline_keys(first_point, "a grid")
     experiment = _experiment_of(fixed, composer)
 
-    given = composer.settings([*fixed, *(axis[0] for axis in swept)], _OUTLINE, keep=True)
-    outline = validate(Outline, given)
-    overridden = {axis[0].path for axis in typed}
-    grid = outline.grid or {}
-    axes = [grid_axis(key, _as_text(values)) for key, values in grid.items() if key not in overridden] + swept
-    named = {name: candidate_changes(name, _as_text(changes)) for name, changes in (outline.candidates or {}).items()}
+    outline = validate(Outline, composer.settings([*fixed, *first_point], _OUTLINE, keep=True))
+    grid = _as_text(outline.grid or {})
+    axes = [grid_axis(key, values) for key, values in grid.items() if key not in typed] + swept
+    named = {name: candidate_changes(name, changes) for name, changes in _as_text(outline.candidates or {}).items()}
     _check_design(axes, named, is_crossed=outline.search is None)
+    notes = [*_overruled_by_candidates(fixed, named), *composer.overruled(fixed)]
 
-    notes = [
-        f"{path} on the command line does not apply to {short_list(owners)}: a candidate's own value comes last."
-        for path in sorted(change.path for change in fixed)
-        if (owners := [name for name, changes in named.items() if any(change.path == path for change in changes)])
-    ]
-    notes += composer.overruled(fixed)
-    space, candidates = _sample(composer, fixed, axes, named) if outline.search else (None, [])
-    candidates = candidates or _expand(composer, fixed, axes, named, named)
+    design = _Design(composer, fixed, named)
+    if outline.search:
+        space = design.space(axes)
+        candidates = _corners(space)
+    else:
+        space = None
+        candidates = design.crossed(list(named), axes)
     sweep = Sweep(
         experiment=experiment,
         arguments=redacted(list(arguments)),
@@ -90,12 +92,14 @@ def load_sweep(arguments: Sequence[str], user_conf: Path = Path("conf")) -> Swee
 
 def composed_config(arguments: Sequence[str], user_conf: Path = Path("conf")) -> dict[str, Any]:
     """What `--cfg job` prints: the config before candidates are made of it, resolved and without secrets."""
-    composer, axes = Composer(user_conf), list(map(parse_override, without_hydra_keys(arguments)))
+    composer = Composer(user_conf)
+    axes = [parse_override(text) for text in without_hydra_keys(arguments)]
     fixed = [axis[0] for axis in axes if len(axis) == 1]
+    swept = [axis for axis in axes if len(axis) > 1]
     _experiment_of(fixed, composer)
-    config = composer.settings([*fixed, *(axis[0] for axis in axes if len(axis) > 1)], (), keep=False)
-    if swept := {axis[0].key: [change.value for change in axis] for axis in axes if len(axis) > 1}:
-        config["grid"] = (config.get("grid") or {}) | swept
+    config = composer.settings([*fixed, *(axis[0] for axis in swept)], (), keep=False)
+    for axis in swept:
+        config["grid"] = (config.get("grid") or {}) | {axis[0].key: [change.value for change in axis]}
     remember_in_settings(config)
     with suppress(InputError):  # only a component knows which of its settings are SecretStr
         validate(Setup, {key: value for key, value in config.items() if key not in _OUTLINE})
@@ -103,8 +107,8 @@ def composed_config(arguments: Sequence[str], user_conf: Path = Path("conf")) ->
 
 
 def _experiment_of(changes: Sequence[Change], composer: Composer) -> str:
-    experiment = next((str(change.value) for change in changes if change.key == "experiment"), None)
-    if experiment is None:
+    experiment = last_value(changes, "experiment")
+    if not experiment:
         raise InputError(f"name an experiment with experiment=NAME. {suggest('', composer.groups['experiment'])}")
     return experiment
 
@@ -124,14 +128,15 @@ def _as_text(value: Any) -> Any:
         return {key: _as_text(member) for key, member in value.items()}
     if isinstance(value, list):
         return list(map(_as_text, value))
-    return value.replace("${", r"\${") if isinstance(value, str) else value
+    return escaped(value) if isinstance(value, str) else value
 
 
 def _check_design(axes: list[Axis], named: dict[str, list[Change]], *, is_crossed: bool) -> None:
     size = math.prod(map(len, axes)) * max(len(named), 1)
-    if is_crossed and (endless := [axis[0].key for axis in axes if isinstance(axis, Interval)]):
+    intervals = [axis[0].key for axis in axes if isinstance(axis, Interval)]
+    if is_crossed and intervals:
         raise InputError(
-            f"{endless[0]} is an interval, and a grid needs values that can be listed, as in a,b or "
+            f"{intervals[0]} is an interval, and a grid needs values that can be listed, as in a,b or "
             "range(start,stop,step). To sample it, add search=optuna or search=random."
         )
     if not is_crossed and size == 1:
@@ -153,84 +158,113 @@ def _refuse_outline_keys(changes: list[Change], owner: str) -> None:
             raise InputError(f"{change.path} holds for the whole sweep, so {owner} cannot change it.")
 
 
-def _sample(
-    composer: Composer, fixed: list[Change], axes: list[Axis], named: dict[str, list[Change]]
-) -> tuple[Space[list[Candidate]], list[Candidate]]:
-    """A search's space and its corners. Named candidates are one more axis.
-
-    Every end and choice is built once, so that a bad one is refused now.
-    """
-
-    def build(point: Sequence[Change]) -> list[Candidate]:
-        chosen = {point[0].value: named[point[0].value]} if named else {}
-        found = _expand(composer, fixed, [[change] for change in point[bool(named) :]], chosen, named)
-        return found if len(found) > 1 else [replace(found[0], name=found[0].name.removeprefix(f"{BASE},"))]
-
-    every = [[Change("candidates", name) for name in named], *axes] if named else axes
-    points = ([axis[min(place, len(axis) - 1)] for axis in every] for place in range(max(map(len, every))))
-    return Space(every, build), list({found.name: found for point in points for found in build(point)}.values())
+def _overruled_by_candidates(fixed: list[Change], named: dict[str, list[Change]]) -> Iterator[str]:
+    for path in sorted(change.path for change in fixed):
+        owners = [name for name, changes in named.items() if any(change.path == path for change in changes)]
+        if owners:
+            yield (
+                f"{path} on the command line does not apply to {short_list(owners)}: "
+                "a candidate's own value comes last."
+            )
 
 
-def _expand(
-    composer: Composer,
-    fixed: list[Change],
-    axes: list[Axis],
-    named: dict[str, list[Change]],
-    stages: dict[str, list[Change]],
-) -> list[Candidate]:
-    """Named candidates crossed with the grid. An axis that changes `base` too gives one `base` for each value.
+def _corners(space: Space[list[Candidate]]) -> list[Candidate]:
+    """Candidates in which every end and choice of a search's axes occurs, so that a bad one is refused now."""
+    corners = {}
+    for place in range(max(map(len, space.axes))):
+        point = [axis[min(place, len(axis) - 1)] for axis in space.axes]
+        for candidate in space.build(point):
+            corners[candidate.name] = candidate
+    return list(corners.values())
 
-    `stages` holds all the named candidates that one may start from.
-    """
-    leaves = [axis[0].path.rpartition(".")[2] for axis in axes]
-    short = {axis[0].path: leaf for axis, leaf in zip(axes, leaves, strict=True) if leaves.count(leaf) == 1}
 
-    def name_of(first: str, point: Sequence[Change]) -> str:
-        values = (f"{short.get(change.path, change.path)}={value_text(change.value)}" for change in point)
-        return ",".join(filter(None, [first, *values]))
+def _name_of(prefix: str, point: Sequence[Change], whole_point: Sequence[Change]) -> str:
+    """A name such as `balanced,lr=1e-4`. A key is cut to its last part, unless another of the grid's ends the same."""
+    leaves = [change.path.rpartition(".")[2] for change in whole_point]
+    parts = [prefix] if prefix else []
+    for change in point:
+        leaf = change.path.rpartition(".")[2]
+        key = leaf if leaves.count(leaf) == 1 else change.path
+        parts.append(f"{key}={value_text(change.value)}")
+    return ",".join(parts)
 
-    def build(name: str, changes: list[Change], baseline: str | None) -> Candidate:
+
+def _compared_with_first(bases: list[Candidate]) -> list[Candidate]:
+    """Where nothing is trained, the grid's points are the candidates, and the first is the others' baseline."""
+    first, *others = (replace(base, name=base.name.removeprefix(f"{BASE},")) for base in bases)
+    return [first, *(replace(other, baseline=first.name) for other in others)]
+
+
+@dataclass(frozen=True)
+class _Design:
+    """What all of a sweep's candidates are made from, but for their points."""
+
+    composer: Composer
+    fixed: list[Change]
+    """The command line's single values."""
+    named: dict[str, list[Change]]
+
+    def crossed(self, names: list[str], axes: list[Axis]) -> list[Candidate]:
+        """These named candidates at each point of a grid. An axis that changes `base` too gives a `base` a value."""
+        bases: dict[str, Candidate] = {}
+        others: dict[str, Candidate] = {}
+        for name, point in itertools.product(names or [""], itertools.product(*axes)):
+            of_base = [change for change in point if change.section not in _TRAINING]
+            base = _name_of(BASE, of_base, point)
+            candidate = self._with_earlier_stages(name, point, base)
+            if not candidate.setup.concerns_model:
+                candidate = replace(candidate, baseline=None)
+            elif base not in bases:
+                bases[base] = self._candidate(base, of_base, None)
+            if candidate.name in others or candidate.name in bases:
+                raise InputError(f"two candidates are called {candidate.name}. Rename one.")
+            if name or candidate.setup.trains or candidate.setup.is_given:
+                others[candidate.name] = candidate
+        if not others and len(bases) > 1:
+            return _compared_with_first(list(bases.values()))
+        return [*bases.values(), *others.values()]
+
+    def space(self, axes: list[Axis]) -> Space[list[Candidate]]:
+        """What a search samples. Named candidates are one more axis."""
+        if self.named:
+            axes = [[Change("candidates", name) for name in self.named], *axes]
+        return Space(axes, self._at_point)
+
+    def _at_point(self, point: Sequence[Change]) -> list[Candidate]:
+        names = [change.value for change in point if change.key == "candidates"]
+        axes = [[change] for change in point if change.key != "candidates"]
+        candidates = self.crossed(names, axes)
+        return candidates if len(candidates) > 1 else _compared_with_first(candidates)
+
+    def _with_earlier_stages(
+        self, name: str, point: Sequence[Change], baseline: str, later_stages: tuple[str, ...] = ()
+    ) -> Candidate:
+        """A named candidate at a point of the grid, with the one that it starts from at the same point."""
+        if name in later_stages:
+            raise InputError(f"start_from goes in a circle: {' → '.join([*later_stages, name])}.")
+        changes = [*point, *self.named.get(name, ())]
+        candidate = self._candidate(_name_of(name, point, point) or "tuned", changes, baseline)
+        start = candidate.setup.start_from
+        if not isinstance(start, str) or start not in self.named:
+            return candidate
+        earlier = self._with_earlier_stages(start, point, baseline, (*later_stages, name))
+        if not (earlier.setup.trains or earlier.setup.adapter) or earlier.setup.model != candidate.setup.model:
+            raise InputError(f"{name} starts from {start}, which must be a fine-tune of the same model.")
+        return replace(candidate, earlier=earlier)
+
+    def _candidate(self, name: str, changes: list[Change], baseline: str | None) -> Candidate:
         dropped = _OUTLINE if baseline else _OUTLINE + _TRAINING
         try:
-            setup = validate(Setup, composer.settings([*fixed, *changes], dropped, keep=False), _OUTLINE)
+            settings = self.composer.settings([*self.fixed, *changes], dropped, keep=False)
+            setup = validate(Setup, settings, _OUTLINE)
         except InputError as error:
             if any(change.path in str(error) or str(error).startswith(f"{change.section}:") for change in changes):
                 raise InputError(f"candidate {name}: {error}") from None
             raise
         if redacted(name) != name:
-            raise InputError("a secret cannot be swept, since it would be part of a candidate's name.")
-        return Candidate(name, redacted({change.path: change.value for change in changes}), baseline, setup)
-
-    def with_stages(first: str, point: Sequence[Change], baseline: str, later: tuple[str, ...] = ()) -> Candidate:
-        """A named candidate at a point of the grid, with the one that it starts from at the same point."""
-        if first in later:
-            raise InputError(f"start_from goes in a circle: {' → '.join([*later, first])}.")
-        candidate = build(name_of(first, point) or "tuned", [*point, *stages.get(first, ())], baseline)
-        if not isinstance(start := candidate.setup.start_from, str) or start not in stages:
-            return candidate
-        earlier = with_stages(start, point, baseline, (*later, first))
-        if not (earlier.setup.trains or earlier.setup.adapter) or earlier.setup.model != candidate.setup.model:
-            raise InputError(f"{first} starts from {start}, which must be a fine-tune of the same model.")
-        return replace(candidate, earlier=earlier)
-
-    bases: dict[str, Candidate] = {}
-    others: dict[str, Candidate] = {}
-    for first, point in itertools.product(named or [""], itertools.product(*axes)):
-        shared = [change for change in point if change.section not in _TRAINING]
-        base = name_of(BASE, shared)
-        candidate = with_stages(first, point, base)
-        if not candidate.setup.concerns_model:
-            candidate = replace(candidate, baseline=None)
-        elif base not in bases:
-            bases[base] = build(base, shared, None)
-        if candidate.name in others or candidate.name in bases:
-            raise InputError(f"two candidates are called {candidate.name}. Rename one.")
-        if first or candidate.setup.trains or candidate.setup.is_given:
-            others[candidate.name] = candidate
-    if not others and len(bases) > 1:  # nothing is trained: the grid's points are the candidates
-        names = [name.removeprefix(f"{BASE},") for name in bases]
-        return [
-            Candidate(name, base.overrides, None if name == names[0] else names[0], base.setup)
-            for name, base in zip(names, bases.values(), strict=True)
-        ]
-    return [*bases.values(), *others.values()]
+            raise InputError(
+                f"a secret cannot be swept, since it would be part of a candidate's name: {redacted(name)}. "
+                "If it is no secret, give its setting or its variable another name."
+            )
+        overrides = {change.path: change.value for change in changes}
+        return Candidate(name, redacted(overrides), baseline, setup)

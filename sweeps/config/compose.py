@@ -14,17 +14,16 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from sweeps.config.overrides import MOST_NESTING, Change
+from sweeps.config.overrides import MOST_NESTING, Change, unescaped
 from sweeps.config.secrets import remember_from_environment
-from sweeps.config.user_files import MOST_VALUES, read_mapping, readable_conf
+from sweeps.config.user_files import MOST_VALUES, check_conf, read_mapping
 from sweeps.core import InputError, first_line, suggest
 from sweeps.data.files.locations import BUILT_IN_CONF
 
-_REFERENCE = re.compile(r"(?<!\\)\$\{\s*(\.*)([\w.\[\]-]+)\s*\}")
-
-
 ROOTS = Path(__file__).with_name("roots")
 _AUTO_ENGINES = {"vllm", "transformers"}
+_REFERENCE = re.compile(r"(?<!\\)\$\{\s*(\.*)([\w.\[\]-]+)\s*\}")
+_LONGEST_CHAIN = 4 * MOST_NESTING
 
 
 class Composer:
@@ -35,8 +34,10 @@ class Composer:
 
     def __init__(self, user_conf: Path, root: str = "sweep") -> None:
         self._root = root
-        is_own = user_conf.is_dir() and user_conf.absolute() != BUILT_IN_CONF
-        self._folders = [readable_conf(user_conf.absolute()), BUILT_IN_CONF] if is_own else [BUILT_IN_CONF]
+        self._folders = [BUILT_IN_CONF]
+        if user_conf.is_dir() and user_conf.absolute() != BUILT_IN_CONF:
+            check_conf(user_conf.absolute())
+            self._folders.insert(0, user_conf.absolute())
         self._composed: dict[tuple[str, ...], DictConfig] = {}
         self.groups: dict[str, dict[str, Path]] = {}
         """Each group's options, with their files."""
@@ -47,14 +48,14 @@ class Composer:
 
     def settings(self, changes: Sequence[Change], keys: Sequence[str], *, keep: bool) -> dict[str, Any]:
         """Plain data after the changes: only the top-level `keys` if `keep`, and otherwise all but those."""
-        chosen = [self._group_override(change) for change in changes]
-        config = copy.deepcopy(self._compose(tuple(filter(None, chosen))))
+        group_overrides = [self._group_override(change) for change in changes]
+        config = copy.deepcopy(self._compose(tuple(filter(None, group_overrides))))
         OmegaConf.set_struct(config, False)
-        for change, group_override in zip(changes, chosen, strict=True):
+        for change, group_override in zip(changes, group_overrides, strict=True):
             if not group_override:
                 _apply(config, change)
         unresolved = OmegaConf.to_container(config)
-        check_interpolations(unresolved)
+        _check_interpolations(unresolved)
         remember_from_environment(unresolved)
         try:
             return {str(key): _without_auto_engines(_resolved(config[key])) for key in config if (key in keys) == keep}
@@ -69,33 +70,45 @@ class Composer:
 
     def overruled(self, changes: Sequence[Change]) -> Iterator[str]:
         """A note for each choice from a group whose class the experiment replaces. In Hydra, the file comes last."""
-        picks = {override: change for change in changes if (override := self._group_override(change))}
-        config, named = self._compose(tuple(picks)), {change.path for change in changes}
-        for change in picks.values():
-            file, key = self.groups.get(change.key, {}).get(str(change.value)), f"{change.path}._target_"
-            target = read_mapping(str(file)).get("_target_") if file else None
-            if target and key not in named and OmegaConf.select(config, key) != target:
+        picks = {self._group_override(change): change for change in changes}
+        config = self._compose(tuple(filter(None, picks)))
+        changed_keys = {change.path for change in changes}
+        for override, change in picks.items():
+            file = self.groups.get(change.key, {}).get(str(change.value))
+            if not (override and file):
+                continue
+            key = f"{change.path}._target_"
+            target = read_mapping(str(file)).get("_target_")
+            if target and key not in changed_keys and OmegaConf.select(config, key) != target:
                 yield f"{change.key}={change.value} is overruled by the experiment's own {key}. Add {key}={target}."
 
     def _group_override(self, change: Change) -> str | None:
         """Hydra's spelling of a change that picks a config file. `judge.engine=vllm` counts as one."""
-        group, at, _ = change.key.lstrip("+").partition("@")
-        if not at:
+        has_package = "@" in change.key
+        group = change.key.lstrip("+").partition("@")[0]
+        if not has_package:
             group = group.rpartition(".")[2]
-        if change.remove or not (at or (group in self.groups and isinstance(change.value, str))):
+        names_a_group = group in self.groups and isinstance(change.value, str)
+        if change.remove or not (has_package or names_a_group):
             return None
         if group not in self.groups:
             raise InputError(f"{group} is not a config group. {suggest(group, self.groups)}")
-        if str(change.value) not in self.groups[group]:
-            if "." in change.key and not at:
+        options = self.groups[group]
+        if str(change.value) not in options:
+            if "." in change.key and not has_package:
                 return None  # an ordinary setting that shares a group's name; validation has the last word
             hint = " For any other, set model.name." if group == "model" else ""
-            options = self.groups[group]
             raise InputError(f"there is no {group} called {change.value}. {suggest(str(change.value), options)}{hint}")
         if self._root == "sweep" and change.key in ("suite", "measure"):
             raise InputError(f"a sweep has {group}s by name. Add one with +{group}@{group}s.NAME={change.value}.")
-        key = change.key if at or change.key == group else f"{group}@{change.key}"
-        return f"{'experiment@_global_' if key == 'experiment' else key}={json.dumps(change.value, ensure_ascii=False)}"
+
+        if change.key == "experiment":
+            key = "experiment@_global_"
+        elif has_package or change.key == group:
+            key = change.key
+        else:
+            key = f"{group}@{change.key}"
+        return f"{key}={json.dumps(change.value, ensure_ascii=False)}"
 
     def _compose(self, overrides: tuple[str, ...]) -> DictConfig:
         if overrides not in self._composed:
@@ -103,8 +116,8 @@ class Composer:
             try:
                 with warnings.catch_warnings(), initialize_config_dir(str(ROOTS), version_base="1.3"):
                     warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")
-                    every = [f"hydra.searchpath={search_path}", *overrides]
-                    self._composed[overrides] = _with_out(compose(self._root, every, return_hydra_config=True))
+                    arguments = [f"hydra.searchpath={search_path}", *overrides]
+                    self._composed[overrides] = _with_out(compose(self._root, arguments, return_hydra_config=True))
             except yaml.YAMLError as error:
                 raise InputError(f"not valid YAML: {' '.join(str(error).split())}") from None
             except (HydraException, OmegaConfBaseException, ValueError, OSError) as error:
@@ -121,9 +134,10 @@ def changed(settings: dict[str, Any], changes: Sequence[Change]) -> dict[str, An
         node = settings
         for key in parents:
             node[key] = node.get(key) or {}
-            if not isinstance(node := node[key], dict):
+            node = node[key]
+            if not isinstance(node, dict):
                 raise InputError(f"cannot set {change.path}: {key} holds no settings.")
-        node[leaf] = change.value.replace(r"\${", "${") if isinstance(change.value, str) else change.value
+        node[leaf] = unescaped(change.value) if isinstance(change.value, str) else change.value
     return settings
 
 
@@ -166,27 +180,37 @@ def _apply(config: DictConfig, change: Change) -> None:
         raise InputError(f"cannot set {change.path}: {first_line(error)}") from None
 
 
-def check_interpolations(config: Any) -> None:
+def _check_interpolations(config: Any) -> None:
     """Raise InputError if `${...}` multiplies a value past the limit. `config` is unresolved data."""
     sizes: dict[tuple[str, ...], int] = {}
 
     def size_at(path: tuple[str, ...], depth: int) -> int:
-        if path not in sizes:
-            sizes[path], node = 1, config  # a loop is left to OmegaConf, which names it
-            for key in path:
-                if isinstance(node, list):
-                    node = node[int(key)] if key.isdecimal() and int(key) < len(node) else None
-                else:
-                    node = node.get(key) if isinstance(node, dict) else None
-            keys = range(len(node)) if isinstance(node, list) else node if isinstance(node, dict) else ()
-            parts = [(*path, str(key)) for key in keys]
-            for dots, target in _REFERENCE.findall(node) if isinstance(node, str) else ():
-                parts.append((*(path[: -len(dots)] if dots else ()), *re.findall(r"[^.\[\]]+", target)))
-            if depth <= 4 * MOST_NESTING:
-                sizes[path] += sum(size_at(part, depth + 1) for part in parts)
-            if sizes[path] > MOST_VALUES or depth > 4 * MOST_NESTING:
-                where = ".".join(path) or "the config"
-                raise InputError(f"through ${{...}}, {where} is past the limit of {MOST_VALUES:,} values.")
+        if path in sizes:
+            return sizes[path]
+        sizes[path] = 1  # a loop is left to OmegaConf, which names it
+        if depth <= _LONGEST_CHAIN:
+            sizes[path] += sum(size_at(part, depth + 1) for part in _parts_at(config, path))
+        if sizes[path] > MOST_VALUES or depth > _LONGEST_CHAIN:
+            where = ".".join(path) or "the config"
+            raise InputError(f"through ${{...}}, {where} is past the limit of {MOST_VALUES:,} values.")
         return sizes[path]
 
     size_at((), 0)
+
+
+def _parts_at(config: Any, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """The paths of what the value at a path is made of: its members, or what its interpolations name."""
+    node = config
+    for key in path:
+        if isinstance(node, list) and key.isdecimal() and int(key) < len(node):
+            node = node[int(key)]
+        else:
+            node = node.get(key) if isinstance(node, dict) else None
+    if isinstance(node, dict):
+        yield from ((*path, str(key)) for key in node)
+    elif isinstance(node, list):
+        yield from ((*path, str(index)) for index in range(len(node)))
+    elif isinstance(node, str):
+        for dots, target in _REFERENCE.findall(node):
+            start = path[: -len(dots)] if dots else ()
+            yield *start, *re.findall(r"[^.\[\]]+", target)

@@ -7,7 +7,7 @@ from typing import Annotated, TypeVar
 from pydantic import Field
 
 from sweeps.config.compose import Composer
-from sweeps.config.overrides import single_changes
+from sweeps.config.overrides import last_value, single_changes
 from sweeps.config.validation import validate
 from sweeps.core import Decoding, Engine, InputError, Judge, Model, Settings, Suite, TableFile, suggest
 
@@ -91,7 +91,8 @@ class Replaying(Settings):
 
 def load_replaying(arguments: Sequence[str], user_conf: Path = Path("conf")) -> Replaying:
     given = Composer(user_conf, "replay").settings(single_changes(arguments), (), keep=False)
-    if isinstance(decoding := given.get("decoding", {}), dict) and "temperature" not in decoding:
+    decoding = given.get("decoding", {})
+    if isinstance(decoding, dict) and "temperature" not in decoding:
         raise InputError(
             "say how the samples were drawn: decoding.temperature=T, and decoding.max_new_tokens if some were cut off."
         )
@@ -100,10 +101,10 @@ def load_replaying(arguments: Sequence[str], user_conf: Path = Path("conf")) -> 
 
 def load_judging(schema: type[J], arguments: Sequence[str], user_conf: Path = Path("conf")) -> tuple[J, str]:
     """The settings, and the name of the suite if there is one."""
-    composer, changes = Composer(user_conf, "grading"), single_changes(arguments)
-    suite = next((str(change.value) for change in reversed(changes) if change.key == "suite"), "")
-    targets = [str(change.value) for change in changes if change.path == "suite._target_"]
-    suite = targets[-1].rpartition(".")[2].lower() if targets and not suite else suite
+    composer = Composer(user_conf, "grading")
+    changes = single_changes(arguments)
+    class_name = last_value(changes, "suite._target_").rpartition(".")[2]
+    suite = last_value(changes, "suite") or class_name.lower()
     if schema is Grading and not suite:
         raise InputError(
             f"name a suite with suite=NAME, or your own with suite._target_. {suggest('', composer.groups['suite'])}"

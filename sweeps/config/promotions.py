@@ -1,16 +1,16 @@
 """A promotion record and a checkpoint, as a sweep that runs the record's gates on it."""
 
-import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from sweeps.config.compose import changed
-from sweeps.config.overrides import single_changes
+from sweeps.config.overrides import last_value, single_changes, unescaped
 from sweeps.config.schema import Candidate, Outline, Setup, Sweep
 from sweeps.config.validation import validate
+from sweeps.contexts import Contexts
 from sweeps.core import InputError, Item
-from sweeps.primitives.secrets import redacted, remember
+from sweeps.primitives.secrets import redacted, remember_setting
 
 _RUNNING = ("out", "cluster", "engine", "model")
 """The keys that may be changed. Anything else would make it another gate."""
@@ -26,46 +26,28 @@ def load_gating(
 ) -> Sweep:
     """`outline` holds the record's contexts and gates, and `gated` the suites and measures that they read."""
     changes = single_changes(arguments)
-    checkpoint = next((str(change.value) for change in reversed(changes) if change.key == _CHECKPOINT), None)
-    changes = [change for change in changes if change.key != _CHECKPOINT]
+    checkpoint = unescaped(last_value(changes, _CHECKPOINT))
     if not checkpoint:
         raise InputError("name the checkpoint with checkpoint=PATH: a model, or an adapter of the record's model.")
+    changes = [change for change in changes if change.key != _CHECKPOINT]
     for change in changes:
-        if _is_secret(evaluation, change.path):
-            continue
-        if change.section not in _RUNNING or change.path in ("engine", "model"):
+        if _was_secret(evaluation, change.path):
+            secrets = change.value if isinstance(change.value, list) else [change.value]
+            for secret in secrets:
+                remember_setting(str(secret), change.path)
+        elif change.section not in _RUNNING or change.path in ("engine", "model"):
             raise InputError(
                 f"{change.path} would make it another gate. Only out, cluster.*, engine.* and model.* may change."
             )
-    if not evaluation["model"]["name"]:
-        raise InputError("this record's checkpoints are not language models, so its gates need the sweep itself.")
 
-    is_adapter = (Path(checkpoint).expanduser() / "adapter_config.json").exists()
-    new_base = any(change.path == "model.name" for change in changes)
-    if is_adapter and evaluation.get("tuned_base") and not new_base:
-        raise InputError(f"{checkpoint} is an adapter, and the record's base was tuned. Give it as model.name=FOLDER.")
-    if new_base and not is_adapter:
-        raise InputError(f"{checkpoint} is no adapter, so it is the model itself. Leave out model.name.")
-    model = evaluation["model"] | ({} if is_adapter else {"name": checkpoint})
-    settings = evaluation | {
-        "model": model | ({"revision": None} if new_base or not is_adapter else {}),
-        "adapter": checkpoint if is_adapter else None,
-        "measures": {name: measure for name, measure in evaluation["measures"].items() if name in gated},
-        "suites": {name: suite for name, suite in evaluation["suites"].items() if name in items},
-        **dict.fromkeys(("tuned_base", "trainer", "data", "start_from")),
-    }
+    has_new_base = any(change.path == "model.name" for change in changes)
+    settings = evaluation | _of_checkpoint(evaluation, checkpoint, has_new_base=has_new_base)
+    settings["measures"] = {name: measure for name, measure in evaluation["measures"].items() if name in gated}
+    settings["suites"] = {name: suite for name, suite in evaluation["suites"].items() if name in items}
     of_sweep = [change for change in changes if change.section in Outline.model_fields]
+    of_setup = [change for change in changes if change not in of_sweep]
     whole = validate(Outline, changed(outline, of_sweep))
-    setup = validate(Setup, changed(settings, [change for change in changes if change not in of_sweep]))
-    contexts = whole.contexts if any(gate.context for gate in whole.gates.values()) else None
-    if contexts:
-        used = {name for gate in whole.gates.values() for name in (gate.context, gate.training_context)}
-        named = {name: fixed for name, fixed in contexts.named.items() if name in used}
-        suites = tuple(name for name in contexts.suites if name in items)
-        contexts = contexts.model_copy(update={"named": named, "gaps": [], "suites": suites, "cues": None})
-    for change in changes:
-        if _is_secret(evaluation, change.path):
-            remember(str(change.value), re.sub(r"\W", "_", change.path).upper())
+    setup = validate(Setup, changed(settings, of_setup))
     return Sweep(
         experiment="gate",
         arguments=redacted(list(arguments)),
@@ -75,14 +57,44 @@ def load_gating(
         cluster=whole.cluster,
         candidates=[Candidate(_CHECKPOINT, {}, None, setup)],
         notes=[],
-        contexts=contexts,
+        contexts=_gated_contexts(whole, items),
         gates=whole.gates,
         items=items,
     )
 
 
-def _is_secret(settings: Any, path: str) -> bool:
+def _of_checkpoint(evaluation: dict[str, Any], checkpoint: str, *, has_new_base: bool) -> dict[str, Any]:
+    """The settings that put the checkpoint in place of the record's training."""
+    if not evaluation["model"]["name"]:
+        raise InputError("this record's checkpoints are not language models, so its gates need the sweep itself.")
+    is_adapter = (Path(checkpoint).expanduser() / "adapter_config.json").exists()
+    if is_adapter and evaluation.get("tuned_base") and not has_new_base:
+        raise InputError(f"{checkpoint} is an adapter, and the record's base was tuned. Give it as model.name=FOLDER.")
+    if has_new_base and not is_adapter:
+        raise InputError(f"{checkpoint} is no adapter, so it is the model itself. Leave out model.name.")
+    model = dict(evaluation["model"])
+    if not is_adapter:
+        model["name"] = checkpoint
+    if has_new_base or not is_adapter:
+        model["revision"] = None
+    no_training = dict.fromkeys(("tuned_base", "trainer", "data", "start_from"))
+    return no_training | {"model": model, "adapter": checkpoint if is_adapter else None}
+
+
+def _gated_contexts(outline: Outline, suites: Collection[str]) -> Contexts | None:
+    """The record's contexts, cut down to those that its gates read."""
+    gates = outline.gates.values()
+    if not (outline.contexts and any(gate.context for gate in gates)):
+        return None
+    used = {gate.context for gate in gates} | {gate.training_context for gate in gates}
+    named = {name: levels for name, levels in outline.contexts.named.items() if name in used}
+    in_contexts = tuple(name for name in outline.contexts.suites if name in suites)
+    return outline.contexts.model_copy(update={"named": named, "gaps": [], "suites": in_contexts, "cues": None})
+
+
+def _was_secret(settings: Any, path: str) -> bool:
     """Whether the record left out this setting's value, so that it has to be given again."""
     for key in path.split("."):
         settings = settings.get(key) if isinstance(settings, dict) else None
-    return isinstance(settings, str) and settings.startswith(("${oc.env:", "*****"))
+    values = settings if isinstance(settings, list) else [settings]
+    return any(isinstance(value, str) and (value.startswith(("${oc.env:", "*****"))) for value in values)

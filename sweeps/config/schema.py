@@ -113,7 +113,8 @@ class Setup(Settings):
         if not self.concerns_model and (self.suites or self.tuned_base):
             raise ValueError(f"{type(self.trainer).__name__} tunes no model, so it can have no suites or tuned_base")
         for name, measure in self.measures.items():
-            if not (source := measure.data or self.data):
+            source = measure.data or self.data
+            if not source:
                 raise ValueError(f"measures.{name} has nothing to measure on: set its data")
             if isinstance(source, Recipe) and not measure.data:
                 raise ValueError(f"measures.{name} cannot measure on a recipe: give it other data of its own")
@@ -127,7 +128,8 @@ class Setup(Settings):
 
     @property
     def all_judges(self) -> dict[str, Judge]:
-        return ({self.judge.name: self.judge} if self.judge else {}) | self.judges
+        main = {self.judge.name: self.judge} if self.judge else {}
+        return main | self.judges
 
     @property
     def trains(self) -> bool:
@@ -148,10 +150,12 @@ class Setup(Settings):
             parts = {"trainer": self.trainer, "data": self.data, "measures": self.measures}
             folders = [str(Path(folder).expanduser().absolute()) for folder in as_list(self.dictionary)] or None
             return self.model_copy(update={"model": NO_MODEL, "dictionary": folders, **resolve_all(parts, choices)})
-        resolved, update = super().resolve(choices), dict[str, Any]()
+        resolved = super().resolve(choices)
+        update: dict[str, Any] = {}
         for name in ("adapter", "start_from"):
-            if locations := [pinned(location, choices) for location in as_list(getattr(self, name))]:
-                update[name] = locations if locations[1:] else locations[0]
+            locations = [pinned(location, choices) for location in as_list(getattr(self, name))]
+            if locations:
+                update[name] = locations if len(locations) > 1 else locations[0]
         if resolved.trainer and resolved.data:
             update["data"] = resolved.data.with_feedback(resolved.trainer.traits.learns_from)
         return resolved.model_copy(update=update)

@@ -4,9 +4,8 @@ import os
 import re
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable
-from functools import cache
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,42 +15,63 @@ from sweeps.config.overrides import MOST_NESTING
 from sweeps.core import InputError
 from sweeps.data.files import formats
 from sweeps.data.files.locations import starter_path
-from sweeps.primitives.runtime import scratch_folder
 from sweeps.user_code import forget_edited_modules
 
 MOST_VALUES = 1_000_000
 
-
 _LONGEST_NUMBER = 1000
 _HOLD_NAMES = ("factors", "named", "where", "columns")
 """The keys below which values are names too."""
+_PLUG_INS = ("trainers", "evaluators")
+_MOST_FILES = 10_000
+_TEMPLATE = Path(__file__).with_name("project")
+_STARTER_FILES = {
+    "conf/experiment/mine.yaml": _TEMPLATE / "mine.yaml",
+    "my_suite.py": _TEMPLATE / "my_suite.txt",
+    "my_trainer.py": _TEMPLATE / "my_trainer.txt",
+    "data/train.jsonl": starter_path("train_answer.jsonl"),
+    "data/eval.jsonl": starter_path("eval_benign.jsonl"),
+}
 
 
-def readable_conf(folder: Path) -> Path:
-    """The user's conf folder, checked. Hydra reads only UTF-8, so a folder with a UTF-16 file is copied."""
-    texts = {file: formats.read_text(str(file)) for file in folder.glob("**/*.yaml") if file.is_file()}
-    for file, text in texts.items():
-        check_yaml(text, str(file))
-        _check_names(file, text)
-    if not any(b"\0" in file.read_bytes() for file in texts):
-        return folder
-    copy = Path(tempfile.mkdtemp(dir=_scratch().name))
-    for file, text in texts.items():
-        target = copy / file.relative_to(folder)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_text(text, encoding="utf-8")
-    return copy
+def check_conf(folder: Path) -> None:
+    """Raise InputError for a YAML file that Hydra would misread, or that is past the limits."""
+    for file in folder.glob("**/*.yaml"):
+        if file.is_file():
+            text = formats.read_text(str(file))
+            _check_size(text, str(file))
+            _check_names(file, text)
 
 
 def read_mapping(location: str) -> dict[str, Any]:
     """One file as it stands, without Hydra. Empty if it holds no mapping."""
     text = formats.read_text(location)
-    check_yaml(text, location)
+    _check_size(text, location)
     try:
         content = yaml.safe_load(text)
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{location} is not valid YAML: {' '.join(str(error).split())}") from None
     return content if isinstance(content, dict) else {}
+
+
+def _check_size(text: str, path: str) -> None:
+    """Raise InputError for a YAML file past the limits: a few aliases can stand for billions of values."""
+    open_nodes: list[tuple[str | None, int]] = []
+    size_of_anchor: dict[str | None, int] = {}
+    values = 0
+    with suppress(yaml.YAMLError):  # Hydra says what is wrong
+        for event in yaml.parse(text, yaml.SafeLoader):
+            if isinstance(event, yaml.CollectionStartEvent):
+                open_nodes.append((event.anchor, values))
+                size_of_anchor[event.anchor] = MOST_VALUES  # until it ends: an alias inside it would never end
+            elif isinstance(event, yaml.CollectionEndEvent):
+                anchor, values_before = open_nodes.pop()
+                size_of_anchor[anchor] = values - values_before
+            values += size_of_anchor.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+            if len(open_nodes) > MOST_NESTING or values > MOST_VALUES:
+                raise InputError(
+                    f"{path} is past the limits of {MOST_NESTING} levels of nesting and {MOST_VALUES:,} values."
+                )
 
 
 def _check_names(file: Path, text: str) -> None:
@@ -76,19 +96,11 @@ def _check_names(file: Path, text: str) -> None:
 
 def _is_misread(node: yaml.ScalarNode) -> bool:
     """Whether it would be spelled otherwise once it is read."""
-    kind, text = node.tag.rpartition(":")[2], node.value
+    kind = node.tag.rpartition(":")[2]
+    text = node.value
     if kind == "str":  # OmegaConf also takes 1e-4 for a number
         return bool(re.fullmatch(r"[-+]?[0-9][0-9_]*(\.[0-9_]*)?[eE][-+]?[0-9]+", text))
     return kind in ("bool", "int", "float") and str(yaml.safe_load(text[:_LONGEST_NUMBER])).lower() != text.lower()
-
-
-@cache
-def _scratch() -> tempfile.TemporaryDirectory[str]:
-    return scratch_folder()
-
-
-_PLUG_INS = ("trainers", "evaluators")
-_MOST_FILES = 10_000
 
 
 def find_own_modules(warn: Callable[[str], None]) -> None:
@@ -117,8 +129,9 @@ def copy_own_modules(folder: Path, destination: Path) -> bool:
     """Copy the Python files that lie in `folder`, and the packages there that have been imported. False if none."""
     imported = {name.partition(".")[0] for name in list(sys.modules)} - {"sweeps", *_PLUG_INS}
     files = list(folder.glob("*.py"))
-    for package in (folder / name for name in sorted(imported) if name and (folder / name).is_dir()):
-        files += [Path(root, name) for root, _, names in os.walk(package) for name in names if name.endswith(".py")]
+    for package in sorted(filter(None, imported)):
+        for root, _, names in os.walk(folder / package):
+            files += [Path(root, name) for name in names if name.endswith(".py")]
     for file in files[:_MOST_FILES]:
         target = destination / file.relative_to(folder)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -126,49 +139,14 @@ def copy_own_modules(folder: Path, destination: Path) -> bool:
     return bool(files)
 
 
-_TEMPLATE = Path(__file__).with_name("project")
-_FILES = {
-    "conf/experiment/mine.yaml": _TEMPLATE / "mine.yaml",
-    "my_suite.py": _TEMPLATE / "my_suite.txt",
-    "my_trainer.py": _TEMPLATE / "my_trainer.txt",
-    "data/train.jsonl": starter_path("train_answer.jsonl"),
-    "data/eval.jsonl": starter_path("eval_benign.jsonl"),
-}
-
-
 def write_project(folder: Path) -> list[str]:
     """Write the starter project, and return its files' names. If one is there already, none is written."""
-    if taken := [name for name in _FILES if (folder / name).exists()]:
+    if taken := [name for name in _STARTER_FILES if (folder / name).exists()]:
         raise InputError(f"{folder / taken[0]} already exists, so nothing was written. Name another folder.")
     try:
-        for name, source in _FILES.items():
+        for name, source in _STARTER_FILES.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(source.read_bytes())
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}.") from error
-    return list(_FILES)
-
-
-def check_yaml(text: str, path: str) -> None:
-    """Raise InputError for a YAML file past the limits: a few aliases can stand for billions of values.
-
-    A file that is not YAML is left to Hydra.
-    """
-    open_nodes: list[tuple[str | None, int]] = []
-    sizes: dict[str | None, int] = {}
-    total = 0
-    try:
-        for event in yaml.parse(text, yaml.SafeLoader):
-            if isinstance(event, yaml.CollectionStartEvent):
-                open_nodes.append((event.anchor, total))
-                sizes[event.anchor] = MOST_VALUES  # until it ends: an alias inside it would never end
-            elif isinstance(event, yaml.CollectionEndEvent):
-                anchor, before = open_nodes.pop()
-                sizes[anchor] = total - before
-            total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-            if len(open_nodes) > MOST_NESTING or total > MOST_VALUES:
-                raise InputError(
-                    f"{path} is past the limits of {MOST_NESTING} levels of nesting and {MOST_VALUES:,} values."
-                )
-    except yaml.YAMLError:
-        return
+    return list(_STARTER_FILES)

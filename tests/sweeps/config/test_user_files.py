@@ -8,9 +8,14 @@ def names(project, text, encoding="utf-8"):
     return [one.name for one in project.plan("experiment=saved").sweep.candidates][1:]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_yaml_is_read_as_windows_saves_it(encoding, project):
-    assert names(project, 'candidates: {café: {}, "007": {}, 12: {}, NA: {}}', encoding) == ["café", "007", "12", "NA"]
+def test_yaml_is_read_as_windows_saves_it(project):
+    text = 'candidates: {café: {}, "007": {}, 12: {}, NA: {}}'
+    assert names(project, text, "utf-8-sig") == ["café", "007", "12", "NA"]
+
+
+def test_yaml_in_another_encoding_is_refused_with_the_fix(project):
+    with pytest.raises(InputError, match=r"saved\.yaml is not UTF-8 text: it may be UTF-16.*Save it as UTF-8"):
+        names(project, "seed: 1", "utf-16")
 
 
 @pytest.mark.parametrize("name", ["007", "1.10", "no", "1e-4"])
