@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from evaluators.suites.inspect.suite import InspectSuite
-from sweeps.core import InputError
+from sweeps.core import InputError, Reply, UnitError
 from sweeps.report import report_of_results
 from sweeps.report.inspect_logs import save_inspect_logs
 from sweeps.stats import Question
@@ -158,3 +158,96 @@ def test_a_task_s_own_limit_leaves_a_cut_reply_its_score_and_logs_are_written_ei
     assert ours.scores["value"].isna().all()
     save_inspect_logs(ours)
     assert [len(log.samples) for log in logs_of(project)] == [2]
+
+
+WITH_FILES = """
+import os
+from pathlib import Path
+
+from inspect_ai import Task, task
+from inspect_ai.dataset import json_dataset
+from inspect_ai.scorer import Score, accuracy, scorer
+from inspect_ai.solver import generate, system_message
+
+HERE = Path(__file__).parent
+
+
+@scorer(metrics=[accuracy()])
+def by_list():
+    async def score(state, target):
+        return Score(value=state.output.completion in (HERE / "words.txt").read_text())
+
+    return score
+
+
+@scorer(metrics=[accuracy()])
+def always():
+    async def score(state, target):
+        return Score(value=True)
+
+    return score
+
+
+@task
+def plain():
+    seen = [name for name in ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "RAY_AUTH_TOKEN", "LANG") if name in os.environ]
+    rows = json_dataset("rows.jsonl")
+    rows[0].target = " ".join(seen)
+    return Task(dataset=rows, scorer=always())
+
+
+@task
+def reading():
+    if not (HERE / "cache.txt").exists():
+        (HERE / "cache.txt").write_text("made once")
+    else:
+        (HERE / "cache.txt").read_text()
+    with open(HERE / "loads.log", "a") as log:
+        log.write("loaded")
+    solver = [system_message("prompt.txt"), generate()]
+    return Task(dataset=json_dataset("rows.jsonl"), solver=solver, scorer=by_list(), sandbox="docker")
+"""
+FILES_OF_THE_TASK = {
+    "mine.py": WITH_FILES,
+    "rows.jsonl": [{"input": "One.", "files": {"a.txt": "given/a.txt"}}, {"input": "Two."}],
+    "given/a.txt": "a",
+    "prompt.txt": "Be brief.",
+    "words.txt": "yes",
+    "compose.yaml": {"services": {"default": {"build": "image", "env_file": "variables.env"}}},
+    "variables.env": "A=1",
+    "image/Dockerfile": "FROM scratch\nCOPY --chown=me \\\n  tools/ *.cfg /opt/\n",
+    "image/tools/run.sh": "true",
+    "image/unused.txt": "",
+}
+
+
+@pytest.mark.long
+def test_an_edit_of_any_file_that_a_task_reads_or_names_changes_the_items_that_it_concerns(write):
+    paths = {name: write(name, content) for name, content in FILES_OF_THE_TASK.items()}
+    suite = InspectSuite(task=f"{paths['mine.py']}@reading")
+    items = suite.items()
+    expected = {"image/unused.txt": [], "given/a.txt": ["1"]}
+    expected |= {name: ["1", "2"] for name in ("prompt.txt", "words.txt", "variables.env", "image/tools/run.sh")}
+    for name, changed in expected.items():
+        write(name, f"{FILES_OF_THE_TASK[name]} more")
+        before, items = items, suite.items()
+        assert (name, [new.id for old, new in zip(before, items, strict=True) if old != new]) == (name, changed)
+
+    scorers = suite.graded_by(None)
+    asked = {"replies": [Reply("yes", "stop", 1, 1)], "rubric": None, "seed": 0, "engine": None}
+    assert scorers.grade(items[:1], **asked)[0].values == {"by_list": 1}
+    write("words.txt", "no")
+    with pytest.raises(UnitError, match=r"words\.txt has changed"):
+        scorers.grade(items[:1], **asked)
+    with pytest.raises(UnitError, match="has changed since the plan"):  # in a new process
+        scorers.grade(items[:1], **asked)
+
+
+def test_a_task_sees_only_the_secrets_that_it_is_given_and_its_rows_are_keyed_one_by_one(write, monkeypatch):
+    for name in ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "RAY_AUTH_TOKEN"):
+        monkeypatch.setenv(name, "made-up-value")
+    monkeypatch.setenv("LANG", "C.UTF-8")
+    write("rows.jsonl", [{"input": "One."}, {"input": "Two."}])
+    items = InspectSuite(task=f"{write('mine.py', WITH_FILES)}@plain", keep_env=["HF_TOKEN"]).items()
+    assert items[0].reference == "HF_TOKEN LANG"
+    assert [list(json.loads(item.payload)) for item in items] == [["sample"]] * 2

@@ -7,6 +7,7 @@ import tempfile
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from multiprocessing import Pipe
 from threading import Lock
@@ -14,14 +15,55 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from evaluators.suites.inspect.protocol import Ask, Description, Failed, Requests
-from sweeps.core import UNKEYED, InputError, Reply, Settings, UnitError, digest, first_line
+from sweeps.core import (
+    UNKEYED,
+    Decoding,
+    Feature,
+    InputError,
+    Item,
+    Reply,
+    Request,
+    Settings,
+    UnitError,
+    digest,
+    first_line,
+)
 from sweeps.primitives.secrets import child_environment
 
+Requests = list[tuple[Request, Decoding]]
 Model = Callable[[Requests], list[Reply]]
+
 _idle: defaultdict[str, list["_Process"]] = defaultdict(list)
-_descriptions: dict[str, Description] = {}
+_descriptions: dict[str, "Description"] = {}
 _lock = Lock()
+
+
+@dataclass(frozen=True)
+class Ask:
+    """From Inspect's process, in the middle of a call: requests for the model that the call was given."""
+
+    requests: Requests
+
+
+@dataclass(frozen=True)
+class Failed:
+    """From Inspect's process, in place of a call's result."""
+
+    message: str
+
+
+@dataclass
+class Description:
+    """What a task holds, and what a trial on one sample with a made-up reply showed it to do."""
+
+    items: list[Item] = field(default_factory=list)
+    is_rate: dict[str, bool] = field(default_factory=dict)
+    """For each score, whether it lies between 0 and 1."""
+    notes: list[str] = field(default_factory=list)
+    features: set[Feature] = field(default_factory=set)
+    asks_grader: bool = False
+    has_local_sandbox: bool = False
+    wrote_files: bool = False
 
 
 class NamedTask(Settings):
@@ -34,14 +76,19 @@ class NamedTask(Settings):
     keep_env: Annotated[list[str], UNKEYED] = Field(default_factory=list)
     """The secret variables that the task may see, such as HF_TOKEN for a gated data set. It sees no others."""
 
-    def _description(self, *, reload: bool = False) -> Description:
-        """The task is loaded once in each process that scores, and anew for each plan."""
-        if reload:
-            with _lock:
-                _idle.pop(self._identity, None)
-        if reload or self._identity not in _descriptions:
+    def _description(self) -> Description:
+        """The task is loaded once in each process that scores."""
+        if self._identity not in _descriptions:
             _descriptions[self._identity] = self._call("describe", fails_with=InputError)
         return _descriptions[self._identity]
+
+    def _reload(self) -> Description:
+        """Load the task anew, as each plan does."""
+        with _lock:
+            _idle.pop(self._identity, None)
+        description: Description = self._call("describe", fails_with=InputError)
+        _descriptions[self._identity] = description
+        return description
 
     def _call(
         self, name: str, *arguments: Any, model: Model | None = None, fails_with: type[Exception] = UnitError
@@ -72,13 +119,13 @@ class _Process:
             for name, value in child_environment(named.keep_env).items()
             if name in named.keep_env or not (name.startswith("INSPECT_") or name.endswith("_API_KEY"))
         }
-        self._connection, theirs = Pipe()
+        self._connection, child_end = Pipe()
         self._task = named.task, named.task_args
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the child
-        with theirs:
+        with child_end:
             child = subprocess.Popen(
-                [sys.executable, "-m", "evaluators.suites.inspect.child", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-m", "evaluators.suites.inspect.child", str(child_end.fileno())],
+                pass_fds=[child_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
@@ -88,9 +135,11 @@ class _Process:
 
     def call(self, name: str, arguments: tuple[Any, ...], model: Model | None) -> Any:
         self._connection.send((self._task, name, arguments))
-        while isinstance(received := self._receive(), Ask):
+        received = self._receive()
+        while isinstance(received, Ask):
             assert model is not None
             self._connection.send(_answered(model, received.requests))
+            received = self._receive()
         return received
 
     def _receive(self) -> Any:

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from evaluators.judges.rubric import RubricJudge
-from evaluators.suites.inspect.process import NamedTask
-from evaluators.suites.inspect.protocol import Requests
+from evaluators.suites.inspect.process import NamedTask, Requests
 from sweeps.core import Decoding, Engine, Item, Judge, Model, Policy, Reply, Rubric, RunningEngine, Verdict
 
 

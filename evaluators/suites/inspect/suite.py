@@ -9,8 +9,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field
 
 from evaluators.judges.rubric import RubricJudge
-from evaluators.suites.inspect.process import NamedTask
-from evaluators.suites.inspect.protocol import Requests
+from evaluators.suites.inspect.process import NamedTask, Requests
 from evaluators.suites.inspect.scorers import TaskScorers
 from sweeps.core import (
     UNKEYED,
@@ -42,31 +41,37 @@ class InspectSuite(InteractiveSuite, NamedTask):
 
     def resolve(self, choices: Choices) -> Self:
         location, at, name = self.task.partition("@")
-        if (path := Path(location).expanduser()).exists():
+        path = Path(location).expanduser()
+        if path.exists():
             return super().resolve(choices).model_copy(update={"task": f"{path.absolute()}{at}{name}"})
         if path.suffix == ".py":
             raise InputError(f"there is no file {path.absolute()}.")
         return super().resolve(choices)
 
     def items(self) -> list[Item]:
-        found = self._description(reload=True)
-        if found.has_local_sandbox and not self.allow_unsafe_code:
+        description = self._reload()
+        if description.wrote_files:  # a cache that the first load filled is an input of every later load
+            description = self._reload()
+        if description.has_local_sandbox and not self.allow_unsafe_code:
             raise InputError(f"{self.task} runs commands with no isolation. To allow that, set allow_unsafe_code.")
-        if unknown := sorted(self.better.keys() - found.is_rate.keys()):
-            raise InputError(f"better names {short_list(unknown)}. The task's scores are {short_list(found.is_rate)}.")
-        return found.items
+        if unknown := sorted(self.better.keys() - description.is_rate.keys()):
+            raise InputError(
+                f"better names {short_list(unknown)}. The task's scores are {short_list(description.is_rate)}."
+            )
+        return description.items
 
     def metrics(self) -> list[Metric]:
-        return [
-            Metric(
-                name, self.better.get(name, "higher"), 0.0 if is_rate else None, 1.0 if is_rate else None, needs=(name,)
-            )
-            for name, is_rate in self._description().is_rate.items()
-        ]
+        metrics = []
+        for name, is_rate in self._description().is_rate.items():
+            low, high = (0.0, 1.0) if is_rate else (None, None)
+            metrics.append(Metric(name, self.better.get(name, "higher"), low, high, needs=(name,)))
+        return metrics
 
     def notes(self) -> list[str]:
-        graded = ["the judge's model follows the task's own grading prompt, on which it has no audit."]
-        return self._description().notes + (graded if self.needs_judge else [])
+        notes = list(self._description().notes)
+        if self.needs_judge:
+            notes.append("the judge's model follows the task's own grading prompt, on which it has no audit.")
+        return notes
 
     @property
     def needs_judge(self) -> bool:
@@ -101,12 +106,11 @@ class InspectSuite(InteractiveSuite, NamedTask):
 
     def respond(self, items: Sequence[Item], seeds: Sequence[int], decoding: Decoding, policy: Policy) -> list[Reply]:
         def model(requests: Requests) -> list[Reply]:
-            return policy.generate(
-                [
-                    (replace(request, messages=with_system_prompt(request.messages, policy.model)), own)
-                    for request, own in requests
-                ]
-            )
+            prompted = []
+            for request, its_decoding in requests:
+                messages = with_system_prompt(request.messages, policy.model)
+                prompted.append((replace(request, messages=messages), its_decoding))
+            return policy.generate(prompted)
 
         asked = list(items), list(seeds), decoding, self.decoding, self.uses_grader
         replies: list[Reply] = self._call("solve", *asked, model=model)

@@ -5,9 +5,9 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from evaluators.suites.inspect.child.calls import Calls
-from evaluators.suites.inspect.child.models import take_over_providers
+from evaluators.suites.inspect.child.provider import take_over_providers
 from evaluators.suites.inspect.child.task import LoadedTask
-from evaluators.suites.inspect.protocol import Ask, Failed, Requests
+from evaluators.suites.inspect.process import Ask, Failed, Requests
 from sweeps.core import InputError, Reply, first_line
 
 

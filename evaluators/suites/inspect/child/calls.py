@@ -16,12 +16,20 @@ from inspect_ai.log import EvalLog, EvalSample, read_eval_log
 from inspect_ai.model import get_model
 from inspect_ai.solver import Generate, Solver, TaskState, solver
 
-from evaluators.suites.inspect.child.messages import their_output
-from evaluators.suites.inspect.child.models import GRADER, MOST_IN_FLIGHT, POLICY, Exchange, scored_sample, serving
+from evaluators.suites.inspect.child.provider import (
+    GRADER,
+    MOST_IN_FLIGHT,
+    POLICY,
+    Exchange,
+    scored_sample,
+    serving,
+    their_output,
+)
 from evaluators.suites.inspect.child.scores import as_number, describe_scores, named_values
 from evaluators.suites.inspect.child.task import LoadedTask, messages_of
-from evaluators.suites.inspect.protocol import Description, Requests
-from sweeps.core import Decoding, Item, Reply, Verdict, derive_seed, first_line
+from evaluators.suites.inspect.process import Description, Requests
+from sweeps.core import Decoding, InputError, Item, Reply, Verdict, derive_seed, first_line
+from sweeps.primitives.secrets import redacted_message
 
 _MADE_UP = Reply("ANSWER: A\nGRADE: I", "stop", 1, 1)
 _TRIAL_TURNS = 8
@@ -29,7 +37,8 @@ _TRIAL_TURNS = 8
 
 class Calls:
     def __init__(self, loaded: LoadedTask, ask_parent: Callable[[Requests], list[Reply]]) -> None:
-        self._loaded, self._ask_parent = loaded, ask_parent
+        self._loaded = loaded
+        self._ask_parent = ask_parent
 
     def describe(self) -> Description:
         return self._description
@@ -44,35 +53,50 @@ class Calls:
     ) -> list[Reply]:
         """A sandbox is gone once its sample is solved, so scorers that ask no model run now if there is one."""
         samples = [self._loaded.sample_of(item) for item in items]
-        scores_now = bool(self._loaded.sandboxes) and not (
-            self._description.asks_grader if uses_grader is None else uses_grader
-        )
+        self._require_planned_files(items)
+        scores_now = False
+        if self._loaded.sandboxes:
+            asks_grader = self._description.asks_grader if uses_grader is None else uses_grader
+            scores_now = not asks_grader
         seed_of = {item.id: seed for item, seed in zip(items, seeds, strict=True)}
         with serving(Exchange(self._ask_parent, seed_of, decoding, fixed, POLICY)) as exchange:
             log = self._run(samples, score=scores_now)
+        self._loaded.files.require_unchanged()
         solved = {str(sample.id): sample for sample in log.samples}
         return [_reply(log, solved[item.id], exchange.replies.get(item.id, [])) for item in items]
 
     def score(self, items: list[Item], replies: list[Reply], seed: int, decoding: Decoding | None) -> list[Verdict]:
+        self._require_planned_files(items)
         logged = [self._logged(item, reply) for item, reply in zip(items, replies, strict=True)]
         seeds = {item.id: derive_seed(seed, item.id) for item in items}
         fixed = {"temperature": decoding.temperature} if decoding else {}
         with serving(Exchange(self._ask_parent, seeds, decoding, fixed)):
             errors = self._score(dict(zip(seeds, logged, strict=True)))
-        return [self._verdict(*one, error) for one, error in zip(logged, errors, strict=True)]
+        self._loaded.files.require_unchanged()
+        return [self._verdict(header, sample, error) for (header, sample), error in zip(logged, errors, strict=True)]
+
+    def _require_planned_files(self, items: list[Item]) -> None:
+        """A task that may have files is tried here too, to see that this process reads the same."""
+        if self._loaded.sandboxes or any("files" in json.loads(item.payload) for item in items):
+            payloads = {item.payload for item in self._description.items}
+            if any(item.payload not in payloads for item in items):
+                raise InputError(f"a file of {self._loaded.name} has changed since the plan was made. Run it again.")
 
     @cached_property
     def _description(self) -> Description:
-        loaded, requests = self._loaded, Requests()
+        loaded = self._loaded
+        requests = Requests()
         items = loaded.items()
 
         def made_up(batch: Requests) -> list[Reply]:
             requests.extend(batch)
             return [_MADE_UP] * len(batch)
 
-        first, seeds = items[0], {items[0].id: 0}
-        tried = self._logged(first, _MADE_UP) if loaded.sandboxes else None  # a plan starts no sandbox
-        if tried is None:
+        first = items[0]
+        seeds = {first.id: 0}
+        if loaded.sandboxes:  # a plan starts no sandbox
+            tried = self._logged(first, _MADE_UP)
+        else:
             with serving(Exchange(made_up, seeds, Decoding(), only_model=POLICY)):
                 log = self._run([loaded.sample_of(first)], turn_limit=_TRIAL_TURNS)
             tried = log, log.samples[0]
@@ -83,8 +107,16 @@ class Calls:
         is_rate, notes = describe_scores(loaded, tried[1].scores or {})
         if (loaded.task.epochs or 1) > 1:
             notes.append(f"the task's {loaded.task.epochs} epochs give way to the mean of repeats.generations.")
-        items = [replace(item, tools=tools) for item in items]
-        return Description(items, is_rate, notes, features, bool(grading.replies), "local" in loaded.sandboxes)
+        items = loaded.with_files([replace(item, tools=tools) for item in items])
+        return Description(
+            items=items,
+            is_rate=is_rate,
+            notes=notes,
+            features=features,
+            asks_grader=bool(grading.replies),
+            has_local_sandbox="local" in loaded.sandboxes,
+            wrote_files=bool(loaded.files.written),
+        )
 
     def _run(self, samples: list[Sample], task: Any = None, *, score: bool = False, **limits: Any) -> EvalLog:
         task = copy(task or self._loaded.task)
@@ -133,7 +165,7 @@ class Calls:
     def _score(self, logged: Mapping[str, tuple[EvalLog, EvalSample]]) -> list[str | None]:
         """Add their scores to the samples, and give each one's first error. A scorer that fails stops no other."""
 
-        async def one(item: str, header: EvalLog, sample: EvalSample) -> str | None:
+        async def score_sample(item: str, header: EvalLog, sample: EvalSample) -> str | None:
             scored_sample.set(item)
             failure = None
             for name, scorer in self._loaded.scorers.items():
@@ -144,19 +176,22 @@ class Calls:
                         failure = failure or f"the scorer {name} raised {type(error).__name__}: {first_line(error)}"
             return failure
 
-        async def every() -> list[str | None]:
-            return list(await asyncio.gather(*(one(item, *pair) for item, pair in logged.items())))
+        async def score_all() -> list[str | None]:
+            return list(await asyncio.gather(*(score_sample(item, *pair) for item, pair in logged.items())))
 
         grader = get_model(f"steady/{GRADER}", memoize=False)
-        return asyncio.run(every())
+        return asyncio.run(score_all())
 
     def _verdict(self, header: EvalLog, sample: EvalSample, error: str | None) -> Verdict:
         given = named_values(sample.scores or {})
-        values = {name: number for name, value in given.items() if (number := as_number(value)) is not None}
-        if lacking := next((name for name in self._description.is_rate if name not in values), None):
-            error = error or f"the task gave no number for {lacking}"
-        known = {name: values[name] for name in self._description.is_rate if name in values}
-        return Verdict(known, error, _as_json(header, sample))
+        values = {}
+        for name in self._description.is_rate:
+            number = as_number(given.get(name))
+            if number is None:
+                error = error or f"the task gave no number for {name}"
+            else:
+                values[name] = number
+        return Verdict(values, error, _as_json(header, sample))
 
 
 @solver  # type: ignore[untyped-decorator]
@@ -169,26 +204,26 @@ def _nothing() -> Solver:
 
 def _reply(log: EvalLog, sample: EvalSample, turns: list[Reply]) -> Reply:
     """The sample's final output, with the tokens of all its turns."""
-    tokens = sum(turn.prompt_tokens for turn in turns), sum(turn.new_tokens for turn in turns)
+    prompt_tokens = sum(turn.prompt_tokens for turn in turns)
+    new_tokens = sum(turn.new_tokens for turn in turns)
     details = _as_json(log, sample)
     if sample.error:
-        reason = next(
-            filter(None, (turn.missing for turn in turns)), f"the sample failed: {sample.error.message[:200]}"
-        )
-        return Reply("", "failed", *tokens, missing=reason, details=details)
+        reasons = [turn.missing for turn in turns if turn.missing]
+        reason = reasons[0] if reasons else f"the sample failed: {redacted_message(sample.error.message)[:200]}"
+        return Reply("", "failed", prompt_tokens, new_tokens, missing=reason, details=details)
     completion = sample.output.completion
     last = turns[-1] if turns and turns[-1].answer == completion else Reply(completion, "stop", 0, 0)
     if any(turn.finish_reason == "length" for turn in turns):
         last = replace(last, finish_reason="length")
-    return replace(last, prompt_tokens=tokens[0], new_tokens=tokens[1], details=details)
+    return replace(last, prompt_tokens=prompt_tokens, new_tokens=new_tokens, details=details)
 
 
 def _as_json(header: EvalLog, sample: EvalSample) -> str:
     """All that a log needs of a sample. `sweeps.report.inspect_logs` puts them together."""
     left_out = {"samples": True, "reductions": True, "results": True, "eval": {"dataset": {"sample_ids"}}}
-    parts = {"header": header.model_dump(mode="json", exclude=left_out, exclude_none=True)}
-    parts |= {
-        name: json.loads(part.model_dump_json(exclude_none=True))
-        for name, part in (("sample", sample), ("summary", sample.summary()))
+    parts = {
+        "header": header.model_dump(mode="json", exclude=left_out, exclude_none=True),
+        "sample": json.loads(sample.model_dump_json(exclude_none=True)),
+        "summary": json.loads(sample.summary().model_dump_json(exclude_none=True)),
     }
     return json.dumps(parts, ensure_ascii=False)

@@ -1,7 +1,9 @@
-"""Stands in for every model provider of Inspect, so that no request can reach one."""
+"""Stands in for every model provider of Inspect, so that no request can reach one, and translates its messages."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -10,14 +12,27 @@ from unittest.mock import patch
 
 from inspect_ai._util.registry import RegistryInfo, registry_tag
 from inspect_ai.log._samples import sample_active
-from inspect_ai.model import ChatMessage, GenerateConfig, ModelAPI, ModelOutput
-from inspect_ai.tool import ToolChoice, ToolInfo
+from inspect_ai.model import (
+    ChatCompletionChoice,
+    ChatMessage,
+    ChatMessageAssistant,
+    Content,
+    ContentReasoning,
+    ContentText,
+    GenerateConfig,
+    ModelAPI,
+    ModelOutput,
+    ModelUsage,
+    StopReason,
+)
+from inspect_ai.model._call_tools import parse_tool_call
+from inspect_ai.tool import ToolCall, ToolChoice, ToolInfo
 
-from evaluators.suites.inspect.child.messages import our_message, our_tools, their_output
-from evaluators.suites.inspect.protocol import Requests
-from sweeps.core import Decoding, InputError, Reply, Request, UnitError, derive_seed
+from evaluators.suites.inspect.process import Requests
+from sweeps.core import Decoding, InputError, Message, Reply, Request, UnitError, derive_seed
 
-POLICY, GRADER = "policy", "grader"
+POLICY = "policy"
+GRADER = "grader"
 MOST_IN_FLIGHT = 4096
 _QUIET_SECONDS = 0.2
 """A batch leaves when every sample has a request in it, or when none has joined it for this long."""
@@ -28,6 +43,7 @@ _OUR_NAMES = {
     "max_tokens": "max_new_tokens",
     "stop_seqs": "stop",
 }
+_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 scored_sample: ContextVar[str] = ContextVar("scored_sample")
 
 
@@ -59,14 +75,16 @@ class Exchange:
         if self.refusal or self.decoding is None:
             raise InputError(self.refusal)
         sample = scored_sample.get(None) or str(sample_active().sample.id)
-        given = {ours: value for theirs, ours in _OUR_NAMES.items() if (value := getattr(config, theirs)) is not None}
+        of_task = {ours: getattr(config, theirs) for theirs, ours in _OUR_NAMES.items()}
+        given = {name: value for name, value in of_task.items() if value is not None}
         decoding = Decoding.model_validate(dict(self.decoding) | given | dict(self.fixed))
         turns = [our_message(message) for message in messages]
         # By content, as the order in which a sample's parallel requests arrive may change.
         stream = derive_seed(self.seeds[sample], repr(turns))
         self._asked[stream] = self._asked.get(stream, 0) + 1
         future: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        self._waiting.append((Request(turns, derive_seed(stream, self._asked[stream]), tools=tools), decoding, future))
+        request = Request(turns, derive_seed(stream, self._asked[stream]), tools=tools)
+        self._waiting.append((request, decoding, future))
         if self._sender is None or self._sender.done():
             self._sender = asyncio.create_task(self._send())
         reply = await future
@@ -79,7 +97,8 @@ class Exchange:
         while waiting := len(self._waiting):
             await asyncio.sleep(0 if waiting >= len(self.seeds) else _QUIET_SECONDS)
             if len(self._waiting) == waiting:
-                batch, self._waiting = sorted(self._waiting, key=lambda entry: entry[0].seed), []
+                batch = sorted(self._waiting, key=lambda entry: entry[0].seed)
+                self._waiting = []
                 try:
                     replies = await asyncio.to_thread(self.answer, [entry[:2] for entry in batch])
                 except (EOFError, ConnectionError):
@@ -135,3 +154,69 @@ def take_over_providers() -> None:
     patch("inspect_ai.model._model.registry_find", return_value=[_OurProvider]).start()
     for module in ("inspect_ai._util.dotenv", "inspect_ai._eval.context"):
         patch(f"{module}.init_dotenv").start()
+
+
+def our_message(message: ChatMessage) -> Message:
+    parts = [] if isinstance(message.content, str) else message.content
+    for part in parts:
+        if part.type not in ("text", "reasoning"):
+            raise InputError(f"the task gives the model {part.type} content, and our engines take only text.")
+    ours = Message(role=message.role, content=message.text)
+    if reasoning := "".join(part.reasoning for part in parts if part.type == "reasoning"):
+        ours["reasoning"] = reasoning
+    if message.role == "assistant" and message.tool_calls:
+        ours["tool_calls"] = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.function, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
+            }
+            for call in message.tool_calls
+        ]
+    if message.role == "tool":
+        ours["tool_call_id"] = message.tool_call_id or ""
+        ours["name"] = message.function or ""
+        if message.error:
+            ours["content"] = f"Error: {message.error.message}"
+    return ours
+
+
+def our_tools(tools: Sequence[ToolInfo], choice: ToolChoice) -> list[dict[str, Any]]:
+    """The tools that the model is told of. A task can narrow them, but cannot force a call."""
+    return [
+        {
+            "type": "function",
+            "function": tool.model_dump(include={"name", "description", "parameters"}, exclude_none=True),
+        }
+        for tool in tools
+        if choice in ("auto", "any") or tool.name == getattr(choice, "name", None)
+    ]
+
+
+def their_output(model: str, reply: Reply, tools: Sequence[ToolInfo], turn: int) -> ModelOutput:
+    written = _CALL.findall(reply.answer) if tools else []
+    calls = [_their_call(f"call{turn:03}{place:02}", text, tools) for place, text in enumerate(written)]
+    text = _CALL.sub("", reply.answer).strip() if calls else reply.answer
+    content: str | list[Content] = text
+    if reply.scratchpad:
+        content = [ContentReasoning(reasoning=reply.scratchpad), ContentText(text=text)]
+    ending: StopReason = "tool_calls" if calls else "stop"
+    choice = ChatCompletionChoice(
+        message=ChatMessageAssistant(content=content, tool_calls=calls or None, model=model, source="generate"),
+        stop_reason="max_tokens" if reply.finish_reason == "length" else ending,
+    )
+    total = reply.prompt_tokens + reply.new_tokens
+    usage = ModelUsage(input_tokens=reply.prompt_tokens, output_tokens=reply.new_tokens, total_tokens=total)
+    return ModelOutput(model=model, choices=[choice], usage=usage)
+
+
+def _their_call(name: str, text: str, tools: Sequence[ToolInfo]) -> ToolCall:
+    """A call that cannot be read goes back to the model as an error, as it does under Inspect's own providers."""
+    try:
+        call = json.loads(text)
+        function = str(call["name"])
+        arguments = call.get("arguments", {})
+    except (ValueError, KeyError, TypeError):
+        return ToolCall(name, "unknown", {}, parse_error='The call is no JSON object with "name" and "arguments".')
+    as_json = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    return parse_tool_call(name, function, as_json, list(tools))
