@@ -15,9 +15,8 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 
-from evaluators.suites.ifeval.catalog import TYPES
-from evaluators.suites.ifeval.splitting import sentences
-from evaluators.suites.ifeval.suite import IFEval
+from evaluators.suites.ifeval.format_rules import sentences
+from evaluators.suites.ifeval.suite import TYPES, IFEval
 from sweeps.core import InputError, Reply, Suite, Verdict
 
 ROOT = Path(__file__).parents[2]

@@ -2,19 +2,50 @@
 
 import json
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
-from evaluators.suites.ifeval.catalog import build_instruction
+from evaluators.suites.ifeval import format_rules, wording_rules
 from evaluators.suites.ifeval.instruction import Instruction
-from sweeps.core import UNKEYED, InputError, Item, Message, Metric, Reply, Row, Suite, TableFile, Verdict
+from sweeps.core import UNKEYED, InputError, Item, Message, Metric, Reply, Row, Suite, TableFile, Verdict, suggest
 
 UPSTREAM = (
     "https://raw.githubusercontent.com/google-research/google-research/26d8ccdab6fec61b5c83ad6327ea8bda9e580288"
     "/instruction_following_eval/data/input_data.jsonl"
     "#sha256=67ffeee0fcb87c317c5b08a2de85557b4a7e96ada6178aa645b4954fe4b53d49"
 )
+
+
+TYPES: Mapping[str, type[Instruction]] = {
+    "change_case:capital_word_frequency": wording_rules.CapitalWordCount,
+    "change_case:english_capital": wording_rules.UpperCaseEnglish,
+    "change_case:english_lowercase": wording_rules.LowerCaseEnglish,
+    "combination:repeat_prompt": wording_rules.RepeatsRequest,
+    "combination:two_responses": format_rules.TwoAnswers,
+    "detectable_content:number_placeholders": format_rules.Placeholders,
+    "detectable_content:postscript": format_rules.Postscript,
+    "detectable_format:constrained_response": wording_rules.YesNoMaybe,
+    "detectable_format:json_format": format_rules.Json,
+    "detectable_format:multiple_sections": format_rules.Sections,
+    "detectable_format:number_bullet_lists": format_rules.Bullets,
+    "detectable_format:number_highlighted_sections": format_rules.Highlights,
+    "detectable_format:title": format_rules.Title,
+    "keywords:existence": wording_rules.HasKeywords,
+    "keywords:forbidden_words": wording_rules.AvoidsWords,
+    "keywords:frequency": wording_rules.KeywordCount,
+    "keywords:letter_frequency": wording_rules.CharacterCount,
+    "language:response_language": wording_rules.InLanguage,
+    "length_constraints:nth_paragraph_first_word": format_rules.ParagraphOpening,
+    "length_constraints:number_paragraphs": format_rules.ParagraphCount,
+    "length_constraints:number_sentences": format_rules.SentenceCount,
+    "length_constraints:number_words": format_rules.WordCount,
+    "punctuation:no_comma": wording_rules.NoComma,
+    "startend:end_checker": wording_rules.EndsWith,
+    "startend:quotation": format_rules.Quoted,
+}
+"""The 25 types of instruction, by their upstream ids."""
 
 
 class IFEval(Suite, TableFile):
@@ -146,3 +177,20 @@ def _read_list(row: Row, column: str) -> list[Any]:
     if not isinstance(cell, list):
         raise row.error(f"the {column} must be a list, with one entry for each instruction.")
     return cell
+
+
+def build_instruction(name: str, arguments: Mapping[str, Any]) -> Instruction:
+    """Build an instruction from its upstream id and kwargs. Raises InputError if either is unknown or invalid."""
+    if name not in TYPES:
+        raise InputError(f'"{name}" is not an IFEval instruction. {suggest(name, TYPES)}')
+    fields = TYPES[name].model_fields
+    if unknown := [key for key in arguments if key not in fields]:
+        raise InputError(f'{name} takes no argument "{unknown[0]}". {suggest(unknown[0], fields)}')
+    if missing := [key for key in fields if key not in arguments]:
+        raise InputError(f"{name} needs {' and '.join(missing)} in its kwargs.")
+    try:
+        return TYPES[name].model_validate(arguments)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = f"{problem['loc'][0]} is {problem['input']!r}. " if problem["loc"] else ""
+        raise InputError(f"{name}: {where}{problem['msg'].removeprefix('Value error, ').rstrip('.')}.") from None

@@ -14,9 +14,8 @@ from typing import Annotated, Any, Self
 from pydantic import Field
 
 from evaluators.suites.lm_eval import requests
-from evaluators.suites.lm_eval.loading import Task, load, seeded_as_in_lm_eval
-from evaluators.suites.lm_eval.metrics import MetricTable, Values
 from evaluators.suites.lm_eval.requests import TaskRequest
+from evaluators.suites.lm_eval.tasks import MetricTable, Task, Values, load, seeded_as_in_lm_eval
 from sweeps.core import (
     UNKEYED,
     ChatFormat,
