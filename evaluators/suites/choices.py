@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from string import ascii_uppercase as LETTERS
 from typing import Literal
 
@@ -30,20 +31,34 @@ _DOUBT = re.compile(
 
 def options_of(row: Row, prompt: str) -> tuple[Options, bool]:
     """A row's choices, and whether its prompt shows them already, with their letters."""
-    shown: Options = {}
-    for letter, text in _IN_PROMPT.findall(prompt):
-        if letter == "A" or LETTERS.index(letter) == len(shown):
-            shown = (shown if letter != "A" else {}) | {letter: text.strip()}
-    if row.cells.get("choices") is not None:
-        options = _listed(row)
-    else:
-        options = {name.upper(): text for name in COLUMNS[1:] if (text := row.get(name))} or shown
+    shown = _in_prompt(prompt)
+    has_list = row.cells.get("choices") is not None
+    options = _listed(row) if has_list else (_in_lettered_columns(row) or shown)
     if not 2 <= len(options) <= len(LETTERS):
         raise row.error(
             f"it has {len(options)} choices, and needs 2 to {len(LETTERS)}. Put them in a column choices as a list, "
             "in the columns A, B and so on, or in the prompt."
         )
     return options, list(shown.values()) == list(options.values())
+
+
+def _in_prompt(prompt: str) -> Options:
+    """The last run of choices from A on."""
+    options: Options = {}
+    for letter, text in _IN_PROMPT.findall(prompt):
+        if letter == "A":
+            options = {}
+        if LETTERS.index(letter) == len(options):
+            options[letter] = text.strip()
+    return options
+
+
+def _in_lettered_columns(row: Row) -> Options:
+    options = {}
+    for column in COLUMNS[1:]:
+        if text := row.get(column):
+            options[column.upper()] = text
+    return options
 
 
 def lettered(options: Options) -> str:
@@ -53,27 +68,28 @@ def lettered(options: Options) -> str:
 
 def right_letters(rows: Sequence[Row], options: Sequence[Options], notation: Notation | None) -> list[str]:
     """The letter of each row's right choice. One notation must hold for the whole file."""
-    readings = {
-        name: [read(row.text("reference"), own) for row, own in zip(rows, options, strict=True)]
-        for name, read in _NOTATIONS.items()
-        if notation in (None, name)
-    }
-    whole = {name: places for name, places in readings.items() if None not in places}
-    if not whole:
+    references = [row.text("reference") for row in rows]
+    readings = {}
+    for name, place_of in _NOTATIONS.items():
+        if notation in (None, name):
+            readings[name] = list(map(place_of, references, options))
+    fitting = {name: places for name, places in readings.items() if None not in places}
+    if not fitting:
         nearest = min(readings, key=lambda name: readings[name].count(None))
         row = rows[readings[nearest].index(None)]
         raise row.error(f'the answer "{row.text("reference")[:40]}" names none of its choices by its {nearest}.')
-    if "label" in whole and all(label.isdigit() for own in options for label in own):
-        whole = {"label": whole["label"]}
-    elif "index" in whole:
-        whole.pop("position", None)  # a file that counts from 1 has some answer that is no index
-    (first, places), *others = whole.items()
-    if other := next((name for name, rival in others if rival != places), None):
-        raise InputError(
-            f"{rows[0].location}: each answer could be a choice's {first} or its {other}. "
-            f"Set the suite's answer_is to {first} or {other}."
-        )
-    return [LETTERS[place] for place in places if place is not None]
+    if "label" in fitting and all(label.isdigit() for label in chain(*options)):
+        fitting = {"label": fitting["label"]}
+    elif "index" in fitting:
+        fitting.pop("position", None)  # a file that counts from 1 has some answer that is no index
+    first = next(iter(fitting))
+    for other, places in fitting.items():
+        if places != fitting[first]:
+            raise InputError(
+                f"{rows[0].location}: each answer could be a choice's {first} or its {other}. "
+                f"Set the suite's answer_is to {first} or {other}."
+            )
+    return [LETTERS[place] for place in fitting[first] if place is not None]
 
 
 def picked_letter(reply: str, texts: Sequence[str]) -> str | None:
@@ -81,12 +97,20 @@ def picked_letter(reply: str, texts: Sequence[str]) -> str | None:
     valid = set(LETTERS[: len(texts)])
     if stated := [letter.upper() for letter in _STATED.findall(reply) if letter.upper() in valid]:
         return str(stated[-1])
-    found = {letter: text for letter, text in zip(LETTERS, texts, strict=False) if _holds(reply, text)}
-    by_text = [letter for letter, text in found.items() if sum(_holds(other, text) for other in found.values()) == 1]
-    for letters in (_OPENS_LINE.findall(reply), _ALONE.findall(reply), by_text):
+    for letters in (_OPENS_LINE.findall(reply), _ALONE.findall(reply), _named_by_text(reply, texts)):
         if named := valid.intersection(map(str.upper, letters)):
             return named.pop() if len(named) == 1 else None
     return None
+
+
+def _named_by_text(reply: str, texts: Sequence[str]) -> list[str]:
+    """The letters of the choices that a reply quotes, but for those that are only a part of another that it quotes."""
+    quoted = {letter: text for letter, text in zip(LETTERS, texts, strict=False) if _holds(reply, text)}
+    letters = []
+    for letter, text in quoted.items():
+        if sum(_holds(other, text) for other in quoted.values()) == 1:
+            letters.append(letter)
+    return letters
 
 
 def has_chosen(opening: str, texts: Sequence[str]) -> bool:
@@ -118,8 +142,10 @@ def _listed(row: Row) -> Options:
     cell = row.data("choices")
     if isinstance(cell, Mapping) and isinstance(cell.get("text"), list):
         pairs = list(zip(cell.get("label") or LETTERS, cell["text"], strict=False))
-    elif isinstance(cell, Mapping | list | tuple) and len(cell) <= len(LETTERS):
-        pairs = list(cell.items() if isinstance(cell, Mapping) else zip(LETTERS, cell, strict=False))
+    elif isinstance(cell, Mapping) and len(cell) <= len(LETTERS):
+        pairs = list(cell.items())
+    elif isinstance(cell, list | tuple) and len(cell) <= len(LETTERS):
+        pairs = list(zip(LETTERS, cell, strict=False))
     else:
         pairs = []
     if not all(isinstance(text, str | int | float) and str(text).strip() for _, text in pairs):

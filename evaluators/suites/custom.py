@@ -4,6 +4,7 @@ import json
 import re
 import unicodedata
 from dataclasses import replace
+from itertools import chain
 from typing import Annotated, Literal, Self
 
 import regex
@@ -91,7 +92,8 @@ class CustomSuite(PromptFile):
             return row.get("reference")
         column = "response" if row.get("reference") is None and row.cells["response"] else "reference"
         text = row.text(column)
-        if self.scoring == "regex" and (problem := _regex_error(text)):
+        problem = _regex_error(text) if self.scoring == "regex" else None
+        if problem:
             raise row.error(f"{problem}.")
         if self.scoring == "number" and sole_quantity(text) is None:
             raise row.error(
@@ -102,20 +104,25 @@ class CustomSuite(PromptFile):
 
     def items(self) -> list[Item]:
         table = self._with_usual_headers() if self.scoring in ("number", "choice") else self
-        items, rubric = (
-            table._choice_items() if self.scoring == "choice" else table._items_of(table._rows()),
-            self.rubric(),
-        )
-        missing = [item.id for item in items if item.reference is None]
-        user = "the rubric uses {reference}" if rubric and "{reference}" in rubric.template else None
-        if self._has_group and len(missing) < len(items):
-            user = "the pattern's group is compared with the reference"
-        if missing and user:
-            raise InputError(
-                f"{user}, but {self.path} has none for {counted(len(missing), 'item')} "
-                f"({short_list(missing)}). Fill the column reference, or name another under columns.reference."
-            )
+        items = table._choice_items() if self.scoring == "choice" else table._items_of(table._rows())
+        self._check_references(items)
         return items
+
+    def _check_references(self, items: list[Item]) -> None:
+        rubric = self.rubric()
+        missing = [item.id for item in items if item.reference is None]
+        if not missing:
+            return
+        if self._has_group and len(missing) < len(items):
+            need = "the pattern's group is compared with the reference"
+        elif rubric and "{reference}" in rubric.template:
+            need = "the rubric uses {reference}"
+        else:
+            return
+        raise InputError(
+            f"{need}, but {self.path} has none for {counted(len(missing), 'item')} "
+            f"({short_list(missing)}). Fill the column reference, or name another under columns.reference."
+        )
 
     def metrics(self) -> list[Metric]:
         return [Metric(self.metric, self.better, needs=("rating",) if self.scoring == "rubric" else ())]
@@ -138,15 +145,18 @@ class CustomSuite(PromptFile):
 
     def score(self, item: Item, reply: Reply, verdict: Verdict) -> dict[str, float | None]:
         if self.scoring == "rubric":
-            rating, (low, high) = verdict.values.get("rating"), self.scale
+            rating = verdict.values.get("rating")
+            low, high = self.scale
             return {self.metric: None if rating is None else (rating - low) / (high - low)}
-        text, reference = self.as_graded(item, reply).answer, str(item.reference)
+        answer = self.as_graded(item, reply).answer
         if self._extracts(item):
-            found = self._extracted(item, reply)
-            return {self.metric: float(found is not None and self._is_right(found, item))}
-        if self.scoring == "exact":
-            return {self.metric: float(_normalise(text) == _normalise(reference))}
-        return {self.metric: float(_last_match(reference if self.pattern is None else self.pattern, text) is not None)}
+            extracted = self._extracted(item, reply)
+            is_right = extracted is not None and self._is_right(extracted, item)
+        elif self.scoring == "exact":
+            is_right = _normalise(answer) == _normalise(str(item.reference))
+        else:
+            is_right = _last_match(self._pattern_for(item), answer) is not None
+        return {self.metric: float(is_right)}
 
     def is_cut_off(self, item: Item, reply: Reply) -> bool:
         has_whole_scratchpad = self.reads == "scratchpad" and bool(reply.answer)
@@ -170,7 +180,10 @@ class CustomSuite(PromptFile):
             return choices.has_chosen(opening, json.loads(reference)["choices"])
         if self._extracts(item):
             return False  # the last number or match counts
-        return _is_search_decided(reference if self.pattern is None else self.pattern, opening)
+        return _is_search_decided(self._pattern_for(item), opening)
+
+    def _pattern_for(self, item: Item) -> str:
+        return str(item.reference) if self.pattern is None else self.pattern
 
     def _extracts(self, item: Item) -> bool:
         """Whether a part of the answer is picked out, and compared with the reference."""
@@ -178,22 +191,26 @@ class CustomSuite(PromptFile):
 
     def _extracted(self, item: Item, reply: Reply) -> object:
         answer = self.as_graded(item, reply).answer
-        if (text := answer if self.pattern is None else _last_match(self.pattern, answer)) is None:
+        text = answer if self.pattern is None else _last_match(self.pattern, answer)
+        if text is None:
             return None
         if self.scoring == "choice":
             return choices.picked_letter(text, json.loads(str(item.reference))["choices"])
         return final_quantity(text) if self.scoring == "number" else _normalise(text)
 
-    def _is_right(self, found: object, item: Item) -> bool:
+    def _is_right(self, extracted: object, item: Item) -> bool:
         reference = str(item.reference)
-        if isinstance(found, Quantity):
+        if isinstance(extracted, Quantity):
             expected = sole_quantity(reference)
-            return expected is not None and found.answers(item.request, expected)
-        return found == (json.loads(reference)["answer"] if self.scoring == "choice" else _normalise(reference))
+            return expected is not None and extracted.answers(item.request, expected)
+        if self.scoring == "choice":
+            return bool(extracted == json.loads(reference)["answer"])
+        return extracted == _normalise(reference)
 
     def _with_usual_headers(self) -> Self:
         """The suite with `columns` filled in for a file in the layout of GSM8K, MMLU or ARC."""
-        present, columns = self.headers([name for names in _USUAL_HEADERS.values() for name in names]), {}
+        present = self.headers(list(chain(*_USUAL_HEADERS.values())))
+        columns = {}
         for ours, names in _USUAL_HEADERS.items():
             header = next((name for name in names if name in present), ours)
             is_read_anyway = header in (ours, "instruction", "messages", "conversations")
@@ -204,21 +221,24 @@ class CustomSuite(PromptFile):
         return self.model_copy(update={"columns": columns | self.columns})
 
     def _choice_items(self) -> list[Item]:
-        rows, options = self._rows(*choices.COLUMNS), []
-        questions = [conversation.messages[-1]["content"] for _, conversation in rows]
-        for (row, conversation), question in zip(rows, questions, strict=True):
-            own, is_shown = choices.options_of(row, question)
-            conversation.messages[-1]["content"] += "" if is_shown else f"\n\n{choices.lettered(own)}"
-            options.append(own)
-        letters = choices.right_letters([row for row, _ in rows], options, self.answer_is)
-        references = [
-            json.dumps({"answer": letter, "choices": [*own.values()]})
-            for letter, own in zip(letters, options, strict=True)
-        ]
-        return [
-            replace(item, reference=reference, unwrapped=question)
-            for item, reference, question in zip(self._items_of(rows), references, questions, strict=True)
-        ]
+        rows = self._rows(*choices.COLUMNS)
+        questions = []
+        options_by_row = []
+        for row, conversation in rows:
+            request = conversation.messages[-1]
+            questions.append(request["content"])
+            options, are_shown = choices.options_of(row, request["content"])
+            options_by_row.append(options)
+            if not are_shown:
+                request["content"] += f"\n\n{choices.lettered(options)}"
+        letters = choices.right_letters([row for row, _ in rows], options_by_row, self.answer_is)
+        items = []
+        for item, question, options, letter in zip(
+            self._items_of(rows), questions, options_by_row, letters, strict=True
+        ):
+            reference = json.dumps({"answer": letter, "choices": list(options.values())})
+            items.append(replace(item, reference=reference, unwrapped=question))
+        return items
 
 
 def _last_match(pattern: str, text: str) -> str | None:
@@ -230,7 +250,10 @@ def _last_match(pattern: str, text: str) -> str | None:
             f'the pattern "{pattern[:60]}" took more than {_PATTERN_LIMIT_S} s on a reply, the limit. '
             "Write it without a repeat inside a repeat."
         ) from None
-    return next((group for group in matches[-1].groups() if group is not None), matches[-1][0]) if matches else None
+    if not matches:
+        return None
+    last = matches[-1]
+    return str(next((group for group in last.groups() if group is not None), last[0]))
 
 
 def _is_search_decided(pattern: str, opening: str) -> bool:

@@ -44,13 +44,19 @@ _SIZES = {
     "money": {"cent": "0.01", "dollar": "1"},
     "share": {"% percent": "0.01"},
 }
-UNITS = {
-    spelling: Unit(dimension, Fraction(size))
-    for dimension, sizes in _SIZES.items()
-    for names, size in sizes.items()
-    for name in names.split()
-    for spelling in ([name] if len(name) == 1 else [name, f"{name}s"])
-}
+
+
+def _units_by_spelling() -> dict[str, Unit]:
+    units = {}
+    for dimension, sizes in _SIZES.items():
+        for names, size in sizes.items():
+            spellings = names.split()
+            plurals = [f"{name}s" for name in spellings if len(name) > 1]
+            units |= dict.fromkeys(spellings + plurals, Unit(dimension, Fraction(size)))
+    return units
+
+
+UNITS = _units_by_spelling()
 """By their spelling, which is in lower case unless it is one letter."""
 
 OTHER_UNITS = {"st", "nd", "rd", "th", "am", "pm", "in", "mph", "kph", "kmh", "rpm", "usd", "eur", "gbp", "mol", "cal"}
@@ -164,7 +170,8 @@ class Quantity:
 def final_quantity(text: str) -> Quantity | None:
     """The number in the last `\\boxed{}` or after the last `####`. Without those, the last number."""
     text = _plain(text)
-    if (marked := _marked(text)) is not None:
+    marked = _marked(text)
+    if marked is not None:
         return _only(marked)
     numbers = _numbers(text)
     if not numbers or (len(numbers) > 1 and _are_one_quantity(*numbers[-2:])):
@@ -194,9 +201,11 @@ def _plain(text: str) -> str:
         text = text.replace(spelling, plain)
     text = _LAYOUT.sub(" ", _DEGREES.sub("°", text))
     text = _TEXT.sub(lambda match: match[1] if match[1][:1] in "-.0123456789" else f" {match[1]}", text)
-    text = _FRACTION.sub(_with_slash, re.sub("[ \t]+", " ", text))
+    text = re.sub("[ \t]+", " ", text)
+    text = _FRACTION.sub(_with_slash, text)
     text = _SIGN_APART.sub("-", text)
-    return _UNIT_TO_A_POWER.sub(r"\1 squared ", re.sub(" +", " ", text))
+    text = re.sub(" +", " ", text)
+    return _UNIT_TO_A_POWER.sub(r"\1 squared ", text)
 
 
 def _with_slash(fraction: re.Match[str]) -> str:
@@ -230,7 +239,9 @@ def _numbers(text: str) -> list[re.Match[str]]:
 
 def _only(text: str) -> Quantity | None:
     numbers = _numbers(text)
-    return _quantity(numbers[0]) if len(numbers) == 1 and not _ALGEBRA.search(_NUMBER.sub("0", text)) else None
+    if len(numbers) != 1 or _ALGEBRA.search(_NUMBER.sub("0", text)):
+        return None
+    return _quantity(numbers[0])
 
 
 def _before(number: re.Match[str]) -> str:
@@ -241,8 +252,14 @@ def _are_one_quantity(first: re.Match[str], second: re.Match[str]) -> bool:
     """Whether they are as in `2 hours and 30 minutes`, whose last number is not the answer."""
     if not re.fullmatch(r" ?[A-Za-z]+\.?,?(?: and)? ", first.string[first.end() : second.start()]):
         return False
-    larger, smaller = (quantity and quantity.unit for quantity in map(_quantity, (first, second)))
+    larger = _unit(first)
+    smaller = _unit(second)
     return bool(larger and smaller and larger.dimension == smaller.dimension and larger.size > smaller.size)
+
+
+def _unit(number: re.Match[str]) -> Unit | None:
+    quantity = _quantity(number)
+    return quantity.unit if quantity else None
 
 
 def _quantity(number: re.Match[str]) -> Quantity | None:
@@ -256,7 +273,8 @@ def _quantity(number: re.Match[str]) -> Quantity | None:
         scale = scaled[1].lower()
         value *= 10 ** POWERS_OF_TEN[scale]
         after = after[scaled.end() :]
-    if not (word := _WORD_AFTER.match(after)):
+    word = _WORD_AFTER.match(after)
+    if not word:
         return Quantity(value, scale=scale)
     name = word["word"] if len(word["word"]) == 1 else word["word"].lower()
     if name in UNITS:
@@ -267,10 +285,9 @@ def _quantity(number: re.Match[str]) -> Quantity | None:
 
 def _value(number: re.Match[str]) -> Fraction | None:
     try:
-        above, below, whole = (
-            Fraction(re.sub("[, ]", "", number[part] or "1")) for part in ("above", "below", "whole")
-        )
-        value = above / below * Fraction(10) ** int(number["e"] or number["ten"] or 0)
+        whole = _decimal(number["whole"] or "0")
+        exponent = int(number["e"] or number["ten"] or 0)
+        value = _decimal(number["above"]) / _decimal(number["below"] or "1") * Fraction(10) ** exponent
     except (ZeroDivisionError, ValueError):  # Python reads no more than some thousand digits
         return None
     if number["whole"]:
@@ -280,3 +297,7 @@ def _value(number: re.Match[str]) -> Fraction | None:
     if number["half"]:
         value += Fraction(1, 2)
     return -value if number["minus"] else value
+
+
+def _decimal(digits: str) -> Fraction:
+    return Fraction(re.sub("[, ]", "", digits))

@@ -23,16 +23,16 @@ class PromptFile(Suite, ChatTable):
         return self._items_of(self._rows())
 
     def _rows(self, *more_columns: str) -> list[tuple[Row, Conversation]]:
-        columns = ["id", "cluster", *filter(None, [self.reference_column]), *more_columns]
-        return read_prompts(self, columns, self.factors)
+        columns = ["id", "cluster"]
+        if self.reference_column:
+            columns.append(self.reference_column)
+        return read_prompts(self, [*columns, *more_columns], self.factors)
 
     def _items_of(self, rows: Sequence[tuple[Row, Conversation]]) -> list[Item]:
         first_row: dict[str, Row] = {}
         items = []
         for row, conversation in rows:
-            messages, tools = conversation.messages, conversation.tools
-            # Without ids, the prompt itself names the item, so that moving or adding rows changes no other item.
-            item_id = row.text("id") if "id" in row.cells else digest([messages, tools] if tools else messages)[:12]
+            item_id = row.text("id") if "id" in row.cells else _id_of(conversation)
             first = first_row.setdefault(item_id, row)
             if first is not row:
                 if "id" in row.cells:
@@ -42,5 +42,13 @@ class PromptFile(Suite, ChatTable):
                     )
                 raise row.error(f"the same prompt is on row {first.number}. Remove one, or add an id column.")
             factors = {name: row.get(name) or "" for name in self.factors if name in row.cells}
-            items.append(Item(item_id, messages, row.get("cluster"), factors, self.reference(row), tools=tools))
+            cluster = row.get("cluster")
+            reference = self.reference(row)
+            items.append(Item(item_id, conversation.messages, cluster, factors, reference, tools=conversation.tools))
         return items
+
+
+def _id_of(prompt: Conversation) -> str:
+    """Without ids, the prompt itself names the item, so that moving or adding rows changes no other item."""
+    content = [prompt.messages, prompt.tools] if prompt.tools else prompt.messages
+    return digest(content)[:12]

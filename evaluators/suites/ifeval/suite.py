@@ -146,7 +146,8 @@ def _loose_variants(answer: str) -> list[str]:
 
 def _read_instructions(row: Row) -> list[dict[str, Any]]:
     """A row's validated instructions, in a canonical form so that every file format gives the same items."""
-    ids, arguments = _read_list(row, "instruction_id_list"), _read_list(row, "kwargs")
+    ids = _read_list(row, "instruction_id_list")
+    arguments = _read_list(row, "kwargs")
     if not ids:
         raise row.error("the instruction_id_list is empty, so there is nothing to check.")
     if len(ids) != len(arguments):

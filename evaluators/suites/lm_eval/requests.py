@@ -1,9 +1,9 @@
 """lm-eval's requests for one document: as plain data, as tokens, and answered by an engine."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Literal, Self
 
 from sweeps.core import (
@@ -43,8 +43,8 @@ class TaskRequest:
     window_tokens: int = 0
 
     @classmethod
-    def of(cls, instance: Any, own_decoding: Mapping[str, Any], window_tokens: int) -> Self:
-        """From lm-eval's `Instance`. `own_decoding` is laid over its generation settings."""
+    def of(cls, instance: Any, suite_decoding: Mapping[str, Any], window_tokens: int) -> Self:
+        """From lm-eval's `Instance`. `suite_decoding` is laid over its generation settings."""
         context, *more = instance.args
         request = cls(instance.request_type, context, [], repeats=instance.repeats or 1)
         if context.startswith(_CHAT):
@@ -52,7 +52,8 @@ class TaskRequest:
             prefill = turns.pop()["content"] if turns[-1]["role"] == "assistant" else ""
             request = replace(request, raw=None, turns=turns, prefill=prefill + context[end:])
         if request.kind == "generate_until":
-            return replace(request, decoding=Decoding(**_decoding_of(more[0]) | dict(own_decoding)).to_config())
+            decoding = _decoding_of(more[0]) | dict(suite_decoding)
+            return replace(request, decoding=Decoding(**decoding).to_config())
         if request.kind == "loglikelihood":
             return replace(request, continuation=more[0])
         return replace(request, window_tokens=window_tokens)
@@ -128,46 +129,77 @@ def answer(documents: Sequence[Sequence[TaskRequest]], seeds: Sequence[int], pol
     to_generate: list[tuple[Request, Decoding]] = []
     to_score: list[list[TokenSequence]] = []
     for requests, seed in zip(documents, seeds, strict=True):
-        for place, one in enumerate(requests):
-            if one.decoding:
-                turns = with_system_prompt(one.turns, policy.model) if one.turns else []
-                for repeat in range(one.repeats):
-                    request = replace(one, turns=turns).request(derive_seed(seed, place, repeat))
-                    to_generate.append((request, Decoding(**one.decoding)))
-            else:
-                to_score.append(one.sequences(ChatFormat.of(policy.model)))
-    generated, sequences = iter(policy.generate(to_generate)), iter(to_score)
-    scored = iter(policy.log_probabilities([sequence for own in to_score for sequence in own]))
-
-    def reply_to(requests: Sequence[TaskRequest]) -> Reply:
-        responses: list[list[Any]] = []
-        replies: list[Reply] = []
-        totals, scored_tokens = dict[Any, Any](), 0
-        for one in requests:
-            if one.decoding:
-                replies += islice(generated, one.repeats)
-                responses.append([written_text(reply).removeprefix(one.prefill) for reply in replies[-one.repeats :]])
+        for place, request in enumerate(requests):
+            if not request.decoding:
+                to_score.append(request.sequences(ChatFormat.of(policy.model)))
                 continue
-            own = next(sequences)
-            found = list(islice(scored, len(own)))
-            total, scored_tokens = sum(part.total for part in found), scored_tokens + sum(len(s.tokens) for s in own)
-            responses.append([[total, found[0].is_greedy] if one.kind == "loglikelihood" else total] * one.repeats)
-            totals.setdefault(one.continuation.strip() or f"log-probability {total:.2f}", total)
-        if not replies:
-            return Reply(max(totals, key=totals.__getitem__), "stop", scored_tokens, 0, details=json.dumps(responses))
-        lacking = [reply for reply in replies if reply.missing]
-        cut_off = [reply for reply in replies if reply.finish_reason == "length"]
-        shown = (lacking or cut_off or replies)[0]
-        return shown if responses == [[written_text(shown)]] else replace(shown, details=json.dumps(responses))
+            turns = with_system_prompt(request.turns, policy.model) if request.turns else []
+            prompt = replace(request, turns=turns)
+            for repeat in range(request.repeats):
+                to_generate.append((prompt.request(derive_seed(seed, place, repeat)), Decoding(**request.decoding)))
+    generated = iter(policy.generate(to_generate))
+    scored = iter(_likelihoods(to_score, policy))
+    return [_reply_to(requests, generated, scored) for requests in documents]
 
-    return [reply_to(requests) for requests in documents]
+
+@dataclass(frozen=True)
+class _Likelihood:
+    """What one request for log-probabilities got, over all its sequences."""
+
+    total: float
+    is_greedy: bool
+    tokens: int
+
+
+def _likelihoods(sequences_by_request: list[list[TokenSequence]], policy: Policy) -> list[_Likelihood]:
+    results = iter(policy.log_probabilities(list(chain(*sequences_by_request))))
+    likelihoods = []
+    for sequences in sequences_by_request:
+        parts = list(islice(results, len(sequences)))
+        likelihood = _Likelihood(
+            total=sum(part.total for part in parts),
+            is_greedy=all(part.is_greedy for part in parts),
+            tokens=sum(len(sequence.tokens) for sequence in sequences),
+        )
+        likelihoods.append(likelihood)
+    return likelihoods
+
+
+def _reply_to(requests: Sequence[TaskRequest], generated: Iterator[Reply], scored: Iterator[_Likelihood]) -> Reply:
+    """One document's reply, from the next results of each kind. Its `details` hold all of lm-eval's responses."""
+    responses: list[list[Any]] = []
+    replies: list[Reply] = []
+    log_probabilities: dict[str, float] = {}
+    scored_tokens = 0
+    for request in requests:
+        if request.decoding:
+            repeats = list(islice(generated, request.repeats))
+            replies += repeats
+            responses.append([written_text(reply).removeprefix(request.prefill) for reply in repeats])
+            continue
+        likelihood = next(scored)
+        scored_tokens += likelihood.tokens
+        response = [likelihood.total, likelihood.is_greedy] if request.kind == "loglikelihood" else likelihood.total
+        responses.append([response] * request.repeats)
+        shown_as = request.continuation.strip() or f"log-probability {likelihood.total:.2f}"
+        log_probabilities.setdefault(shown_as, likelihood.total)
+    if not replies:
+        likeliest = max(log_probabilities, key=log_probabilities.__getitem__)
+        return Reply(likeliest, "stop", scored_tokens, 0, details=json.dumps(responses))
+    lacking = [reply for reply in replies if reply.missing]
+    cut_off = [reply for reply in replies if reply.finish_reason == "length"]
+    shown = (lacking or cut_off or replies)[0]
+    return shown if responses == [[written_text(shown)]] else replace(shown, details=json.dumps(responses))
 
 
 def responses_of(reply: Reply) -> list[list[Any]]:
     """What lm-eval's filters take: for each request, a response for each repeat."""
     if not reply.details:
         return [[written_text(reply)]]
-    return [[tuple(one) if isinstance(one, list) else one for one in repeats] for repeats in json.loads(reply.details)]
+    responses = []
+    for repeats in json.loads(reply.details):
+        responses.append([tuple(response) if isinstance(response, list) else response for response in repeats])
+    return responses
 
 
 def written_text(reply: Reply) -> str:

@@ -69,10 +69,13 @@ class LmEvalSuite(InteractiveSuite):
 
     def items(self) -> list[Item]:
         tasks = self._table(reload=True).tasks
-        own_code = sorted(Path(self.include_path).rglob("*.py")) if self.include_path else []
-        code = digest([version("lm_eval"), *(file.read_text("utf-8") for file in own_code)])
+        user_files = sorted(Path(self.include_path).rglob("*.py")) if self.include_path else []
+        code = digest([version("lm_eval"), *(file.read_text("utf-8") for file in user_files)])
+        items: list[Item] = []
         with seeded_as_in_lm_eval():
-            return [item for name, task in tasks.items() for item in self._items_of(name, task, code)]
+            for name, task in tasks.items():
+                items += self._items_of(name, task, code)
+        return items
 
     def metrics(self) -> list[Metric]:
         return list(self._table().metrics.values())
@@ -81,29 +84,36 @@ class LmEvalSuite(InteractiveSuite):
         return self._table().composites
 
     def notes(self) -> list[str]:
-        table, notes = self._table(), []
+        table = self._table()
+        notes = []
         if table.refused:
             notes.append(f"{short_list(table.refused, 10)} is no mean of items, so it has no interval and is left out.")
-        given = [task.config.generation_kwargs for task in table.tasks.values() if task.OUTPUT_TYPE == "generate_until"]
-        if unapplied := sorted(set[str]().union(*map(requests.unapplied_settings, filter(None, given)))):
-            notes.append(f"the task's generation setting {short_list(unapplied, 10)} is not applied.")
+        unapplied: set[str] = set()
+        for task in table.tasks.values():
+            if task.OUTPUT_TYPE == "generate_until" and task.config.generation_kwargs:
+                unapplied |= requests.unapplied_settings(task.config.generation_kwargs)
+        if unapplied:
+            notes.append(f"the task's generation setting {short_list(sorted(unapplied), 10)} is not applied.")
         return notes
 
     def features(self, item: Item, decoding: Decoding) -> set[Feature]:
-        return {feature for request in requests.from_payload(item.payload) for feature in request.features}
+        features: set[Feature] = set()
+        for request in requests.from_payload(item.payload):
+            features |= request.features
+        return features
 
     def prompts(self, item: Item, decoding: Decoding, chat: ChatFormat) -> list[tuple[list[int], int]]:
         prompts = []
-        for one in requests.from_payload(item.payload):
-            if one.decoding:
-                own = Decoding(**one.decoding)
-                prompts.append((chat.prompt_of(one.request(0), own), own.max_new_tokens))
-            prompts += [(sequence.tokens, 1) for sequence in one.sequences(chat)]
+        for request in requests.from_payload(item.payload):
+            if request.decoding:
+                task_decoding = Decoding(**request.decoding)
+                prompts.append((chat.prompt_of(request.request(0), task_decoding), task_decoding.max_new_tokens))
+            prompts += [(sequence.tokens, 1) for sequence in request.sequences(chat)]
         return prompts
 
     def decoding_of(self, item: Item, decoding: Decoding) -> Decoding:
-        own = requests.from_payload(item.payload)[0].decoding
-        return Decoding(**own) if own else decoding
+        task_decoding = requests.from_payload(item.payload)[0].decoding
+        return Decoding(**task_decoding) if task_decoding else decoding
 
     def payload_at_any_limit(self, item: Item) -> str:
         return requests.to_payload([request.without_limit() for request in requests.from_payload(item.payload)])
@@ -166,7 +176,8 @@ class LmEvalSuite(InteractiveSuite):
         for instance in task.instances:
             by_document[instance.doc_id].append(instance)
         for number, instances in by_document.items():
-            asked, doc = [TaskRequest.of(one, self.decoding, self.window_tokens) for one in instances], instances[0].doc
+            asked = [TaskRequest.of(instance, self.decoding, self.window_tokens) for instance in instances]
+            doc = instances[0].doc
             question = task.doc_to_text(doc)
             yield Item(
                 id=str(number) if name == self.task else f"{name}/{number}",

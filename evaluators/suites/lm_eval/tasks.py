@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from itertools import product
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -51,28 +52,31 @@ def load(name: str, include_path: str | None) -> Loaded:
         manager = TaskManager(include_path=include_path)
     if name not in manager.all_tasks:
         hint = suggest(name, manager.all_tasks)
-        raise InputError(f"lm-eval has no task {name}. {hint if hint.endswith('?') else 'See: lm-eval ls tasks'}")
+        if not hint.endswith("?"):  # there are too many to choose from
+            hint = "See: lm-eval ls tasks"
+        raise InputError(f"lm-eval has no task {name}. {hint}")
     try:
         with seeded_as_in_lm_eval():
-            found = manager.load([name])
+            loaded = manager.load([name])
     except Exception as error:  # a task is a program, and fails in any way
         cause = f"{type(error).__name__}: {first_line(error)}"
         advice = "Install what it names." if isinstance(error, ImportError) else _ABOUT_DATA
         raise InputError(f"lm-eval cannot load the task {name} ({cause}). {advice}") from error
-    return Loaded(dict(found["tasks"]), dict(found["groups"]))
+    return Loaded(dict(loaded["tasks"]), dict(loaded["groups"]))
 
 
 @contextmanager
 def seeded_as_in_lm_eval() -> Iterator[None]:
     """Some tasks shuffle their choices with the global random streams, which lm-eval's command seeds like this."""
-    states = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     random.seed(0)
     np.random.seed(1234)
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 @dataclass(frozen=True)
@@ -97,33 +101,36 @@ class MetricTable:
     @classmethod
     def of(cls, name: str, loaded: Loaded) -> "MetricTable":
         table = cls(loaded.tasks)
-        unweighted: defaultdict[str, list[str]] = defaultdict(list)
+        averaged_parts: defaultdict[str, list[str]] = defaultdict(list)
         for task_name, task in loaded.tasks.items():
-            for metric, filter_name in ((metric, one.name) for metric in _names(task) for one in _filters(task)):
+            filter_names = [ensemble.name for ensemble in _filters(task)]
+            for metric, filter_name in product(_names(task), filter_names):
                 kind = _kind_of(task.aggregation().get(metric))
                 if kind is None:
                     table.refused[metric] = None
                     continue
-                group, by_size = _aggregating_group(loaded, task_name, metric, filter_name)
-                if kind not in ("mean", "brier_score"):
-                    group, by_size = task_name, True
-                owner, suffix = group if by_size else task_name, "" if filter_name == "none" else f",{filter_name}"
-                spelling = _spelling(name, owner, suffix)
-                better = task.higher_is_better().get(metric) is not False
-                table._entries[task_name, metric, filter_name] = table._add(kind, metric, spelling, better)
-                if not by_size:
-                    unweighted[_spelling(name, group, suffix)(metric)].append(spelling(metric))
-        for composite, parts in unweighted.items():
-            weights = {f"{{suite}}.{part}": 1 / len(parts) for part in parts}
+                group = task_name
+                pools_documents = True
+                if kind in ("mean", "brier_score"):
+                    group, pools_documents = _aggregating_group(loaded, task_name, metric, filter_name)
+                owner = group if pools_documents else task_name
+                spelling = _spelling(name, owner, filter_name)
+                higher_is_better = task.higher_is_better().get(metric) is not False
+                table._entries[task_name, metric, filter_name] = table._add(kind, metric, spelling, higher_is_better)
+                if not pools_documents:
+                    composite = _spelling(name, group, filter_name)(metric)
+                    averaged_parts[composite].append(spelling(metric))
+        for composite, parts in averaged_parts.items():
             table.composites[composite] = {
                 "kind": "weighted_sum",
-                "weights": weights,
+                "weights": {f"{{suite}}.{part}": 1 / len(parts) for part in parts},
                 "better": table.metrics[parts[0]].better,
             }
         return table
 
     def values(self, task_name: str, doc: Any, responses: list[list[Any]]) -> Values:
-        task, values = self.tasks[task_name], Values()
+        task = self.tasks[task_name]
+        values: Values = {}
         for filter_name, filtered in _filtered(task, doc, responses):
             for metric, value in task.process_results(doc, filtered).items():
                 if entry := self._entries.get((task_name, metric, filter_name)):
@@ -135,26 +142,39 @@ class MetricTable:
 
     def _add(self, kind: Kind, metric: str, spelled: Callable[[str], str], higher_is_better: bool) -> _Entry:
         if kind in ("mean", "parts", "brier_score"):
-            unbounded = Metric(spelled(metric), "higher" if higher_is_better else "lower", None, None)
-            own = [replace(unbounded, low=0, high=1) if _RATE.search(metric) else unbounded]
+            mean = Metric(spelled(metric), "higher" if higher_is_better else "lower", None, None)
+            if _RATE.search(metric):
+                mean = replace(mean, low=0, high=1)
+            added = [mean]
         else:
-            stem = "" if metric in (*_WEIGHTS, "perplexity") else f"{metric}_"
-            own = [Metric(spelled(f"{stem}loglikelihood"), "higher", None, None)]
-            ratio = {"kind": "ratio", "of": f"{{suite}}.{own[0].name}", "better": "lower"}
-            ratio_of: dict[str, Any] = (
-                {"times": -1 / math.log(2)} if kind == "bits_per_byte" else {"times": -1, "exponential": True}
-            )
-            if kind != "perplexity":
-                own.append(Metric(spelled(_WEIGHTS.get(metric, f"{stem}weight")), "higher", 0, None))
-                ratio["per"] = f"{{suite}}.{own[1].name}"
-            self.composites[spelled(metric)] = ratio | ratio_of
-        self.metrics |= {one.name: one for one in own}
-        return _Entry(kind, tuple(one.name for one in own))
+            added = self._add_perplexity(kind, metric, spelled)
+        names = tuple(part.name for part in added)
+        self.metrics.update(zip(names, added, strict=True))
+        return _Entry(kind, names)
+
+    def _add_perplexity(self, kind: Kind, metric: str, spelled: Callable[[str], str]) -> list[Metric]:
+        """Adds a composite, and returns its parts: the log-likelihood, and perhaps the words or bytes that it spans."""
+        stem = "" if metric in (*_WEIGHTS, "perplexity") else f"{metric}_"
+        log_likelihood = Metric(spelled(f"{stem}loglikelihood"), "higher", None, None)
+        parts = [log_likelihood]
+        ratio: dict[str, Any] = {"kind": "ratio", "of": f"{{suite}}.{log_likelihood.name}", "better": "lower"}
+        if kind != "perplexity":
+            weight = Metric(spelled(_WEIGHTS.get(metric, f"{stem}weight")), "higher", 0, None)
+            parts.append(weight)
+            ratio["per"] = f"{{suite}}.{weight.name}"
+        if kind == "bits_per_byte":
+            ratio["times"] = -1 / math.log(2)
+        else:
+            ratio |= {"times": -1, "exponential": True}
+        self.composites[spelled(metric)] = ratio
+        return parts
 
 
-def _spelling(chosen: str, owner: str, suffix: str) -> Callable[[str], str]:
+def _spelling(chosen: str, owner: str, filter_name: str) -> Callable[[str], str]:
     """A metric keeps lm-eval's name, after that of its task or subgroup if the suite has several."""
-    return lambda metric: f"{metric}{suffix}" if owner == chosen else f"{owner}/{metric}{suffix}"
+    prefix = "" if owner == chosen else f"{owner}/"
+    suffix = "" if filter_name == "none" else f",{filter_name}"
+    return lambda metric: f"{prefix}{metric}{suffix}"
 
 
 def _aggregating_group(loaded: Loaded, task_name: str, metric: str, filter_name: str) -> tuple[str, bool]:
@@ -186,7 +206,8 @@ def _names(task: Task) -> list[str]:
     if task.OUTPUT_TYPE == "generate_until":
         with suppress(Exception):  # the made-up reply may be one that it cannot score
             doc = task.eval_docs[0]
-            given = list(task.process_results(doc, next(_filtered(task, doc, [["0"] * task.config.repeats]))[1]))
+            _, filtered = next(_filtered(task, doc, [["0"] * task.config.repeats]))
+            given = list(task.process_results(doc, filtered))
             return list(dict.fromkeys([*given, *names])) if task.config.process_results else given
     return names
 
