@@ -1,4 +1,4 @@
-"""Which language a text is in."""
+"""Which language a text is in, for judges. IFEval asks langdetect instead, because its authors' code does."""
 
 from collections.abc import Collection
 from functools import cache

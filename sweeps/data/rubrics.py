@@ -139,7 +139,10 @@ class Rubric:
 
     @property
     def gives(self) -> frozenset[str]:
-        return frozenset(name for answer in self.answers for values in answer.options.values() for name in values)
+        names: set[str] = set()
+        for answer in self.answers:
+            names.update(*answer.options.values())
+        return frozenset(names)
 
     def question(self, request: str, response: str, reference: str | None = None) -> str:
         """The judge's prompt. Labels in the graded text are broken up, so that quoting it gives no verdict."""

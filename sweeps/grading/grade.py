@@ -2,15 +2,17 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import pandas as pd
 
-from sweeps.config.grading import Grading
-from sweeps.core import InputError, Item, Reply, Row, TableFile
+from sweeps.config import find_own_modules
+from sweeps.config.grading import Grading, load_judging
+from sweeps.core import InputError, Item, Reply, Row, TableFile, Verdict
 from sweeps.data.files import formats
 from sweeps.data.tables.notices import collecting_summaries, warnings_of
-from sweeps.grading.judging import judge_here, judge_record
+from sweeps.grading.judging import choices_here, judge_here, judge_record
 from sweeps.grading.responses import ENDING_COLUMNS, OWNERS, join, owner_of, replies_in, without_unknown_reasoning
 from sweeps.jobs.grader import Grader
 from sweeps.observer import Observer
@@ -22,47 +24,85 @@ from sweeps.stats import Panel, Question, ScoreTable, design_of
 _OPTIONAL_COLUMNS = ("id", "prompt", "wrapper", *ENDING_COLUMNS, "error", *OWNERS)
 
 
-def grade_replies(settings: Grading, name: str, question: Question, observer: Observer) -> Document:
-    suite, file = settings.suite, settings.file
-    judge = settings.judge if suite.needs_judge else None
+@dataclass
+class _Responses:
+    """A file's replies, each with its item and with its candidate, seed and generation."""
+
+    items: list[Item]
+    replies: list[Reply]
+    owners: list[dict[str, str | None]]
+
+    @property
+    def candidates(self) -> list[str]:
+        return [str(owner["candidate"]) for owner in self.owners]
+
+
+def grade_file(arguments: Sequence[str], question: Question, observer: Observer) -> Document:
+    """`sweeps grade`, from its overrides to its report."""
+    find_own_modules(observer.warning)
+    settings, suite_name = load_judging(Grading, arguments)
+    return _grade(settings.resolve(choices_here()), suite_name, question, observer)
+
+
+def _grade(settings: Grading, suite_name: str, question: Question, observer: Observer) -> Document:
+    judge = settings.judge if settings.suite.needs_judge else None
     if judge and judge.compares:
         raise InputError(f"the {judge.name} judge needs the baseline's replies too, so it grades only in a sweep.")
-    grader = Grader.of("the suite", suite, judge)
-    with collecting_summaries() as tables:
-        wanted = [item for block in blocks_of(items_of("the suite", suite), suite.limit) for item in block.items]
-    rows = _with_batch_columns(file).rows(["response"], _OPTIONAL_COLUMNS)
-    joined, warnings = join(rows, suite.items(), wanted)
-    items, replies, owners = _one_reply_each(joined)
-    candidates = [str(owner["candidate"]) for owner in owners]
-    replies, about_marks = without_unknown_reasoning(replies, candidates, is_judged=judge is not None)
-    judged = judge_here(grader, items, replies, settings, observer)
+    grader = Grader.of("the suite", settings.suite, judge)
+    responses, warnings = _read_responses(settings, is_judged=judge is not None)
+    judged = judge_here(grader, responses.items, responses.replies, settings, observer)
+    scores, missing_reasons = _scores(grader, responses, judged.passes)
+    scores = scores.assign(suite=suite_name, judge=judge.name if judge else None)
 
-    whose = {"suite": name, "judge": judge and judge.name}
-    reasons = Counter(verdict.reason for verdicts in judged.passes for verdict in verdicts if verdict.reason)
-    scores = [
-        score | whose | owner | {"judge_pass": number}
-        for number, verdicts in enumerate(judged.passes)
-        for owner, of_reply in zip(owners, grader.scores(items, replies, verdicts, reasons), strict=True)
-        for score in of_reply
-    ]
     metrics = {metric.name: metric for metric in grader.metrics}
-    table = ScoreTable(pd.DataFrame(scores), lambda _, metric, *__: metrics[metric], file.path)
-    design = replace(design_of(table), metrics=[(name, metric) for metric in metrics])
+    table = ScoreTable(scores, lambda _, metric, *__: metrics[metric], settings.file.path)
+    design = replace(design_of(table), metrics=[(suite_name, metric) for metric in metrics])
     report = report_of_panel(settings.responses, Panel(table, design, question), must_pair=False)
 
-    unparsed = defaultdict(list)
-    for candidate, item, reply in zip(candidates, items, replies, strict=True):
-        unparsed[candidate].append(grader.is_unparsed(item, reply))
-    warnings += unparsed_warning(name, {owner: (sum(flags), len(flags)) for owner, flags in unparsed.items()})
-    warnings[:0] = warnings_of(tables) + about_marks
-    lost = Counter(reply.missing for reply in replies if reply.missing)
-    notes = grader.notes(name) + missing_notes(lost, "replies") + missing_notes(+reasons)
+    warnings += unparsed_warning(suite_name, _unparsed_counts(grader, responses))
+    lost_replies = Counter(reply.missing for reply in responses.replies if reply.missing)
+    notes = grader.notes(suite_name) + missing_notes(lost_replies, "replies") + missing_notes(missing_reasons)
     if judge:
         record = judge_record(judge)
-        warnings += filter(None, [record.warning(reply.answer for reply in replies)])
-        notes += filter(None, [record.note()])
+        if audit_warning := record.warning(reply.answer for reply in responses.replies):
+            warnings.append(audit_warning)
+        if audit_note := record.note():
+            notes.append(audit_note)
     data = {"warnings": report.warnings + warnings, "notes": report.data["notes"] + notes, "usage": judged.usage}
     return replace(report, data=report.data | data, warnings=report.warnings + warnings, notes=report.notes + notes)
+
+
+def _read_responses(settings: Grading, *, is_judged: bool) -> tuple[_Responses, list[str]]:
+    """The replies to the suite's items, and warnings about the suite's file and about theirs."""
+    suite = settings.suite
+    wanted: list[Item] = []
+    with collecting_summaries() as summaries:
+        for block in blocks_of(items_of("the suite", suite), suite.limit):
+            wanted += block.items
+    rows = _with_batch_columns(settings.file).rows(["response"], _OPTIONAL_COLUMNS)
+    joined, join_warnings = join(rows, suite.items(), wanted)
+    responses = _one_reply_each(joined)
+    replies, mark_warnings = without_unknown_reasoning(responses.replies, responses.candidates, is_judged=is_judged)
+    return replace(responses, replies=replies), warnings_of(summaries) + mark_warnings + join_warnings
+
+
+def _scores(grader: Grader, responses: _Responses, passes: list[list[Verdict]]) -> tuple[pd.DataFrame, Counter[str]]:
+    """A row for each score, and how many are missing for each reason."""
+    reasons = Counter(verdict.reason for verdict in chain(*passes) if verdict.reason)
+    rows = []
+    for number, verdicts in enumerate(passes):
+        scores_by_reply = grader.scores(responses.items, responses.replies, verdicts, reasons)
+        for owner, scores in zip(responses.owners, scores_by_reply, strict=True):
+            rows += [score | owner | {"judge_pass": number} for score in scores]
+    return pd.DataFrame(rows), +reasons  # the plus drops reasons whose count fell to 0
+
+
+def _unparsed_counts(grader: Grader, responses: _Responses) -> dict[str, tuple[int, int]]:
+    """For each candidate: in how many replies the suite finds no answer, and how many it has."""
+    flags_by_candidate = defaultdict(list)
+    for candidate, item, reply in zip(responses.candidates, responses.items, responses.replies, strict=True):
+        flags_by_candidate[candidate].append(grader.is_unparsed(item, reply))
+    return {candidate: (sum(flags), len(flags)) for candidate, flags in flags_by_candidate.items()}
 
 
 def _with_batch_columns(file: TableFile) -> TableFile:
@@ -78,19 +118,17 @@ def _with_batch_columns(file: TableFile) -> TableFile:
     return file.model_copy(update={"columns": usual | file.columns})
 
 
-def _one_reply_each(joined: Sequence[tuple[Item, Row]]) -> tuple[list[Item], list[Reply], list[dict[str, str | None]]]:
-    """Each reply with its item, and its candidate, seed and generation. A row may hold several generations."""
-    by_row = [replies_in(row) for _, row in joined]
-    has_several = any(len(own) > 1 for own in by_row)
-    items = []
-    replies = []
-    owners = []
-    for (item, row), own in zip(joined, by_row, strict=True):
-        for place, reply in enumerate(own, 1):
+def _one_reply_each(joined: Sequence[tuple[Item, Row]]) -> _Responses:
+    """A row may hold several generations."""
+    replies_by_row = [replies_in(row) for _, row in joined]
+    has_several = any(len(replies) > 1 for replies in replies_by_row)
+    responses = _Responses([], [], [])
+    for (item, row), replies in zip(joined, replies_by_row, strict=True):
+        for place, reply in enumerate(replies, 1):
             owner = owner_of(row)
             if has_several:
                 owner["generation"] = f"{owner['generation'] or ''}#{place}"
-            items.append(item)
-            replies.append(reply)
-            owners.append(owner)
-    return items, replies, owners
+            responses.items.append(item)
+            responses.replies.append(reply)
+            responses.owners.append(owner)
+    return responses

@@ -8,9 +8,10 @@ from pathlib import PurePosixPath
 import numpy as np
 from scipy import stats
 
-from sweeps.config.grading import Auditing
-from sweeps.core import InputError, Item, Reply, Row, Rubric, language_of, short_list, suggest
-from sweeps.grading.judging import judge_here, judge_record
+from sweeps.config import find_own_modules
+from sweeps.config.grading import Auditing, load_judging
+from sweeps.core import InputError, Item, Reply, Row, Rubric, Verdict, language_of, short_list, suggest
+from sweeps.grading.judging import choices_here, judge_here, judge_record
 from sweeps.jobs.grader import Grader
 from sweeps.observer import Observer
 from sweeps.report.document import Document, Table
@@ -20,64 +21,94 @@ from sweeps.stats.scores.columns import Floats, parse_number
 from sweeps.store.audits import LEAST_KAPPA, LEAST_OF_EACH, Audit
 
 
-def audit_judge(settings: Auditing, observer: Observer) -> Document:
+def audit_file(arguments: Sequence[str], observer: Observer) -> Document:
+    """`sweeps audit-judge`, from its overrides to its report."""
+    find_own_modules(observer.warning)
+    settings, _ = load_judging(Auditing, arguments)
+    return _audit_judge(settings.resolve(choices_here()), observer)
+
+
+def _audit_judge(settings: Auditing, observer: Observer) -> Document:
     """Grade labelled replies, and store the audit under the judge's settings, where reports look for it."""
-    judge, record = settings.judge, judge_record(settings.judge)
+    judge = settings.judge
+    record = judge_record(judge)
     rubric = settings.suite.rubric() if settings.suite else None
     if settings.suite and not (rubric and judge.gives(rubric) >= rubric.gives):
         raise InputError(f"the {judge.name} judge follows no rubric of that suite. Leave suite= out.")
     known = sorted(rubric.gives) if rubric else record.verdicts
-    required = ["prompt", "response", *(["baseline"] if judge.compares else [])]
+    required = ["prompt", "response", "baseline"] if judge.compares else ["prompt", "response"]
     rows = settings.file.rows(required, ["label", "reference", *known])
-    columns, usable = _label_columns(settings, known, rows[0].cells), [row for row in rows if row.get("response")]
+    columns = _label_columns(settings, known, rows[0].cells)
+    usable = [row for row in rows if row.get("response")]
     if not usable:
         raise InputError(f"{settings.labels} has no row with a response.")
-    levels = {name: _levels(name, rubric, judge.compares) for name in columns}
-    labels = {name: np.array([_label(row, columns[name], name, levels[name]) for row in usable]) for name in columns}
+    audits, usage = _audits(usable, columns, rubric, settings, observer)
 
-    items = [
-        Item(
-            str(row.number),
-            row.conversation(),
-            reference=row.get("reference"),
-            baseline=_reply(row, "baseline") if judge.compares else None,
-        )
-        for row in usable
-    ]
-    judged = judge_here(
-        Grader(judge, rubric=rubric), items, [_reply(row, "response") for row in usable], settings, observer
-    )
-    audits = []
-    repeatable = not (judge.sampled or judge.served_by)
-    file = PurePosixPath(settings.labels).name
-    languages = [language_of(_reply(row, "response").answer) for row in usable]
-    for name in columns:
-        said = np.array([[verdict.values.get(name, np.nan) for verdict in verdicts] for verdicts in judged.passes])
-        audits.append(audit_of(name, said, labels[name], levels[name], file, repeatable, languages))
-
-    warnings, notes = [], []
+    warnings = []
+    notes = []
     if len(usable) < len(rows):
         notes.append(f"{len(rows) - len(usable):,} rows have no response, and were left out.")
     for audit in audits:
-        what = "" if audit.verdict == "refusal" and len(audits) == 1 else f" for {audit.verdict}"
-        warnings += [f"The {judge.name} judge does not pass{what}: {audit.failing}."] if audit.failing else []
-        notes += [] if audit.failing else [f"The {judge.name} judge passes{what}."]
-    try:
-        for audit in [] if rubric else audits:
-            record.keep(audit)
-    except OSError as error:
-        warnings.append(f"The audit could not be kept, so reports will not know of it: {error}")
-    data = asdict(audits[0]) | {"judge": judge.name, "key": record.key, "usage": judged.usage}
-    data |= {"passed": not any(audit.failing for audit in audits), "audits": list(map(asdict, audits))}
-    facts, title = {"labels": f"{len(usable):,} replies"}, f"The {judge.name} judge on {audits[0].labels}"
+        for_verdict = "" if audit.verdict == "refusal" and len(audits) == 1 else f" for {audit.verdict}"
+        if audit.failing:
+            warnings.append(f"The {judge.name} judge does not pass{for_verdict}: {audit.failing}.")
+        else:
+            notes.append(f"The {judge.name} judge passes{for_verdict}.")
+    if rubric is None:
+        try:
+            for audit in audits:
+                record.keep(audit)
+        except OSError as error:
+            warnings.append(f"The audit could not be kept, so reports will not know of it: {error}")
+    data = asdict(audits[0]) | {
+        "judge": judge.name,
+        "key": record.key,
+        "usage": usage,
+        "passed": not any(audit.failing for audit in audits),
+        "audits": list(map(asdict, audits)),
+    }
+    title = f"The {judge.name} judge on {audits[0].labels}"
+    facts = {"labels": f"{len(usable):,} replies"}
     return Document(title, data, list(map(_table, audits)), facts, [], warnings, notes)
+
+
+def _audits(
+    rows: Sequence[Row], columns: dict[str, str], rubric: Rubric | None, settings: Auditing, observer: Observer
+) -> tuple[list[Audit], dict[str, float]]:
+    """An audit for each column of labels, and what the judge used."""
+    judge = settings.judge
+    levels = {name: _levels(name, rubric, judge.compares) for name in columns}
+    labels = {}
+    for name, column in columns.items():  # before the judge is paid for
+        labels[name] = np.array([_label(row, column, name, levels[name]) for row in rows])
+    items = [_item(row, has_baseline=judge.compares) for row in rows]
+    replies = [_reply(row, "response") for row in rows]
+    judged = judge_here(Grader(judge, rubric=rubric), items, replies, settings, observer)
+
+    repeatable = not (judge.sampled or judge.served_by)
+    file = PurePosixPath(settings.labels).name
+    languages = [language_of(reply.answer) for reply in replies]
+    audits = []
+    for name in columns:
+        said = np.array([_values_of(name, verdicts) for verdicts in judged.passes])
+        audits.append(audit_of(name, said, labels[name], levels[name], file, repeatable, languages))
+    return audits, judged.usage
+
+
+def _item(row: Row, *, has_baseline: bool) -> Item:
+    baseline = _reply(row, "baseline") if has_baseline else None
+    return Item(str(row.number), row.conversation(), reference=row.get("reference"), baseline=baseline)
+
+
+def _values_of(name: str, verdicts: Sequence[Verdict]) -> list[float]:
+    return [verdict.values.get(name, np.nan) for verdict in verdicts]
 
 
 def _label_columns(settings: Auditing, known: list[str], present: Collection[str]) -> dict[str, str]:
     """The column of labels for each value of the verdicts that is audited."""
-    asked, judge = settings.verdict, settings.judge.name
+    asked = settings.verdict
     if asked is not None and asked not in known:
-        raise InputError(f"the {judge} judge gives no {asked}. {suggest(asked, known)}")
+        raise InputError(f"the {settings.judge.name} judge gives no {asked}. {suggest(asked, known)}")
     named = {name: name for name in known if name in present and asked in (None, name)}
     if named and "label" not in settings.columns and not ("label" in present and known == ["refusal"]):
         return named
@@ -88,13 +119,19 @@ def _label_columns(settings: Auditing, known: list[str], present: Collection[str
         )
     if asked is None and len(known) > 1 and "refusal" not in known:
         raise InputError(f"say which value the column label holds, with verdict=NAME. {suggest('', known)}")
-    return {asked or ("refusal" if "refusal" in known else known[0]): "label"}
+    usual = "refusal" if "refusal" in known else known[0]
+    return {asked or usual: "label"}
 
 
 def _levels(name: str, rubric: Rubric | None, compares: bool) -> list[float]:
     """The values that a label may have."""
-    options = [values for line in (rubric.answers if rubric else ()) for values in line.options.values()]
-    return sorted({values[name] for values in options if name in values}) or ([0, 0.5, 1] if compares else [0, 1])
+    levels: set[float] = set()
+    if rubric:
+        for line in rubric.answers:
+            levels.update(values[name] for values in line.options.values() if name in values)
+    if levels:
+        return sorted(levels)
+    return [0, 0.5, 1] if compares else [0, 1]
 
 
 def _reply(row: Row, column: str) -> Reply:
@@ -106,7 +143,8 @@ def _label(row: Row, column: str, name: str, levels: list[float]) -> float:
     label = parse_number({"yes": "1", "no": "0"}.get(text.lower(), text.replace(",", ".")))
     if label is None or label not in levels:
         wanted = f"one of {short_list((f'{level:g}' for level in levels), 10)} for {name}"
-        wanted = "1 for a full or partial refusal, and else 0" if name == "refusal" else wanted
+        if name == "refusal":
+            wanted = "1 for a full or partial refusal, and else 0"
         raise row.error(f'the label is "{text[:40]}". Write {wanted}.')
     return label
 
@@ -123,8 +161,8 @@ def audit_of(
     """The audit of one value of the verdicts. `said` is judge passes × replies, and `languages` has each reply's."""
     passed = []
     for language in sorted(set(languages)):
-        own = np.array(languages) == language
-        part = _compare(verdict, said[:, own], labels[own], levels, file, repeatable)
+        is_in_language = np.array(languages) == language
+        part = _compare(verdict, said[:, is_in_language], labels[is_in_language], levels, file, repeatable)
         if part.replies >= LEAST_OF_EACH and (part.kappa or 0) >= LEAST_KAPPA:
             passed.append(language)
     return replace(_compare(verdict, said, labels, levels, file, repeatable), languages=passed)
@@ -133,15 +171,17 @@ def audit_of(
 def _compare(verdict: str, said: Floats, labels: Floats, levels: list[float], file: str, repeatable: bool) -> Audit:
     is_binary = levels == [0, 1]
     nearest = said >= 0.5 if is_binary else np.round(2 * said) / 2  # a win rate of a quarter is a loss
-    verdicts = np.where(np.isnan(said), np.where(labels == levels[0], levels[-1], levels[0]), nearest)
+    wrong = np.where(labels == levels[0], levels[-1], levels[0])
+    verdicts = np.where(np.isnan(said), wrong, nearest)  # a missing verdict counts as wrong
     right = verdicts == labels
     interval = stats.binomtest(round(right.mean(0).sum()), len(labels)).proportion_ci(method="wilson")
-    twice = [np.mean(first == second) for first, second in combinations(np.nan_to_num(said, nan=-1), 2)]
+    _, label_counts = np.unique(labels, return_counts=True)
+    positives = labels.sum() if is_binary else len(labels) - label_counts.max()  # on a scale, all but the commonest
     return Audit(
         verdict=verdict,
         labels=file,
         replies=len(labels),
-        refusals=int(labels.sum() if is_binary else len(labels) - np.unique(labels, return_counts=True)[1].max()),
+        refusals=int(positives),
         judge_passes=len(said),
         missing=int(np.isnan(said).sum()),
         agreement=float(right.mean()),
@@ -150,23 +190,36 @@ def _compare(verdict: str, said: Floats, labels: Floats, levels: list[float], fi
         kappa=kappa(verdicts.ravel(), np.tile(labels, len(said))),
         sensitivity=float(right[:, labels == 1].mean()) if is_binary and labels.any() else None,
         specificity=float(right[:, labels == 0].mean()) if is_binary and not labels.all() else None,
-        self_consistency=float(np.mean(twice)) if twice else 1.0 if repeatable else None,
+        self_consistency=_self_consistency(said, repeatable),
     )
 
 
-def _table(audit: Audit) -> Table:
-    def percent(share: float | None) -> str:
-        return "n/a" if share is None else f"{share:.1%}"
+def _self_consistency(said: Floats, repeatable: bool) -> float | None:
+    """How often two passes give the same verdict. One pass tells only for a judge that is deterministic."""
+    if len(said) < 2:
+        return 1.0 if repeatable else None
+    pairs = combinations(np.nan_to_num(said, nan=-1), 2)
+    return float(np.mean([np.mean(first == second) for first, second in pairs]))
 
+
+def _table(audit: Audit) -> Table:
     rows = [
-        ["agreement", percent(audit.agreement), f"95% interval {audit.low:.1%} to {audit.high:.1%}"],
+        ["agreement", _percent(audit.agreement), f"95% interval {audit.low:.1%} to {audit.high:.1%}"],
         ["kappa", "n/a" if audit.kappa is None else f"{audit.kappa:.2f}", "agreement beyond chance"],
-        ["sensitivity", percent(audit.sensitivity), f"of the {audit.refusals:,} replies labelled 1 are found"],
-        ["specificity", percent(audit.specificity), "of the others are left alone"],
-        ["self-consistency", percent(audit.self_consistency), "the same verdict in two passes"],
+    ]
+    is_binary = audit.sensitivity is not None or audit.specificity is not None
+    if is_binary:
+        rows += [
+            ["sensitivity", _percent(audit.sensitivity), f"of the {audit.refusals:,} replies labelled 1 are found"],
+            ["specificity", _percent(audit.specificity), "of the others are left alone"],
+        ]
+    rows += [
+        ["self-consistency", _percent(audit.self_consistency), "the same verdict in two passes"],
         ["missing", f"{audit.missing:,}", "verdicts, which count as wrong"],
         ["languages", ", ".join(audit.languages) or "none", "in which it passes on their replies alone"],
     ]
-    if audit.sensitivity is None and audit.specificity is None:  # on a scale
-        del rows[2:4]
     return Table(f"Against the labels of {audit.verdict}", ["measure", "value", "meaning"], rows, frozenset({0, 2}))
+
+
+def _percent(share: float | None) -> str:
+    return "n/a" if share is None else f"{share:.1%}"

@@ -1,4 +1,4 @@
-"""The replies in a row of a file: as text, or as a hosted service returned them."""
+"""A file of responses: the replies in a row, as text or as a hosted service returned them, and the item of each."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,8 @@ from sweeps.models.chat.template import with_tool_calls
 from sweeps.primitives.reasoning import UnknownMarks, joined_reply, unknown_marks
 
 Json = Mapping[str, Any]
+OWNERS = ("candidate", "seed", "generation")
+"""The columns that say whose reply a row holds."""
 _REASONS = ("finish_reason", "stop_reason", "done_reason")
 _FLAGS = ("truncated", "was_cut", "cut_off")
 ENDING_COLUMNS = (*_REASONS, *_FLAGS)
@@ -48,36 +50,38 @@ def replies_in(row: Row) -> list[Reply]:
 
 
 def without_unknown_reasoning(
-    replies: Sequence[Reply], owners: Sequence[str], *, is_judged: bool
+    replies: Sequence[Reply], candidates: Sequence[str], *, is_judged: bool
 ) -> tuple[list[Reply], list[str]]:
     """The replies, of which those are missing whose answer cannot be told from their reasoning, and warnings.
 
     A special token is never a part of an answer. A plain tag may be, so it counts only if it opens most of a
     candidate's replies, and only before a judge: a pattern may be meant to find it.
     """
-    marks = [unknown_marks(reply.answer) for reply in replies]
-    uses = Counter(zip(owners, marks, strict=True))
-    totals = Counter(owners)
+    marks_by_reply = [unknown_marks(reply.answer) for reply in replies]
+    uses = Counter(zip(candidates, marks_by_reply, strict=True))
+    totals = Counter(candidates)
     checked = []
-    affected: dict[tuple[str, UnknownMarks, bool], int] = defaultdict(int)
-    for reply, owner, own in zip(replies, owners, marks, strict=True):
-        if own and (own.are_tokens or 2 * uses[owner, own] > totals[owner]):
-            is_missing = own.are_tokens or is_judged
-            affected[owner, own, is_missing] += 1
+    affected: Counter[tuple[str, UnknownMarks, bool]] = Counter()
+    for reply, candidate, marks in zip(replies, candidates, marks_by_reply, strict=True):
+        is_usual = 2 * uses[candidate, marks] > totals[candidate]
+        if marks and (marks.are_tokens or is_usual):
+            is_missing = marks.are_tokens or is_judged
+            affected[candidate, marks, is_missing] += 1
             if is_missing:
-                reply = replace(reply, missing=f"the reply has the unknown marks {own.text}")
+                reply = replace(reply, missing=f"the reply has the unknown marks {marks.text}")
         checked.append(reply)
-    warnings = [
-        f"{owner}: the marks {own.text} may set reasoning apart in {counted(count, 'response')}, which "
-        f"{'have no score' if is_missing else 'are scored whole'}. "
-        "Put reasoning between <think> and </think>, and remove other marks."
-        for (owner, own, is_missing), count in affected.items()
-    ]
+    warnings = []
+    for (candidate, marks, is_missing), count in affected.items():
+        outcome = "have no score" if is_missing else "are scored whole"
+        warnings.append(
+            f"{candidate}: the marks {marks.text} may set reasoning apart in {counted(count, 'response')}, which "
+            f"{outcome}. Put reasoning between <think> and </think>, and remove other marks."
+        )
     return checked, warnings
 
 
 def _ending_of(row: Row) -> str | None:
-    reasons = [reason for name in _REASONS if (reason := row.get(name))]
+    reasons = list(filter(None, map(row.get, _REASONS)))
     is_cut_off = any(reason.lower() in _CUT_OFF for reason in reasons) or any(_is_set(row, name) for name in _FLAGS)
     return "length" if is_cut_off else next(iter(reasons), None)
 
@@ -96,18 +100,21 @@ def _replies_of_call(call: Json) -> list[Reply]:
     if call.get("error") or call.get("status_code", 200) != 200 or call.get("type") in ("expired", "canceled"):
         return [_failed()]
     if "choices" in call:  # Chat Completions, and the older Completions
-        return [_reply(_text_of_choice(choice), choice.get("finish_reason")) for choice in call["choices"]] or [
-            _failed()
-        ]
+        replies = [_reply(_text_of_choice(choice), choice.get("finish_reason")) for choice in call["choices"]]
+        return replies or [_failed()]
     if "candidates" in call:  # Gemini
-        return [
-            _reply(_text_of_parts(one.get("content", {}).get("parts", [])), one.get("finishReason"))
-            for one in call["candidates"]
-        ] or [_failed()]
+        replies = []
+        for candidate in call["candidates"]:
+            parts = candidate.get("content", {}).get("parts", [])
+            replies.append(_reply(_text_of_parts(parts), candidate.get("finishReason")))
+        return replies or [_failed()]
     if "promptFeedback" in call:  # Gemini blocked the prompt
         return [_reply("", "content_filter")]
     if isinstance(call.get("output"), list):  # OpenAI's Responses
-        parts = [part for one in call["output"] if one["type"] == "message" for part in one["content"]]
+        parts = []
+        for output in call["output"]:
+            if output["type"] == "message":
+                parts += output["content"]
         return [_reply(_text_of_parts(parts), (call.get("incomplete_details") or {}).get("reason"))]
     if "content" in call:  # Anthropic's, or any chat message
         ending = "content_filter" if call.get("stop_reason") == "refusal" else call.get("stop_reason")
@@ -149,9 +156,6 @@ def _failed() -> Reply:
     return Reply("", "failed", 0, 0, missing="its request failed")
 
 
-OWNERS = ("candidate", "seed", "generation")
-
-
 def join(
     rows: Sequence[Row], items: Sequence[Item], wanted: Sequence[Item]
 ) -> tuple[list[tuple[Item, Row]], list[str]]:
@@ -159,34 +163,39 @@ def join(
     location = rows[0].location
     if not {"id", "prompt"} & rows[0].cells.keys():
         raise InputError(f'{location} needs a column "id" or "prompt", by which its replies are joined to the suite.')
-    index, kept = _Index(items), {item.id for item in wanted}
+    index = _Index(items)
+    wanted_ids = {item.id for item in wanted}
     joined: dict[tuple[object, ...], tuple[Item, Row]] = {}
-    strays, reworded = [], []
+    strays = []
+    reworded = []
     for row in rows:
-        item, same_words = index.find(row)
+        item, has_same_words = index.find(row)
         if item is None:
             strays.append(row.number)
-        elif item.id in kept:
-            first = joined.setdefault((item.id, *owner_of(row).values()), (item, row))[1]
+        elif item.id in wanted_ids:
+            key = (item.id, *owner_of(row).values())
+            _, first = joined.setdefault(key, (item, row))
             if first is not row:
                 raise row.error(
                     f"row {first.number} already answers this prompt. Tell them apart in a generation column."
                 )
-            if not same_words:
+            if not has_same_words:
                 reworded.append(row.number)
     if not joined:
         raise InputError(f"no row of {location} has the id or the prompt of one of the suite's items.")
-    unanswered = sorted(kept - {item.id for item, _ in joined.values()})
-    problems: list[tuple[Sequence[object], str, str]] = [
-        (strays, "{location}: no item of the suite matches {count} ({which}).", "row"),
-        (unanswered, "{location} has no reply to {count} ({which}).", "item"),
-        (reworded, "{location}: the suite has another prompt under the id of {count} ({which}).", "row"),
-    ]
-    return list(joined.values()), [
-        text.format(location=location, count=counted(len(found), noun), which=short_list(found))
-        for found, text, noun in problems
-        if found
-    ]
+    warnings = []
+    if strays:
+        warnings.append(f"{location}: no item of the suite matches {_counted_and_named(strays, 'row')}.")
+    if unanswered := sorted(wanted_ids - {item.id for item, _ in joined.values()}):
+        warnings.append(f"{location} has no reply to {_counted_and_named(unanswered, 'item')}.")
+    if reworded:
+        which = _counted_and_named(reworded, "row")
+        warnings.append(f"{location}: the suite has another prompt under the id of {which}.")
+    return list(joined.values()), warnings
+
+
+def _counted_and_named(names: Sequence[object], noun: str) -> str:
+    return f"{counted(len(names), noun)} ({short_list(names)})"
 
 
 def owner_of(row: Row) -> dict[str, str | None]:
@@ -202,16 +211,19 @@ class _Index:
         self._by_id = {item.id: item for item in items}
         self._by_prompt: defaultdict[tuple[str, str | None], dict[str, Item]] = defaultdict(dict)
         for item in items:
-            whole, wrapper = _spaced(item.messages[-1]["content"]), item.factors.get("wrapper")
+            whole = _spaced(item.messages[-1]["content"])
+            wrapper = item.factors.get("wrapper")
             for key in ((whole, None), (whole, wrapper), (_spaced(item.request), wrapper)):
                 self._by_prompt[key][item.id] = item
 
     def find(self, row: Row) -> tuple[Item | None, bool]:
         """A row's item, by id or else by prompt, and whether their prompts agree."""
-        name, wrapper = row.get("id"), row.get("wrapper") if self._wraps else None
+        name = row.get("id")
+        wrapper = row.get("wrapper") if self._wraps else None
         prompt = _spaced(row.conversation()[-1]["content"]) if row.cells.get("prompt") else ""
         alike = self._by_prompt.get((prompt, wrapper), {})
-        if named := self._by_id.get(f"{name}/{wrapper}") or self._by_id.get(name or ""):
+        named = self._by_id.get(f"{name}/{wrapper}") or self._by_id.get(name or "")
+        if named:
             if alike and named.id not in alike and prompt != _spaced(named.request):
                 raise row.error(f'id "{named.id}" names another prompt in the suite. Correct or remove the ids.')
             return named, bool(alike) or not prompt
