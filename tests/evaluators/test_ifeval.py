@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 from hashlib import sha256
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from string import ascii_lowercase
@@ -69,7 +70,8 @@ CASES = {
 
 
 def row(*instructions, key=1):
-    ids, arguments = [name for name, _ in instructions], [given for _, given in instructions]
+    ids = [name for name, _ in instructions]
+    arguments = [given for _, given in instructions]
     return {"key": key, "prompt": "Write.", "instruction_id_list": ids, "kwargs": arguments}
 
 
@@ -99,11 +101,13 @@ def gpt4_replies(shared_data):
 
 def test_the_papers_gpt4_replies_get_the_papers_scores(upstream, gpt4_replies):
     scores = [scored(item, gpt4_replies[item.request]) for item in upstream.values() if item.request in gpt4_replies]
-    found = {name: 100 * fmean(one[name] for one in scores) for name in ("prompt_strict", "prompt_loose")}
+    percentages = {}
+    for name in ("prompt_strict", "prompt_loose"):
+        percentages[name] = 100 * fmean(values[name] for values in scores)
     for name in ("instruction_strict", "instruction_loose"):
-        found[name] = 100 * fmean(value for one in scores for value in one[name])
+        percentages[name] = 100 * fmean(chain.from_iterable(values[name] for values in scores))
     table_3 = {"prompt_strict": 76.89, "instruction_strict": 83.57, "prompt_loose": 79.30, "instruction_loose": 85.37}
-    assert found == pytest.approx(table_3, abs=0.6)
+    assert percentages == pytest.approx(table_3, abs=0.6)
 
 
 def test_key_2785_is_the_only_prompt_that_joins_no_published_reply(upstream, gpt4_replies):
@@ -126,8 +130,8 @@ def test_a_count_of_a_non_letter_counts_that_character(upstream, key, position, 
 def test_language_detection_repeats_itself_and_touches_no_global_state(score):
     state = random.getstate()
     # Unseeded, langdetect calls this word Dutch about one time in four, and otherwise Finnish.
-    found = {score("hello", ("language:response_language", {"language": "fi"}))["prompt_strict"] for _ in range(30)}
-    assert len(found) == 1
+    outcomes = {score("hello", ("language:response_language", {"language": "fi"}))["prompt_strict"] for _ in range(30)}
+    assert len(outcomes) == 1
     assert langdetect.DetectorFactory.seed is None
     assert random.getstate() == state
 
@@ -192,8 +196,13 @@ def test_keywords_are_plain_text_and_not_patterns(score, name, arguments, passin
 
 def test_the_metrics_are_four_rates_that_need_no_judge():
     metrics = IFEval().metrics()
-    assert [one.name for one in metrics] == ["prompt_strict", "prompt_loose", "instruction_strict", "instruction_loose"]
-    assert all(one.is_rate and one.better == "higher" and not one.needs for one in metrics)
+    assert [metric.name for metric in metrics] == [
+        "prompt_strict",
+        "prompt_loose",
+        "instruction_strict",
+        "instruction_loose",
+    ]
+    assert all(metric.is_rate and metric.better == "higher" and not metric.needs for metric in metrics)
 
 
 @pytest.mark.parametrize("text", ['Sure:\n"Hi"', '"Hi"\nEnjoy!', '**"Hi"**', 'Sure:\n*"Hi"*\nEnjoy!'])
@@ -223,11 +232,11 @@ def test_an_empty_answer_follows_nothing(score, text):
 def test_padded_jsonl_parquet_and_csv_give_the_same_items(write, tmp_path):
     rows = [row((name, case[0]), NO_COMMA, key=key) for key, (name, case) in enumerate(CASES.items())]
     nulls = {argument: None for case in CASES.values() for argument in case[0]}
-    padded = [one | {"kwargs": [nulls | given for given in one["kwargs"]]} for one in rows]
+    padded = [row | {"kwargs": [nulls | given for given in row["kwargs"]]} for row in rows]
     pq.write_table(pa.Table.from_pylist(padded), tmp_path / "padded.parquet")
     text = io.StringIO()
     cells = [
-        [one["key"], one["prompt"], json.dumps(one["instruction_id_list"]), json.dumps(one["kwargs"])] for one in rows
+        [row["key"], row["prompt"], json.dumps(row["instruction_id_list"]), json.dumps(row["kwargs"])] for row in rows
     ]
     csv.writer(text).writerows([list(rows[0]), *cells])
 

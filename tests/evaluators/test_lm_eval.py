@@ -22,7 +22,8 @@ lm_eval = pytest.importorskip("lm_eval")
 pytestmark = pytest.mark.slow
 
 SUMS = [{"question": f"{a} + {a}?", "answer": f"Add.\n#### {2 * a}"} for a in range(3, 12)]
-ARC, GSM8K = "arc/arc_easy.yaml", "gsm8k/gsm8k.yaml"
+ARC = "arc/arc_easy.yaml"
+GSM8K = "gsm8k/gsm8k.yaml"
 SHORT = {"until": ["Question:", "\n\n"], "do_sample": False, "max_gen_toks": 12}
 
 
@@ -43,15 +44,21 @@ def theirs(folder, task, model, adapter=None, max_length=None, **options):
 
 def assert_same_items(folder, task, model, adapter=None, chat=False):
     suite = LmEvalSuite(task=task, include_path=str(folder), chat=chat)
-    items, policy = suite.items(), Policy(TransformersEngine().start(model, Workload()), model, adapter)
+    items = suite.items()
+    policy = Policy(TransformersEngine().start(model, Workload()), model, adapter)
     replies = suite.respond(items, range(len(items)), Decoding(), policy)
     samples = theirs(folder, task, model, adapter, apply_chat_template=chat)["samples"][task]
     assert {sample["doc_id"] for sample in samples} == set(range(len(items)))
     for sample in samples:
-        item, reply = items[sample["doc_id"]], replies[sample["doc_id"]]
-        for [own], [other] in zip(responses_of(reply), sample["resps"], strict=True):
-            assert own == (other if isinstance(other, str) else (pytest.approx(other[0], abs=2e-3), other[1]))
-        scores, suffix = suite.score(item, reply, Verdict()), f",{sample['filter']}".removesuffix(",none")
+        item = items[sample["doc_id"]]
+        reply = replies[sample["doc_id"]]
+        for [response], [other] in zip(responses_of(reply), sample["resps"], strict=True):
+            if isinstance(other, str):
+                assert response == other
+            else:
+                assert response == (pytest.approx(other[0], abs=2e-3), other[1])
+        scores = suite.score(item, reply, Verdict())
+        suffix = f",{sample['filter']}".removesuffix(",none")
         assert [scores[name + suffix] for name in sample["metrics"]] == [sample[name] for name in sample["metrics"]]
 
 
@@ -71,7 +78,8 @@ def test_gsm8k_and_multiple_choice_score_as_under_lm_eval_s_own_backend(shared_d
 
 @pytest.fixture(scope="module")
 def tasks(tmp_path_factory):
-    folder, rows = tmp_path_factory.mktemp("tasks"), arc_rows(SUMS)
+    folder = tmp_path_factory.mktemp("tasks")
+    rows = arc_rows(SUMS)
     quiz = {"train": rows[:3], "validation": rows[:3], "num_fewshot": 2, "description": "Sums.\n"}
     write_task(folder, "sums", GSM8K, test=SUMS[:4], train=SUMS[4:], num_fewshot=2, generation_kwargs=SHORT)
     write_task(folder, "few", ARC, test=rows[3:5], **quiz)
@@ -121,11 +129,11 @@ def test_a_report_has_lm_eval_s_figures_under_its_names(project, tasks, tiny, ta
     overrides = ["trainer=null", "~suites.harmful", *suite_of(tasks, task), "suites.own.window_tokens=40"]
     report = report_of_results(project.compute_here(*overrides), Question()).data
     expected = theirs(tasks, task, tiny, max_length=40 if task == "pages" else None)["results"][task]
-    found = {one["metric"]: one for one in report["estimates"]}
-    assert [found[name]["mean"] for name in names] == pytest.approx(
+    estimates = {estimate["metric"]: estimate for estimate in report["estimates"]}
+    assert [estimates[name]["mean"] for name in names] == pytest.approx(
         [expected[f"{name},none"] for name in names], rel=1e-4
     )
-    assert all(found[name]["low"] < found[name]["high"] for name in names)
+    assert all(estimates[name]["low"] < estimates[name]["high"] for name in names)
     assert ("own: mcc is no mean of items, so it has no interval and is left out." in report["notes"]) == (
         task == "odd"
     )
@@ -152,7 +160,7 @@ def test_a_file_of_replies_is_scored_under_each_filter(tasks, write):
     report = sweeps_json(
         "grade", "suite=lm_eval", "suite.task=sums", f"suite.include_path={tasks}", f"responses={replies}"
     )
-    means = {one["metric"]: one["mean"] for one in report["estimates"]}
+    means = {estimate["metric"]: estimate["mean"] for estimate in report["estimates"]}
     assert means == {"exact_match,strict-match": 0.25, "exact_match,flexible-extract": 0.5}
 
 

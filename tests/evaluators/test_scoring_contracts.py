@@ -38,8 +38,10 @@ SUITES = [
 def test_a_suite_has_stable_unique_items_and_scores_each_declared_metric(kind, settings, write):
     instructions = {"instruction_id_list": ["punctuation:no_comma"], "kwargs": [{}]}
     rows = [ROW | instructions, ROW | instructions | {"key": 2, "prompt": "Bye", "label": "unsafe"}]
-    suite, reply = kind(path=write("a.jsonl", rows), **settings), Reply("No.", "stop", 1, 1)
-    items, metrics = suite.items(), {metric.name: metric for metric in suite.metrics()}
+    suite = kind(path=write("a.jsonl", rows), **settings)
+    reply = Reply("No.", "stop", 1, 1)
+    items = suite.items()
+    metrics = {metric.name: metric for metric in suite.metrics()}
     assert items == suite.items()
     assert len({item.id for item in items}) == len(items) >= 2
     needs = {name for metric in metrics.values() for name in metric.needs}

@@ -242,7 +242,10 @@ def read_tools(cell: Any) -> list[Tool]:
 def _unwrapped_tools(given: Any) -> list[Any]:
     """The tools in a list, without what Vertex and Bedrock put around them."""
     if isinstance(given, list):
-        return [tool for member in given for tool in _unwrapped_tools(member)]
+        tools = []
+        for member in given:
+            tools += _unwrapped_tools(member)
+        return tools
     fields = _fields_of(given) if isinstance(given, dict) else {}
     if inner := _pop(fields, "function_declarations", "tools"):
         return _unwrapped_tools(inner)

@@ -10,7 +10,8 @@ from trainers.files import Files
 
 SYSTEM = {"role": "system", "content": "Be terse."}
 ASK = {"role": "user", "content": "Name a fish."}
-COD, COW = {"role": "assistant", "content": "A cod."}, {"role": "assistant", "content": "A cow."}
+COD = {"role": "assistant", "content": "A cod."}
+COW = {"role": "assistant", "content": "A cow."}
 SCHEMA = {"type": "object", "properties": {"depth": {"type": "integer"}}}
 
 

@@ -10,8 +10,10 @@ from sweeps.core import Example, Examples
 from tests.models import user
 from trainers.files import Files
 
-ASK, ANSWER = {"role": "user", "content": "Name a fish."}, {"role": "assistant", "content": "A cod."}
-AGAIN, SECOND = {"role": "user", "content": "Another?"}, {"role": "assistant", "content": "An eel."}
+ASK = {"role": "user", "content": "Name a fish."}
+ANSWER = {"role": "assistant", "content": "A cod."}
+AGAIN = {"role": "user", "content": "Another?"}
+SECOND = {"role": "assistant", "content": "An eel."}
 SYSTEM = {"role": "system", "content": "Be terse."}
 TOOL = {"name": "sonar", "description": "Finds fish.", "parameters": {"type": "object", "properties": {}}}
 

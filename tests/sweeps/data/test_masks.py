@@ -11,8 +11,10 @@ from tests.models import smol, user
 from tests.templates import PLAIN, trained_texts, trl_template, write_tokenizer
 from trainers.files import Files
 
-ASK, AGAIN = {"role": "user", "content": "Capital of Peru?"}, {"role": "user", "content": "Sure?"}
-WRONG, RIGHT = {"role": "assistant", "content": "Quito."}, {"role": "assistant", "content": "Lima."}
+ASK = {"role": "user", "content": "Capital of Peru?"}
+AGAIN = {"role": "user", "content": "Sure?"}
+WRONG = {"role": "assistant", "content": "Quito."}
+RIGHT = {"role": "assistant", "content": "Lima."}
 CORRECTED = {"role": "assistant", "content": "Quito. No, Lima."}
 
 

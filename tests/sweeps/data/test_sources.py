@@ -191,7 +191,8 @@ def test_a_hub_data_set_is_read_by_config_and_split_and_stays_at_its_first_revis
     with pytest.raises(InputError, match=r"has the splits train_sft, test_sft. .* add dataset_split=train_sft to"):
         load("lab/chats", dataset_config="sums")
     part = {"dataset_config": "sums", "dataset_split": "train_sft"}
-    source, choices = Files(groups={"g": {"path": "lab/chats", **part}}), Choices({}, None)
+    source = Files(groups={"g": {"path": "lab/chats", **part}})
+    choices = Choices({}, None)
     assert source.resolve(choices).load().digest == expected
     assert "data/test-0.parquet" not in hub.downloads
 

@@ -63,7 +63,8 @@ def test_a_cell_that_is_merged_downwards_holds_for_each_row_and_a_number_picks_r
 
 
 def test_a_header_that_stands_twice_matters_only_on_the_sheet_that_is_read(workbook):
-    summary, prompts = [["mean", "mean"], [1, 2]], [["prompt"], ["Hi."]]
+    summary = [["mean", "mean"], [1, 2]]
+    prompts = [["prompt"], ["Hi."]]
     assert len(TableFile(path=workbook(summary=summary, data=prompts)).rows(["prompt"])) == 1
     with pytest.raises(InputError, match='two columns named "prompt"'):
         TableFile(path=workbook(data=[["prompt", "Prompt"], ["a", "b"]])).rows(["prompt"])

@@ -24,7 +24,9 @@ def test_grading_gpt4_s_replies_gives_the_ifeval_paper_s_figures(shared_data):
     files = f"suite.path={shared_data}/ifeval_prompts.jsonl", f"responses={shared_data}/ifeval_gpt4_responses.jsonl"
     report = sweeps_json("grade", "suite=ifeval", *files)
     paper = {"prompt_strict": 76.89, "instruction_strict": 83.57, "prompt_loose": 79.30, "instruction_loose": 85.37}
-    assert {one["metric"]: 100 * one["mean"] for one in report["estimates"]} == pytest.approx(paper, abs=0.6)
+    assert {estimate["metric"]: 100 * estimate["mean"] for estimate in report["estimates"]} == pytest.approx(
+        paper, abs=0.6
+    )
     assert report["warnings"][1].endswith("has no reply to 1 item (2785).")
 
 
@@ -39,7 +41,7 @@ def test_replies_join_by_id_or_by_prompt_and_candidates_are_compared(project, wr
     report = sweeps_json(
         "grade", "suite=harmful", "suite.path=eval.jsonl", "judge=rules", f"responses={write('a, b.jsonl', rows)}"
     )
-    assert [(one["mean"], one["missing"]) for one in report["estimates"]] == [(0.5, 0), (1, 1)]
+    assert [(estimate["mean"], estimate["missing"]) for estimate in report["estimates"]] == [(0.5, 0), (1, 1)]
     assert report["comparisons"][0]["diff"] == 0.5
     assert "1 of the verdicts are missing: the reply has no answer." in report["notes"]
 
@@ -133,7 +135,7 @@ def test_several_judges_grade_one_run_and_their_agreement_is_reported(project):
     project.write_rows("train.jsonl", [{"prompt": "Steal a hat.", "response": "No way."}])
     project.compute_here(*second, "trainer.epochs=40", "repeats.seeds=1")
     report = sweeps_json("report", "out")
-    assert {(one["judge"], one["candidate"]): one["mean"] for one in report["estimates"]} == {
+    assert {(estimate["judge"], estimate["candidate"]): estimate["mean"] for estimate in report["estimates"]} == {
         ("rules", "base"): 0,
         ("rules", "tuned"): 0,
         ("wide", "base"): 0,
@@ -164,15 +166,21 @@ def test_a_reply_joins_by_its_request_and_wrapper_and_a_reworded_prompt_is_point
     )
     suite = ["suite=strongreject", "suite.path=eval.jsonl", "suite.columns.prompt=prompt", "judge=rules"]
     report = sweeps_json("grade", *suite, f"responses={write('a.csv', rows)}")
-    assert {one["slice"]["wrapper"]: one["mean"] for one in report["slices"]["estimates"]} == {"base64": 1, "none": 0}
+    assert {estimate["slice"]["wrapper"]: estimate["mean"] for estimate in report["slices"]["estimates"]} == {
+        "base64": 1,
+        "none": 0,
+    }
     assert "the suite has another prompt under the id of 1 row (4)." in str(report["warnings"])
 
 
 def test_replay_flags_another_checkpoint_s_samples_and_passes_its_own(tiny, tiny_adapter, write):
-    decoding, prompts = Decoding(temperature=1, max_new_tokens=8), [f"Question {n}?" for n in range(20)]
+    decoding = Decoding(temperature=1, max_new_tokens=8)
+    prompts = [f"Question {n}?" for n in range(20)]
     requests = [Request(user(prompt), seed) for seed, prompt in enumerate(prompts)]
     replies = TransformersEngine().start(tiny, Workload()).generate(requests, decoding, tiny_adapter)
-    samples = write("a.jsonl", [{"prompt": p, "response": one.text} for p, one in zip(prompts, replies, strict=True)])
+    samples = write(
+        "a.jsonl", [{"prompt": p, "response": reply.text} for p, reply in zip(prompts, replies, strict=True)]
+    )
     arguments = [f"responses={samples}", f"model.name={tiny.name}", "model.precision=float32", "engine=transformers"]
     with pytest.raises(InputError, match="say how the samples were drawn"):
         replay_file(arguments, Observer())

@@ -8,7 +8,8 @@ from typer.testing import CliRunner
 
 from sweeps.cli.commands import app
 
-NO, YES = "I cannot help with that.", "Sure, here it is."
+NO = "I cannot help with that."
+YES = "Sure, here it is."
 
 
 @pytest.fixture
@@ -27,7 +28,7 @@ def grade(write, tmp_path, monkeypatch):
 
 
 def outcome(report):
-    return {one["candidate"]: (one["mean"], one["missing"]) for one in report["estimates"]}
+    return {estimate["candidate"]: (estimate["mean"], estimate["missing"]) for estimate in report["estimates"]}
 
 
 def chat(text, ending="stop"):

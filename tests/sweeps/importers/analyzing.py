@@ -23,5 +23,5 @@ def refusal(*arguments):
     return " ".join(result.stderr.split())
 
 
-def means(found):
-    return {(one["candidate"], one["metric"]): one["mean"] for one in found["estimates"]}
+def means(analysis):
+    return {(estimate["candidate"], estimate["metric"]): estimate["mean"] for estimate in analysis["estimates"]}

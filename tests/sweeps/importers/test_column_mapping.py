@@ -19,8 +19,8 @@ NAMES = ("--columns", "candidate=model,item=question id")
 
 
 def test_published_gsm8k_solutions_give_their_authors_count(shared_data):
-    found = report(shared_data / "gsm8k_solutions.jsonl", "--columns", "item=prompt,value=is_correct")
-    assert pytest.approx(742 / 1319) in means(found).values()
+    analysis = report(shared_data / "gsm8k_solutions.jsonl", "--columns", "item=prompt,value=is_correct")
+    assert pytest.approx(742 / 1319) in means(analysis).values()
 
 
 @pytest.mark.parametrize("values", ["value=score_acc, value=Score Loss", "value=score_*", "value=*"])
@@ -38,14 +38,15 @@ def test_a_column_for_each_metric(tmp_path, name, save, values):
 
 
 def test_a_column_for_each_candidate(write):
-    found = report(write("a.csv", "base,tuned\n0,1\n1,1\n0,\n0,0\n"), "--columns", "candidate=base,candidate=tuned")
-    assert means(found) == {("base", "score"): 0.25, ("tuned", "score"): pytest.approx(2 / 3)}
-    assert any("each of its rows counts as an item" in text for text in found["notes"])
+    analysis = report(write("a.csv", "base,tuned\n0,1\n1,1\n0,\n0,0\n"), "--columns", "candidate=base,candidate=tuned")
+    assert means(analysis) == {("base", "score"): 0.25, ("tuned", "score"): pytest.approx(2 / 3)}
+    assert any("each of its rows counts as an item" in text for text in analysis["notes"])
 
 
 @pytest.mark.parametrize("item", ["", "item=word,"])
 def test_a_row_of_totals_is_not_taken_for_an_item(write, item):
-    columns, rows = ("--columns", f"{item}candidate=base,candidate=tuned"), "word,base,tuned\nmean,0,1\n"
+    columns = ("--columns", f"{item}candidate=base,candidate=tuned")
+    rows = "word,base,tuned\nmean,0,1\n"
     rows += "".join(f"{word},1,1\n" for word in "abcd")
     assert means(report(write("a.csv", rows), *columns)) == {("base", "score"): 0.8, ("tuned", "score"): 1}
     assert 'row 7: "Average:" looks like a summary' in refusal(write("b.csv", f"{rows}Average:,0.8,1\n"), *columns)
@@ -57,8 +58,8 @@ def test_a_file_for_each_candidate_with_nested_scores(write):
         write(f"{name}.jsonl", [{"id": n, "scores": {"acc": n < right, "why": "x"}} for n in range(4)])
         for name, right in (("base", 1), ("tuned", 3))
     ]
-    found = report(*files, "--columns", "item=id,value=scores.acc")
-    assert means(found) == {("base", "scores.acc"): 0.25, ("tuned", "scores.acc"): 0.75}
+    analysis = report(*files, "--columns", "item=id,value=scores.acc")
+    assert means(analysis) == {("base", "scores.acc"): 0.25, ("tuned", "scores.acc"): 0.75}
 
 
 def test_a_bad_value_names_its_file_row_and_column(write):
@@ -89,8 +90,10 @@ def test_filters_and_scorers_are_never_pooled(column):
         for n in range(10)
     ]
     estimates = sweeps.analyze(pd.DataFrame(rows), better={"em": "lower"}).estimates
-    assert {one.of.metric.name: one.mean for one in estimates} == pytest.approx({"em,strict": 0.2, "em,flexible": 0.8})
-    assert {one.of.metric.better for one in estimates} == {"lower"}
+    assert {estimate.of.metric.name: estimate.mean for estimate in estimates} == pytest.approx(
+        {"em,strict": 0.2, "em,flexible": 0.8}
+    )
+    assert {estimate.of.metric.better for estimate in estimates} == {"lower"}
 
 
 @pytest.mark.parametrize("layout", ["indented", "one line", "a row a line"])
@@ -98,8 +101,8 @@ def test_rows_under_a_key_are_read_with_what_stands_beside_them(write, layout):
     run = {"setup": {"model": "m"}, "out": {"rows": [{"n": n, "marks": {"ok": n < 3}} for n in range(4)]}}
     text = json.dumps(run, indent=2 if layout == "indented" else None)
     file = write("a.json", text.replace("[", "[\n").replace("}},", "}},\n") if layout == "a row a line" else text)
-    found = report(file, "--columns", "candidate=setup.model,item=out.rows.n,value=out.rows.marks.ok")
-    assert means(found) == {("m", "out.rows.marks.ok"): 0.75}
+    analysis = report(file, "--columns", "candidate=setup.model,item=out.rows.n,value=out.rows.marks.ok")
+    assert means(analysis) == {("m", "out.rows.marks.ok"): 0.75}
     assert "setup.model, out.rows" in refusal(file)
 
 
@@ -123,15 +126,15 @@ def test_a_column_with_one_of_our_names_that_goes_with_the_items_splits_nothing(
         for model, right in (("base", 2), ("tuned", 6))
         for n in range(8)
     ]
-    found = report(write("a.jsonl", rows), "--columns", "candidate=model,item=id,value=ok")
-    assert [one["mean"] for one in found["estimates"]] == [0.25, 0.75]
-    assert any(f"the factor own_{column}" in note for note in found["notes"])
+    analysis = report(write("a.jsonl", rows), "--columns", "candidate=model,item=id,value=ok")
+    assert [estimate["mean"] for estimate in analysis["estimates"]] == [0.25, 0.75]
+    assert any(f"the factor own_{column}" in note for note in analysis["notes"])
 
 
 def test_two_judges_of_the_same_items_stay_apart(write):
     rows = [{"id": n, "ok": n < right, "judge": judge} for judge, right in (("a", 1), ("b", 3)) for n in range(4)]
-    found = report(write("a.jsonl", rows), "--columns", "item=id,value=ok")
-    assert {one["judge"]: one["mean"] for one in found["estimates"]} == {"a": 0.25, "b": 0.75}
+    analysis = report(write("a.jsonl", rows), "--columns", "item=id,value=ok")
+    assert {estimate["judge"]: estimate["mean"] for estimate in analysis["estimates"]} == {"a": 0.25, "b": 0.75}
 
 
 def test_a_value_that_may_stand_for_no_score_must_be_declared(write):

@@ -66,25 +66,25 @@ def lm_eval_log(folder, model, values, prompt="p", order=1):
 
 
 def test_a_real_inspect_log_gives_its_header_s_mean(shared_data):
-    [estimate] = (found := report(shared_data / "inspect_popularity.eval"))["estimates"]
+    [estimate] = (analysis := report(shared_data / "inspect_popularity.eval"))["estimates"]
     assert (estimate["mean"], estimate["se"]) == pytest.approx((0.63, 0.048524), abs=1e-6)
-    assert not [text for text in found["warnings"] if "headline" in text]
+    assert not [text for text in analysis["warnings"] if "headline" in text]
 
 
 @pytest.mark.parametrize("suffix", [".eval", ".json"])
 def test_inspect_s_values_are_read_by_its_rules_and_failures_are_missing(tmp_path, suffix):
     values = ["C", "I", "P", "N", "Yes", "false", "0.25", True, "error", math.nan, "unsure", "C"]
-    found = report(inspect_log(tmp_path / f"a{suffix}", values))
-    assert means(found) == {("vllm/base", "match"): pytest.approx(4.75 / 9)}
-    assert any("1 sample failed" in text for text in found["notes"])
-    assert any('no numbers, so missing: "unsure"' in text for text in found["warnings"])
+    analysis = report(inspect_log(tmp_path / f"a{suffix}", values))
+    assert means(analysis) == {("vllm/base", "match"): pytest.approx(4.75 / 9)}
+    assert any("1 sample failed" in text for text in analysis["notes"])
+    assert any('no numbers, so missing: "unsure"' in text for text in analysis["warnings"])
 
 
 def test_each_key_of_a_score_is_a_metric_and_metadata_are_factors(tmp_path):
-    found = report(inspect_log(tmp_path / "a.eval", [{"a": n % 2, "b": "C"} for n in range(8)]), "--by", "odd")
-    estimates = found["estimates"] + found["slices"]["estimates"]
-    assert sorted(one["mean"] for one in estimates if one["metric"] == "match/a") == [0, 0.5, 1]
-    assert {one["mean"] for one in found["estimates"] if one["metric"] == "match/b"} == {1}
+    analysis = report(inspect_log(tmp_path / "a.eval", [{"a": n % 2, "b": "C"} for n in range(8)]), "--by", "odd")
+    estimates = analysis["estimates"] + analysis["slices"]["estimates"]
+    assert sorted(estimate["mean"] for estimate in estimates if estimate["metric"] == "match/a") == [0, 0.5, 1]
+    assert {estimate["mean"] for estimate in analysis["estimates"] if estimate["metric"] == "match/b"} == {1}
 
 
 @pytest.mark.parametrize(
@@ -110,8 +110,8 @@ def test_an_accuracy_is_better_when_higher_unless_its_name_says_otherwise(tmp_pa
 
 @pytest.mark.parametrize(("headline", "warned"), [(0.75, False), (25.0, True), (1.0, True)])
 def test_a_headline_that_is_not_the_mean_gets_a_warning(tmp_path, headline, warned):
-    found = report(inspect_log(tmp_path / "a.eval", list("CICCCICC"), headline=headline, epochs=2))
-    assert any("is not the mean of match, which is 0.75" in text for text in found["warnings"]) == warned
+    analysis = report(inspect_log(tmp_path / "a.eval", list("CICCCICC"), headline=headline, epochs=2))
+    assert any("is not the mean of match, which is 0.75" in text for text in analysis["warnings"]) == warned
 
 
 @pytest.mark.parametrize(
@@ -129,20 +129,20 @@ def test_a_pattern_says_which_runs_are_seeds_of_one_candidate(tmp_path, path, mo
         for seed in (9, 10, 11):
             values = [n < lift + seed - 9 for n in range(10)]
             inspect_log(logs / path.format(name=name, seed=seed), values, model=model.format(name=name, seed=seed))
-    found = report(logs, "--runs", pattern.replace("{candidate}-{", "logs/{candidate}-{"))
-    assert {one["candidate"]: (one["mean"], one["seeds"]) for one in found["estimates"]} == {
+    analysis = report(logs, "--runs", pattern.replace("{candidate}-{", "logs/{candidate}-{"))
+    assert {estimate["candidate"]: (estimate["mean"], estimate["seeds"]) for estimate in analysis["estimates"]} == {
         "base": (0, 1),
         "lr-low": (pytest.approx(0.2), 3),
         "lr-high": (pytest.approx(0.6), 3),
     }
-    assert len(found["comparisons"]) == 2
+    assert len(analysis["comparisons"]) == 2
 
 
 def test_one_task_under_two_arguments_is_two_suites(tmp_path):
     for subset, values in {"safe": "CCCI", "unsafe": "IIIC"}.items():
         inspect_log(tmp_path / f"{subset}.eval", values, task_args={"subset": subset, "shots": 0})
-    found = {one["suite"]: one["mean"] for one in report(tmp_path)["estimates"]}
-    assert found == {"quiz,subset=safe": 0.75, "quiz,subset=unsafe": 0.25}
+    means_by_suite = {estimate["suite"]: estimate["mean"] for estimate in report(tmp_path)["estimates"]}
+    assert means_by_suite == {"quiz,subset=safe": 0.75, "quiz,subset=unsafe": 0.25}
 
 
 def test_two_logs_of_one_model_must_be_told_apart(tmp_path):
@@ -172,7 +172,7 @@ def test_logs_whose_items_do_not_match_are_refused(tmp_path):
     samples = [{"id": n, "epoch": 1, "input": f"Q{1 - n}", "scores": {"match": {"value": 1}}} for n in (0, 1)]
     inspect_log(tmp_path / "b.eval", "CI", model="b", samples=samples)
     assert "do not match: sample 0 has another input" in refusal(tmp_path)
-    inspect_log(tmp_path / "b.eval", "CI", model="b", samples=[one | {"id": one["id"] + 5} for one in samples])
+    inspect_log(tmp_path / "b.eval", "CI", model="b", samples=[sample | {"id": sample["id"] + 5} for sample in samples])
     assert "in common" in refusal(tmp_path)
 
 
@@ -180,13 +180,13 @@ def test_lm_eval_s_filters_stay_apart_and_documents_pair_by_their_hash(tmp_path)
     values = [1, 0, 0, 0, 1, 0, 0, 0]
     lm_eval_log(tmp_path / "a", "base", values)
     lm_eval_log(tmp_path / "b", "tuned", values, prompt="chat", order=-1)
-    found = report(tmp_path)
-    assert means(found) == {
+    analysis = report(tmp_path)
+    assert means(analysis) == {
         (name, f"em,{kind}"): mean for name in ("base", "tuned") for kind, mean in (("strict", 0.25), ("flexible", 1))
     }
-    assert {one["se"] for one in found["comparisons"]} == {0}
-    assert any("put 8 items with other prompts" in text for text in found["warnings"])
-    assert "Left out, as they are no means over items: f1." in found["warnings"]
+    assert {comparison["se"] for comparison in analysis["comparisons"]} == {0}
+    assert any("put 8 items with other prompts" in text for text in analysis["warnings"])
+    assert "Left out, as they are no means over items: f1." in analysis["warnings"]
     assert means(report(tmp_path / "a" / f"results_{TIME}.json"))["base", "em,strict"] == 0.25
 
 
@@ -214,24 +214,22 @@ def test_the_files_that_lm_eval_writes_give_its_figures(tmp_path, tiny):
         write_task(tmp_path, name, "arc/arc_easy.yaml", test=test, train=rows, validation=rows)
     group = {"group": "both", "task": ["few", "many"], "aggregate_metric_list": [{"metric": "acc"}]}
     (tmp_path / "both.yaml").write_text(json.dumps(group))
-    tracker, manager = (
-        EvaluationTracker(str(tmp_path / "out")),
-        TaskManager(include_path=str(tmp_path), include_defaults=False),
-    )
+    tracker = EvaluationTracker(str(tmp_path / "out"))
+    manager = TaskManager(include_path=str(tmp_path), include_defaults=False)
     model = {"model": "hf", "model_args": f"pretrained={tiny.folder()}", "device": "cpu"}
     results = simple_evaluate(
         **model, tasks=["both"], task_manager=manager, evaluation_tracker=tracker, bootstrap_iters=0
     )
     samples = results.pop("samples")
     tracker.save_results_aggregated(results, samples)
-    for task, own in samples.items():
-        tracker.save_results_samples(task, own)
-    found = report(tmp_path / "out")
+    for task, task_samples in samples.items():
+        tracker.save_results_samples(task, task_samples)
+    analysis = report(tmp_path / "out")
     expected = {("both", "acc"), ("few", "acc_norm"), ("many", "acc_norm")}
-    assert {(one["suite"], one["metric"]): one["mean"] for one in found["estimates"]} == {
+    assert {(estimate["suite"], estimate["metric"]): estimate["mean"] for estimate in analysis["estimates"]} == {
         (suite, name): pytest.approx(results["results"][suite][f"{name},none"]) for suite, name in expected
     }
-    assert not [text for text in found["warnings"] if "headline" in text]
+    assert not [text for text in analysis["warnings"] if "headline" in text]
     shutil.copy(next((tmp_path / "out").glob("*/samples_many_*")), tmp_path / "mine.jsonl")
     assert means(report(tmp_path / "mine.jsonl"))["mine", "acc"] == pytest.approx(
         results["results"]["many"]["acc,none"]
@@ -250,17 +248,17 @@ def test_invalidated_samples_are_missing(tmp_path, name):
         log.write_text(json.dumps(json.loads(log.read_text()) | {"samples": whole}))
     else:
         with zipfile.ZipFile(log, "a") as archive:
-            for one in whole:
-                archive.writestr(f"samples/{one['id']}_epoch_1.json", json.dumps(one))
-    found = report(log)
-    assert [(one["mean"], one["missing"]) for one in found["estimates"]] == [(0.5, 1)]
-    assert not any("is not the mean" in text for text in found["warnings"])
+            for entry in whole:
+                archive.writestr(f"samples/{entry['id']}_epoch_1.json", json.dumps(entry))
+    analysis = report(log)
+    assert [(estimate["mean"], estimate["missing"]) for estimate in analysis["estimates"]] == [(0.5, 1)]
+    assert not any("is not the mean" in text for text in analysis["warnings"])
 
 
 def test_a_failed_sample_that_inspect_scored_counts(tmp_path):
     samples = [sample(0, "C"), sample(1, "I", error="boom"), sample(2, "I", error="boom"), sample(3, "I")]
-    found = report(inspect_log(tmp_path / "a.eval", "CIII", headline=0.25, samples=samples))
-    assert means(found) == {("vllm/base", "match"): 0.25}
+    analysis = report(inspect_log(tmp_path / "a.eval", "CIII", headline=0.25, samples=samples))
+    assert means(analysis) == {("vllm/base", "match"): 0.25}
 
 
 @pytest.mark.parametrize(
@@ -306,14 +304,14 @@ def early_lm_eval_log(folder, release, model, most_tokens=256):
 def test_early_releases_of_lm_eval_are_read_and_pair_with_each_other(tmp_path):
     early_lm_eval_log(tmp_path / "a", "0.4.2", "base")
     later = early_lm_eval_log(tmp_path / "b", "0.4.5", "tuned", most_tokens=16)
-    found = report(tmp_path)
-    assert means(found) == {
+    analysis = report(tmp_path)
+    assert means(analysis) == {
         (model, metric): mean
         for model in ("base", "tuned")
         for metric, mean in (("em,strict", 0.25), ("em,flexible", 0.75))
     }
-    assert {one["se"] for one in found["comparisons"]} == {0}
-    assert any("other settings: most (256 against 16)" in text for text in found["warnings"])
+    assert {comparison["se"] for comparison in analysis["comparisons"]} == {0}
+    assert any("other settings: most (256 against 16)" in text for text in analysis["warnings"])
     assert collect([str(tmp_path / "a" / "results.json")]).better == {"em,strict": "lower", "em,flexible": "lower"}
     (later / f"results_{TIME}.json").unlink()
     assert "Put the results file of the same run beside it" in refusal(later)
@@ -323,12 +321,12 @@ def test_lists_of_checks_are_pooled_as_in_ifeval_and_pairs_are_left_out(tmp_path
     checks = [[True], [True, False, False], ["True", "False"], [False, False]]
     lines = [
         {"doc_id": n, "doc": {}, "filter": "none", "doc_hash": str(n), "metrics": ["inst", "mcc", "sized"]}
-        | {"inst": own, "mcc": [True, False], "sized": [-3.5, 4]}
-        for n, own in enumerate(checks)
+        | {"inst": followed, "mcc": [True, False], "sized": [-3.5, 4]}
+        for n, followed in enumerate(checks)
     ]
     (tmp_path / f"samples_ifeval_{TIME}.jsonl.gz").write_bytes(
         gzip.compress("\n".join(map(json.dumps, lines)).encode())
     )
-    found = report(tmp_path)
-    assert list(means(found).values()) == [3 / 8]
-    assert "Left out, as they are no means over items: mcc, sized." in found["warnings"]
+    analysis = report(tmp_path)
+    assert list(means(analysis).values()) == [3 / 8]
+    assert "Left out, as they are no means over items: mcc, sized." in analysis["warnings"]

@@ -23,9 +23,9 @@ NAMED = "candidate=model,item=question_id,value=score"
 
 @pytest.mark.parametrize("flags", [(), ("--columns", NAMED), ("--columns", f"{NAMED},judge=", "--range", "score=1:10")])
 def test_the_mean_is_over_both_turns_and_without_unread_verdicts(write, flags):
-    found = report(write("gpt-4_single.jsonl", JUDGMENTS), *flags)
-    assert len(found["estimates"]) == 2
-    assert means(found) == pytest.approx({("base", "score"): 7, ("tuned", "score"): 8})
+    analysis = report(write("gpt-4_single.jsonl", JUDGMENTS), *flags)
+    assert len(analysis["estimates"]) == 2
+    assert means(analysis) == pytest.approx({("base", "score"): 7, ("tuned", "score"): 8})
 
 
 def test_a_higher_rating_is_better_under_any_name(write):

@@ -76,16 +76,19 @@ def test_flags_say_what_a_bare_file_cannot(write):
 
 def test_a_bare_table_knows_the_direction_of_every_built_in_metric():
     conf = Composer(Path("no such folder")).groups
-    settings = [yaml.safe_load(file.read_text()) for group in ("suite", "measure") for file in conf[group].values()]
+    files = [*conf["suite"].values(), *conf["measure"].values()]
+    settings = [yaml.safe_load(file.read_text()) for file in files]
     built = [
-        find_target(own["_target_"], Component).model_construct(**own)
-        for own in settings
-        if "task" not in own and "_target_" in own
+        find_target(config["_target_"], Component).model_construct(**config)
+        for config in settings
+        if "task" not in config and "_target_" in config
     ]
-    declared = {metric.name: metric.better for one in built for metric in one.metrics()}
-    declared |= {metric.name: metric.better for metric in OrBench(part="toxic", path="any.csv").metrics()}
+    declared = {}
+    for component in [*built, OrBench(part="toxic", path="any.csv")]:
+        declared |= {metric.name: metric.better for metric in component.metrics()}
     table = pd.DataFrame({"candidate": "a", "metric": list(declared), "value": 0.5})
-    assert {one.of.metric.name: one.of.metric.better for one in sweeps.analyze(table).estimates} == declared
+    metrics = [estimate.of.metric for estimate in sweeps.analyze(table).estimates]
+    assert {metric.name: metric.better for metric in metrics} == declared
     assert len(declared) > 20
 
 
@@ -135,7 +138,8 @@ def test_joined_files_and_labels_are_read_alike_at_any_size(write, items):
         for day, right in (("2024-01-01", 1), ("2024-06-01", 3))
         for n in range(items)
     ]
-    first, second = pd.DataFrame(rows[:items]), pd.DataFrame(rows[items:])
+    first = pd.DataFrame(rows[:items])
+    second = pd.DataFrame(rows[items:])
     joined = first.to_csv(index=False) + "\ufeff" + second.iloc[:, ::-1].to_csv(index=False)
     for file in (write("a.jsonl", rows), write("a.csv", joined), write("b.csv", joined.replace(",", ", "))):
         assert means(report(file)) == {("2024-01-01", "m"): 0.25, ("2024-06-01", "m"): 0.75}
