@@ -12,8 +12,8 @@ import pytest
 from sweeps.runner.inline import InlineRunner
 from tests.commands import sweeps
 from tests.lm_eval_tasks import arc_rows, write_task
+from tests.logs import inspect_log, lm_eval_log
 from tests.models import train_with_trl
-from tests.sweeps.importers.test_logs import inspect_log, lm_eval_log
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]

@@ -16,7 +16,7 @@ from sweeps.core import Item, Judge, Metric, Reply, Suite, Verdict
 from sweeps.jobs.grader import Grader
 from sweeps.primitives.records import CUT_OFF
 from tests.commands import sweeps_json
-from tests.evaluators.test_ifeval import CASES
+from tests.ifeval_cases import CASES
 from tests.models import user
 from tests.projects import means
 

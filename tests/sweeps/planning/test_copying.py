@@ -7,8 +7,7 @@ import pytest
 
 from sweeps.core import Choices, Model
 from sweeps.data.files import cache
-from tests.projects import TRAINING
-from tests.test_keys import FIXTURES
+from tests.projects import FIXTURES, TRAINING
 
 QUICK = ["trainer.epochs=1", "repeats.seeds=1"]
 

@@ -13,7 +13,7 @@ from sweeps.jobs.train import Train
 from sweeps.observer import Observer
 from tests.commands import sweeps
 from tests.lab import forget_lab_modules
-from tests.test_keys import FIXTURES
+from tests.projects import FIXTURES
 
 ALL = {"train": 2, "generate": 2, "judge": 2}
 

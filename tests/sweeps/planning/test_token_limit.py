@@ -11,8 +11,7 @@ from sweeps.report import report_of_results
 from sweeps.stats import Question
 from tests.api_servers import FaultyServer, completion
 from tests.lab import table_of
-from tests.projects import means
-from tests.test_keys import FIXTURES
+from tests.projects import FIXTURES, means
 
 ITEMS = 100
 

@@ -13,7 +13,7 @@ from sweeps.jobs.train import Train
 from sweeps.store.cleaning import find_unused
 from tests.commands import sweeps
 from tests.lab import table_of
-from tests.test_keys import FIXTURES
+from tests.projects import FIXTURES
 
 GRID = "trainer.lr=0.0,0.6"
 
