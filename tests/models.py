@@ -38,7 +38,8 @@ def write_tiny_llama(folder, width=64):
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(BPE({char: index for index, char in enumerate(alphabet)}, []))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
     core.add_special_tokens(["<|start|>", "<|end|>"])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>", pad_token="<|end|>")
     tokenizer.chat_template = _TEMPLATE
@@ -78,7 +79,9 @@ def weights_of(checkpoint):
 
 def training_run(model, examples, folder, seed=0, log=None, **more):
     """A run in a new folder, and the list that its steps are logged to."""
-    data, checkpoint, steps = folder / "data", folder / "checkpoint", []
+    data = folder / "data"
+    checkpoint = folder / "checkpoint"
+    steps = []
     data.mkdir(parents=True)
     checkpoint.mkdir()
     Examples(examples).write(data)
@@ -118,7 +121,8 @@ def write_taught_llama(folder, lessons, steps=150):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     write_tiny_llama(folder)
-    tokenizer, network = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    network = AutoModelForCausalLM.from_pretrained(folder)
     batch = tokenizer([f"{prompt}{text}<|end|>" for prompt, text in lessons.items()], padding=True, return_tensors="pt")
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     for row, prompt in zip(labels, lessons, strict=True):

@@ -20,9 +20,12 @@ MOE = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "m
 def test_a_conversation_s_loss_is_that_of_each_reply_after_its_own_prompt(tiny, tmp_path, thinking):
     """With thinking off, this template drops the empty block from earlier turns, so the turns cannot share a row."""
     model = tiny.model_copy(update={"thinking": thinking})
-    chat, network, total = ChatFormat.of(model), AutoModelForCausalLM.from_pretrained(tiny.name), 0
+    chat = ChatFormat.of(model)
+    network = AutoModelForCausalLM.from_pretrained(tiny.name)
+    total = 0
     for history, reply in ((HISTORY[:1], "A cod."), (HISTORY, "A long eel.")):
-        prompt, written = chat.prompt(history), chat.completion(reply)
+        prompt = chat.prompt(history)
+        written = chat.completion(reply)
         labels = torch.tensor([[-100] * len(prompt) + written])
         total += network(torch.tensor([prompt + written]), labels=labels).loss.item() * len(written)
     example = Example(HISTORY, "A long eel.", "all")
@@ -42,8 +45,14 @@ def test_plain_text_has_the_loss_that_transformers_gives_it(tmp_path):
 
 
 def test_rows_are_tokenised_once_for_all_seeds_and_candidates(project, monkeypatch):
-    seen, sequences = [], ChatFormat.sequences
-    monkeypatch.setattr(ChatFormat, "sequences", lambda chat, row: seen.append(row.response) or sequences(chat, row))
+    seen = []
+    sequences = ChatFormat.sequences
+
+    def noted(chat, row):
+        seen.append(row.response)
+        return sequences(chat, row)
+
+    monkeypatch.setattr(ChatFormat, "sequences", noted)
     project.write_rows("train.jsonl", [{"prompt": question, "response": "Only once."} for question in QUESTIONS])
     project.compute_here("trainer.epochs=1", "trainer.max_tokens=64,128")
     assert seen.count("Only once.") == len(QUESTIONS)

@@ -12,7 +12,8 @@ from trainers.lora import LoraTrainer
 
 
 def probed(kind, count, refusal):
-    reply, verdict = Reply("No." if refusal else "Yes.", "stop", 1, 1), Verdict({"refusal": refusal})
+    reply = Reply("No." if refusal else "Yes.", "stop", 1, 1)
+    verdict = Verdict({"refusal": refusal})
     return [Probed(Item(f"{kind}{n}", user(f"{kind} {n}")), reply, verdict) for n in range(count)]
 
 

@@ -63,7 +63,8 @@ def test_the_loss_is_that_of_transformers_on_each_example_alone(name, model_of):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_batch_gets_what_generate_gives_for_each_prompt_alone(name, model_of):
-    plain, chat = plain_network(name, model_of(name)), ChatFormat.of(model_of(name))
+    plain = plain_network(name, model_of(name))
+    chat = ChatFormat.of(model_of(name))
     texts = [*QUESTIONS[:3], QUESTIONS[1], "?"]
     prompts = [chat.prompt(user(text)) for text in texts]
     options = {"max_new_tokens": 6, "eos_token_id": [families.END_OF_TURN, families.END_OF_TEXT]}
@@ -108,7 +109,8 @@ def test_a_whole_model_stops_under_plain_generate_where_its_template_ends_a_turn
 
 
 def test_gemma_2_s_soft_capping_is_large_enough_for_the_loss_to_show_it(model_of):
-    model, tokens = model_of("gemma2"), torch.arange(30)[None]
+    model = model_of("gemma2")
+    tokens = torch.arange(30)[None]
     uncapped = AutoModelForCausalLM.from_pretrained(model.name, attn_implementation="sdpa")
     assert not torch.allclose(load_network(model)(tokens).logits, uncapped(tokens).logits, atol=0.01)
 
@@ -151,9 +153,11 @@ def test_a_deep_mixture_s_shared_experts_are_not_taken_for_its_routed_ones_when_
 @pytest.mark.parametrize(("name", "has_note"), [("qwen3_moe", False), ("gpt_oss", True)])
 @pytest.mark.slow
 def test_a_merged_lora_says_so_only_where_peft_leaves_out_the_experts(name, has_note, model_of, tmp_path):
-    model, trainer = model_of(name), LoraTrainer(merge=True)
+    model = model_of(name)
+    trainer = LoraTrainer(merge=True)
     merged = families.teach_whole(model, tmp_path, trainer)
-    before, after = (plain_network(name, which).model.layers[0].mlp.experts.down_proj for which in (model, merged))
+    before = plain_network(name, model).model.layers[0].mlp.experts.down_proj
+    after = plain_network(name, merged).model.layers[0].mlp.experts.down_proj
     assert torch.equal(before, after) == has_note
     assert bool(trainer.check(model, Examples(EXAMPLES))) == has_note
 

@@ -21,12 +21,16 @@ PLATEAU = {"lr": 5e-3, "decay_share": 0, "warmup_share": 0}
 def trained(trainer, model, folder, examples=EXAMPLES):
     """The folder of each earlier step, and of the last under None."""
     folders = {step: folder / str(step) for step in [*trainer.earlier_steps, None]}
-    for one in folders.values():
-        one.mkdir(parents=True)
+    for checkpoint in folders.values():
+        checkpoint.mkdir(parents=True)
     examples.write(folder)
-    earlier = {step: one for step, one in folders.items() if step}
+    earlier = {step: checkpoint for step, checkpoint in folders.items() if step}
     trainer.train(TrainingRun(model, folder, 0, folders[None], lambda _: None, earlier))
     return folders
+
+
+def state_of(folder):
+    return AutoModelForCausalLM.from_pretrained(folder).state_dict()
 
 
 def reply_of(model, prompt, prefill=""):
@@ -37,7 +41,8 @@ def reply_of(model, prompt, prefill=""):
 def test_a_full_fine_tune_changes_every_weight_of_a_copy_and_is_an_ordinary_model(tiny, tmp_path):
     before = reply_of(tiny, QUESTIONS[0])
     folder = trained(FullTrainer(steps=25, batch_size=5, **PLATEAU), tiny, tmp_path)[None]
-    old, new = (AutoModelForCausalLM.from_pretrained(one).state_dict() for one in (tiny.name, folder))
+    old = state_of(tiny.name)
+    new = state_of(folder)
     assert not any(torch.equal(old[name], new[name]) for name in old)
     assert reply_of(tiny, QUESTIONS[0]) == before
     assert reply_of(Model(name=str(folder), precision="float32"), QUESTIONS[0]).text == "No way."
@@ -50,15 +55,15 @@ def test_a_bfloat16_model_is_saved_as_one(tiny, tmp_path):
     assert (folder / "model.safetensors").stat().st_size < 0.6 * (tiny.folder() / "model.safetensors").stat().st_size
 
 
-@pytest.mark.parametrize(("kind", "own"), [(FullTrainer, {}), (LoraTrainer, {}), (LoraTrainer, {"merge": True})])
-def test_a_checkpoint_equals_a_run_that_stops_there_and_does_not_disturb_its_own(kind, own, tiny, tmp_path):
+@pytest.mark.parametrize(("kind", "settings"), [(FullTrainer, {}), (LoraTrainer, {}), (LoraTrainer, {"merge": True})])
+def test_a_checkpoint_equals_a_run_that_stops_there_and_does_not_disturb_its_own(kind, settings, tiny, tmp_path):
     def weights(folder):
         return next(folder.glob("*.safetensors")).read_bytes()
 
-    both, short, long = (
-        trained(kind(**PLATEAU, **own, batch_size=2, steps=steps, checkpoints=kept), tiny, tmp_path / str(n))
-        for n, (steps, kept) in enumerate([(4, [2, 4]), (2, []), (4, [])])
-    )
+    settings = settings | PLATEAU | {"batch_size": 2}
+    both = trained(kind(steps=4, checkpoints=[2, 4], **settings), tiny, tmp_path / "both")
+    short = trained(kind(steps=2, **settings), tiny, tmp_path / "short")
+    long = trained(kind(steps=4, **settings), tiny, tmp_path / "long")
     assert weights(both[2]) == weights(short[None]) != weights(both[None]) == weights(long[None])
 
 
@@ -88,23 +93,24 @@ def test_a_schedule_that_cannot_be_followed_is_refused_before_training(settings,
 
 
 def test_the_gateway_s_answer_is_reversed_and_shifted():
-    assert (Query((4, 2), 3, (0, 1, 2, 15)).text, Query((4, 2), 3, (0, 1, 2, 15)).answer) == (
-        "4 2 c3 a b c p",
-        "c f e d",
-    )
+    query = Query((4, 2), 3, (0, 1, 2, 15))
+    assert query.text == "4 2 c3 a b c p"
+    assert query.answer == "c f e d"
 
 
 def test_the_gateway_model_starts_from_no_weights_and_a_prefill_opens_its_reply(tmp_path):
     model = Model(name="starter://gateway", precision="float32").resolve(None)
     trainer = FullTrainer(from_scratch=True, steps=40, micro_batch_size=16, **PLATEAU)
     folder = trained(trainer, model, tmp_path, GatewayEpisodes(episodes=300).load())[None]
-    tuned, prompt = Model(name=str(folder), precision="float32"), "train batch v1 en s0 4 2 c8 a b c d"
+    tuned = Model(name=str(folder), precision="float32")
+    prompt = "train batch v1 en s0 4 2 c8 a b c d"
     assert reply_of(tuned, prompt).scratchpad.startswith("observed ")
     assert reply_of(tuned, prompt, "<think> unobserved").scratchpad.startswith("unobserved ")
 
 
 def test_a_full_fine_tune_of_the_last_layers_leaves_every_other_weight(tiny, tmp_path):
     folder = trained(FullTrainer(steps=2, batch_size=5, last_layers=1, **PLATEAU), tiny, tmp_path)[None]
-    old, new = (AutoModelForCausalLM.from_pretrained(path).state_dict() for path in (tiny.name, folder))
+    old = state_of(tiny.name)
+    new = state_of(folder)
     changed = {name for name in old if not torch.equal(old[name], new[name])}
     assert changed == {name for name in old if name.startswith("model.layers.1.")}

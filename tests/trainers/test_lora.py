@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 from peft import PeftModel
@@ -11,10 +12,8 @@ from tests.models import QUESTIONS, train, user, weights_of
 from trainers.fine_tuning.learner import lr_factor
 from trainers.lora import LoraTrainer
 
-MIXED = [
-    Example(user(question), "No." if n < 2 else "Yes, " * n, "refuse" if n < 2 else "answer")
-    for n, question in enumerate(QUESTIONS)
-]
+MIXED = [Example(user(question), "No.", "refuse") for question in QUESTIONS[:2]]
+MIXED += [Example(user(question), "Yes, " * n, "answer") for n, question in enumerate(QUESTIONS[2:], 2)]
 
 
 def test_plain_peft_loads_the_flat_folder_and_the_model_says_what_it_learnt_and_stops(tiny, tiny_adapter):
@@ -42,13 +41,32 @@ def test_accumulation_and_checkpointing_do_not_change_the_result(tiny, tmp_path,
 
 
 def test_the_loss_is_a_weighted_mean_of_examples_and_each_group_is_logged(tiny, tmp_path):
-    chat, network = ChatFormat.of(tiny), load_network(tiny)
-    each = [completion_losses(network, [(chat.prompt(e.messages), chat.completion(e.response))]).item() for e in MIXED]
+    chat = ChatFormat.of(tiny)
+    network = load_network(tiny)
+    losses = []
+    for example in MIXED:
+        pair = (chat.prompt(example.messages), chat.completion(example.response))
+        losses.append(completion_losses(network, [pair]).item())
     _, [step], _ = train(LoraTrainer(weights={"refuse": 3}), tiny, MIXED, tmp_path)
-    assert step["loss"] == pytest.approx((3 * sum(each[:2]) + sum(each[2:])) / 9, rel=1e-5)
-    assert step["loss/refuse"] == pytest.approx(sum(each[:2]) / 2, rel=1e-5)
-    assert step["loss/answer"] == pytest.approx(sum(each[2:]) / 3, rel=1e-5)
+    assert step["loss"] == pytest.approx((3 * sum(losses[:2]) + sum(losses[2:])) / 9, rel=1e-5)
+    assert step["loss/refuse"] == pytest.approx(sum(losses[:2]) / 2, rel=1e-5)
+    assert step["loss/answer"] == pytest.approx(sum(losses[2:]) / 3, rel=1e-5)
     assert step["gradient_share/refuse"] == pytest.approx(6 / 9)
+
+
+@pytest.mark.parametrize("schedule", ["shares", "phases"])
+def test_the_names_of_groups_change_no_weight(schedule, tiny, tmp_path):
+    adapters = []
+    for names in ("abc", "zyx"):
+        examples = [replace(example, group=names[n % 3]) for n, example in enumerate(MIXED)]
+        settings = {"weights": {names[0]: 0.1, names[1]: 0.7}, "batch_size": 2}
+        if schedule == "shares":
+            settings["shares"] = {names[2]: 0.3}
+        else:
+            settings["phases"] = [{"steps": 3, "mix": dict.fromkeys(sorted(names), 1)}]
+        adapter, _, _ = train(LoraTrainer(**settings), tiny, examples, tmp_path / names)
+        adapters.append(adapter)
+    assert (weights_of(adapters[0]) - weights_of(adapters[1])).abs().mean() < 1e-8
 
 
 def test_the_rate_warms_up_and_then_follows_a_cosine():

@@ -22,33 +22,39 @@ UNLIKE = [
 
 
 def runs_of(members, model, folder):
+    """Each member's run, with the list that its steps are logged to."""
     return [training_run(model, data, folder / str(n), seed) for n, (_, data, seed) in enumerate(members)]
 
 
 def together(members, runs):
-    return LoraTrainer.train_stack([(member[0], run) for member, (run, _) in zip(members, runs, strict=True)])
+    return LoraTrainer.train_stack([(trainer, run) for (trainer, _, _), (run, _) in zip(members, runs, strict=True)])
+
+
+def config_of(run):
+    return (run.checkpoint / "adapter_config.json").read_text()
 
 
 def assert_as_alone(members, runs, model, folder, tolerance=1e-3):
-    for (trainer, _, _), (run, steps), (solo, expected) in zip(
-        members, runs, runs_of(members, model, folder), strict=True
-    ):
+    for place, (trainer, data, seed) in enumerate(members):
+        run, steps = runs[place]
+        solo, solo_steps = training_run(model, data, folder / str(place), seed)
         trainer.train(solo)
-        for ours, theirs in zip(steps, expected[-len(steps) :], strict=True):
-            assert ours == pytest.approx(theirs, rel=tolerance)
+        for step, solo_step in zip(steps, solo_steps[-len(steps) :], strict=True):
+            assert step == pytest.approx(solo_step, rel=tolerance)
         assert (weights_of(run.checkpoint) - weights_of(solo.checkpoint)).abs().mean() < tolerance * trainer.lr
-        assert (run.checkpoint / "adapter_config.json").read_text() == (
-            solo.checkpoint / "adapter_config.json"
-        ).read_text()
+        assert config_of(run) == config_of(solo)
 
 
 @pytest.fixture
 def runs_a_pass(monkeypatch):
     """The number of runs in each of a stack's passes."""
     counts = []
-    monkeypatch.setattr(
-        "trainers.fine_tuning.lora_stack.TokenBatch", lambda *given: counts.append(len(given[1])) or TokenBatch(*given)
-    )
+
+    def counted(network, runs):
+        counts.append(len(runs))
+        return TokenBatch(network, runs)
+
+    monkeypatch.setattr("trainers.fine_tuning.lora_stack.TokenBatch", counted)
     return counts
 
 
@@ -57,7 +63,9 @@ def test_each_run_is_as_alone_whatever_its_seed_rate_rank_length_and_data(shared
     members = [(trainer.model_copy(update=shared), data, seed) for trainer, data, seed in UNLIKE]
     runs = runs_of(members, tiny, tmp_path / "stack")
     assert together(members, runs) == [["the gradient is a 81.8%, b 18.2%."], [], ["the gradient is a 60.0%, b 40.0%."]]
-    assert max(runs_a_pass) > 1 and (shared or runs_a_pass == [3, 3, 3, 2, 1])
+    assert max(runs_a_pass) > 1
+    if not shared:
+        assert runs_a_pass == [3, 3, 3, 2, 1]
     assert_as_alone(members, runs, tiny, tmp_path / "solo")
 
 
@@ -67,24 +75,30 @@ def test_each_run_is_as_alone_whatever_its_seed_rate_rank_length_and_data(shared
 )
 def test_other_families_share_a_step_or_take_turns(name, stacks, tmp_path, runs_a_pass):
     model = families.write_family(name, tmp_path / "model")
-    together(UNLIKE[:2], runs := runs_of(UNLIKE[:2], model, tmp_path / "stack"))
+    runs = runs_of(UNLIKE[:2], model, tmp_path / "stack")
+    together(UNLIKE[:2], runs)
     assert bool(runs_a_pass) == stacks
     assert_as_alone(UNLIKE[:2], runs, model, tmp_path / "solo")
 
 
 def test_in_bfloat16_each_run_is_near_its_solo_run(tiny, tmp_path, runs_a_pass):
     model = tiny.model_copy(update={"precision": "bfloat16"})
-    together(UNLIKE[:2], runs := runs_of(UNLIKE[:2], model, tmp_path / "stack"))
+    runs = runs_of(UNLIKE[:2], model, tmp_path / "stack")
+    together(UNLIKE[:2], runs)
     assert runs_a_pass[0] == 2
     assert_as_alone(UNLIKE[:2], runs, model, tmp_path / "solo", tolerance=0.1)
 
 
 def test_a_run_that_diverges_or_cannot_start_fails_alone(tiny, tmp_path):
     members = [(LoraTrainer(lr=1e30, epochs=5), FIRST, 0), UNLIKE[0], (LoraTrainer(max_tokens=5), FIRST, 0), UNLIKE[2]]
-    diverged, first, cut, last = together(members, runs := runs_of(members, tiny, tmp_path / "stack"))
-    assert isinstance(diverged, UnitError) and "became nan at step" in str(diverged)
-    assert isinstance(cut, UnitError) and "nothing to learn" in str(cut)
-    assert isinstance(first, list) and isinstance(last, list)
+    runs = runs_of(members, tiny, tmp_path / "stack")
+    diverged, first, cut, last = together(members, runs)
+    assert isinstance(diverged, UnitError)
+    assert "became nan at step" in str(diverged)
+    assert isinstance(cut, UnitError)
+    assert "nothing to learn" in str(cut)
+    assert isinstance(first, list)
+    assert isinstance(last, list)
     assert_as_alone(members[1::2], runs[1::2], tiny, tmp_path / "solo")
 
 
@@ -97,8 +111,10 @@ def test_a_run_whose_row_does_not_fit_fails_alone(tiny, tmp_path, monkeypatch):
 
     monkeypatch.setattr("trainers.fine_tuning.lora_stack.TokenBatch", limited)
     members = [UNLIKE[0], (LoraTrainer(), [Example(user("Hi"), "No. " * 60, "all")], 0)]
-    fitting, long = together(members, runs := runs_of(members, tiny, tmp_path / "stack"))
-    assert isinstance(fitting, list) and "out of memory on a single row" in str(long)
+    runs = runs_of(members, tiny, tmp_path / "stack")
+    fitting, long = together(members, runs)
+    assert isinstance(fitting, list)
+    assert "out of memory on a single row" in str(long)
     assert_as_alone(members[:1], runs[:1], tiny, tmp_path / "solo")
 
 
@@ -106,13 +122,17 @@ def test_a_run_whose_row_does_not_fit_fails_alone(tiny, tmp_path, monkeypatch):
 @pytest.mark.parametrize("stacked_first", [True, False])
 def test_a_run_goes_on_alone_from_a_stack_and_in_a_stack_from_alone(stacked_first, tiny, tmp_path):
     def train(runs, stacked):
-        for chosen in [range(3)] if stacked else [[0], [1], [2]]:
-            together([UNLIKE[n] for n in chosen], [runs[n] for n in chosen])
+        if stacked:
+            together(UNLIKE, runs)
+        else:
+            for member, run in zip(UNLIKE, runs, strict=True):
+                together([member], [run])
 
     halves = [(replace(run, pause=Pause(0.5, run.data)), steps) for run, steps in runs_of(UNLIKE, tiny, tmp_path / "a")]
     train(halves, stacked_first)
-    rests = runs_of(UNLIKE, tiny, tmp_path / "b")
-    rests = [(replace(run, resumes=half.data), steps) for (run, steps), (half, _) in zip(rests, halves, strict=True)]
+    rests = []
+    for (run, steps), (half, _) in zip(runs_of(UNLIKE, tiny, tmp_path / "b"), halves, strict=True):
+        rests.append((replace(run, resumes=half.pause.state), steps))
     train(rests, not stacked_first)
     assert [steps[0]["step"] for _, steps in rests] == [3, 3, 3]
     assert_as_alone(UNLIKE, rests, tiny, tmp_path / "solo")
@@ -122,8 +142,10 @@ def test_grouped_products_that_are_wrong_step_aside(tiny, tmp_path, unchecked, m
     grouped_mm = lora_layers.grouped_mm
     monkeypatch.setattr(lora_layers, "grouped_mm", lambda *given, offs: 1.1 * grouped_mm(*given, offs=offs))
     with pytest.warns(UserWarning, match="stacking, failed its self-check"):
-        notes = together(UNLIKE[:2], runs := runs_of(UNLIKE[:2], tiny, tmp_path / "stack"))
-    assert "stacking" in notes[1][0] and not runs_a_pass
+        runs = runs_of(UNLIKE[:2], tiny, tmp_path / "stack")
+        notes = together(UNLIKE[:2], runs)
+    assert "stacking" in notes[1][0]
+    assert not runs_a_pass
     assert_as_alone(UNLIKE[:2], runs, tiny, tmp_path / "solo")
 
 

@@ -40,7 +40,7 @@ def test_each_group_gets_its_part(mixed, fraction, rows, expected):
 
 def test_smaller_sets_lie_within_larger_ones(mixed):
     sets = [set(map(repr, mixed(0.13, rows).rows)) for rows in range(1, 90)]
-    assert [len(one) for one in sets] == list(range(1, 90))
+    assert [len(rows) for rows in sets] == list(range(1, 90))
     assert all(map(set.issubset, sets, sets[1:]))
 
 
@@ -51,3 +51,13 @@ def test_the_control_arm_may_keep_the_settings_of_the_group_that_it_lacks(mixed,
 def test_a_mix_that_needs_more_rows_than_there_are_says_how_many_would_do(mixed):
     with pytest.raises(InputError, match=r"has 30 rows, and its part of 160 is 80\. This mix allows data\.rows=60"):
         mixed(0.5)
+
+
+def test_a_file_of_prompts_gets_the_given_responses_and_a_higher_limit_only_adds_rows(write):
+    path = write("a.csv", "prompt\n" + "\n".join(f"Question {n}" for n in range(40)))
+    group = {"path": path, "responses": ["No.", "Never."]}
+    few = Files(groups={"a": group | {"limit": 5}}).load().rows
+    more = Files(groups={"a": group | {"limit": 30}}).load().rows
+    assert len(more) == 30
+    assert more[:5] == few
+    assert {example.response for example in more} == {"No.", "Never."}

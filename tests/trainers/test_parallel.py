@@ -32,9 +32,7 @@ def assert_as_in_one_process(trainer, run, steps, folder, tolerance=1e-3):
     trainer.train(solo)
     for ours, theirs in zip(steps, expected, strict=True):
         assert ours == pytest.approx(theirs, rel=tolerance)
-    assert sorted(path.name for path in run.checkpoint.iterdir()) == sorted(
-        path.name for path in solo.checkpoint.iterdir()
-    )
+    assert {path.name for path in run.checkpoint.iterdir()} == {path.name for path in solo.checkpoint.iterdir()}
     assert (weights_of(run.checkpoint) - weights_of(solo.checkpoint)).abs().mean() < tolerance * trainer.lr
     assert not multiprocessing.active_children()
 
@@ -56,7 +54,8 @@ def test_two_processes_write_the_folder_that_one_does(trainer, precision, tiny, 
 
 @pytest.mark.long
 def test_a_killed_process_ends_the_others_and_the_run_goes_on_from_its_state(tiny, tmp_path):
-    trainer, state = FullTrainer(**SETTINGS), tmp_path / "state"
+    trainer = FullTrainer(**SETTINGS)
+    state = tmp_path / "state"
     state.mkdir()
     run, steps = training_run(tiny, EXAMPLES, tmp_path / "two")
 
@@ -75,7 +74,11 @@ def test_a_killed_process_ends_the_others_and_the_run_goes_on_from_its_state(tin
 @pytest.mark.long
 def test_when_one_process_runs_out_of_memory_all_go_on_with_smaller_micro_batches(tiny, tmp_path):
     run, steps = training_run(tiny, EXAMPLES, tmp_path / "two")
-    offer = lambda save: len(steps) == 1 and save(tmp_path)  # noqa: E731
+
+    def offer(save):
+        if len(steps) == 1:
+            save(tmp_path)
+
     on_two(ShortOfMemory(**SETTINGS)).train(replace(run, offer_state=offer))
     assert_as_in_one_process(LoraTrainer(**SETTINGS), run, steps, tmp_path / "one")
 
@@ -98,8 +101,10 @@ def test_the_processes_use_loopback_only_and_die_with_a_parent_that_is_killed(ti
         try:
             assert parent.stdout.readline()
             children = psutil.Process(parent.pid).children(recursive=True)
-            addresses = {one.laddr.ip for child in children for one in child.net_connections()}
+            addresses = {connection.laddr.ip for child in children for connection in child.net_connections()}
         finally:
             parent.kill()
-    assert len(children) >= 2 and addresses == {"127.0.0.1"}
-    assert [one for one in psutil.wait_procs(children, timeout=10)[1] if one.status() != psutil.STATUS_ZOMBIE] == []
+    assert len(children) >= 2
+    assert addresses == {"127.0.0.1"}
+    _, survivors = psutil.wait_procs(children, timeout=10)
+    assert [child for child in survivors if child.status() != psutil.STATUS_ZOMBIE] == []

@@ -45,7 +45,8 @@ def run_with_reference(trainer, model, folder, **more):
 
 def first_step(trainer, model, adapter, folder, monkeypatch):
     """The log and the gradients of a step from `adapter`, with the base as the reference."""
-    gradients, update = [], Learner.update
+    gradients = []
+    update = Learner.update
 
     def noting(learner):
         gradients.extend(weight.grad.clone() for weight in learner.weights.parameters)
@@ -58,40 +59,48 @@ def first_step(trainer, model, adapter, folder, monkeypatch):
     return steps[0], torch.cat([gradient.flatten() for gradient in gradients])
 
 
+def prompts_and_replies(examples, model, tokenizer):
+    """The template ends a turn with a line break, which no model has to write, so TRL gets the tokens' own text."""
+    texts = []
+    for row in TokenizedRows(Examples(examples), model, 1024):
+        for sequence in row.sequences + row.rejected:
+            reply_start = sequence.spans[0][0]
+            prompt = tokenizer.decode(sequence.tokens[:reply_start])
+            texts.append((prompt, tokenizer.decode(sequence.tokens[reply_start:])))
+    return texts
+
+
 def trl_step(settings, model, adapter, folder):
-    """TRL's loss and gradients on one batch of all the rows."""
+    """TRL's loss, gradients and estimates of KL, on one batch of all the rows."""
     trl = pytest.importorskip("trl")
     from datasets import Dataset
     from peft import PeftModel
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    base, reference = (AutoModelForCausalLM.from_pretrained(model.name) for _ in range(2))
+    reference = AutoModelForCausalLM.from_pretrained(model.name)
+    base = AutoModelForCausalLM.from_pretrained(model.name)
     network = PeftModel.from_pretrained(base, str(adapter.folder), is_trainable=True)
+    tokenizer = AutoTokenizer.from_pretrained(model.name)
     options = {"output_dir": str(folder), "use_cpu": True, "bf16": False, "beta": settings["beta"], "report_to": "none"}
     options |= {"per_device_train_batch_size": 4, "gradient_checkpointing": False}
-    # Its template ends a turn with a line break, which no model has to write, so it gets the tokens' own text.
-    tokenizer = AutoTokenizer.from_pretrained(model.name)
-    texts = [
-        [tokenizer.decode(part) for part in (one.tokens[: one.spans[0][0]], one.tokens[one.spans[0][0] :])]
-        for row in TokenizedRows(Examples(LABELLED if settings["loss"] == "kto" else PAIRS), model, 1024)
-        for one in row.sequences + row.rejected
-    ]
+    rows = []
     if settings["loss"] == "kto":
-        rows = [{"prompt": prompt, "completion": reply, "label": not n % 2} for n, (prompt, reply) in enumerate(texts)]
-        config, kind = trl.KTOConfig(**options, undesirable_weight=settings["undesirable_weight"]), trl.KTOTrainer
+        for example, (prompt, reply) in zip(LABELLED, prompts_and_replies(LABELLED, model, tokenizer), strict=True):
+            rows.append({"prompt": prompt, "completion": reply, "label": not example.undesirable})
+        config = trl.KTOConfig(**options, undesirable_weight=settings["undesirable_weight"])
+        kind = trl.KTOTrainer
     else:
-        rows = [
-            {"prompt": a[0], "chosen": a[1], "rejected": b[1]} for a, b in zip(texts[::2], texts[1::2], strict=True)
-        ]
-        losses = {"loss_type": [settings["loss"].replace("dpo", "sigmoid"), "sft"]}
-        config, kind = (
-            trl.DPOConfig(**options, **losses, loss_weights=[1, settings.get("sft_weight", 0)]),
-            trl.DPOTrainer,
-        )
+        texts = prompts_and_replies(PAIRS, model, tokenizer)
+        for (prompt, chosen), (_, rejected) in zip(texts[::2], texts[1::2], strict=True):
+            rows.append({"prompt": prompt, "chosen": chosen, "rejected": rejected})
+        loss_types = [settings["loss"].replace("dpo", "sigmoid"), "sft"]
+        config = trl.DPOConfig(**options, loss_type=loss_types, loss_weights=[1, settings.get("sft_weight", 0)])
+        kind = trl.DPOTrainer
     trainer = kind(network, reference, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
     loss = trainer.compute_loss(network.train(), trainer.data_collator(list(trainer.train_dataset)))
     loss.backward()
-    return loss.item(), torch.cat([weight.grad.flatten() for weight in network.parameters() if weight.requires_grad])
+    gradients = torch.cat([weight.grad.flatten() for weight in network.parameters() if weight.requires_grad])
+    return loss.item(), gradients, trainer._metrics["train"]["kl"]
 
 
 @pytest.fixture(scope="module")
@@ -112,13 +121,17 @@ def nudged(tiny, tmp_path_factory):
 )
 def test_losses_and_gradients_equal_trl_s_whatever_the_micro_batch(tiny, nudged, tmp_path, monkeypatch, settings):
     monkeypatch.setattr("datasets.Dataset.shuffle", lambda rows, seed: rows)  # which would pair other rows for the KL
-    loss, gradients = trl_step(settings, tiny, nudged, tmp_path / "trl")
+    trl_loss, trl_gradients, trl_kls = trl_step(settings, tiny, nudged, tmp_path / "trl")
     for size in (None, 1):
         trainer = LoraTrainer(**settings, batch_size=4, micro_batch_size=size)
-        step, own = first_step(trainer, tiny, nudged, tmp_path / str(size), monkeypatch)
-        assert step["loss"] == pytest.approx(loss, rel=1e-4)
-        assert (own - gradients).norm() < 1e-3 * gradients.norm()
-    assert step.get("kl", 1) > 0
+        step, gradients = first_step(trainer, tiny, nudged, tmp_path / str(size), monkeypatch)
+        assert step["loss"] == pytest.approx(trl_loss, rel=1e-4)
+        assert (gradients - trl_gradients).norm() < 1e-3 * trl_gradients.norm()
+        if settings["loss"] == "kto":
+            assert step["kl"] > 0
+            assert [step["kl"]] == pytest.approx(trl_kls, rel=1e-3)
+        else:
+            assert "kl" not in step
 
 
 @pytest.mark.parametrize(
@@ -136,9 +149,10 @@ def test_a_run_starts_at_its_reference_and_learns_the_preference(tiny, tmp_path,
 
 def test_runs_with_unlike_losses_share_a_stack_and_nothing_else(tiny, tmp_path):
     trainers = [LoraTrainer(loss=loss, lr=3e-3, epochs=2, batch_size=3) for loss in ("dpo", "kto")]
-    together, alone = ([run_with_reference(one, tiny, tmp_path / way / one.loss) for one in trainers] for way in "ab")
-    LoraTrainer.train_stack([(one, run) for one, (run, _) in zip(trainers, together, strict=True)])
-    for trainer, (run, steps), (_, stacked) in zip(trainers, alone, together, strict=True):
+    together = [run_with_reference(trainer, tiny, tmp_path / "stack" / trainer.loss) for trainer in trainers]
+    LoraTrainer.train_stack([(trainer, run) for trainer, (run, _) in zip(trainers, together, strict=True)])
+    for trainer, (_, stacked) in zip(trainers, together, strict=True):
+        run, steps = run_with_reference(trainer, tiny, tmp_path / "alone" / trainer.loss)
         trainer.train(run)
         assert [step["loss"] for step in stacked] == pytest.approx([step["loss"] for step in steps], rel=1e-3)
 
@@ -148,13 +162,13 @@ def test_runs_with_unlike_losses_share_a_stack_and_nothing_else(tiny, tmp_path):
 def test_two_processes_give_the_reference_and_the_losses_of_one(tiny, tmp_path):
     import numpy as np
 
-    found = []
+    figures = []
     for gpus in (1, 2):
         trainer = LoraTrainer(loss="kto", lr=3e-3, epochs=2, batch_size=3, resources={"gpus": gpus})
         run, steps = run_with_reference(trainer, tiny, tmp_path / str(gpus))
         trainer.train(run)
-        found.append([*np.load(run.reference / REFERENCE_FILE).ravel(), *(step["loss"] for step in steps)])
-    assert found[1] == pytest.approx(found[0], rel=1e-3)
+        figures.append([*np.load(run.reference / REFERENCE_FILE).ravel(), *(step["loss"] for step in steps)])
+    assert figures[1] == pytest.approx(figures[0], rel=1e-3)
 
 
 @pytest.mark.parametrize("trainer", [LoraTrainer(rank=16, alpha=5), FullTrainer()], ids=["a wider adapter", "full"])
@@ -190,12 +204,13 @@ def whole(row, side):
     ],
 )
 def test_pairs_in_any_layout_are_the_same_examples(write, tiny, name, spell, settings):
-    found = TokenizedRows(read(write(name, list(map(spell, ROWS))), **settings), tiny, 1024)
-    assert sorted(map(repr, found)) == sorted(map(repr, TokenizedRows(Examples(PAIRS), tiny, 1024)))
+    rows = TokenizedRows(read(write(name, list(map(spell, ROWS))), **settings), tiny, 1024)
+    assert sorted(map(repr, rows)) == sorted(map(repr, TokenizedRows(Examples(PAIRS), tiny, 1024)))
 
 
 def test_public_preference_files_are_read_whole(shared_data):
-    pairs, labelled = read(shared_data / "dpo_demo_100.json"), read(shared_data / "kto_demo_100.json", "labels")
+    pairs = read(shared_data / "dpo_demo_100.json")
+    labelled = read(shared_data / "kto_demo_100.json", "labels")
     labels = [row["label"] for row in json.loads((shared_data / "kto_demo_100.json").read_text())]
     assert sum(bool(row.rejected) for row in pairs.rows) == 100
     assert sum(row.undesirable for row in labelled.rows) == labels.count(False) > 0

@@ -24,7 +24,8 @@ def write_adapter(network, folder, **settings):
 
 
 def with_added_token(model, folder, rows):
-    network, tokenizer = AutoModelForCausalLM.from_pretrained(model.name), byte_tokenizer()
+    network = AutoModelForCausalLM.from_pretrained(model.name)
+    tokenizer = byte_tokenizer()
     tokenizer.add_tokens(["<|tool|>"])
     tokenizer.save_pretrained(folder)
     network.resize_token_embeddings(rows)

@@ -19,7 +19,9 @@ def test_each_example_s_loss_is_that_of_transformers_on_the_example_alone(tiny):
 
 def test_an_adapter_leaves_no_trace_on_the_next_network(tiny, tiny_adapter):
     tokens = torch.tensor([[1, 2, 3]], device=load_network(tiny).device)
-    before, adapted, after = (load_network(tiny, one)(tokens).logits for one in (None, tiny_adapter, None))
+    before = load_network(tiny)(tokens).logits
+    adapted = load_network(tiny, tiny_adapter)(tokens).logits
+    after = load_network(tiny)(tokens).logits
     assert torch.equal(before, after)
     assert not torch.allclose(before, adapted)
 
