@@ -47,7 +47,7 @@ _SIZES = {
 
 
 def _units_by_spelling() -> dict[str, Unit]:
-    units = {}
+    units: dict[str, Unit] = {}
     for dimension, sizes in _SIZES.items():
         for names, size in sizes.items():
             spellings = names.split()
