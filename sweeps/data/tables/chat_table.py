@@ -9,8 +9,8 @@ from typing import Annotated
 
 from pydantic import Field, field_validator
 
+from sweeps.data.chat_markup import mark_of_prompt
 from sweeps.data.files.sheets import plain_name
-from sweeps.data.markup import mark_of_prompt
 from sweeps.data.tables import preferences
 from sweeps.data.tables.chat_turns import TurnReader, is_chat, is_empty, order_problem
 from sweeps.data.tables.layouts import (

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from sweeps.data.markup import MARK, is_struck_through, mark_of_prompt, mark_of_reply
+from sweeps.data.chat_markup import MARK, is_struck_through, mark_of_prompt, mark_of_reply
 from sweeps.models.chat.template import ChatTemplate
 from sweeps.models.chat.turns import RenderedTurn, TurnRenderer, with_system_prompt
 from sweeps.models.model import Model

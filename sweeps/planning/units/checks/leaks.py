@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from sweeps.core import Examples, InputError, Item, counted, digest
+from sweeps.data.chat_markup import without_marks
 from sweeps.data.examples import chunks_of, subset
 from sweeps.data.files.cache import cached_folder
-from sweeps.data.markup import without_marks
 from sweeps.planning.units.checks.boilerplate import Boilerplate, Words
 from sweeps.primitives.hashing import digest_file
 
