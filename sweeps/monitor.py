@@ -1,4 +1,4 @@
-"""Keeps a results folder's news current while its run is at work: the live state, the paces and a partial page."""
+"""Keeps a results folder's news current while its run is at work: the live state, the timings and a partial page."""
 
 import os
 import socket
@@ -17,7 +17,8 @@ from sweeps.runner.activity import Activity
 from sweeps.store import Run
 from sweeps.store.live import Live
 
-_LIVE_EVERY_S, _PAGE_EVERY_S = 2.0, 5.0
+_LIVE_EVERY_S = 2.0
+_PAGE_EVERY_S = 5.0
 _PAUSE_AFTER_PAGE = 30
 """As a multiple of the time that the page took, so that a large one does not hold up the scheduler."""
 
@@ -26,8 +27,10 @@ class Monitor:
     def __init__(self, run: Run, activity: Activity, observer: Observer) -> None:
         self.run = run
         """A search replaces this in each round."""
-        self._activity, self._observer = activity, observer
-        self._started_at, self._next_page_at = time.time(), 0.0
+        self._activity = activity
+        self._observer = observer
+        self._started_at = time.time()
+        self._next_page_at = 0.0
         self._on_page: object = None
         self._is_over = False
 
@@ -43,7 +46,8 @@ class Monitor:
         finally:
             self._is_over = True
             self._write_state("ended" if has_ended else "stopped")
-            if (learnt := self._activity.learnt).paces:
+            learnt = self._activity.learnt
+            if learnt.paces:
                 learnt.save_on_machine(cluster)
                 with suppress(OSError, SweepsError):
                     learnt.save_in(self.run)
@@ -55,12 +59,14 @@ class Monitor:
             Live(state, socket.gethostname(), os.getpid(), self._started_at, time.time(), outlook).write(self.run)
 
     def _write_page(self) -> None:
-        began_at, news = time.monotonic(), (self.run.record.round, self._activity.ended)
+        began_at = time.monotonic()
+        news = (self.run.record.round, self._activity.ended)
         if began_at >= self._next_page_at and news != self._on_page:
             with suppress(OSError, SweepsError):
                 self._activity.learnt.save_in(self.run)
                 page = partial_page(Results(self.run))
                 if not self._is_over:  # or it could replace the final page
                     self.run.folder.write(PAGE, page)
-            now, self._on_page = time.monotonic(), news
+            self._on_page = news
+            now = time.monotonic()
             self._next_page_at = now + _PAUSE_AFTER_PAGE * (now - began_at)

@@ -36,5 +36,8 @@ class Failed:
     most_retries: int | None = None
     """A lower limit than `cluster.retries`, for a death that is costly to repeat."""
 
+    def retries_within(self, retries: int) -> int:
+        return retries if self.most_retries is None else min(self.most_retries, retries)
+
 
 Event = Logged | Finished | Failed

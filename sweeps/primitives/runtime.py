@@ -43,7 +43,17 @@ def run_after_exit(script: str, argument: str) -> None:
     detached = f"exec 3<&0; (read _ <&3; {script}) &"
     quiet = subprocess.DEVNULL
     command = ["/bin/sh", "-c", detached, argument]
-    subprocess.run(command, stdin=read_end, stdout=quiet, stderr=quiet, cwd="/", start_new_session=True, check=True)
+    environment = {"PATH": os.environ.get("PATH", os.defpath)}
+    subprocess.run(
+        command,
+        stdin=read_end,
+        stdout=quiet,
+        stderr=quiet,
+        cwd="/",
+        env=environment,
+        start_new_session=True,
+        check=True,
+    )
     os.close(read_end)
 
 

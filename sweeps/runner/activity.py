@@ -1,10 +1,11 @@
-"""Which worker computes which unit, what that has cost so far, and how long the rest will take."""
+"""Which worker computes which unit, what that has cost, how long the rest will take, and what the budget covers."""
 
+import math
 import threading
 import time
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from sweeps.core import Estimate
 from sweeps.jobs.events import Logged
@@ -12,6 +13,8 @@ from sweeps.planning.cost.timings import Labour, Pace, Timings, labour_of
 from sweeps.planning.units.graph import Graph
 from sweeps.store import Manifest, Unit
 from sweeps.store.live import Outlook, RunningUnit
+
+_HOUR_S = 3600
 
 
 @dataclass
@@ -25,55 +28,84 @@ class _Worker:
 
 
 @dataclass
-class _Progress:
+class _Underway:
     """A unit that is being computed."""
 
     unit: Unit
-    labour: Labour
+    work: Labour
     estimate: Estimate | None
     worker: _Worker
-    company: int
+    stack_size: int
     """The number of units that began with it, itself included."""
     is_whole_run: bool
     began_at: float
     heard_at: float
     seconds: float = 0.0
     """Its share of the worker's time."""
-    first: Logged | None = None
-    last: Logged | None = None
+    first_log: Logged | None = None
+    last_log: Logged | None = None
     logs: int = 0
 
     @property
-    def steps_between_logs(self) -> float:
-        return self.last.values.get("step", 0) - self.first.values.get("step", 0) if self.first and self.last else 0
+    def logged_steps(self) -> float:
+        """The steps from its first log to its last."""
+        if not (self.first_log and self.last_log):
+            return 0
+        return self.last_log.values.get("step", 0) - self.first_log.values.get("step", 0)
 
     @property
     def step_s(self) -> float | None:
         """The time of one step, without the time that it took to begin."""
-        if self.first and self.last and self.steps_between_logs > 0:
-            return (self.last.at - self.first.at) / self.steps_between_logs
+        if self.first_log and self.last_log and self.logged_steps > 0:
+            return (self.last_log.at - self.first_log.at) / self.logged_steps
+        return None
+
+    @property
+    def total_steps(self) -> float | None:
+        if self.estimate and self.estimate.steps:
+            return self.estimate.steps
+        if self.last_log and self.is_whole_run:
+            return self.last_log.values.get("steps")
         return None
 
     @property
     def unseen_s(self) -> float | None:
         """Its share of the time of the steps that it has not taken here: those to come, and those before it resumed."""
-        logged = self.last.values.get("steps") if self.last and self.is_whole_run else None
-        steps = (self.estimate and self.estimate.steps) or logged
-        if not (self.step_s and steps):
+        if not (self.step_s and self.total_steps):
             return None
-        seen = self.steps_between_logs * self.logs / (self.logs - 1)
-        return max(steps - seen, 0) * self.step_s / self.company
+        seen_steps = self.logged_steps * self.logs / (self.logs - 1)
+        return max(self.total_steps - seen_steps, 0) * self.step_s / self.stack_size
 
-    def pace(self, seconds: float) -> Pace:
-        return Pace(self.labour.amount, seconds, seconds * self.worker.devices)
+    def cost(self, manifest: Manifest | None = None) -> Pace:
+        """What all of its work takes. A manifest tells what it copied, wrote and asked of an engine."""
+        seconds = self.seconds + (self.unseen_s or 0)
+        device_seconds = seconds * self.worker.devices
+        if manifest is None:
+            return Pace(self.work.amount, seconds, device_seconds)
+        return Pace(
+            self.work.amount - manifest.copied,
+            seconds,
+            device_seconds,
+            disk_bytes=sum(manifest.sizes.values()),
+            prompt_tokens=manifest.usage.get("prompt_tokens", 0),
+            new_tokens=manifest.usage.get("new_tokens", 0),
+        )
 
     def shown(self, now: float) -> RunningUnit:
-        values, speed = self.last.values if self.last else {}, self.worker.tokens_per_s
+        values = self.last_log.values if self.last_log else {}
+        tokens_per_s = self.worker.tokens_per_s
         if self.step_s and self.estimate and self.estimate.tokens and self.estimate.steps:
-            speed = self.estimate.tokens / self.estimate.steps / self.step_s
-        step, steps, loss = (values.get(name) for name in ("step", "steps", "loss"))
-        name = f"{self.unit.kind} {self.unit.name}"
-        return RunningUnit(self.worker.name, name, now - self.began_at, now - self.heard_at, step, steps, loss, speed)
+            tokens_per_s = self.estimate.tokens / self.estimate.steps / self.step_s
+        return RunningUnit(
+            self.worker.name,
+            f"{self.unit.kind} {self.unit.name}",
+            now - self.began_at,
+            now - self.heard_at,
+            values.get("step"),
+            values.get("steps"),
+            values.get("loss"),
+            tokens_per_s,
+        )
 
 
 class Activity:
@@ -81,59 +113,79 @@ class Activity:
 
     def __init__(self, max_device_hours: float | None = None) -> None:
         self.known = Timings()
-        """The paces of earlier runs."""
+        """The timings of earlier runs."""
         self.ended = 0
         """The number of units that are done or given up."""
+        self.budget_shortfall: str | None = None
+        """In words: the first unit that the budget did not cover."""
+        self._max_device_hours = max_device_hours
         self._learnt = Timings()
-        self._most_device_s = max_device_hours and 3600 * max_device_hours
         self._lock = threading.RLock()
         self._graph = Graph()
         self._todo: dict[str, Labour] = {}
-        self._running: dict[str, _Progress] = {}
+        self._underway: dict[str, _Underway] = {}
+        self._reserved: set[str] = set()
+        self._first_closed_seed = math.inf
         self._workers: dict[Hashable, _Worker] = {}
         self._workers_of_pool: Counter[str] = Counter()
-        self._device_s = self._worker_s = self._busy_s = self._counted_at = 0.0
+        self._device_s = 0.0
+        self._worker_s = 0.0
+        self._busy_s = 0.0
+        self._counted_at = 0.0
 
     def expect(self, graph: Graph, todo: Sequence[Unit]) -> None:
         """These are the units that the run still has to compute."""
-        labour = labour_of(graph, todo)
+        work = labour_of(graph, todo)
         with self._lock:
-            self._graph, self._todo = graph, labour
+            self._graph = graph
+            self._todo = work
 
-    def begin(self, keys: Sequence[str], worker: Hashable, pool: str, devices: float) -> None:
+    def begin(self, keys: Sequence[str], worker_id: Hashable, pool: str, devices: float) -> None:
         """A worker of this pool has begun these units."""
         with self._lock:
-            now, graph = self._count_time(), self._graph
-            if worker not in self._workers:
+            now = self._count_time()
+            if worker_id not in self._workers:
                 self._workers_of_pool[pool] += 1
                 name = f"{pool.removeprefix('the ')} #{self._workers_of_pool[pool]}"
-                self._workers[worker] = _Worker(name, devices)
-            held = self._workers[worker]
-            for key in (key for key in keys if key in self._todo):
-                held.keys.add(key)
-                about = graph.units[key], self._todo[key], graph.estimates.get(key)
-                self._running[key] = _Progress(*about, held, len(keys), not graph.slots[key].rung, now, now)
+                self._workers[worker_id] = _Worker(name, devices)
+            worker = self._workers[worker_id]
+            for key in keys:
+                if key not in self._todo:
+                    continue
+                worker.keys.add(key)
+                self._underway[key] = _Underway(
+                    unit=self._graph.units[key],
+                    work=self._todo[key],
+                    estimate=self._graph.estimates.get(key),
+                    worker=worker,
+                    stack_size=len(keys),
+                    is_whole_run=not self._graph.slots[key].rung,
+                    began_at=now,
+                    heard_at=now,
+                )
 
     def step(self, logged: Logged) -> None:
         with self._lock:
-            if progress := self._running.get(logged.key):
-                progress.first, progress.last = progress.first or logged, logged
-                progress.logs, progress.heard_at = progress.logs + 1, time.monotonic()
+            if underway := self._underway.get(logged.key):
+                underway.first_log = underway.first_log or logged
+                underway.last_log = logged
+                underway.logs += 1
+                underway.heard_at = time.monotonic()
 
     def end(self, key: str, manifest: Manifest | None = None) -> None:
-        """A unit is no longer being computed. With its manifest, it is done, and its pace is learnt."""
+        """A unit is no longer being computed. With its manifest, it is done, and its timing is learnt."""
         with self._lock:
             self._count_time()
-            if not (progress := self._running.pop(key, None)):
+            self._reserved.discard(key)
+            underway = self._underway.pop(key, None)
+            if underway is None:
                 return
-            worker = progress.worker
+            worker = underway.worker
             worker.keys.discard(key)
-            if manifest and progress.labour.amount > manifest.copied:
-                prompt_tokens, new_tokens = (manifest.usage.get(name, 0) for name in ("prompt_tokens", "new_tokens"))
-                used = Pace(0, 0, 0, sum(manifest.sizes.values()), prompt_tokens, new_tokens)
-                pace = progress.pace(progress.seconds + (progress.unseen_s or 0)) + used
-                self._learnt.learn(progress.labour, replace(pace, amount=pace.amount - manifest.copied))
-                worker.new_tokens += new_tokens
+            if manifest and underway.work.amount > manifest.copied:
+                cost = underway.cost(manifest)
+                self._learnt.learn(underway.work, cost)
+                worker.new_tokens += cost.new_tokens
                 worker.tokens_per_s = worker.new_tokens / worker.busy_s if worker.new_tokens else None
 
     def forget(self, key: str) -> None:
@@ -145,59 +197,120 @@ class Activity:
 
     @property
     def learnt(self) -> Timings:
-        """The paces of the units that this run has finished."""
+        """The timings of the units that this run has finished."""
         with self._lock:
             return Timings(self._learnt.paces)
 
     @property
     def device_s_left(self) -> float | None:
         """What is left of the budget, if there is one."""
+        if self._max_device_hours is None:
+            return None
         with self._lock:
             self._count_time()
-            return self._most_device_s and self._most_device_s - self._device_s
+            return _HOUR_S * self._max_device_hours - self._device_s
+
+    def reserve(self, key: str) -> bool:
+        """Set a part of the budget aside for a unit that holds a device. False if the unit must not begin.
+
+        A unit of a kind that was never timed may begin as long as anything is left.
+        """
+        with self._lock:
+            left_s = self.device_s_left
+            if left_s is None or key not in self._todo:
+                return True
+            self._reserved.discard(key)
+            timings = self._timings()
+            left_s -= sum(self._device_s_to_finish(other, timings) for other in self._reserved)
+            needed_s = self._device_s_to_finish(key, timings)
+            seed = self._graph.seeds[key]
+            if left_s > 0 and needed_s <= left_s and seed < self._first_closed_seed:
+                self._reserved.add(key)
+                return True
+            if seed > 0:  # to go on with what is cheap would give some candidates more seeds than others
+                self._first_closed_seed = min(seed, self._first_closed_seed)
+            self.budget_shortfall = self.budget_shortfall or self._shortfall(self._graph.units[key], needed_s)
+            return False
 
     def device_seconds_of(self, keys: Iterable[str]) -> float | None:
-        """What these units should take. None if one that holds a device has no pace to go by."""
+        """What these units should take. None if one that holds a device has no timing to go by."""
+        total_s = 0.0
         with self._lock:
             timings = self._timings()
-            held = (key for key in keys if key in self._todo and self._graph.jobs[key].needs.holds_device)
-            paces = [timings.of(self._todo[key]) for key in held]
-        return None if None in paces else sum(pace.device_seconds for pace in paces if pace)
+            for key in keys:
+                if key in self._todo and self._graph.jobs[key].needs.holds_device:
+                    cost = timings.of(self._todo[key])
+                    if cost is None:
+                        return None
+                    total_s += cost.device_seconds
+        return total_s
 
     def outlook(self) -> Outlook:
         with self._lock:
-            now, timings = self._count_time(), self._timings()
-            running = [progress.shown(now) for progress in self._running.values()]
-            paces = {labour: timings.of(labour) for labour in set(self._todo.values())}
-            left = {key: pace.seconds for key, labour in self._todo.items() if (pace := paces[labour])}
-            untimed = sum(self._graph.jobs[key].needs.holds_device for key in self._todo.keys() - left.keys())
-            longest = 0.0
-            for key, progress in self._running.items():
-                if key in left:
-                    left[key] = max(left[key] - progress.seconds, 0)
-                    longest = max(longest, left[key] * progress.company)
-            workers = self._worker_s / self._busy_s if self._busy_s else 1
-            left_s = max(sum(left.values()) / workers, longest) if left or not self._todo else None
-            return Outlook(running, self._device_s / 3600, left_s, untimed)
+            now = self._count_time()
+            running = [underway.shown(now) for underway in self._underway.values()]
+            left_s = self._seconds_left_by_unit()
+            untimed = [key for key in self._todo if key not in left_s and self._graph.jobs[key].needs.holds_device]
+            wall_s = self._wall_seconds(left_s) if left_s or not self._todo else None
+            return Outlook(running, self._device_s / _HOUR_S, wall_s, len(untimed))
+
+    def _seconds_left_by_unit(self) -> dict[str, float]:
+        """A worker's time that each unit still needs, for those with a timing to go by."""
+        timings = self._timings()
+        costs = {work: timings.of(work) for work in set(self._todo.values())}
+        left_s = {}
+        for key, work in self._todo.items():
+            if cost := costs[work]:
+                spent_s = self._underway[key].seconds if key in self._underway else 0
+                left_s[key] = max(cost.seconds - spent_s, 0)
+        return left_s
+
+    def _wall_seconds(self, left_s: dict[str, float]) -> float:
+        """How long these units take with as many workers as so far, and no less than the longest that has begun."""
+        workers = self._worker_s / self._busy_s if self._busy_s else 1
+        begun_s = [left_s.get(key, 0) * underway.stack_size for key, underway in self._underway.items()]
+        return max([sum(left_s.values()) / workers, *begun_s])
+
+    def _device_s_to_finish(self, key: str, timings: Timings) -> float:
+        """0 for a unit with no timing to go by."""
+        cost = timings.of(self._todo[key])
+        if cost is None:
+            return 0.0
+        underway = self._underway.get(key)
+        spent_s = underway.seconds * underway.worker.devices if underway else 0
+        return max(cost.device_seconds - spent_s, 0)
+
+    def _shortfall(self, unit: Unit, needed_s: float) -> str:
+        assert self._max_device_hours is not None
+        budget = f"The budget of {self._max_device_hours:g} device-hours"
+        needed_hours = needed_s / _HOUR_S
+        if needed_hours > self._max_device_hours:
+            need = f"{unit.kind} {unit.name}, which should take {needed_hours:.2g}"
+            return f"{budget} does not cover {need}. Raise cluster.max_device_hours to go on."
+        if needed_hours:
+            return f"{budget} is spent, as the rest would not cover {unit.kind} {unit.name}. The same command goes on."
+        return f"{budget} is spent. The same command goes on."
 
     def _timings(self) -> Timings:
-        """The paces of earlier runs; over those, what running units let us expect; over those, this run's own."""
+        """The timings of earlier runs; over those, what running units let us expect; over those, this run's own."""
         expected = Timings()
-        for progress in self._running.values():
-            if progress.unseen_s is not None:
-                expected.learn(progress.labour, progress.pace(progress.seconds + progress.unseen_s))
+        for underway in self._underway.values():
+            if underway.unseen_s is not None:
+                expected.learn(underway.work, underway.cost())
         return Timings(self.known.paces | expected.paces | self._learnt.paces)
 
     def _count_time(self) -> float:
         """Share the time since the last call among the units that are running, and return the present time."""
         now = time.monotonic()
-        passed, self._counted_at = now - self._counted_at, now
-        at_work = {id(progress.worker): progress.worker for progress in self._running.values()}
-        for progress in self._running.values():
-            progress.seconds += passed / len(progress.worker.keys)
+        passed_s = now - self._counted_at
+        self._counted_at = now
+        at_work = {id(underway.worker): underway.worker for underway in self._underway.values()}
+        for underway in self._underway.values():
+            underway.seconds += passed_s / len(underway.worker.keys)
         for worker in at_work.values():
-            worker.busy_s += passed
-            self._worker_s += passed
-            self._device_s += passed * worker.devices
-        self._busy_s += passed * bool(at_work)
+            worker.busy_s += passed_s
+            self._worker_s += passed_s
+            self._device_s += passed_s * worker.devices
+        if at_work:
+            self._busy_s += passed_s
         return now

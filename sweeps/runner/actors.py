@@ -14,35 +14,20 @@ import ray
 
 from sweeps.core import Workload
 from sweeps.jobs.events import Failed, Finished
-from sweeps.jobs.executor import JobExecutor, Served
-from sweeps.jobs.failures import death
+from sweeps.jobs.executor import Served, Task
 from sweeps.runner.devices import Amount, Demand
 from sweeps.runner.pools import Pool, PoolContext, PoolSpec
-from sweeps.runner.ray_cluster import log_folder
-from sweeps.runner.worker import hide_gpus, kill_children_on_exit
-from sweeps.store import Folder
+from sweeps.runner.ray_cluster import Silence, death, with_log_folder
+from sweeps.runner.worker import LOOK_CLOSER_AFTER, ServiceActor
 
 _STOP_WITHIN_S = 3
+_ASK_EVERY_S = 1
+_ANSWER_WITHIN_S = 3
 _WORK_PER_START = {"ready": 1.0, "expected": 0.1}
 """The least work that a new replica is started for, as a multiple of the time that a start takes.
 
 While its inputs are still being made, a start delays nothing.
 """
-
-
-class ServiceActor(JobExecutor):
-    """A Ray actor that holds one engine, or none for a judge that needs no model."""
-
-    def __init__(self, folder: Folder, gpus: float, threads: str | None) -> None:
-        if not gpus:
-            hide_gpus()
-        if threads:
-            os.environ["OMP_NUM_THREADS"] = threads
-        self._reaper = kill_children_on_exit()
-        super().__init__(folder)
-
-    def placed(self) -> None:
-        """Returns once Ray has found room for this actor."""
 
 
 @dataclass(eq=False)
@@ -57,32 +42,58 @@ class _Replica:
     is_parked: bool
     """Whether it books no core with Ray, so that it can stay up, idle, while another pool has the cores."""
     running: dict[str, Future[list[Finished | Failed]]] = field(default_factory=dict)
-    dead: bool = False
-    switched: bool = False
-    heard_at: float = field(default_factory=time.monotonic)
+    is_dead: bool = False
+    has_switched: bool = False
+    start_began_at: float = field(default_factory=time.monotonic)
+    silence: Silence = field(default_factory=Silence)
+    question: Future[tuple[float, bool]] | None = None
+    """The open question about its progress."""
+    asked_at: float = 0.0
 
     @property
-    def serving(self) -> bool:
-        return self.started.done() and not self.dead
+    def is_starting(self) -> bool:
+        return self.placed.done() and not self.started.done()
+
+    @property
+    def is_serving(self) -> bool:
+        return self.started.done() and not self.is_dead
+
+    def is_hung(self, hang_s: float) -> bool:
+        """Whether it has been silent for too long. Before that is believed, it is asked about its progress."""
+        now = time.monotonic()
+        if self.question is None:
+            if self.silence.seconds > LOOK_CLOSER_AFTER * hang_s and now - self.asked_at >= _ASK_EVERY_S:
+                self.question = self.actor.silence.remote().future()
+                self.asked_at = now
+            return False
+        if not self.question.done():  # native code may hold the GIL
+            return now - self.asked_at > _ANSWER_WITHIN_S and self.silence.is_hang(hang_s)
+        answer = self.question
+        self.question = None
+        if not answer.exception():
+            silent_s, self.silence.reports_progress = answer.result()
+            self.silence.since = max(self.silence.since, now - silent_s)
+        return self.silence.is_hang(hang_s)
 
 
 @dataclass
-class _Pace:
+class _ServiceTimes:
     """How long a pool's units and starts have taken."""
 
     busy_s: float = 0.0
     units: int = 0
     start_s: float = 0.0
-    looked_at: float = field(default_factory=time.monotonic)
+    counted_at: float = field(default_factory=time.monotonic)
 
-    def observe(self, replicas: Sequence[_Replica]) -> None:
+    def count(self, replicas: Sequence[_Replica]) -> None:
         """Count the time since the last call."""
         now = time.monotonic()
         for replica in replicas:
-            self.busy_s += (now - self.looked_at) * bool(replica.running)
-            if replica.placed.done() and not replica.started.done():
-                self.start_s = max(self.start_s, now - replica.heard_at)
-        self.looked_at = now
+            if replica.running:
+                self.busy_s += now - self.counted_at
+            if replica.is_starting:
+                self.start_s = max(self.start_s, now - replica.start_began_at)
+        self.counted_at = now
 
 
 class ActorPool(Pool):
@@ -91,18 +102,18 @@ class ActorPool(Pool):
     A replica serves one set of full weights at a time, and any adapters of them.
     """
 
-    def __init__(self, spec: PoolSpec, each: Amount, context: PoolContext, *, is_one_node: bool) -> None:
-        super().__init__(spec, each, context)
+    def __init__(self, spec: PoolSpec, per_worker: Amount, context: PoolContext, *, is_one_node: bool) -> None:
+        super().__init__(spec, per_worker, context)
         assert spec.service is not None
-        self._service = service = spec.service
+        self._service = spec.service
         # Ray names a process after its class, so `top` shows EngineActor or JudgeActor.
         self._actor_class = type(f"{spec.role.title()}Actor", (ServiceActor,), {})
-        self._concurrency = service.engine.concurrency if service.engine else 1
+        self._concurrency = spec.service.engine.concurrency if spec.service.engine else 1
         self._replicas: list[_Replica] = []
         self._cannot_start: dict[Served | None, Failed] = {}
         self._start_deaths: Counter[Served | None] = Counter()
-        self._may_park = context.later_rounds is not None and not each.gpus and (is_one_node or not each.cpus)
-        self._pace = _Pace()
+        self._may_park = context.is_search and not per_worker.gpus and (is_one_node or not per_worker.cpus)
+        self._times = _ServiceTimes()
 
     @property
     def busy(self) -> bool:
@@ -110,63 +121,72 @@ class ActorPool(Pool):
 
     @property
     def working(self) -> bool:
-        return self.busy or any(replica.placed.done() and not replica.started.done() for replica in self._replicas)
+        return self.busy or any(replica.is_starting for replica in self._replicas)
 
     @property
     def holds_up_training(self) -> bool:
-        return self.feeding > 0
+        return self.feeding_training > 0
 
     @property
     def _waiting(self) -> int:
         return len(self.ready) + sum(len(replica.running) for replica in self._replicas)
 
     @property
-    def _least_part(self) -> int:
+    def _least_load(self) -> int:
         """The fewest tasks at once that are worth a replica."""
         return math.ceil(self._concurrency / 8)
 
     @property
     def _may_start_now(self) -> bool:
         """Replicas for work that is not ready yet start one at a time, or their imports would hold up other workers."""
-        is_needed = self._waiting > len(self._replicas) * self._least_part
+        is_needed = self._waiting > len(self._replicas) * self._least_load
         return is_needed or (self.may_warm_up and all(replica.placed.done() for replica in self._replicas))
 
     def demand(self) -> Demand:
-        pace, held = self._pace, len(self._replicas)
-        waiting = self._waiting
-        remaining_s = self.unfinished * pace.busy_s / pace.units if pace.units else None
-        most = math.ceil(self.unfinished / self._concurrency)
-        if remaining_s is None and self.each.gpus:
-            most = max(most, math.ceil(waiting / self._least_part))
-        elif remaining_s is not None and self.each.gpus:
-            work = _WORK_PER_START["ready" if waiting == self.unfinished else "expected"]
-            most = math.ceil(remaining_s / (work * max(pace.start_s, 1)))
-        most = min(max(most, held, 1), waiting + 1 if self._service.own_weights else self.unfinished, self.unfinished)
+        held = len(self._replicas)
+        remaining_s = None
+        if self._times.units:
+            remaining_s = self.unfinished * self._times.busy_s / self._times.units
+        most = min(max(self._useful_replicas(remaining_s), held, 1), self.unfinished)
+        if self._service.own_weights:
+            most = min(most, self._waiting + 1)
         # Training takes every other device, so that it ends in as few waves as it can, and evaluation fills the last.
-        least = int(self.feeding > 0)
-        if self._context.later_rounds and held:
-            least, most = 1, max(most, held)
-        restart_s = pace.start_s if self.ready else 0
-        return Demand(self.name, self.each, least, self._capped(most), False, waiting, remaining_s, held, restart_s)
+        least = 1 if self.holds_up_training else 0
+        if self._context.is_search and held:
+            least = 1
+            most = max(most, held)
+        return Demand(
+            self.name,
+            self.per_worker,
+            least=least,
+            most=self._capped(most),
+            waiting=self._waiting,
+            remaining_s=remaining_s,
+            held=held,
+            restart_s=self._times.start_s if self.ready else 0,
+        )
 
     def advance(self, workers: int) -> None:
-        self._pace.observe(self._replicas)
+        self._times.count(self._replicas)
         for replica in list(self._replicas):
             self._collect(replica)
         self._fail_what_cannot_start()
         # Least useful last: those are the ones that get no more tasks, and stop once they are idle.
-        self._replicas.sort(key=lambda replica: (not replica.running, not replica.serving, not replica.is_parked))
+        self._replicas.sort(key=lambda replica: (not replica.running, not replica.is_serving, not replica.is_parked))
         for replica in self._replicas[workers:]:
             if not (replica.running or replica.is_parked):
                 self._stop(replica)
         kept = self._replicas[:workers]
-        serving = [replica for replica in kept if replica.serving and not self._start_failure(replica)]
+        serving = [replica for replica in kept if replica.is_serving and not self._start_failure(replica)]
         self._dispatch(serving, len(kept))
         for replica in serving:
             wanted = [] if replica.running else self._wanted_weights()
             if wanted and wanted[0] != replica.weights:
                 self._switch(replica, wanted[0])
-        while len(self._replicas) < workers and self._may_start_now and (wanted := self._wanted_weights()):
+        while len(self._replicas) < workers and self._may_start_now:
+            wanted = self._wanted_weights()
+            if not wanted:
+                break
             self._start(wanted[0])
 
     def close(self) -> None:
@@ -175,18 +195,31 @@ class ActorPool(Pool):
 
     def end_round(self) -> None:
         for replica in list(self._replicas):
-            if self._context.later_rounds is None or replica.running or replica.dead:
+            if not self._context.is_search or replica.running or replica.is_dead:
                 self._stop(replica)
 
     def take_over(self, earlier: Pool) -> None:
-        if isinstance(earlier, ActorPool) and (earlier._service.id, earlier.each) == (self._service.id, self.each):
-            self._replicas = [each for each in earlier._replicas if _covers(each.workload, self.spec.workload)]
-            earlier._replicas = [each for each in earlier._replicas if each not in self._replicas]
-            self._pace = earlier._pace
+        if not isinstance(earlier, ActorPool):
+            return
+        if earlier._service.id == self._service.id and earlier.per_worker == self.per_worker:
+            self._replicas = [replica for replica in earlier._replicas if _covers(replica.workload, self.spec.workload)]
+            earlier._replicas = [replica for replica in earlier._replicas if replica not in self._replicas]
+            self._times = earlier._times
+
+    def _useful_replicas(self, remaining_s: float | None) -> int:
+        """How many replicas its work would repay. `remaining_s` is that work's time, once a unit has been timed."""
+        to_hold_all = math.ceil(self.unfinished / self._concurrency)
+        if not self.per_worker.gpus:
+            return to_hold_all
+        if remaining_s is None:
+            return max(to_hold_all, math.ceil(self._waiting / self._least_load))
+        work_per_start = _WORK_PER_START["ready" if self._waiting == self.unfinished else "expected"]
+        return math.ceil(remaining_s / (work_per_start * max(self._times.start_s, 1)))
 
     def _workload(self) -> Workload:
         """In a search, an engine is started with room for what later rounds will ask."""
-        workload, later = super()._workload(), self._context.later_rounds
+        workload = super()._workload()
+        later = self._context.later_rounds
         if later is None:
             return workload
         if workload.adapters:
@@ -195,100 +228,134 @@ class ActorPool(Pool):
 
     def _wanted_weights(self) -> list[Served | None]:
         """The weights for which one more replica would have work, those that have the fewest first."""
-        needs_no_input = (
-            self._service.engine and not self._service.own_weights and (self.each.gpus or not self._replicas)
-        )
-        if needs_no_input and self.unfinished and None not in self._cannot_start:
+        needs_no_input = self._service.engine and not self._service.own_weights
+        may_start_early = needs_no_input and (self.per_worker.gpus or not self._replicas)
+        if may_start_early and self.unfinished and None not in self._cannot_start:
             return [None]  # it starts while its inputs are made
-        waiting = Counter(task.served for task in self.ready)
         held = Counter(replica.weights for replica in self._replicas)
-        starting = Counter(replica.weights for replica in self._replicas if not replica.serving)
-        wanted = (weights for weights, count in waiting.items() if count > starting[weights] * self._concurrency)
-        return sorted((weights for weights in wanted if weights not in self._cannot_start), key=held.__getitem__)
+        starting = Counter(replica.weights for replica in self._replicas if not replica.is_serving)
+        wanted = []
+        for weights, waiting in Counter(task.served for task in self.ready).items():
+            if waiting > starting[weights] * self._concurrency and weights not in self._cannot_start:
+                wanted.append(weights)
+        return sorted(wanted, key=lambda weights: held[weights])
 
     def _start(self, weights: Served | None) -> None:
         if self._service.engine and not self._replicas:
             self._context.observer.note(f"Starting {self.name}.")
-        # One thread more than the engine takes, so that `close` never queues behind work.
-        options = {"num_cpus": self.each.cpus, "num_gpus": self.each.gpus, "max_concurrency": self._concurrency + 1}
-        is_parked, threads = self._may_park and not any(replica.is_parked for replica in self._replicas), None
+        cpus = self.per_worker.cpus
+        threads = None
+        is_parked = self._may_park and not any(replica.is_parked for replica in self._replicas)
         if is_parked:  # Ray would give it as many threads as it books cores
-            options["num_cpus"], threads = 0, os.environ.get("OMP_NUM_THREADS", str(max(int(self.each.cpus), 1)))
-        actor = ray.remote(self._actor_class).options(**options).remote(self._context.folder, self.each.gpus, threads)
+            threads = os.environ.get("OMP_NUM_THREADS", str(max(int(cpus), 1)))
+            cpus = 0
+        # One thread more than the engine takes, so that `silence` and `close` never queue behind work.
+        options = {"num_cpus": cpus, "num_gpus": self.per_worker.gpus, "max_concurrency": self._concurrency + 1}
+        actor_class = ray.remote(self._actor_class).options(**options)
+        actor = actor_class.remote(self._context.folder, self.per_worker.gpus, threads)
         placed = self._future_of(actor.placed.remote())
-        self._replicas.append(_Replica(actor, placed, self._load(actor, weights), weights, self._workload(), is_parked))
+        started = self._load(actor, weights)
+        self._replicas.append(_Replica(actor, placed, started, weights, self._workload(), is_parked))
 
     def _switch(self, replica: _Replica, weights: Served | None) -> None:
-        if self._service.engine and self._service.engine.restarts_in_place:
-            replica.started, replica.weights, replica.switched = self._load(replica.actor, weights), weights, True
-            replica.workload = self._workload()
-        else:
+        if not (self._service.engine and self._service.engine.restarts_in_place):
             self._stop(replica)
+            return
+        replica.started = self._load(replica.actor, weights)
+        replica.weights = weights
+        replica.workload = self._workload()
+        replica.has_switched = True
+        replica.start_began_at = time.monotonic()
+        replica.silence = Silence()
 
     def _load(self, actor: Any, weights: Served | None) -> Future[Failed | None]:
         return self._future_of(actor.start_engine.remote(self._service, self._workload(), weights, self._model_version))
 
-    def _dispatch(self, free: list[_Replica], replicas: int) -> None:
+    def _dispatch(self, serving: list[_Replica], replicas: int) -> None:
         """Hand out ready tasks. The first replica to be up leaves their part to those that are still starting."""
-        even_part = math.ceil(self._waiting / max(replicas, 1)) if len(free) < replicas else self._concurrency
-        most = min(max(even_part, self._least_part), self._concurrency)
-        while free := [replica for replica in free if len(replica.running) < most]:
+        most = self._concurrency
+        if len(serving) < replicas:
+            even_load = math.ceil(self._waiting / replicas)
+            most = min(max(even_load, self._least_load), most)
+        free = [replica for replica in serving if len(replica.running) < most]
+        while free:
             replica = min(free, key=lambda replica: len(replica.running))
-            place = next((place for place, task in enumerate(self.ready) if task.served == replica.weights), None)
-            if place is None:
-                free.remove(replica)
-            else:
-                task = self.ready[place]
-                del self.ready[place]
+            task = self._take_task_for(replica.weights)
+            if task and self.may_begin(task):
                 self._context.activity.begin([task.unit.key], (self.name, id(replica)), self.name, self.devices)
                 replica.running[task.unit.key] = self._future_of(replica.actor.compute.remote([task]))
+            if task is None or len(replica.running) >= most:
+                free.remove(replica)
+
+    def _take_task_for(self, weights: Served | None) -> Task | None:
+        for place, task in enumerate(self.ready):
+            if task.served == weights:
+                del self.ready[place]
+                return task
+        return None
 
     def _fail_what_cannot_start(self) -> None:
-        if hopeless := self._cannot_start.keys() - {replica.weights for replica in self._replicas}:
-            for task in self.ready:
-                if task.served in hopeless:
-                    self._context.events.put(replace(self._cannot_start[task.served], key=task.unit.key))
-            self.ready = deque(task for task in self.ready if task.served not in hopeless)
+        hopeless = self._cannot_start.keys() - {replica.weights for replica in self._replicas}
+        if not hopeless:
+            return
+        for task in self.ready:
+            if task.served in hopeless:
+                self._context.events.put(replace(self._cannot_start[task.served], key=task.unit.key))
+        self.ready = deque(task for task in self.ready if task.served not in hopeless)
 
     def _collect(self, replica: _Replica) -> None:
         """Report the replica's tasks that have ended, and stop it if it has died or hangs."""
-        cluster = self._context.cluster
-        if not replica.placed.done() or (replica.serving and not replica.running):
-            replica.heard_at = time.monotonic()
-        if replica.started.done() and not replica.dead and (failed := self._start_failure(replica)):
-            replica.dead = True
-            self._start_deaths[replica.weights] += 1
-            process_at_fault = failed.process_died or replica.switched
-            if not process_at_fault or self._start_deaths[replica.weights] > cluster.retries:
-                self._cannot_start[replica.weights] = replace(failed, process_died=False)
+        if not replica.placed.done():
+            replica.start_began_at = time.monotonic()
+            replica.silence.end()
+        elif replica.is_serving:
+            self._check_start(replica)
+            if not replica.running:
+                replica.silence.end()
         for key, future in list(replica.running.items()):
             if future.done():
                 del replica.running[key]
-                self._pace.units += 1
-                if error := future.exception():
-                    outcome: Finished | Failed = replace(self._death(replica, error), key=key)
-                else:
-                    [outcome], replica.heard_at = future.result(), time.monotonic()
-                    outcome = _with_log(outcome) if isinstance(outcome, Failed) and outcome.process_died else outcome
-                replica.dead |= isinstance(outcome, Failed) and outcome.process_died
-                self._report(outcome)
-        if replica.dead and not replica.running:
+                self._times.units += 1
+                self._report(self._outcome(replica, key, future))
+        if replica.is_dead and not replica.running:
             self._stop(replica)
-        elif time.monotonic() - replica.heard_at > cluster.hang_s:
+        elif replica.is_hung(self._context.cluster.hang_s):
             ray.kill(replica.actor)  # its calls then fail, and are collected as any death is
+
+    def _check_start(self, replica: _Replica) -> None:
+        """Mark a replica whose engine did not start as dead, and give its weights up unless another try may work."""
+        failed = self._start_failure(replica)
+        if failed is None:
+            return
+        replica.is_dead = True
+        self._start_deaths[replica.weights] += 1
+        is_process_at_fault = failed.process_died or replica.has_switched
+        retries = failed.retries_within(self._context.cluster.retries)
+        if not is_process_at_fault or self._start_deaths[replica.weights] > retries:
+            self._cannot_start[replica.weights] = replace(failed, process_died=False)
+
+    def _outcome(self, replica: _Replica, key: str, future: Future[list[Finished | Failed]]) -> Finished | Failed:
+        if error := future.exception():
+            replica.is_dead = True
+            return replace(self._death(replica, error), key=key)
+        replica.silence.end()
+        [outcome] = future.result()
+        if isinstance(outcome, Failed) and outcome.process_died:
+            replica.is_dead = True
+            return with_log_folder(outcome)
+        return outcome
 
     def _start_failure(self, replica: _Replica) -> Failed | None:
         if error := replica.started.exception():
             failed = self._death(replica, error)
-        elif found := replica.started.result():
-            failed = _with_log(found)
+        elif refusal := replica.started.result():
+            failed = with_log_folder(refusal)
         else:
             return None
         return replace(failed, message=f"{self.name} did not start: {failed.message}")
 
     def _death(self, replica: _Replica, error: BaseException) -> Failed:
-        silent_s = time.monotonic() - replica.heard_at
-        return death(f"the process of {self.name}", str(error), silent_s, self._context.cluster.hang_s, log_folder())
+        return death(f"the process of {self.name}", str(error), replica.silence, self._context.cluster.hang_s)
 
     def _stop(self, replica: _Replica) -> None:
         self._replicas.remove(replica)
@@ -308,7 +375,3 @@ def _covers(running: Workload, wanted: Workload) -> bool:
     """Whether an engine that was started for one workload can serve another."""
     has_context = not running.context_tokens or 0 < wanted.context_tokens <= running.context_tokens
     return has_context and wanted.max_rank <= running.max_rank
-
-
-def _with_log(failed: Failed) -> Failed:
-    return replace(failed, message=f"{failed.message.rstrip('.')}. Its log is in {log_folder()} on its node.")

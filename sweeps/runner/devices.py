@@ -10,21 +10,30 @@ from pathlib import Path
 from sweeps.core import Hardware, InputError, Resources, first_line
 
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_ROUNDING = 1e-9
+_RUNS_SHARING_A_GPU = (4, 2, 1)
+_LEAD_TO_DISPLACE = 1.25
+"""How much more work a new replica must be given than a running one has, to take its device."""
 
 
 def probe_hardware(*, use_gpu: bool) -> Hardware:
     import torch
 
-    gpu = use_gpu and torch.cuda.is_available()
-    if use_gpu and not gpu and torch.cuda.device_count():  # the driver lists GPUs, and CUDA cannot use them
+    has_gpu = use_gpu and torch.cuda.is_available()
+    if use_gpu and not has_gpu and torch.cuda.device_count():  # the driver lists GPUs, and CUDA cannot use them
         raise InputError(
             f"this machine has a GPU that torch {torch.__version__} cannot use ({_cuda_problem()}). Update NVIDIA's "
             "driver, or install a torch that was built for its CUDA. To run on the CPU, set cluster.gpus=0."
         )
     # Emulated bfloat16 does not count: on a CPU with AVX2 alone, it is over 100 times slower than float32.
-    bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False) if gpu else torch.cpu._is_avx512_bf16_supported()
-    memory = torch.cuda.get_device_properties(0).total_memory if gpu else _main_memory_bytes()
-    return Hardware(gpu=gpu, bfloat16=bool(bfloat16), vllm=find_spec("vllm") is not None, memory_bytes=memory)
+    if has_gpu:
+        bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        memory_bytes = torch.cuda.get_device_properties(0).total_memory
+    else:
+        bfloat16 = torch.cpu._is_avx512_bf16_supported()
+        memory_bytes = _main_memory_bytes()
+    has_vllm = find_spec("vllm") is not None
+    return Hardware(gpu=has_gpu, bfloat16=bool(bfloat16), vllm=has_vllm, memory_bytes=memory_bytes)
 
 
 def _cuda_problem() -> str:
@@ -39,14 +48,12 @@ def _cuda_problem() -> str:
 
 def _main_memory_bytes() -> int:
     """A container may have less than its machine."""
-    limits = [file.read_text().strip() for file in _CONTAINER_LIMITS if file.is_file()]
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *map(int, filter(str.isdecimal, limits))])
-
-
-_ROUNDING = 1e-9
-_RUNS_SHARING_A_GPU = (4, 2, 1)
-_LEAD_TO_DISPLACE = 1.25
-"""How much more work a new replica must be given than a running one has, to take its device."""
+    memory_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for file in _CONTAINER_LIMITS:
+        limit = file.read_text().strip() if file.is_file() else ""
+        if limit.isdecimal():
+            memory_bytes = min(memory_bytes, int(limit))
+    return memory_bytes
 
 
 @dataclass(frozen=True)
@@ -57,9 +64,17 @@ class Amount:
     def holds(self, other: "Amount") -> bool:
         return other.cpus <= self.cpus + _ROUNDING and other.gpus <= self.gpus + _ROUNDING
 
+    def fits_any(self, nodes: Sequence["Amount"]) -> bool:
+        return any(node.holds(self) for node in nodes)
+
     def __str__(self) -> str:
-        counts = {"GPU": self.gpus, "CPU": self.cpus}
-        return " and ".join(f"{n:g} {unit}{'' if n == 1 else 's'}" for unit, n in counts.items())
+        gpus = "GPU" if self.gpus == 1 else "GPUs"
+        cpus = "CPU" if self.cpus == 1 else "CPUs"
+        return f"{self.gpus:g} {gpus} and {self.cpus:g} {cpus}"
+
+
+Need = tuple[str, Amount]
+"""A pool's name, and what one of its workers holds."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +82,7 @@ class Demand:
     """What one pool could use now."""
 
     name: str
-    each: Amount
+    per_worker: Amount
     least: int
     most: int
     greedy: bool = False
@@ -88,18 +103,34 @@ def total_of(nodes: Sequence[Amount]) -> Amount:
 
 def amount_for(resources: Resources, nodes: Sequence[Amount]) -> Amount:
     """A request with its defaults filled in."""
-    gpus = float(any(node.gpus for node in nodes)) if resources.gpus is None else resources.gpus
+    gpus = resources.gpus
+    if gpus is None:
+        gpus = 1.0 if any(node.gpus for node in nodes) else 0.0
     if resources.cpus is not None:
         return Amount(resources.cpus, gpus)
+    if gpus:
+        return Amount(1, gpus)
     # Two workers to a node: on small models that beats one with every core, and more would multiply the memory.
-    return Amount(1 if gpus else max(1, min((node.cpus for node in nodes if node.cpus), default=1) // 2), gpus)
+    fewest_cpus = min((node.cpus for node in nodes if node.cpus), default=1)
+    return Amount(max(1, fewest_cpus // 2), gpus)
 
 
-def shared_amount(each: Amount, nodes: Sequence[Amount], runs: int, runs_per_gpu: int) -> Amount:
+def shared_amount(whole: Amount, nodes: Sequence[Amount], runs: int, runs_per_gpu: int) -> Amount:
     """A part of a GPU in place of a whole one, for runs that are too small to fill it and more than the GPUs."""
     total = total_of(nodes)
-    most = min(runs_per_gpu, runs // total.gpus, total.cpus // (total.gpus * max(each.cpus, _ROUNDING)))
-    return Amount(each.cpus, 1 / next(count for count in _RUNS_SHARING_A_GPU if count <= max(most, 1)))
+    runs_for_each_gpu = runs // total.gpus
+    fed_by_its_cpus = total.cpus // (total.gpus * max(whole.cpus, _ROUNDING))
+    most = max(min(runs_per_gpu, runs_for_each_gpu, fed_by_its_cpus), 1)
+    sharing = next(count for count in _RUNS_SHARING_A_GPU if count <= most)
+    return Amount(whole.cpus, 1 / sharing)
+
+
+def share_of_device(per_worker: Amount, nodes: Sequence[Amount]) -> float:
+    """The part of a GPU, or else of the largest node, that one worker holds."""
+    if per_worker.gpus:
+        return min(per_worker.gpus, 1)
+    most_cpus = max(per_worker.cpus, _ROUNDING, *(node.cpus for node in nodes))
+    return per_worker.cpus / most_cpus
 
 
 def divide(nodes: Sequence[Amount], demands: Sequence[Demand]) -> list[int]:
@@ -112,16 +143,17 @@ def divide(nodes: Sequence[Amount], demands: Sequence[Demand]) -> list[int]:
     granted = [0] * len(demands)
 
     def grant(index: int) -> bool:
-        each = demands[index].each
-        roomy = [place for place, node in enumerate(free) if node.holds(each)]
+        """Give a demand one more worker, on the fullest node that has room."""
+        wanted = demands[index].per_worker
+        roomy = [place for place, node in enumerate(free) if node.holds(wanted)]
         if not roomy or granted[index] >= demands[index].most:
             return False
-        place = min(roomy, key=lambda place: (free[place].gpus, free[place].cpus))
-        free[place] = Amount(free[place].cpus - each.cpus, free[place].gpus - each.gpus)
+        place = min(roomy, key=lambda place: _size(free[place]))
+        free[place] = Amount(free[place].cpus - wanted.cpus, free[place].gpus - wanted.gpus)
         granted[index] += 1
         return True
 
-    largest_first = sorted(range(len(demands)), key=lambda i: (-demands[i].each.gpus, -demands[i].each.cpus))
+    largest_first = sorted(range(len(demands)), key=lambda index: _size(demands[index].per_worker), reverse=True)
     for index in largest_first:
         while granted[index] < demands[index].least and grant(index):
             pass
@@ -140,34 +172,39 @@ def divide(nodes: Sequence[Amount], demands: Sequence[Demand]) -> list[int]:
     return granted
 
 
+def _size(amount: Amount) -> tuple[float, float]:
+    return amount.gpus, amount.cpus
+
+
 def _claim(demand: Demand, worker: int, is_timed: bool) -> float:
     """The strength of a demand's claim to its n-th worker. A running one keeps its device unless clearly outdone."""
     is_running = worker <= demand.held
     if not is_timed:
         return math.inf if is_running else (demand.waiting + 1) / worker
-    each_s = (demand.remaining_s or 0) / worker
-    return _LEAD_TO_DISPLACE * each_s + demand.restart_s if is_running else each_s
+    load_s = (demand.remaining_s or 0) / worker
+    if is_running:
+        return _LEAD_TO_DISPLACE * load_s + demand.restart_s
+    return load_s
 
 
-def choose_schedule(asked: str, nodes: Sequence[Amount], needs: Sequence[tuple[str, Amount]]) -> str:
-    """`streaming` or `staged`.
-
-    `needs` is what one worker of each pool asks for. Raises InputError if one cannot fit.
-    """
-    for name, each in needs:
-        if not any(node.holds(each) for node in nodes):
-            largest = max(nodes, key=lambda node: (node.gpus, node.cpus))
+def choose_schedule(asked: str, nodes: Sequence[Amount], needs: Sequence[Need]) -> str:
+    """`streaming` or `staged`. Raises InputError if a need cannot fit."""
+    for name, amount in needs:
+        if not amount.fits_any(nodes):
+            largest = max(nodes, key=_size)
             hint = "Lower its resources, or add a node that large."
-            if each.gpus and not largest.gpus:
+            if amount.gpus and not largest.gpus:
                 hint = "To run on the CPU, leave its resources.gpus unset, and use engine=transformers."
-            raise InputError(f"{name} needs {each} on one node, and the largest node has {largest}. {hint}")
-    fits = all(divide(nodes, [Demand(name, each, 1, 1) for name, each in needs]))
-    if asked == "streaming" and not fits:
-        listed = "; ".join(f"{name}: {each}" for name, each in needs)
+            raise InputError(f"{name} needs {amount} on one node, and the largest node has {largest}. {hint}")
+    one_of_each = [Demand(name, amount, least=1, most=1) for name, amount in needs]
+    all_fit = all(divide(nodes, one_of_each))
+    if asked == "streaming" and not all_fit:
+        listed = "; ".join(f"{name}: {amount}" for name, amount in needs)
         raise InputError(
             f"streaming needs room for all of these at once ({listed}), and the cluster has {total_of(nodes)}. "
             "Use cluster.schedule=staged."
         )
-    if asked == "auto":
-        return "streaming" if fits and any(each.gpus for _, each in needs) else "staged"
-    return asked
+    if asked != "auto":
+        return asked
+    uses_gpus = any(amount.gpus for _, amount in needs)
+    return "streaming" if all_fit and uses_gpus else "staged"

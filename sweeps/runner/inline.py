@@ -23,20 +23,25 @@ class InlineRunner(Runner):
 
     def _place(self, specs: Sequence[PoolSpec], context: PoolContext) -> Placement:
         self._observer.debugging()
-        pools = [InlinePool(spec, _THIS_PROCESS, context) for spec in specs]
-        return Placement(pools, False, lambda: [_THIS_PROCESS], "Running in this process, with no Ray.")
+        return Placement(
+            pools=[InlinePool(spec, _THIS_PROCESS, context) for spec in specs],
+            streaming=False,
+            nodes=lambda: [_THIS_PROCESS],
+            description="Running in this process, with no Ray.",
+        )
 
 
 class InlinePool(Pool):
     """Computes one task each time it is advanced. Pools take turns, so only one holds a model at a time."""
 
-    busy = working = False
+    busy = False
+    working = False
     _executor: JobExecutor | None = None
     _served: Served | None = None
     _start_failure: Failed | None = None
 
     def demand(self) -> Demand:
-        return Demand(self.name, self.each, least=1, most=1)
+        return Demand(self.name, self.per_worker, least=1, most=1)
 
     def advance(self, workers: int) -> None:
         if not workers:
@@ -55,22 +60,26 @@ class InlinePool(Pool):
                 weights.unload_networks()
 
     def _compute(self, task: Task) -> Finished | Failed:
-        if task.served != self._served:
+        executor = self._executor_for(task.served)
+        if failed := self._start_failure:
+            return replace(failed, key=task.unit.key, message=f"{self.name} did not start: {failed.message}")
+
+        def on_step(key: str, values: Mapping[str, float]) -> None:
+            self._context.activity.step(Logged(key, values))
+            self._context.observer.step(task.unit, values)
+
+        self._context.activity.begin([task.unit.key], self, self.name, self.devices)
+        [outcome] = executor.compute([task], on_step)
+        return outcome
+
+    def _executor_for(self, weights: Served | None) -> JobExecutor:
+        """An executor whose engine, if the pool has one, was started with these weights."""
+        if weights != self._served:
             self.close()
         if self._executor is None:
             self._executor = JobExecutor(self._context.folder, self._context.cluster.save_every_s)
-            self._served = task.served
-            if self.spec.service:
-                self._start_failure = self._executor.start_engine(
-                    self.spec.service, self._workload(), task.served, self._model_version
-                )
-        if failed := self._start_failure:
-            return replace(failed, key=task.unit.key, message=f"{self.name} did not start: {failed.message}")
-        activity, observer = self._context.activity, self._context.observer
-
-        def on_step(key: str, values: Mapping[str, float]) -> None:
-            activity.step(Logged(key, values))
-            observer.step(task.unit, values)
-
-        activity.begin([task.unit.key], self, self.name, self.devices)
-        return self._executor.compute([task], on_step)[0]
+            self._served = weights
+            if service := self.spec.service:
+                workload = self._workload()
+                self._start_failure = self._executor.start_engine(service, workload, weights, self._model_version)
+        return self._executor

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from queue import SimpleQueue
 from typing import ClassVar
 
@@ -50,31 +51,52 @@ def group_into_pools(graph: Graph, todo: Sequence[Unit]) -> list[PoolSpec]:
     groups: defaultdict[Hashable, dict[str, Needs]] = defaultdict(dict)
     for unit in sorted(todo, key=lambda unit: kinds.index(unit.kind)):
         needs = graph.jobs[unit.key].needs
-        if needs.service or needs.resources:
-            groups[needs.service.id if needs.service else needs.resources][unit.key] = needs
-    return sorted(
-        (_spec_of(needs, graph.estimates) for needs in groups.values()), key=lambda spec: spec.service is not None
-    )
+        if needs.service:
+            groups[needs.service.id][unit.key] = needs
+        elif needs.resources:
+            groups[needs.resources][unit.key] = needs
+    specs = [_spec_of(group, graph.estimates) for group in groups.values()]
+    return sorted(specs, key=lambda spec: spec.service is not None)
 
 
-def _spec_of(needs: dict[str, Needs], estimates: Mapping[str, Estimate]) -> PoolSpec:
+def _spec_of(needs: dict[str, Needs], known_estimates: Mapping[str, Estimate]) -> PoolSpec:
     first = next(iter(needs.values()))
-    name, service, resources = f"the {first.role}", first.service, first.resources or _NO_DEVICE
+    service = first.service
     if service and service.engine and service.model:
-        name, resources = service.title(first.role), service.engine.resources
+        name = service.title(first.role)
+        resources = service.engine.resources
+    else:
+        name = f"the {first.role}"
+        resources = first.resources or _NO_DEVICE
+    estimates = {key: known_estimates.get(key, Estimate(0, 0)) for key in needs}
     ranks = {need.weights.adapter: need.weights.rank for need in needs.values() if need.weights.adapter}
-    expected = {key: estimates.get(key, Estimate(0, 0)) for key in needs}
-    contexts = [estimate.context_tokens for estimate in expected.values()]
+    contexts = [estimate.context_tokens for estimate in estimates.values()]
     workload = Workload(
         adapters=len(ranks),
         max_rank=max(ranks.values(), default=0),
         deterministic=bool(service and service.deterministic),
         context_tokens=max(contexts) if all(contexts) else 0,
     )
-    knows_memory = any(estimate.least_bytes for estimate in expected.values())
-    decodings = list(dict.fromkeys(decoding for need in needs.values() for decoding in need.decodings))
-    runs_per_gpu = min(1 if need.stack_key else expected[key].runs_per_gpu for key, need in needs.items())
-    return PoolSpec(list(needs), name, first.role, resources, service, workload, knows_memory, decodings, runs_per_gpu)
+    decodings = chain.from_iterable(need.decodings for need in needs.values())
+    has_stacks = any(need.stack_key for need in needs.values())
+    return PoolSpec(
+        keys=list(needs),
+        name=name,
+        role=first.role,
+        resources=resources,
+        service=service,
+        workload=workload,
+        knows_memory=any(estimate.least_bytes for estimate in estimates.values()),
+        decodings=list(dict.fromkeys(decodings)),
+        runs_per_gpu=1 if has_stacks else min(estimate.runs_per_gpu for estimate in estimates.values()),
+    )
+
+
+@dataclass(frozen=True)
+class OverBudget:
+    """The event that a pool has not begun a task, since the budget does not cover it."""
+
+    key: str
 
 
 @dataclass(frozen=True)
@@ -83,7 +105,7 @@ class PoolContext:
 
     folder: Folder
     cluster: Cluster
-    events: SimpleQueue[Event | None]
+    events: SimpleQueue[Event | OverBudget | None]
     """Any thread may put an event here. None only wakes the scheduler."""
     observer: Observer
     activity: Activity
@@ -94,20 +116,25 @@ class PoolContext:
     later_rounds: Workload | None = None
     """In a search: the most that its rounds will ask of an engine. Engines then stay up when their work is done."""
 
+    @property
+    def is_search(self) -> bool:
+        return self.later_rounds is not None
+
 
 class Pool(ABC):
-    """Workers of one kind. Every task that it takes from `ready` ends in one Finished or Failed event."""
+    """Workers of one kind. Every task that it takes from `ready` ends in a Finished, Failed or OverBudget event."""
 
     exclusive: ClassVar[bool] = False
     """Whether only one pool of this class can run at a time."""
 
-    def __init__(self, spec: PoolSpec, each: Amount, context: PoolContext) -> None:
-        """`each` is what one worker holds."""
-        self.spec, self.name, self.each = spec, spec.name, each
+    def __init__(self, spec: PoolSpec, per_worker: Amount, context: PoolContext) -> None:
+        self.spec = spec
+        self.name = spec.name
+        self.per_worker = per_worker
         self.ready: deque[Task] = deque()
         self.unfinished = 0
         """The number of its units that are running, ready or waiting for an input. The scheduler keeps the count."""
-        self.feeding = 0
+        self.feeding_training = 0
         """How many of those a training run waits for, such as a recipe's probes."""
         self.may_warm_up = True
         """Whether it may start workers for work that is not ready. Not while training is about to take devices."""
@@ -139,11 +166,12 @@ class Pool(ABC):
     def close(self) -> None:
         """Stop every worker."""
 
-    def withdraw(self) -> list[Task]:
-        """Give back the tasks that no worker has begun."""
-        tasks = list(self.ready)
-        self.ready.clear()
-        return tasks
+    def may_begin(self, task: Task) -> bool:
+        """Whether the budget covers a task. If not, the scheduler is told, and the pool must drop the task."""
+        if not self.devices or self._context.activity.reserve(task.unit.key):
+            return True
+        self._context.events.put(OverBudget(task.unit.key))
+        return False
 
     def end_round(self) -> None:
         """Stop the workers that a search's next round could not use. Outside a search, that is all of them."""
@@ -155,8 +183,10 @@ class Pool(ABC):
     @property
     def devices(self) -> float:
         """What one worker counts for in device-hours: its GPUs, or 1 if it runs a model on the CPU."""
+        if self.per_worker.gpus:
+            return self.per_worker.gpus
         service = self.spec.service
-        return self.each.gpus or float(service is None or service.local_model is not None)
+        return 1.0 if service is None or service.local_model else 0.0
 
     @property
     def _model_version(self) -> ModelVersion:
@@ -168,7 +198,8 @@ class Pool(ABC):
 
     def _workload(self) -> Workload:
         """The workload of an engine that starts now."""
-        return replace(self.spec.workload, spent=self._context.spent[self.spec.service.id if self.spec.service else ""])
+        assert self.spec.service is not None
+        return replace(self.spec.workload, spent=self._context.spent[self.spec.service.id])
 
     def _report(self, outcome: Finished | Failed) -> None:
         """Tell the scheduler that a task has ended."""

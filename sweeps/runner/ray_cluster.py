@@ -1,4 +1,4 @@
-"""Reaching Ray, which is the cluster at RAY_ADDRESS or a local one on loopback, and checking its nodes."""
+"""Reaching Ray, at RAY_ADDRESS or locally on loopback; checking its nodes; and telling why a worker died."""
 
 import logging
 import os
@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,8 +19,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from sweeps.config.cluster import Cluster
 from sweeps.core import Hardware, InputError, first_line, short_list
+from sweeps.jobs.events import Failed
+from sweeps.jobs.failures import LESS_MEMORY
 from sweeps.primitives.runtime import scratch_folder
-from sweeps.runner.devices import Amount, probe_hardware
+from sweeps.runner.devices import Amount, Need, probe_hardware
+from sweeps.runner.worker import allowed_silence_s
 from sweeps.store import Folder
 
 _DRIVER_ENVIRONMENT = {
@@ -35,6 +39,8 @@ _DRIVER_ENVIRONMENT = {
 _LOCAL_TOKEN = secrets.token_hex(32)
 """One for all the runs of this process, as Ray's client keeps the first token that it reads."""
 _CONNECT_WITHIN_S = 10
+_ANSWER_WITHIN_S = 120
+_REMIND_EVERY_S = 60
 _QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
 
 
@@ -90,9 +96,8 @@ def _join(address: str) -> None:
             send = not sent_already and copy_own_modules(Path.cwd(), Path(modules))
             ray.init(address, runtime_env={"working_dir": modules} if send else None, **_QUIET)
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
-        token = "token" in str(error).lower() or "authenticat" in str(error).lower()
         fix = "Unset RAY_ADDRESS to run locally."
-        if token:
+        if "token" in str(error).lower() or "authenticat" in str(error).lower():
             fix = "Set RAY_AUTH_MODE=token and the cluster's RAY_AUTH_TOKEN."
         raise InputError(f"cannot join the Ray cluster at {address} ({first_line(error)}). {fix}") from error
 
@@ -104,12 +109,14 @@ def nodes() -> list[Amount]:
 
 def worker_hardware(wait_s: float) -> Hardware:
     """The hardware of a GPU node if there is one. The driver's own may be nothing like it."""
-    gpu = any(node.gpus for node in nodes())
-    probe = ray.remote(num_cpus=0 if gpu else 0.01, num_gpus=0.01 if gpu else 0, max_calls=1)(probe_hardware)
+    has_gpu = any(node.gpus for node in nodes())
+    sliver = {"num_cpus": 0, "num_gpus": 0.01} if has_gpu else {"num_cpus": 0.01, "num_gpus": 0}
+    probe = ray.remote(**sliver, max_calls=1)(probe_hardware)
     try:
-        hardware: Hardware = ray.get(probe.remote(use_gpu=gpu), timeout=wait_s)
+        hardware: Hardware = ray.get(probe.remote(use_gpu=has_gpu), timeout=wait_s)
     except ray.exceptions.RayError as error:
-        if isinstance(cause := getattr(error, "cause", None), InputError):
+        cause = getattr(error, "cause", None)
+        if isinstance(cause, InputError):
             raise cause from None
         raise InputError(
             f"no worker could report its hardware ({type(error).__name__}). Check that the cluster has room and "
@@ -118,23 +125,15 @@ def worker_hardware(wait_s: float) -> Hardware:
     return hardware
 
 
-def log_folder() -> str:
-    return str(ray._private.worker._global_node.get_logs_dir_path())
-
-
-_ANSWER_WITHIN_S = 120
-_REMIND_EVERY_S = 60
-
-
 def on_every_node(function: Callable[..., Any], *arguments: object) -> dict[str, Any]:
     """Call a function on every living node. Returns its result or error, by the node's address."""
-    calls = {
-        f"{node['NodeManagerAddress']} ({node['NodeID'][:6]})": ray.remote(num_cpus=0, max_calls=1)(function)
-        .options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False))
-        .remote(*arguments)
-        for node in ray.nodes()
-        if node["Alive"]
-    }
+    remote_function = ray.remote(num_cpus=0, max_calls=1)(function)
+    calls = {}
+    for node in ray.nodes():
+        if node["Alive"]:
+            name = f"{node['NodeManagerAddress']} ({node['NodeID'][:6]})"
+            on_node = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            calls[name] = remote_function.options(scheduling_strategy=on_node).remote(*arguments)
     ray.wait(list(calls.values()), num_returns=len(calls), timeout=_ANSWER_WITHIN_S)
     results = {}
     for name, call in calls.items():
@@ -149,7 +148,8 @@ def on_every_node(function: Callable[..., Any], *arguments: object) -> dict[str,
 
 def check_reach(folder: Folder, model_folders: Sequence[str]) -> None:
     """Raise InputError unless every node sees the store that the driver sees, and these folders."""
-    name, token = f".probe-{secrets.token_hex(4)}", secrets.token_hex(8)
+    name = f".probe-{secrets.token_hex(4)}"
+    token = secrets.token_hex(8)
     existed = folder.exists()
     try:
         folder.write(name, token)
@@ -161,8 +161,9 @@ def check_reach(folder: Folder, model_folders: Sequence[str]) -> None:
         folder.delete(name)
         if not existed:
             folder.delete_if_empty()
-    if problems := {node: str(problem) for node, problem in answers.items() if problem}:
-        raise InputError(f"the node {short_list(problems)} cannot work for this sweep: {next(iter(problems.values()))}")
+    failing = [node for node, problem in answers.items() if problem]
+    if failing:
+        raise InputError(f"the node {short_list(failing)} cannot work for this sweep: {answers[failing[0]]}")
 
 
 def _problem_here(location: str, name: str, token: str, model_folders: Sequence[str]) -> str | None:
@@ -188,20 +189,74 @@ def ask_autoscaler(workers: Sequence[Amount]) -> None:
     """Replace the request to the autoscaler. We submit only what fits, so it would see no demand otherwise."""
     from ray.autoscaler.sdk import request_resources
 
-    bundles = [{name: size for name, size in (("CPU", each.cpus), ("GPU", each.gpus)) if size} for each in workers]
-    request_resources(bundles=list(filter(None, bundles)))
+    bundles = []
+    for worker in workers:
+        sizes = {"CPU": worker.cpus, "GPU": worker.gpus}
+        if any(sizes.values()):
+            bundles.append({name: size for name, size in sizes.items() if size})
+    request_resources(bundles=bundles)
 
 
-def wait_for_room(needs: Sequence[tuple[str, Amount]], wait_s: float, note: Callable[[str], None]) -> None:
+def wait_for_room(needs: Sequence[Need], wait_s: float, note: Callable[[str], None]) -> None:
     """Returns when each need fits on some node, or when the time is up."""
-    deadline, noted_at = time.monotonic() + wait_s, -float(_REMIND_EVERY_S)
+    deadline = time.monotonic() + wait_s
+    noted_at = -float(_REMIND_EVERY_S)
     while time.monotonic() < deadline:
-        unmet = [(name, each) for name, each in needs if not any(node.holds(each) for node in nodes())]
+        living = nodes()
+        unmet = [(name, amount) for name, amount in needs if not amount.fits_any(living)]
         if not unmet:
             return
         if time.monotonic() - noted_at >= _REMIND_EVERY_S:
-            ask_autoscaler([each for _, each in needs])
-            name, each = unmet[0]
-            note(f"Waiting up to {deadline - time.monotonic():.0f} s for a node with {each}, which {name} needs.")
+            ask_autoscaler([amount for _, amount in needs])
+            name, amount = unmet[0]
+            note(f"Waiting up to {deadline - time.monotonic():.0f} s for a node with {amount}, which {name} needs.")
             noted_at = time.monotonic()
         time.sleep(0.5)
+
+
+@dataclass
+class Silence:
+    """The time for which the driver knows of no progress of a worker."""
+
+    since: float = field(default_factory=time.monotonic)
+    reports_progress: bool = False
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.since
+
+    def end(self) -> None:
+        self.since = time.monotonic()
+
+    def is_hang(self, hang_s: float) -> bool:
+        return self.seconds >= allowed_silence_s(hang_s, reports_progress=self.reports_progress)
+
+
+def death(who: str, error: str, silence: Silence, hang_s: float) -> Failed:
+    """The failure of a worker that died. `error` is Ray's message."""
+    most_retries = None
+    if "ModuleNotFoundError" in error:
+        missing = error[error.rindex("ModuleNotFoundError") :].splitlines()[0]
+        message = f"{missing}. Every node needs steady-sweeps and the libraries that your modules import."
+    elif silence.is_hang(hang_s) and silence.reports_progress:
+        message = f"{who} hung: it made no progress for {hang_s:g} s, which is cluster.hang_s."
+    elif silence.is_hang(hang_s):
+        most_retries = 1  # it may only be slow, and would then be so again
+        limit_s = allowed_silence_s(hang_s, reports_progress=False)
+        message = (
+            f"{who} hung, as far as can be told: it made no progress for {hang_s:g} s, which is cluster.hang_s, nor "
+            f"within the {limit_s:g} s that work gets which has never reported any. If it was at work, have it log "
+            "its steps, or raise cluster.hang_s."
+        )
+    elif "OutOfMemoryError" in error or "running low on memory" in error:
+        message = f"{who} was killed, because its node ran out of memory. {LESS_MEMORY}"
+    elif "node has died" in error or "node was terminated" in error or "node died" in error:
+        message = f"{who} was lost with its node."
+    else:
+        message = f"{who} died."
+    return with_log_folder(Failed("", message, error, process_died=True, most_retries=most_retries))
+
+
+def with_log_folder(failed: Failed) -> Failed:
+    folder = ray._private.worker._global_node.get_logs_dir_path()
+    return replace(failed, message=f"{failed.message.rstrip('.')}. Its log is in {folder} on its node.")

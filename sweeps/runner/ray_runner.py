@@ -11,7 +11,7 @@ from pathlib import Path
 from sweeps.config.cluster import Callbacks
 from sweeps.core import Hardware
 from sweeps.planning.units.graph import Graph
-from sweeps.runner.devices import Amount, amount_for, choose_schedule, shared_amount
+from sweeps.runner.devices import Amount, amount_for, choose_schedule, share_of_device, shared_amount
 from sweeps.runner.pools import Pool, PoolContext, PoolSpec
 from sweeps.runner.runner import Runner
 from sweeps.runner.scheduler import Placement
@@ -26,7 +26,8 @@ class RayRunner(Runner):
 
     @cached_property
     def _address(self) -> str | None:
-        return None if os.environ.get("RAY_ADDRESS") == "local" else os.environ.get("RAY_ADDRESS")
+        address = os.environ.get("RAY_ADDRESS")
+        return None if address == "local" else address
 
     @property
     def where(self) -> str:
@@ -65,33 +66,44 @@ class RayRunner(Runner):
             self.callback(self._tracker.close)
 
     def _place(self, specs: Sequence[PoolSpec], context: PoolContext) -> Placement:
-        from sweeps.runner.actors import ActorPool
         from sweeps.runner.ray_cluster import ask_autoscaler, wait_for_room
-        from sweeps.runner.trials import TrialPool
 
-        nodes, cluster = self.nodes(), self._cluster
-        pools: list[Pool] = []
-        for spec in specs:
-            each = amount_for(spec.resources, nodes)
-            if spec.service:
-                pools.append(ActorPool(spec, each, context, is_one_node=len(nodes) == 1 and not cluster.autoscaling))
-            else:
-                if each.gpus and spec.resources.gpus is None:
-                    each = shared_amount(each, nodes, len(spec.keys), spec.runs_per_gpu)
-                fraction = min(each.gpus, 1) or each.cpus / max(each.cpus, *(node.cpus for node in nodes), 1e-9)
-                memory_bytes = fraction * self.hardware().memory_bytes if spec.knows_memory else 0
-                pools.append(TrialPool(spec, each, context, memory_bytes))
-        needs = [(pool.name, pool.each) for pool in pools]
+        cluster = self._cluster
+        nodes = self.nodes()
+        pools = [self._pool_for(spec, nodes, context) for spec in specs]
+        needs = [(pool.name, pool.per_worker) for pool in pools]
         if cluster.autoscaling:
             wait_for_room(needs, cluster.wait_s, self._observer.note)
         streaming = choose_schedule(cluster.schedule, self.nodes(), needs) == "streaming"
-        description = f"Running on {self.where}, {'streaming' if streaming else 'in stages'}."
-        return Placement(pools, streaming, self.nodes, description, ask_autoscaler if cluster.autoscaling else None)
+        manner = "streaming" if streaming else "in stages"
+        return Placement(
+            pools=pools,
+            streaming=streaming,
+            nodes=self.nodes,
+            description=f"Running on {self.where}, {manner}.",
+            ask_autoscaler=ask_autoscaler if cluster.autoscaling else None,
+        )
+
+    def _pool_for(self, spec: PoolSpec, nodes: Sequence[Amount], context: PoolContext) -> Pool:
+        from sweeps.runner.actors import ActorPool
+        from sweeps.runner.trials import TrialPool
+
+        per_worker = amount_for(spec.resources, nodes)
+        if spec.service:
+            is_one_node = len(nodes) == 1 and not self._cluster.autoscaling
+            return ActorPool(spec, per_worker, context, is_one_node=is_one_node)
+        if per_worker.gpus and spec.resources.gpus is None:
+            per_worker = shared_amount(per_worker, nodes, len(spec.keys), spec.runs_per_gpu)
+        memory_bytes = 0.0
+        if spec.knows_memory:
+            memory_bytes = share_of_device(per_worker, nodes) * self.hardware().memory_bytes
+        return TrialPool(spec, per_worker, context, memory_bytes)
 
     def _provide_models(self, graph: Graph, todo: Sequence[Unit]) -> None:
         """The nodes of a cluster download Hub models themselves, but must see the models that are folders."""
-        if self._address:
-            names = {model.name for unit in todo if (model := graph.jobs[unit.key].needs.model)}
-            self.check_reach(self._folder, sorted(name for name in names if Path(name).is_absolute()))
-        else:
+        if not self._address:
             super()._provide_models(graph, todo)
+            return
+        models = (graph.jobs[unit.key].needs.model for unit in todo)
+        folders = {model.name for model in models if model and Path(model.name).is_absolute()}
+        self.check_reach(self._folder, sorted(folders))

@@ -9,7 +9,6 @@ from queue import SimpleQueue
 from sweeps.config.cluster import Callbacks, Cluster
 from sweeps.core import Hardware, InputError, RunStoppedError, Workload
 from sweeps.core.contracts.engine import health_check
-from sweeps.jobs.events import Event
 from sweeps.jobs.usage import ModelVersion
 from sweeps.observer import Observer
 from sweeps.planning.units.graph import Graph
@@ -32,7 +31,9 @@ class Runner(ExitStack):
 
     def __init__(self, cluster: Cluster, folder: Folder, observer: Observer) -> None:
         super().__init__()
-        self._cluster, self._folder, self._observer = cluster, folder, observer
+        self._cluster = cluster
+        self._folder = folder
+        self._observer = observer
         self._hardware: Hardware | None = None
         self._tracker: Tracker | None = None
         self._has_announced = False
@@ -53,8 +54,7 @@ class Runner(ExitStack):
 
     def admit(self, graph: Graph, work: Work) -> None:
         """Raise InputError if these units can never run here, and make their models available to the workers."""
-        todo = work.todo
-        pools = group_into_pools(graph, todo)
+        pools = group_into_pools(graph, work.todo)
         for pool in pools:
             self._check_server(pool, work)
         if pools:
@@ -62,7 +62,7 @@ class Runner(ExitStack):
             if not self._has_announced:
                 self._has_announced = True
                 self._observer.note(placement.description)
-            self._provide_models(graph, todo)
+            self._provide_models(graph, work.todo)
 
     def ensure(
         self, graph: Graph, work: Work, find_work: Callable[[], Work], on_failure: Callable[[Failure], None]
@@ -79,14 +79,7 @@ class Runner(ExitStack):
             self.activity.expect(graph, todo)
             todo = self._next_wave(graph, todo)
             passes[max(graph.seeds[unit.key] for unit in todo)] += 1
-            pools, context = group_into_pools(graph, todo), self._pool_context()
-            placement = self._place(pools, context) if pools else Placement([], streaming=False, nodes=list)
-            self._hand_over(placement.pools)
-            scheduler = Scheduler(graph, work.ledger, placement, context, self._tracker)
-            self._observer.began(todo)
-            scheduler.run(todo, on_failure)
-            self._given_up |= scheduler.given_up
-            self.stopped = self.stopped or scheduler.stopped
+            self._schedule(graph, work, todo, on_failure)
             work = find_work()
 
     @abstractmethod
@@ -96,6 +89,18 @@ class Runner(ExitStack):
     @abstractmethod
     def _place(self, specs: Sequence[PoolSpec], context: PoolContext) -> Placement:
         """Make a pool for each spec, without starting a worker. Raises InputError for a pool that can never fit."""
+
+    def _schedule(self, graph: Graph, work: Work, todo: Sequence[Unit], on_failure: Callable[[Failure], None]) -> None:
+        """One pass over these units."""
+        specs = group_into_pools(graph, todo)
+        context = self._pool_context()
+        placement = self._place(specs, context) if specs else Placement([], streaming=False, nodes=list)
+        self._hand_over(placement.pools)
+        scheduler = Scheduler(graph, work.ledger, placement, context, self._tracker)
+        self._observer.began(todo)
+        scheduler.run(todo, on_failure)
+        self._given_up |= scheduler.given_up
+        self.stopped = self.stopped or scheduler.stopped
 
     def _check_server(self, pool: PoolSpec, work: Work) -> None:
         """Raise InputError if the pool's server is not there, or has another version than gave the stored units."""
@@ -116,7 +121,8 @@ class Runner(ExitStack):
 
     def _next_wave(self, graph: Graph, todo: list[Unit]) -> list[Unit]:
         """Under a budget, the next seed of every candidate, and as many more as should fit. Otherwise, all."""
-        if (left_s := self.activity.device_s_left) is None:
+        left_s = self.activity.device_s_left
+        if left_s is None:
             return todo
         last, *later = sorted({graph.seeds[unit.key] for unit in todo})
         for seed in later:
@@ -148,5 +154,13 @@ class Runner(ExitStack):
                 model.folder()
 
     def _pool_context(self) -> PoolContext:
-        told = SimpleQueue[Event | None](), self._observer, self.activity
-        return PoolContext(self._folder, self._cluster, *told, self._spent, self._model_versions, self.later_rounds)
+        return PoolContext(
+            folder=self._folder,
+            cluster=self._cluster,
+            events=SimpleQueue(),
+            observer=self._observer,
+            activity=self.activity,
+            spent=self._spent,
+            model_versions=self._model_versions,
+            later_rounds=self.later_rounds,
+        )

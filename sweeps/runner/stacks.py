@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from itertools import pairwise
 
 from sweeps.jobs.executor import Task
 from sweeps.store.layout import STREAM
@@ -22,20 +23,27 @@ def into_stacks(tasks: Sequence[Task], workers: int, memory_bytes: float, most_m
         shared_inputs = tuple(key for role, key in task.unit.inputs.items() if role not in needs.own_inputs)
         # A run that fills a device trains alone, and does not keep smaller ones from sharing.
         is_alone = not needs.stack_key or _room_beside(task, memory_bytes, most_members) <= 1
-        groups[task.unit.key if is_alone else (needs.stack_key, shared_inputs)].append(task)
+        if is_alone:
+            groups[task.unit.key].append(task)
+        else:
+            groups[needs.stack_key, shared_inputs].append(task)
+    even_share = math.ceil(len(tasks) / workers)
     stacks = []
     for group in groups.values():
         fitting = min(_room_beside(task, memory_bytes, most_members) for task in group)
-        count = math.ceil(len(group) / max(min(fitting, most_members, math.ceil(len(tasks) / workers)), 1))
-        if (
-            STREAM in group[0].unit.inputs
-        ):  # a stack holds a buffer for each of its layers, so like layers stay together
-            group.sort(key=lambda task: task.unit.inputs["data"])
-            stacks += [group[n * len(group) // count : (n + 1) * len(group) // count] for n in range(count)]
-        else:
-            stacks += [group[start::count] for start in range(count)]
+        size = max(min(fitting, most_members, even_share), 1)
+        stacks += _split(group, math.ceil(len(group) / size))
     stacks.sort(key=_work_of, reverse=True)  # within a seed the longest go first, so that the devices end together
     return sorted(stacks, key=lambda stack: min(task.seed for task in stack))
+
+
+def _split(group: list[Task], count: int) -> list[list[Task]]:
+    if STREAM not in group[0].unit.inputs:
+        return [group[start::count] for start in range(count)]
+    # A stack holds a buffer for each of its layers, so like layers stay together.
+    by_layer = sorted(group, key=lambda task: task.unit.inputs["data"])
+    bounds = [number * len(group) // count for number in range(count + 1)]
+    return [by_layer[start:end] for start, end in pairwise(bounds)]
 
 
 def _room_beside(task: Task, memory_bytes: float, most_members: int) -> int:

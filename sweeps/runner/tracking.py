@@ -39,7 +39,8 @@ class _Run:
 class Tracker:
     def __init__(self, settings: Callbacks, experiment: str, warn: Callable[[str], None]) -> None:
         """Raises InputError for a callback that cannot be set up."""
-        self._experiment, self._warn = experiment, warn
+        self._experiment = experiment
+        self._warn = warn
         self._scratch = scratch_folder()
         self._folder = Path(settings.tensorboard or self._scratch.name).expanduser().absolute()
         self._runs: dict[str, _Run] = {}
@@ -53,15 +54,14 @@ class Tracker:
                 raise InputError(f"callbacks.{name} cannot be set up: {first_line(error)}{hint}") from error
 
     def step(self, unit: Unit, settings: dict[str, Any], values: Mapping[str, float]) -> None:
-        if self._callbacks:
-            if (run := self._runs.get(unit.key)) is None:
-                folder = self._folder / unit_path(unit).rpartition("/")[2]
-                run = self._runs[unit.key] = _Run(unit.name, unit.key, dict(settings), str(folder), self._experiment)
-                run.init_local_path()
-                self._call_all("log_trial_start", run)
-            run.logged += 1
-            step = int(values.get("step", run.logged))
-            self._call_all("log_trial_result", step, run, {**values, "training_iteration": step})
+        if not self._callbacks:
+            return
+        if unit.key not in self._runs:
+            self._begin(unit, settings)
+        run = self._runs[unit.key]
+        run.logged += 1
+        step = int(values.get("step", run.logged))
+        self._call_all("log_trial_result", step, run, {**values, "training_iteration": step})
 
     def end(self, unit: Unit, *, failed: bool) -> None:
         if run := self._runs.pop(unit.key, None):
@@ -72,6 +72,13 @@ class Tracker:
             self._call_all("log_trial_end", self._runs.popitem()[1], True)
         self._call_all("on_experiment_end", [])
         self._scratch.cleanup()
+
+    def _begin(self, unit: Unit, settings: dict[str, Any]) -> None:
+        folder = self._folder / unit_path(unit).rpartition("/")[2]
+        run = _Run(unit.name, unit.key, dict(settings), str(folder), self._experiment)
+        run.init_local_path()
+        self._runs[unit.key] = run
+        self._call_all("log_trial_start", run)
 
     def _call_all(self, method: str, *arguments: object) -> None:
         """Call a method of every callback, and drop a callback that fails.

@@ -2,10 +2,8 @@
 
 import logging
 import threading
-import time
 from collections import deque
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
@@ -17,15 +15,16 @@ from ray.tune.search import Searcher
 from sweeps.core import InputError
 from sweeps.jobs.events import Failed, Finished
 from sweeps.jobs.executor import Task
-from sweeps.jobs.failures import death, failure
+from sweeps.jobs.failures import failure
 from sweeps.primitives.runtime import scratch_folder
 from sweeps.runner.devices import Amount, Demand
 from sweeps.runner.pools import Pool, PoolContext, PoolSpec
-from sweeps.runner.ray_cluster import log_folder
+from sweeps.runner.ray_cluster import Silence, death
 from sweeps.runner.stacks import MOST_STACKED, into_stacks
 from sweeps.runner.worker import TrialPayload, run_trial
 
-_STOP_WITHIN_S, _END_WITHIN_S = 4, 60
+_STOP_WITHIN_S = 4
+_END_WITHIN_S = 60
 _USABLE_MEMORY_SHARE = 0.6
 _TRIALS_PER_WORKER = 500
 """The trials after which a new experiment begins. Each step of Tune's loop visits every trial so far."""
@@ -36,11 +35,11 @@ class TrialPool(Pool):
 
     exclusive = True  # Tune keeps global state, so a process runs one experiment at a time
 
-    def __init__(self, spec: PoolSpec, each: Amount, context: PoolContext, memory_bytes: float) -> None:
+    def __init__(self, spec: PoolSpec, per_worker: Amount, context: PoolContext, memory_bytes: float) -> None:
         """`memory_bytes` is one worker's part of its device's memory."""
-        if not each.cpus and not each.gpus:
+        if not per_worker.cpus and not per_worker.gpus:
             raise InputError(f"{spec.name} asks for no CPU and no GPU. Give its resources.cpus a value above 0.")
-        super().__init__(spec, each, context)
+        super().__init__(spec, per_worker, context)
         self._memory_bytes = memory_bytes
         self._queue: deque[list[Task]] = deque()
         self._experiment: _Experiment | None = None
@@ -51,48 +50,48 @@ class TrialPool(Pool):
 
     @property
     def working(self) -> bool:
-        return self._experiment is not None and any(trial.started for trial in list(self._experiment.open.values()))
+        return any(trial.has_started for trial in self._open_trials)
 
     @property
     def holds_up_training(self) -> bool:
-        trials = list(self._experiment.open.values()) if self._experiment else []
-        return bool(self._queue or self.ready) or not all(trial.started for trial in trials)
+        return bool(self._queue or self.ready) or not all(trial.has_started for trial in self._open_trials)
 
     def demand(self) -> Demand:
-        held = len(self._experiment.open) if self._experiment else 0
-        most = self._capped(max(held + len(self._queue) + len(self.ready), self.busy))
+        held = len(self._open_trials)
+        most = held + len(self._queue) + len(self.ready)
+        if self.busy:
+            most = max(most, 1)
         if self._is_running and self._experiment and self._experiment.has_idle_actor:
-            held, most = held + 1, max(most, self._capped(held + 1))
-        return Demand(self.name, self.each, least=max(held, 1), most=most, greedy=True)
+            held += 1
+            most = max(most, held)
+        return Demand(self.name, self.per_worker, least=max(held, 1), most=self._capped(most), greedy=True)
 
     def advance(self, workers: int) -> None:
         # What is ready waits while there is other work, so that it can be stacked with what comes later.
         if workers and self.ready and len(self._queue) < workers:
-            most = MOST_STACKED["gpu" if self.each.gpus else "cpu"]
-            memory_bytes = _USABLE_MEMORY_SHARE * self._memory_bytes
-            self._queue += into_stacks(list(self.ready), workers, memory_bytes, most)
+            most = MOST_STACKED["gpu" if self.per_worker.gpus else "cpu"]
+            self._queue += into_stacks(list(self.ready), workers, _USABLE_MEMORY_SHARE * self._memory_bytes, most)
             self.ready.clear()
         starts = bool(workers and self._queue and not self._is_running)
         if starts:
             self._experiment = _Experiment(self._queue, self, self._context)
         if experiment := self._experiment:
-            running = sum(len(trial.keys) for trial in list(experiment.open.values()))
-            experiment.workers, experiment.more_will_come = workers, self.unfinished > running
+            running = sum(len(trial.keys) for trial in self._open_trials)
+            experiment.workers = workers
+            experiment.more_will_come = self.unfinished > running
             if starts:
                 threading.Thread(target=experiment.run, name="tune", daemon=True).start()
-
-    def withdraw(self) -> list[Task]:
-        tasks = super().withdraw()
-        with suppress(IndexError):  # Tune's thread takes from the other end
-            while True:
-                tasks += self._queue.pop()
-        return tasks
 
     def close(self) -> None:
         if self._experiment:
             self._experiment.stopping.set()
             # Ray may end our process if this thread outlives it, so only trials that still run are not waited for.
             self._experiment.over.wait(_STOP_WITHIN_S if self._experiment.open else _END_WITHIN_S)
+
+    @property
+    def _open_trials(self) -> list["_Trial"]:
+        """A copy, since Tune's thread changes them."""
+        return list(self._experiment.open.values()) if self._experiment else []
 
     @property
     def _is_running(self) -> bool:
@@ -102,22 +101,27 @@ class TrialPool(Pool):
 @dataclass
 class _Trial:
     keys: list[str]
-    started: bool = False
+    has_started: bool = False
     worker: int | None = None
-    heard_at: float = field(default_factory=time.monotonic)
+    silence: Silence = field(default_factory=Silence)
 
 
 class _Experiment:
     """One `Tuner.fit`, in its own thread. It takes stacks of tasks from a queue, and makes each a trial."""
 
     def __init__(self, queue: deque[list[Task]], pool: Pool, context: PoolContext) -> None:
-        self.workers, self.more_will_come = 0, False
+        self.workers = 0
+        self.more_will_come = False
         self.has_idle_actor = False
         """Whether Tune holds a device for the next trial, though it has none."""
         self.open: dict[str, _Trial] = {}
-        self.stopping, self.over = threading.Event(), threading.Event()
-        self._queue, self._pool, self._each, self._context = queue, pool, pool.each, context
-        self._begun, self._is_closed = 0, False
+        self.stopping = threading.Event()
+        self.over = threading.Event()
+        self._queue = queue
+        self._pool = pool
+        self._context = context
+        self._begun = 0
+        self._is_closed = False
 
     def run(self) -> None:
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # we report failures ourselves, once
@@ -125,19 +129,7 @@ class _Experiment:
         try:
             # Tune's own state is pickled and never read back, so it stays out of the results folder.
             with scratch_folder() as state:
-                tune.Tuner(
-                    tune.with_resources(run_trial, {"cpu": self._each.cpus, "gpu": self._each.gpus}),
-                    tune_config=tune.TuneConfig(
-                        search_alg=_QueueSearcher(self),
-                        scheduler=_NewestFirst(),
-                        num_samples=-1,
-                        reuse_actors=True,
-                        trial_dirname_creator=_folder_name,
-                    ),
-                    run_config=tune.RunConfig(
-                        storage_path=state, verbose=0, callbacks=[_ResultCallback(self)], stop=_Stopper(self)
-                    ),
-                ).fit()
+                self._tuner(state).fit()
             if self.open:
                 raise RuntimeError("Tune ended without running this trial")
         except Exception as error:
@@ -154,30 +146,34 @@ class _Experiment:
 
         An experiment stays open for the trials that are not ready yet, or they would wait for all that it runs now.
         """
-        starved = not self._queue and not (self.more_will_come and self.open)
-        if starved or not self.workers or self._begun >= _TRIALS_PER_WORKER * self.workers or self.stopping.is_set():
-            self.has_idle_actor, self._is_closed = False, True
+        stack = None
+        is_ending = not self.workers or self._begun >= _TRIALS_PER_WORKER * self.workers or self.stopping.is_set()
+        if not is_ending and len(self.open) < self.workers:
+            stack = self._next_stack()
+        if stack is None:
+            is_starved = not self._queue and not (self.more_will_come and self.open)
+            if not (is_ending or is_starved):
+                return None
+            self.has_idle_actor = False
+            self._is_closed = True
             return Searcher.FINISHED
-        if len(self.open) >= self.workers:
-            return None
-        try:
-            stack, self.has_idle_actor = self._queue.popleft(), False
-        except IndexError:
-            return None
-        self.open[name], self._begun = _Trial([task.unit.key for task in stack]), self._begun + 1
-        payload = TrialPayload.of(stack, self._context.folder, self._context.cluster, self._each.gpus)
+        self.has_idle_actor = False
+        self.open[name] = _Trial([task.unit.key for task in stack])
+        self._begun += 1
+        payload = TrialPayload.of(stack, self._context.folder, self._context.cluster, self._pool.per_worker.gpus)
         return {"payload": payload, "number": self._begun}
 
     def on_start(self, name: str) -> None:
         if trial := self.open.get(name):
             taken = {other.worker for other in list(self.open.values())}
             trial.worker = next(number for number in count() if number not in taken)
-            trial.started, trial.heard_at = True, time.monotonic()
+            trial.has_started = True
+            trial.silence.end()
             self._context.activity.begin(trial.keys, (self._pool, trial.worker), self._pool.name, self._pool.devices)
 
     def on_result(self, name: str, result: Mapping[str, Any]) -> None:
         if trial := self.open.get(name):
-            trial.heard_at = time.monotonic()
+            trial.silence = Silence(reports_progress=result.get("reports_progress", False))
         for step in result.get("steps", []):
             self._context.events.put(step)
         if "outcomes" in result:
@@ -185,8 +181,8 @@ class _Experiment:
 
     def on_error(self, name: str, error: str) -> None:
         if trial := self.open.get(name):
-            silent_s = time.monotonic() - trial.heard_at if trial.started else 0
-            died = death("the trial's process", error, silent_s, self._context.cluster.hang_s, log_folder())
+            silence = trial.silence if trial.has_started else Silence()
+            died = death("the trial's process", error, silence, self._context.cluster.hang_s)
             self.end(name, [replace(died, key=key) for key in trial.keys])
 
     def end(self, name: str, outcomes: Sequence[Finished | Failed]) -> None:
@@ -194,6 +190,27 @@ class _Experiment:
             self.has_idle_actor = not self._is_closed
             for outcome in outcomes:
                 self._context.events.put(outcome)
+
+    def _next_stack(self) -> list[Task] | None:
+        """The next stack, or as much of it as the budget covers."""
+        while self._queue:
+            if covered := list(filter(self._pool.may_begin, self._queue.popleft())):
+                return covered
+        return None
+
+    def _tuner(self, state_folder: str) -> Any:
+        resources = {"cpu": self._pool.per_worker.cpus, "gpu": self._pool.per_worker.gpus}
+        tune_config = tune.TuneConfig(
+            search_alg=_QueueSearcher(self),
+            scheduler=_NewestFirst(),
+            num_samples=-1,
+            reuse_actors=True,
+            trial_dirname_creator=_folder_name,
+        )
+        run_config = tune.RunConfig(
+            storage_path=state_folder, verbose=0, callbacks=[_ResultCallback(self)], stop=_Stopper(self)
+        )
+        return tune.Tuner(tune.with_resources(run_trial, resources), tune_config=tune_config, run_config=run_config)
 
 
 def _folder_name(trial: Any) -> str:

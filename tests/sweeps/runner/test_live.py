@@ -4,6 +4,7 @@ import json
 import signal
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -77,13 +78,34 @@ def test_a_probe_trains_only_a_few_steps_of_a_long_run(project):
 
 def test_a_budget_ends_a_run_with_a_scored_seed_of_every_candidate_and_the_same_command_goes_on(timed):
     command = ["trainer.lr=0.1,0.2,0.3", "repeats.seeds=3", f"cluster.max_device_hours={500 / 3600}"]
-    assert timed.calls(*command)["train"] == 5  # the fifth began at 448 s
+    assert timed.calls(*command)["train"] == 4  # the fifth would end at 548 s
     assert {one["seeds"] for one in timed.report()["estimates"]} == {1}
     assert (len(timed.report()["estimates"]), timed.latest.failures) == (4, {})
     assert "was stopped" in sweeps("status", "out").stdout
     timed.calls(*command)
     timed.calls(*command)
     timed.assert_as_fresh(*command[:2])
+
+
+def test_a_unit_that_is_known_to_take_more_than_the_budget_does_not_begin(timed):
+    timed.calls("repeats.seeds=1")
+    observer = mock.Mock(Observer)
+    (timed.folder / "calls.log").write_text("")
+    flow.run(timed.arguments([f"cluster.max_device_hours={90 / 3600}", "cluster.schedule=inline"]), observer)
+    assert (timed.folder / "calls.log").read_text() == ""
+    notes = " ".join(call.args[0] for call in observer.note.call_args_list)
+    assert "does not cover train tuned seed 1, which should take 0.028. Raise cluster.max_device_hours" in notes
+    assert timed.calls(f"cluster.max_device_hours={120 / 3600}")["train"] == 1
+
+
+def test_the_units_that_have_begun_keep_their_part_of_the_budget(timed):
+    timed.calls("repeats.seeds=1")
+    status = timed.plan("repeats.seeds=4")
+    runs = [unit for unit in status.todo if unit.kind == "train"]
+    activity = Activity(max_device_hours=250 / 3600)
+    activity.known = status.timings
+    activity.expect(status.plan.graph, runs)
+    assert [activity.reserve(unit.key) for unit in runs] == [True, True, False]
 
 
 def test_without_a_budget_every_candidate_s_first_seed_is_trained_first(lab):
