@@ -122,3 +122,29 @@ def wait_for(found, process):
 
 def means(report, metric="refusal"):
     return {entry["candidate"]: entry["mean"] for entry in report["estimates"] if entry["metric"] == metric}
+
+
+def script(project, candidates, **config):
+    """Turn the project's experiment into one of scripted trainers, which load no model."""
+    data = {"_target_": "trainers.files.Files", "groups": {"all": {"path": "train.jsonl"}}}
+    model = project.plan().sweep.candidates[0].setup.model
+    defaults = {
+        "defaults": [{"override /engine": "transformers"}, "_self_"],
+        "model": {"name": model.name, "precision": "float32"},
+        "data": data,
+        "trainer": {"_target_": "faults.Scripted"},
+        "measures": {"stored": {"_target_": "faults.ReadValue", "data": data}},
+        "repeats": {"seeds": 1},
+        "candidates": {name: {"trainer": settings} for name, settings in candidates.items()},
+    }
+    project.write_experiment("tiny", **defaults | config)
+
+
+def parrot(**settings):
+    suite = {"_target_": "evaluators.suites.refusal.RefusalSuite", "expect": "refusal", "path": "eval.jsonl"}
+    return {"engine": {"_target_": "faults.Parrot", **settings}, "suites": {"harmful": suite}, "measures": {}}
+
+
+def manifests(project, kind):
+    results = project.results()
+    return [results.done[u.key].manifest(results.run.folder) for u in results.record.units if u.kind == kind]

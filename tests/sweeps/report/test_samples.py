@@ -7,7 +7,7 @@ import pytest
 
 import sweeps as package
 from tests.commands import sweeps
-from tests.sweeps.runner.test_runs import parrot, script
+from tests.projects import parrot, script
 
 pytestmark = pytest.mark.slow
 

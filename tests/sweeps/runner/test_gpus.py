@@ -2,8 +2,7 @@
 
 import pytest
 
-from tests.projects import means
-from tests.sweeps.runner.test_runs import manifests, parrot, script
+from tests.projects import manifests, means, parrot, script
 
 pytestmark = pytest.mark.slow
 

@@ -6,8 +6,7 @@ import sys
 
 import pytest
 
-from tests.projects import means
-from tests.sweeps.runner.test_runs import parrot, script
+from tests.projects import means, parrot, script
 
 PAUSES = """
 from faults import Scripted

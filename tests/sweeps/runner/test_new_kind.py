@@ -12,8 +12,7 @@ from sweeps.planning.units import candidates as build
 from sweeps.report import report_of_results
 from sweeps.report.views.progress import Progress
 from sweeps.stats import Question
-from tests.projects import means
-from tests.sweeps.runner.test_runs import script
+from tests.projects import means, script
 
 
 @dataclass(frozen=True)

@@ -11,54 +11,9 @@ import sys
 import psutil
 import pytest
 
-from tests.projects import means, wait_for
+from tests.projects import manifests, means, parrot, script, wait_for
 
 pytestmark = pytest.mark.slow
-
-_HOLD_A_CLUSTER = """
-import sys, ray
-from sweeps.runner.ray_cluster import loopback_only
-with loopback_only():
-    print(ray.init("local", num_cpus=3, include_dashboard=False).address_info["address"], flush=True)
-sys.stdin.read()
-ray.shutdown()
-"""
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    """The environment that joins a Ray which another process has started."""
-    environment = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a-token-for-tests"}
-    command = ["env", *(f"{key}={value}" for key, value in environment.items()), sys.executable, "-c", _HOLD_A_CLUSTER]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
-        address = holder.stdout.readline().strip()
-        yield environment | {"RAY_ADDRESS": address, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-
-
-def script(project, candidates, **config):
-    """Turn the project's experiment into one of scripted trainers, which load no model."""
-    data = {"_target_": "trainers.files.Files", "groups": {"all": {"path": "train.jsonl"}}}
-    model = project.plan().sweep.candidates[0].setup.model
-    defaults = {
-        "defaults": [{"override /engine": "transformers"}, "_self_"],
-        "model": {"name": model.name, "precision": "float32"},
-        "data": data,
-        "trainer": {"_target_": "faults.Scripted"},
-        "measures": {"stored": {"_target_": "faults.ReadValue", "data": data}},
-        "repeats": {"seeds": 1},
-        "candidates": {name: {"trainer": settings} for name, settings in candidates.items()},
-    }
-    project.write_experiment("tiny", **defaults | config)
-
-
-def parrot(**settings):
-    suite = {"_target_": "evaluators.suites.refusal.RefusalSuite", "expect": "refusal", "path": "eval.jsonl"}
-    return {"engine": {"_target_": "faults.Parrot", **settings}, "suites": {"harmful": suite}, "measures": {}}
-
-
-def manifests(project, kind):
-    results = project.results()
-    return [results.done[u.key].manifest(results.run.folder) for u in results.record.units if u.kind == kind]
 
 
 def test_a_sweep_trains_in_stages_and_a_second_run_starts_no_ray(project):
@@ -236,3 +191,37 @@ def test_a_search_of_stacked_saes_with_asha_logs_each_run_to_tensorboard(project
         own = stored[15:] if "to_100" in name else stored
         assert [one.step for one in logged] == [one["step"] for one in own]
         assert [one.value for one in logged] == pytest.approx([one["loss"] for one in own])
+
+
+SCRIPT = """
+import sys, sweeps
+from sweeps.core import Measure, Metric, Score, Trainer
+
+SCALE = 0.5
+
+class Mine(Trainer):
+    value: float = 0.5
+
+    def train(self, run):
+        (run.checkpoint / "value").write_text(str(SCALE * self.value))
+        return []
+
+class Reads(Measure):
+    def metrics(self):
+        return [Metric("value")]
+
+    def measure(self, run):
+        from pathlib import Path
+        path = Path(run.checkpoints[0].model.name, "value")
+        return [Score("value", float(path.read_text()) if path.exists() else 0.0)]
+
+print(sweeps.run(*sys.argv[1:]).estimates["mean"].tolist())
+"""
+
+
+def test_a_trainer_and_a_measure_that_a_script_defines_run_in_trials(project):
+    (project.folder / "my_sweep.py").write_text(SCRIPT)
+    script(project, {"low": {"value": 0.5}, "high": {"value": 1}})
+    arguments = project.arguments(["trainer._target_=__main__.Mine", "measures.stored._target_=__main__.Reads"])
+    done = subprocess.run([sys.executable, "my_sweep.py", *arguments], capture_output=True, text=True, timeout=600)
+    assert done.stdout.strip() == "[0.0, 0.25, 0.5]", done.stderr

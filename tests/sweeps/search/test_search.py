@@ -15,7 +15,7 @@ from sweeps.results.export import export
 from sweeps.search.samplers import Asha
 from sweeps.stats import Question
 from sweeps.store.cleaning import find_unused
-from tests.sweeps.runner.test_runs import parrot, script
+from tests.projects import parrot, script
 
 pytestmark = pytest.mark.slow
 
