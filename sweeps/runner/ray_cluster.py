@@ -58,10 +58,7 @@ def connected(cluster: Cluster, address: str | None) -> Iterator[None]:
                 _join(address)
             else:
                 stack.enter_context(loopback_only())
-                # Given no token, Ray makes one and leaves it in the home folder.
-                if "RAY_AUTH_TOKEN_PATH" not in os.environ:
-                    os.environ.setdefault("RAY_AUTH_TOKEN", _LOCAL_TOKEN)
-                ray.init("local", num_cpus=cluster.cpus, num_gpus=cluster.gpus, include_dashboard=False, **_QUIET)
+                _start_local(cluster)
             if callable(on_sigterm) and threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler aborts the process after three seconds
         yield
@@ -80,6 +77,16 @@ def loopback_only() -> Iterator[None]:
         mock.patch("ray._private.node.Node.start_api_server"),
     ):
         yield
+
+
+def _start_local(cluster: Cluster) -> None:
+    if "RAY_AUTH_TOKEN_PATH" not in os.environ:  # given no token, Ray makes one and leaves it in the home folder
+        os.environ.setdefault("RAY_AUTH_TOKEN", _LOCAL_TOKEN)
+    try:
+        ray.init("local", num_cpus=cluster.cpus, num_gpus=cluster.gpus, include_dashboard=False, **_QUIET)
+    except Exception as error:  # Ray raises the bare class when its start times out
+        fix = "On a busy machine, try again. cluster=inline needs no Ray."
+        raise InputError(f"a local Ray did not start ({first_line(error)}). {fix}") from error
 
 
 def _join(address: str) -> None:
