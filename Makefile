@@ -41,10 +41,10 @@ docs: install
 	.venv/bin/sweeps list all --format md >docs/reference/settings.md
 
 bench: install .venv-peers/installed $(if $(filter vllm_actor,$(or $(ROWS),vllm_actor)),.venv-vllm/installed)
-	@DOLLY=$(abspath $(DOLLY)) GSM8K=$(abspath $(GSM8K)) .venv/bin/python -m scripts.speed $(ROWS)
+	@DOLLY=$(abspath $(DOLLY)) GSM8K=$(abspath $(GSM8K)) .venv/bin/python -m scripts.bench cpu $(ROWS)
 
 bench-gpu: .venv/liger-installed
-	@.venv/bin/python -m scripts.gpu $(ROWS)
+	@.venv/bin/python -m scripts.bench gpu $(ROWS)
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
@@ -61,7 +61,7 @@ bench-gpu: .venv/liger-installed
 	.venv/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt liger-kernel
 	@touch $@
 
-.venv-peers/installed: scripts/speed/peers/requirements.txt constraints.txt
+.venv-peers/installed: scripts/bench/peers.txt constraints.txt
 	@$(PYTHON) -m venv .venv-peers
 	@.venv-peers/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt --requirement $< >&2
 	@touch $@

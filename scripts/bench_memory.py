@@ -13,8 +13,7 @@ from pathlib import Path
 
 from evaluators.engines.transformers import TransformersEngine
 from evaluators.measures.held_out_loss import HeldOutLoss
-from scripts.gpu.workloads import peak_bytes
-from scripts.speed.workloads import MODEL, dolly, user
+from scripts.bench.workloads import MODEL, dolly, peak_bytes, user
 from sweeps.core import (
     ChatFormat,
     Checkpoint,

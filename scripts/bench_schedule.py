@@ -16,7 +16,7 @@ from pathlib import Path
 
 import yaml
 
-from scripts.gpu.workloads import write_model
+from scripts.bench.workloads import write_model
 from sweeps.results import Results
 
 _CANDIDATES, _SEEDS, _GENERATIONS, _JUDGE_PASSES = 9, 3, 2, 2
