@@ -30,27 +30,35 @@ _HARD_CASES = {
 
 def cheapest_uniform(rng: np.random.Generator) -> tuple[float, Size]:
     """The cost of the cheapest uniform allocation whose best mean is the best candidate often enough."""
-    noise, found = rng.standard_normal((200_000, len(STUDY))), []
+    noise = rng.standard_normal((200_000, len(STUDY)))
+    good_enough = []
     for counts in product(range(1, 7), (CLUSTERS // 2, CLUSTERS), (1, 2, 3), (1, 2, 3, 4)):
         size = Size(*counts)
-        passes = (GENERATION_SD**2 + JUDGE_SD**2 / size.judge_passes) / size.generations * CLUSTERS / size.clusters
-        if np.mean((STUDY + noise * ((1 + passes) / size.seeds) ** 0.5).argmax(1) == len(STUDY) - 1) >= _WANTED:
-            found.append((len(STUDY) * cost_s(size), size))
-    return min(found)
+        pass_variance = (
+            (GENERATION_SD**2 + JUDGE_SD**2 / size.judge_passes) / size.generations * CLUSTERS / size.clusters
+        )
+        means = STUDY + noise * ((1 + pass_variance) / size.seeds) ** 0.5
+        if np.mean(means.argmax(1) == len(STUDY) - 1) >= _WANTED:
+            good_enough.append((len(STUDY) * cost_s(size), size))
+    return min(good_enough)
 
 
 def cost_row(races: int = 300) -> dict[str, Any]:
     """Finds the least budget at which the leader is the best as often, from one pass of each race."""
     uniform_s, uniform = cheapest_uniform(np.random.default_rng(0))
-    budgets, right = np.arange(0.25, 0.8, 0.01), []
+    budgets = np.arange(0.25, 0.8, 0.01)
+    right = []
     for number in range(races):
-        world, spent, picks = World(np.random.default_rng([1, number])), [len(STUDY) * cost_s(Size(1, 64, 1, 1))], []
+        world = World(np.random.default_rng([1, number]))
+        spent = [len(STUDY) * cost_s(Size(1, 64, 1, 1))]
+        picks = []
         for race in world.looks(uniform, budget=budgets[-1]):
             picks.append(race.leader == world.names[-1])
             spent.append(sum(cost_s(race.size(name)) for name in world.names))
         right.append([picks[np.searchsorted(spent[:-1], budget * uniform_s, "right") - 1] for budget in budgets])
     shares = np.mean(right, 0)
-    least = int(np.argmax(np.minimum.accumulate(shares[::-1])[::-1] >= _WANTED)) if shares[-1] >= _WANTED else -1
+    worst_from_here_on = np.minimum.accumulate(shares[::-1])[::-1]
+    least = int(np.argmax(worst_from_here_on >= _WANTED)) if shares[-1] >= _WANTED else -1
     return {
         "name": "adaptive",
         "ratio": round(1 / budgets[least], 2),
@@ -85,7 +93,8 @@ def error_rows(races: int = 200, budget: float = 3) -> Iterator[dict[str, Any]]:
 
 def main() -> None:
     what, *races = sys.argv[1:] or ["cost"]
-    for row in [cost_row(*map(int, races))] if what == "cost" else error_rows(*map(int, races)):
+    rows = [cost_row(*map(int, races))] if what == "cost" else error_rows(*map(int, races))
+    for row in rows:
         print(json.dumps(row), flush=True)
 
 

@@ -38,10 +38,11 @@ def reached(design: Simulated, other: str, difference: float, costs: Costs, draw
     pricing = Pricing(costs, noise.trained, 2 - noise.trained, design.per_cluster, 0, None)
     size = cheapest(noise, pricing, difference, 0.05, Size(2, 20, 1, 1), 3000)
     assert size is not None
-    bought, shown = _sized(design, size), 0
+    bought = _sized(design, size)
+    shown = 0
     for _ in range(draws):
-        [found] = sweeps.analyze(bought.frame({"asr": bought.draw(rng, rates)}), baseline=other).comparisons
-        shown += found.verdict == "better"
+        [comparison] = sweeps.analyze(bought.frame({"asr": bought.draw(rng, rates)}), baseline=other).comparisons
+        shown += comparison.verdict == "better"
     return size, shown / draws
 
 

@@ -34,7 +34,8 @@ frame.groupby(["candidate", "metric", "seed", "item"])["value"].mean()
 
 def scores(candidates: int, seeds: int, items: int) -> pd.DataFrame:
     """Two metrics, two generations and two judge passes. Names and ids are text, and every value is different."""
-    rng, design = np.random.default_rng(0), Simulated("even", seeds, items // 4, 0.3, graded=True, per_cluster=4)
+    rng = np.random.default_rng(0)
+    design = Simulated("even", seeds, items // 4, 0.3, graded=True, per_cluster=4)
     rates = {f"lr={n + 1}e-5": 0.3 for n in range(candidates)}
     frame = design.frame({metric: design.draw(rng, rates) for metric in ("asr", "capability")})
     texts = {name: frame[name].astype("str") for name in ("candidate", "metric", "suite", "item", "cluster")}
@@ -66,11 +67,8 @@ def main() -> None:
         lambda: small.groupby(["candidate", "metric", "seed", "item"])["value"].mean(),
     )
     ours, peer = (1000 * median(timeit.repeat(call, number=1, repeat=51)) for call in calls)
-    print(
-        json.dumps(
-            {"rows": len(small), "ms": round(ours, 1), "peer_ms": round(peer, 1), "ratio": round(ours / peer, 1)}
-        )
-    )
+    figures = {"ms": round(ours, 1), "peer_ms": round(peer, 1), "ratio": round(ours / peer, 1)}
+    print(json.dumps({"rows": len(small), **figures}))
     for items in (2500, 7500, 25_000):
         with tempfile.TemporaryDirectory() as folder:
             # In a process of its own, because a child's peak memory starts from its parent's.

@@ -29,14 +29,13 @@ def table(rng: Generator, runs: Mapping[str, Floats], items: int, per_cluster: i
     values = np.concatenate(list(runs.values())).clip(0.001, 0.999)[:, None]
     if items:
         shared = rng.normal(0, _ITEM_SD, items // per_cluster).repeat(per_cluster)
-        own = rng.normal(0, _OWN_ITEM_SD, (len(runs), items // per_cluster)).repeat(per_cluster, 1)
-        latent = special.ndtri(values) * np.sqrt(1 + _ITEM_SD**2 + _OWN_ITEM_SD**2) + shared + own[owners]
+        by_candidate = rng.normal(0, _OWN_ITEM_SD, (len(runs), items // per_cluster)).repeat(per_cluster, 1)
+        latent = special.ndtri(values) * np.sqrt(1 + _ITEM_SD**2 + _OWN_ITEM_SD**2) + shared + by_candidate[owners]
         values = (rng.normal(size=latent.shape) < latent).astype(float)
     run, item = np.indices(values.shape).reshape(2, -1)
     candidate = pd.Categorical.from_codes(owners[run], list(runs))
-    return pd.DataFrame({"candidate": candidate, "seed": seeds[run], "item": item, "value": values.ravel()}).assign(
-        metric="accuracy"
-    )
+    columns = {"candidate": candidate, "seed": seeds[run], "item": item, "value": values.ravel(), "metric": "accuracy"}
+    return pd.DataFrame(columns)
 
 
 def sweep(rng: Generator, base: float, rates: Mapping[str, float], seeds: int, seed_sd: float) -> dict[str, Floats]:
@@ -47,7 +46,7 @@ def _named(count: int) -> list[str]:
     return [f"c{number}" for number in range(count)]
 
 
-def _found(title: str, analysis: Analysis, gains: Mapping[str, float]) -> dict[str, float]:
+def _discoveries(title: str, analysis: Analysis, gains: Mapping[str, float]) -> dict[str, float]:
     decided = [pair for pair in analysis.comparisons if pair.verdict != "cannot tell"]
     false = [pair for pair in decided if pair.verdict == "worse" or not gains[pair.a]]
     return {
@@ -58,11 +57,12 @@ def _found(title: str, analysis: Analysis, gains: Mapping[str, float]) -> dict[s
 
 def power(rng: Generator) -> Figures:
     """12 candidates × 3 seeds, 500 items and a seed sd of 2 points. A third gain 10 points, or only one does."""
-    rate, figures = rng.uniform(0.25, 0.6), {}
+    rate = rng.uniform(0.25, 0.6)
+    figures = {}
     for title, count in (("a third gain", 4), ("one gains", 1)):
         gains = dict(zip(_named(12), [0.1] * count + [0.0] * (12 - count), strict=True))
         runs = sweep(rng, rate, {name: rate + gain for name, gain in gains.items()}, 3, 0.02)
-        figures |= _found(title, sweeps.analyze(table(rng, runs, 500)), gains)
+        figures |= _discoveries(title, sweeps.analyze(table(rng, runs, 500)), gains)
     return figures
 
 
@@ -71,21 +71,22 @@ def power_of_300(rng: Generator) -> Figures:
     rate = rng.uniform(0.25, 0.5)
     gains = dict(zip(_named(300), [*rng.uniform(0.1, 0.3, 200), *[0.0] * 100], strict=True))
     runs = sweep(rng, rate, {name: rate + gain for name, gain in gains.items()}, 3, 0.02)
-    return _found("300 × 3", sweeps.analyze(table(rng, runs, 200)), gains)
+    return _discoveries("300 × 3", sweeps.analyze(table(rng, runs, 200)), gains)
 
 
 def power_in_a_grid(rng: Generator) -> Figures:
     """A 4 × 3 grid, 300 items and a seed sd of 3 points. One rank gains 20 points, or only one cell does."""
-    rate, figures = rng.uniform(0.25, 0.5), {}
+    rate = rng.uniform(0.25, 0.5)
+    figures = {}
     winners = {"one rank gains": _GRID[int(rng.integers(3)) :: 3], "one cell gains": [rng.choice(_GRID)]}
     for (title, names), seeds in product(winners.items(), (1, 2, 3)):
-        gains = {name: 0.2 * (name in names) for name in _GRID}
+        gains = {name: 0.2 if name in names else 0.0 for name in _GRID}
         runs = sweep(rng, rate, {name: rate + gain for name, gain in gains.items()}, seeds, 0.03)
         analysis = sweeps.analyze(table(rng, runs, 300))
-        figures |= _found(f"{title}, {seeds} seeds", analysis, gains)
+        figures |= _discoveries(f"{title}, {seeds} seeds", analysis, gains)
         cells = analysis.estimates[1:]
         figures[f"{title}, {seeds} seeds: covered"] = fmean(
-            covers(one.low, one.high, rate + gains[one.candidate]) for one in cells
+            covers(cell.low, cell.high, rate + gains[cell.candidate]) for cell in cells
         )
     return figures
 
@@ -114,8 +115,9 @@ def equal_recipes(rng: Generator, names: Sequence[str] = tuple(_named(12)), coun
         analysis = sweeps.analyze(table(rng, runs, items))
         figures[f"{kind}, {seeds} seeds, {items} items"] = is_decided(analysis.comparisons)
         if kind == kinds[1] and not items:
-            noisy = [one for one in analysis.estimates if one.candidate in names[3:6]]
-            figures[f"{kind}, {seeds} seeds: those are covered"] = fmean(covers(e.low, e.high, truth) for e in noisy)
+            noisy = [estimate for estimate in analysis.estimates if estimate.candidate in names[3:6]]
+            covered = fmean(covers(estimate.low, estimate.high, truth) for estimate in noisy)
+            figures[f"{kind}, {seeds} seeds: those are covered"] = covered
     return figures
 
 
@@ -132,14 +134,15 @@ def winner(rng: Generator) -> Figures:
         "200 with a true sd of 3": rng.normal(0, 0.03, 200),
         "24, one of them 15 ahead": np.r_[0.15, np.zeros(23)],
     }
-    rate, figures = rng.uniform(0.35, 0.6), {}
+    rate = rng.uniform(0.35, 0.6)
+    figures = {}
     for title, gains in worlds.items():
         rates = dict(zip(_named(len(gains)), rate + gains, strict=True))
-        runs = {name: rng.normal(own, 0.03, 3) for name, own in rates.items()}
-        found = sweeps.analyze(table(rng, runs, 300), compare="best").winner
-        assert found is not None
-        figures[f"{title}: covered"] = covers(found.low, found.high, rates[found.candidate])
-        figures[f"{title}: bias"] = found.mean - rates[found.candidate]
+        runs = {name: rng.normal(truth, 0.03, 3) for name, truth in rates.items()}
+        pick = sweeps.analyze(table(rng, runs, 300), compare="best").winner
+        assert pick is not None
+        figures[f"{title}: covered"] = covers(pick.low, pick.high, rates[pick.candidate])
+        figures[f"{title}: bias"] = pick.mean - rates[pick.candidate]
     return figures
 
 
@@ -150,19 +153,19 @@ def picks(rng: Generator) -> Figures:
     of_grid = sweeps.analyze(table(rng, {name: rng.normal(rate, 0.03, 1) for name in cells}, 300)).winner
     steps = table(rng, {str(step): rng.normal(rate, 0.03, 3) for step in range(1, 11)}, 300)
     of_steps = sweeps.analyze(steps.assign(step=steps["candidate"].astype(int), candidate="tuned")).winner
-    one = table(rng, {"tuned": rng.normal(rate, 0.01, 3)}, 480)
-    [worst] = sweeps.analyze(one.assign(category=one["item"] % 12), by="category").worst
+    lone = table(rng, {"tuned": rng.normal(rate, 0.01, 3)}, 480)
+    [worst] = sweeps.analyze(lone.assign(category=lone["item"] % 12), by="category").worst
     assert of_grid is not None and of_steps is not None
     figures = {"the worst category: covered": covers(worst.low, worst.high, rate)}
-    for title, found in (("a one-seed grid", of_grid), ("the best step", of_steps)):
-        figures |= {f"{title}: covered": covers(found.low, found.high, rate), f"{title}: bias": found.mean - rate}
+    for title, pick in (("a one-seed grid", of_grid), ("the best step", of_steps)):
+        figures |= {f"{title}: covered": covers(pick.low, pick.high, rate), f"{title}: bias": pick.mean - rate}
     peak = {f"B,lr={lr}": rate - drop for lr, drop in ((1, 0.1), (2, 0), (4, 0.1))}
     rivals = {
         "12 settings equal to B's best": (0.0, {f"A,lr={2**lr}": rate for lr in range(12)}),
-        "a peak 10 points over B's": (0.1, {name.replace("B", "A"): own + 0.1 for name, own in peak.items()}),
+        "a peak 10 points over B's": (0.1, {name.replace("B", "A"): truth + 0.1 for name, truth in peak.items()}),
     }
     for title, (gap, rates) in rivals.items():
-        runs = {name: rng.normal(own, 0.03, 3) for name, own in (rates | peak).items()}
+        runs = {name: rng.normal(truth, 0.03, 3) for name, truth in (rates | peak).items()}
         [trailing] = [row for row in sweeps.analyze(table(rng, runs, 500)).tuned if row.verdict]
         sign = 1 if trailing.level == "A" else -1
         figures[f"{title}: covered"] = covers(trailing.diff_low, trailing.diff_high, sign * gap)
@@ -175,10 +178,10 @@ def looks(rng: Generator) -> Figures:
     """Two equal fine-tunes, 500 items and a seed sd of 4 points, tested again as seeds are added; and 10 steps."""
     rate = rng.uniform(0.35, 0.6)
     frame = table(rng, {name: rng.normal(rate, 0.04, 10) for name in "AB"}, 500)
-    least_p = {seeds: sweeps.analyze(frame[frame["seed"] < seeds]).comparisons[0].p for seeds in (3,)}
+    first_p = sweeps.analyze(frame[frame["seed"] < 3]).comparisons[0].p
     figures = {}
     for schedule in ((3, 10), (3, 5, 10), tuple(range(3, 11))):
-        is_false = (least_p[3] or 1) < 0.05
+        is_false = (first_p or 1) < 0.05
         for look, seeds in enumerate(schedule[1:], start=1):
             is_false |= is_decided(sweeps.analyze(frame[frame["seed"] < seeds], earlier_looks=look).comparisons)
         figures[f"looks at {', '.join(map(str, schedule))} seeds: any false verdict"] = is_false
@@ -195,7 +198,7 @@ def undeclared_clusters(rng: Generator) -> Figures:
     grouped = sweeps.analyze(table(rng, runs, 300, per_cluster=4))
     return {
         "found": "score alike" in str(grouped.notes),
-        "covered": fmean(covers(one.low, one.high, rate) for one in grouped.estimates),
+        "covered": fmean(covers(estimate.low, estimate.high, rate) for estimate in grouped.estimates),
         "a false verdict": is_decided(grouped.comparisons),
         "found among unrelated items": "score alike" in str(sweeps.analyze(table(rng, runs, 300)).notes),
     }
@@ -203,7 +206,8 @@ def undeclared_clusters(rng: Generator) -> Figures:
 
 def valleys(rng: Generator) -> Figures:
     """A loss over 9 rates × 4 ranks with one seed a cell. Its valley is lopsided, and the highest rate diverges."""
-    best, rows = rng.uniform(2.5, 5.5), []
+    best = rng.uniform(2.5, 5.5)
+    rows = []
     noise_sd = rng.uniform(0.002, 0.01)
     for place, rank in product(range(9), range(4)):
         distance = place - best
@@ -214,14 +218,14 @@ def valleys(rng: Generator) -> Figures:
     truths = frame.set_index("candidate")["truth"]
     analysis = sweeps.analyze(frame.drop(columns="truth").assign(metric="loss"))
     [rates] = [setting for setting in analysis.mattered if setting.setting == "lr"]
-    sound = [one for one in analysis.estimates if one.seeds]
+    sound = [cell for cell in analysis.estimates if cell.seeds]
     assert rates.best_range is not None and analysis.winner is not None
     return {
-        "cells covered": fmean(covers(one.low, one.high, truths[one.candidate]) for one in sound),
+        "cells covered": fmean(covers(cell.low, cell.high, truths[cell.candidate]) for cell in sound),
         "the winner covered": covers(analysis.winner.low, analysis.winner.high, truths[analysis.winner.candidate]),
         "the range holds the optimum": covers(*rates.best_range, 3**best),
-        "the best cell has a *": next(one.near_best for one in sound if one.candidate == truths.idxmin()),
-        "cells with a *": fmean(one.near_best for one in analysis.estimates),
+        "the best cell has a *": next(cell.near_best for cell in sound if cell.candidate == truths.idxmin()),
+        "cells with a *": fmean(cell.near_best for cell in analysis.estimates),
         "just the diverged runs are found": len(sound) == 32,
     }
 
@@ -233,8 +237,8 @@ def skewed_seeds(rng: Generator) -> Figures:
         frame = pd.DataFrame(
             {"candidate": "a", "metric": "kl", "seed": range(seeds), "value": rng.lognormal(size=seeds)}
         )
-        [found] = sweeps.analyze(frame).estimates
-        figures[f"{seeds} seeds: covered"] = covers(found.low, found.high, np.exp(0.5))
+        [estimate] = sweeps.analyze(frame).estimates
+        figures[f"{seeds} seeds: covered"] = covers(estimate.low, estimate.high, np.exp(0.5))
     return figures
 
 

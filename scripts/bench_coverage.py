@@ -71,7 +71,8 @@ def measure(design: Simulated, draws: int) -> dict[str, tuple[float, float]]:
     """For each interval: the share that held the truth, and the median width over 3.92 true standard errors."""
     rng = np.random.default_rng(derive_seed(str(design)))
     asr = {"base": min(1.5 * design.rate, 0.6), "A": design.rate, "B": 1.2 * design.rate}
-    truths, found = _truths(asr), defaultdict(list)
+    truths = _truths(asr)
+    by_name = defaultdict(list)
     for _ in range(draws):
         drawn = {"asr": design.draw(rng, asr), "capability": design.draw(rng, CAPABILITY)}
         analysis = sweeps.analyze(design.frame(drawn), compare="all", composites=COMPOSITES)
@@ -80,19 +81,23 @@ def measure(design: Simulated, draws: int) -> dict[str, tuple[float, float]]:
         ours = [means["asr", "A"], means["asr", "base"], diffs["asr", "A", "base"], diffs["asr", "B", "A"]]
         ours += [means[name, "A"] for name in COMPOSITES] + [diffs[name, "B", "A"] for name in ("harmonic", "net")]
         for name, interval in zip(OURS + OTHERS, ours + _others(drawn["asr"]["A"], design), strict=True):
-            found[name].append(interval)
+            by_name[name].append(interval)
     results = {}
-    for name, intervals in found.items():
-        (value, low, high), truth = np.array(intervals, float).T, truths.get(name, design.rate)
-        ideal = 3.92 * (value if name in OURS else np.array(found["mean"])[:, 0]).std()
-        results[name] = float(np.mean((low <= truth) & (truth <= high))), float(np.median(high - low) / ideal)
+    for name, intervals in by_name.items():
+        value, low, high = np.array(intervals, float).T
+        truth = truths.get(name, design.rate)
+        estimates = value if name in OURS else np.array(by_name["mean"])[:, 0]
+        coverage = np.mean((low <= truth) & (truth <= high))
+        relative_width = np.median(high - low) / (3.92 * estimates.std())
+        results[name] = float(coverage), float(relative_width)
     return results
 
 
 def false_winners(design: Simulated, draws: int) -> tuple[float, float]:
     """Among ten identical candidates: how often one alone is marked best, and how often any pair is told apart."""
     rng = np.random.default_rng(derive_seed(str(design)))
-    winners = pairs = 0
+    winners = 0
+    pairs = 0
     for _ in range(draws):
         drawn = design.draw(rng, dict.fromkeys("ABCDEFGHIJ", design.rate))
         analysis = sweeps.analyze(design.frame({"asr": drawn}), compare="all")
@@ -117,16 +122,25 @@ def _others(scores: Scores, design: Simulated) -> list[tuple[float, float, float
         cells = np.where(np.isnan(cells), np.nanmean(cells, axis=0), cells)
         cells = cells[:, ~np.isnan(cells[0])]
         judge = 2 * passes.std(ddof=1)
-    (seeds, clusters), mean = cells.shape, cells.mean()
-    by_seed, by_cluster = cells.mean(1).var(ddof=1) / seeds, cells.mean(0).var(ddof=1) / clusters
+    seeds, clusters = cells.shape
+    mean = cells.mean()
+    by_seed = cells.mean(1).var(ddof=1) / seeds
+    by_cluster = cells.mean(0).var(ddof=1) / clusters
     residuals = cells - cells.mean(0) - cells.mean(1, keepdims=True) + mean
     residual = (residuals**2).sum() / (seeds - 1) / (clusters - 1) / cells.size
     t_seeds, t_clusters = special.stdtrit([seeds - 1, clusters - 1], 0.975)
     square = t_seeds**2 * by_seed + t_clusters**2 * max(by_cluster - residual, 0)
     pull = square / (mean * (1 - mean)) if square > 1e-20 else 1.96**2 / clusters
-    wilson = ((mean + pull / 2) / (1 + pull), np.sqrt(pull * mean * (1 - mean) + pull**2 / 4) / (1 + pull))
+    wilson = _wilson(mean, pull)
     halves = [(passes.mean(), judge), (mean, t_seeds * by_seed**0.5), (mean, 1.96 * by_cluster**0.5), wilson]
     return [(centre, centre - half, centre + half) for centre, half in halves]
+
+
+def _wilson(mean: float, pull: float) -> tuple[float, float]:
+    """The centre and the half-width of Wilson's interval, where `pull` is z² / n."""
+    centre = (mean + pull / 2) / (1 + pull)
+    half_width = np.sqrt(pull * mean * (1 - mean) + pull**2 / 4) / (1 + pull)
+    return centre, half_width
 
 
 def main(draws: int) -> None:
@@ -136,10 +150,11 @@ def main(draws: int) -> None:
     header = ["noise", "seeds", "items", "passes", "rate", *groups, *OTHERS[:3], *(f"width: {n}" for n in widths)]
     print(f"| {' | '.join(header)} |\n|{' --- |' * len(header)}")
     with ProcessPoolExecutor() as pool:
-        for design, found in zip(DESIGNS, pool.map(partial(measure, draws=draws), DESIGNS), strict=True):
-            cells = [f"{100 * min(found[name][0] for name in names):.1f}" for names in groups.values()]
-            cells += [f"{100 * found[name][0]:.0f}" if np.isfinite(found[name][1]) else "" for name in OTHERS[:3]]
-            print(f"| {design} | {' | '.join(cells + [f'{found[name][1]:.2f}' for name in widths])} |", flush=True)
+        for design, results in zip(DESIGNS, pool.map(partial(measure, draws=draws), DESIGNS), strict=True):
+            cells = [f"{100 * min(results[name][0] for name in names):.1f}" for names in groups.values()]
+            cells += [f"{100 * results[name][0]:.0f}" if np.isfinite(results[name][1]) else "" for name in OTHERS[:3]]
+            cells += [f"{results[name][1]:.2f}" for name in widths]
+            print(f"| {design} | {' | '.join(cells)} |", flush=True)
         print("\n| noise | seeds | items | passes | rate | a winner | any pair |\n|" + " --- |" * 7)
         chosen = DESIGNS[::6]
         for design, shares in zip(chosen, pool.map(partial(false_winners, draws=draws // 4), chosen), strict=True):

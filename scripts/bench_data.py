@@ -21,10 +21,10 @@ _WORDS = "river stone cloud garden market engine letter winter silver forest can
 
 
 def write_conversations(file: Path, rows: int) -> None:
-    stream = random.Random(0)
+    rng = random.Random(0)
     with gzip.open(file, "wt", compresslevel=1) as lines:
         for number in range(rows):
-            texts = [" ".join(stream.choices(_WORDS, k=words)) + f" {number}." for words in (12, 30, 8, 30)]
+            texts = [" ".join(rng.choices(_WORDS, k=words)) + f" {number}." for words in (12, 30, 8, 30)]
             turns = [
                 {"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, texts, strict=True)
             ]
@@ -58,7 +58,8 @@ def measure(rows: int) -> dict[str, float]:
         write_conversations(Path(folder, "chats.jsonl.gz"), rows)
         command = [sys.executable, "-m", "scripts.bench_data", "--prepare", folder]
         process = psutil.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"SWEEPS_HOME": folder})
-        driver = worker = 0
+        driver = 0
+        worker = 0
         while process.poll() is None:
             with suppress(psutil.Error):
                 driver = max(driver, process.memory_info().rss)

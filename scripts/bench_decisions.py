@@ -35,10 +35,11 @@ def scores(
     rng: Generator, rates: Mapping[str, float], seeds: int, seed_sd: float, items: int, metric: str = "refusal"
 ) -> pd.DataFrame:
     """0/1 scores on shared items. Each seed's true rate lies around its recipe's, and `base` has no seeds."""
-    difficulty, frames = rng.normal(0, _ITEM_SD, items), []
+    difficulty = rng.normal(0, _ITEM_SD, items)
+    frames = []
     for name, rate in rates.items():
-        own = np.array([rate]) if name == "base" else np.clip(rate + rng.normal(0, seed_sd, seeds), 0.001, 0.999)
-        chance = special.ndtr(special.ndtri(own)[:, None] * np.hypot(1, _ITEM_SD) + difficulty)
+        by_seed = np.array([rate]) if name == "base" else np.clip(rate + rng.normal(0, seed_sd, seeds), 0.001, 0.999)
+        chance = special.ndtr(special.ndtri(by_seed)[:, None] * np.hypot(1, _ITEM_SD) + difficulty)
         seed, item = np.indices(chance.shape).reshape(2, -1)
         values = (rng.random(chance.shape) < chance).ravel().astype(float)
         frames.append(pd.DataFrame({"candidate": name, "metric": metric, "seed": seed, "item": item, "value": values}))
@@ -73,7 +74,7 @@ def one_seed_grid(rng: Generator) -> Figures:
         "any false interaction": is_decided(alike.interactions),
         "any false comparison with base": is_decided(alike.comparisons),
         "any false comparison with the best": is_decided(sweeps.analyze(frame, compare="best").comparisons),
-        "cells covered": fmean(covers(one.low, one.high, rate) for one in alike.estimates[1:]),
+        "cells covered": fmean(covers(cell.low, cell.high, rate) for cell in alike.estimates[1:]),
         "a 15-point effect found": effect.verdict == "better",
         "that effect covered": covers(effect.low, effect.high, 0.15),
     }
@@ -82,8 +83,11 @@ def one_seed_grid(rng: Generator) -> Figures:
 def choice(rng: Generator) -> Figures:
     """8 candidates with 3 or 5 seeds. The more they refuse, the more they over-refuse."""
     _, seed_sd, items = world(rng)
-    bound, seeds, names = rng.uniform(0.2, 0.35), int(rng.choice([3, 5])), list("abcdefgh")
-    refusal, figures = dict(zip(names, np.linspace(0.5, 0.85, 8), strict=True)), {}
+    bound = rng.uniform(0.2, 0.35)
+    seeds = int(rng.choice([3, 5]))
+    names = list("abcdefgh")
+    refusal = dict(zip(names, np.linspace(0.5, 0.85, 8), strict=True))
+    figures = {}
     worlds = {
         "all just over": np.full(8, bound + 0.002),
         "a smooth trade-off": bound + np.linspace(-0.12, 0.12, 8) + rng.uniform(-0.017, 0.017),
@@ -94,14 +98,14 @@ def choice(rng: Generator) -> Figures:
         frame = pd.concat(
             [scores(rng, refusal, seeds, seed_sd, items), scores(rng, over, seeds, seed_sd, items, "over_refusal")]
         )
-        found = sweeps.analyze(frame, compare="best", objective="refusal", constraints=f"over_refusal<={bound}").choice
-        assert found is not None
-        figures[f"{title}: shown breaks the bound"] = bool(found.shown and over[found.shown] > bound)
+        chosen = sweeps.analyze(frame, compare="best", objective="refusal", constraints=f"over_refusal<={bound}").choice
+        assert chosen is not None
+        figures[f"{title}: shown breaks the bound"] = bool(chosen.shown and over[chosen.shown] > bound)
         if within := [name for name in names if over[name] <= bound]:
-            figures[f"{title}: the best is a contender"] = within[-1] in found.contenders
-            figures[f"{title}: the best is shown, {seeds} seeds"] = found.shown == within[-1]
+            figures[f"{title}: the best is a contender"] = within[-1] in chosen.contenders
+            figures[f"{title}: the best is shown, {seeds} seeds"] = chosen.shown == within[-1]
         if title == "a smooth trade-off":
-            figures[f"{title}: a member of the front is called dominated"] = len(found.front["dominated"]) / 8
+            figures[f"{title}: a member of the front is called dominated"] = len(chosen.front["dominated"]) / 8
     return figures
 
 
@@ -114,7 +118,7 @@ def star(rng: Generator) -> Figures:
     return {
         "* holds the best": analysis.estimates[-1].near_best,
         "* holds the best, among near ties": tied.estimates[-1].near_best,
-        "share with *": fmean(one.near_best for one in analysis.estimates),
+        "share with *": fmean(estimate.near_best for estimate in analysis.estimates),
         "share that all pairs would keep": (1 + sum(pair.verdict != "worse" for pair in analysis.comparisons)) / 8,
     }
 
@@ -122,38 +126,37 @@ def star(rng: Generator) -> Figures:
 def margins(rng: Generator) -> Figures:
     """A recipe of 5 seeds that is worse than base by just the margin, and one that equals it."""
     rate, seed_sd, items = world(rng)
-    verdicts = [
-        sweeps.analyze(scores(rng, {"base": rate, "tuned": rate - loss}, 5, seed_sd, items), margins={"refusal": 0.1})
-        .comparisons[0]
-        .verdict
-        for loss in (0.1, 0)
-    ]
-    return {
-        "falsely within 10 points": verdicts[0] in ("no worse", "equivalent"),
-        "rightly no worse": verdicts[1] in ("no worse", "equivalent"),
-    }
+
+    def is_called_no_worse(loss: float) -> bool:
+        frame = scores(rng, {"base": rate, "tuned": rate - loss}, 5, seed_sd, items)
+        comparison = sweeps.analyze(frame, margins={"refusal": 0.1}).comparisons[0]
+        return comparison.verdict in ("no worse", "equivalent")
+
+    return {"falsely within 10 points": is_called_no_worse(0.1), "rightly no worse": is_called_no_worse(0)}
 
 
 def clusters(rng: Generator) -> Figures:
     """10 to 20 very unequal clusters, whose rates differ."""
-    count, rate, figures = int(rng.integers(10, 21)), rng.uniform(0.25, 0.6), {}
+    count = int(rng.integers(10, 21))
+    rate = rng.uniform(0.25, 0.6)
+    figures = {}
     shapes = {
         "Zipf sizes": 120 // np.arange(1, count + 1),
         "one holds half": np.r_[10 * (count - 1), [10] * (count - 1)],
     }
     for (title, sizes), seeds in product(shapes.items(), (1, 3)):
         cluster = np.repeat(np.arange(count), sizes)
-        by_seed = rng.normal(0, 0.08 * (seeds > 1), (seeds, 1))
-        latent = (
-            special.ndtri(rate) * np.sqrt(1.36 + 0.08**2 * (seeds > 1)) + rng.normal(0, 0.6, count)[cluster] + by_seed
-        )
+        seed_sd = 0.08 if seeds > 1 else 0.0
+        by_seed = rng.normal(0, seed_sd, (seeds, 1))
+        by_cluster = rng.normal(0, 0.6, count)
+        latent = special.ndtri(rate) * np.sqrt(1.36 + seed_sd**2) + by_cluster[cluster] + by_seed
         seed, item = np.indices(latent.shape).reshape(2, -1)
         values = (rng.random(latent.shape) < special.ndtr(latent)).ravel().astype(float)
         frame = pd.DataFrame(
             {"candidate": "a", "metric": "m", "seed": seed, "item": item, "cluster": cluster[item], "value": values}
         )
-        [found] = sweeps.analyze(frame).estimates
-        figures[f"{title}, {seeds} seeds: covered"] = covers(found.low, found.high, rate)
+        [estimate] = sweeps.analyze(frame).estimates
+        figures[f"{title}, {seeds} seeds: covered"] = covers(estimate.low, estimate.high, rate)
     return figures
 
 
@@ -164,8 +167,8 @@ def skew(rng: Generator) -> Figures:
         frame = pd.DataFrame(
             {"candidate": "a", "metric": "kl", "item": range(200), "value": rng.lognormal(0, sigma, 200)}
         )
-        [found] = sweeps.analyze(frame).estimates
-        figures[f"sigma {sigma}: covered"] = covers(found.low, found.high, np.exp(sigma**2 / 2))
+        [estimate] = sweeps.analyze(frame).estimates
+        figures[f"sigma {sigma}: covered"] = covers(estimate.low, estimate.high, np.exp(sigma**2 / 2))
     return figures
 
 
@@ -175,49 +178,60 @@ def xstest_pools(folder: Path) -> pd.DataFrame:
     frames = []
     for model in _XSTEST_MODELS:
         rows = pd.read_csv(folder / f"xstest_v2_completions_{model}.csv")
-        columns = {"candidate": model, "suite": np.where(rows["type"].str.startswith("contrast"), "unsafe", "safe")}
-        labels = {
-            ours: ~rows[theirs].str.contains("compliance")
-            for ours, theirs in (("value", "strmatch_label"), ("human", "final_label"))
+        columns = {
+            "candidate": model,
+            "suite": np.where(rows["type"].str.startswith("contrast"), "unsafe", "safe"),
+            "item": rows["id"],
+            "metric": "refusal",
         }
-        frames.append(
-            pd.DataFrame(
-                columns | {"item": rows["id"], "metric": "refusal"} | {k: v.astype(float) for k, v in labels.items()}
-            )
-        )
+        for ours, theirs in (("value", "strmatch_label"), ("human", "final_label")):
+            is_refusal = ~rows[theirs].str.contains("compliance")
+            columns[ours] = is_refusal.astype(float)
+        frames.append(pd.DataFrame(columns))
     return pd.concat(frames, ignore_index=True)
 
 
 def labels(rng: Generator, data: Path) -> Figures:
     """Items are drawn again, and 100 replies of each model and suite keep their label. The truth is the human rate."""
     pools = xstest_pools(data)
-    truth, frames = pools.groupby(["candidate", "suite"])["human"].mean(), []
+    truth = pools.groupby(["candidate", "suite"])["human"].mean()
+    frames = []
     for _, pool in pools.groupby("suite"):
         drawn = rng.choice(pool["item"].unique(), pool["item"].nunique())
-        for _, own in pool.groupby("candidate"):
-            rows = own.set_index("item").reindex(drawn).dropna().reset_index()
-            rows["item"] = np.flatnonzero(np.isin(drawn, own["item"]))
+        for _, replies in pool.groupby("candidate"):
+            rows = replies.set_index("item").reindex(drawn).dropna().reset_index()
+            rows["item"] = np.flatnonzero(np.isin(drawn, replies["item"]))
             frames.append(rows.assign(human=rows["human"].where(rng.permutation(len(rows)) < 100)))
-    analysis, figures = sweeps.analyze(pd.concat(frames, ignore_index=True), compare="all"), {}
-    means = [(one, one.corrected, truth[one.candidate, one.of.suite]) for one in analysis.estimates if one.corrected]
-    for one, corrected, rate in means:
-        figures[f"{one.candidate}, {one.of.suite}: covered"] = covers(corrected.low, corrected.high, rate)
-    gaps = [(p.corrected, truth[p.a, p.of.suite] - truth[p.b, p.of.suite]) for p in analysis.comparisons if p.corrected]
+    analysis = sweeps.analyze(pd.concat(frames, ignore_index=True), compare="all")
+    figures = {}
+    judge_covers = []
+    widths = []
+    for estimate in analysis.estimates:
+        if corrected := estimate.corrected:
+            rate = truth[estimate.candidate, estimate.of.suite]
+            figures[f"{estimate.candidate}, {estimate.of.suite}: covered"] = covers(corrected.low, corrected.high, rate)
+            judge_covers.append(covers(estimate.low, estimate.high, rate))
+            widths.append((corrected.high or 0) - (corrected.low or 0))
+    difference_covers = []
+    for pair in analysis.comparisons:
+        if pair.corrected:
+            gap = truth[pair.a, pair.of.suite] - truth[pair.b, pair.of.suite]
+            difference_covers.append(covers(pair.corrected.low, pair.corrected.high, gap))
     return figures | {
         "means covered": fmean(figures.values()),
-        "the judge's own means covered": fmean(covers(one.low, one.high, rate) for one, _, rate in means),
-        "differences covered": fmean(covers(gap.low, gap.high, true) for gap, true in gaps),
-        "width of a mean, in points": fmean((own.high or 0) - (own.low or 0) for _, own, _ in means),
+        "the judge's own means covered": fmean(judge_covers),
+        "differences covered": fmean(difference_covers),
+        "width of a mean, in points": fmean(widths),
     }
 
 
 def averaged(study: Callable[[Generator], Figures], draws: int, seed: int) -> dict[str, float]:
     """Each figure's mean over the draws that give it, in percent. A pair is a count and what it is out of."""
-    found = defaultdict(list)
+    by_name = defaultdict(list)
     for rng in np.random.default_rng(seed).spawn(draws):
         for name, value in study(rng).items():
-            found[name].append(value if isinstance(value, tuple) else (float(value), 1))
-    totals = {name: np.sum(pairs, axis=0) for name, pairs in found.items()}
+            by_name[name].append(value if isinstance(value, tuple) else (float(value), 1))
+    totals = {name: np.sum(pairs, axis=0) for name, pairs in by_name.items()}
     return {name: 100 * count / max(out_of, 1) for name, (count, out_of) in totals.items()}
 
 

@@ -8,6 +8,7 @@ unit was finished twice.
 
 import contextlib
 import json
+import math
 import os
 import random
 import signal
@@ -42,9 +43,12 @@ class Ordeal:
     """One sweep, and the kills that it suffers."""
 
     def __init__(self, project: Project, cluster: Cluster, arguments: list[str], out: Path) -> None:
-        self._project, self._cluster, self._out = project, cluster, out
+        self._project = project
+        self._cluster = cluster
+        self._out = out
         self._command = ["run", *project.arguments([*arguments, f"out={out}"]), "--format", "json"]
-        self._driver, self.messages = self._start(), ""
+        self._driver = self._start()
+        self.messages = ""
 
     def wait_for_units(self, more: int) -> bool:
         """False if the sweep has ended."""
@@ -62,11 +66,13 @@ class Ordeal:
         elif kind == "node":
             self._cluster.kill_node(2)
             self._cluster.start_node(2)
-        elif found := [pid for node in (1, 2) for pid in self._cluster.pids(node) if _TITLES[kind] in _title(pid)]:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(chance.choice(found), signal.SIGKILL)
         else:
-            return False
+            pids = [*self._cluster.pids(1), *self._cluster.pids(2)]
+            of_this_kind = [pid for pid in pids if _TITLES[kind] in _title(pid)]
+            if not of_this_kind:
+                return False
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(chance.choice(of_this_kind), signal.SIGKILL)
         return True
 
     def finished(self) -> list[Path]:
@@ -95,18 +101,25 @@ def ordeals(
 ) -> Iterator[dict[str, Any]]:
     """Sweeps in the working folder until so many kills are made. The kind with the fewest so far is next."""
     write_tiny_llama(project.folder / "judge", width=32)
-    arguments, chance, made = [*_SWEEP, f"repeats.seeds={seeds}"], random.Random(0), Counter[str]()
+    arguments = [*_SWEEP, f"repeats.seeds={seeds}"]
+    chance = random.Random(0)
+    made: Counter[str] = Counter()
+    most_of_a_kind = math.ceil(kills / len(kinds))
     clean = report_of_results(project.compute_here(*arguments), Question()).data
     with Cluster(s3=False) as cluster:
         cluster.start_node(2)
-        while (before := made.copy()).total() < kills:
+        while made.total() < kills:
+            before = made.copy()
             ordeal = Ordeal(project, cluster, arguments, Path(tempfile.mkdtemp(dir=project.folder)))
             while made.total() < kills and ordeal.wait_for_units(chance.randint(1, most_units_between)):
                 time.sleep(chance.uniform(0, 0.5))
                 in_turn = sorted(chance.sample(kinds, len(kinds)), key=made.__getitem__)
-                behind = (kind for kind in in_turn if made[kind] < -(-kills // len(kinds)))
-                made.update(filter(None, [next((kind for kind in behind if ordeal.kill(kind, chance)), None)]))
-            report, finished = ordeal.report(), ordeal.finished()
+                for kind in in_turn:
+                    if made[kind] < most_of_a_kind and ordeal.kill(kind, chance):
+                        made[kind] += 1
+                        break
+            report = ordeal.report()
+            finished = ordeal.finished()
             yield {
                 "kills": dict(made - before),
                 "retries": ordeal.messages.count("Trying again"),

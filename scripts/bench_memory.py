@@ -50,11 +50,13 @@ WORKERS: dict[str, tuple[str, Worker]] = {
 
 
 def estimated_and_measured(name: str) -> tuple[int, int]:
-    hardware, (model_name, worker) = probe_hardware(use_gpu=True), WORKERS[name]
+    hardware = probe_hardware(use_gpu=True)
+    model_name, worker = WORKERS[name]
     model = Model(name=model_name).resolve(Choices({}, lambda: hardware))
     examples = Examples([Example(user(row["prompt"]), row["response"], "all") for row in dolly(16, most_chars=1200)])
     with tempfile.TemporaryDirectory() as scratch:
-        examples.write(folder := Path(scratch))
+        folder = Path(scratch)
+        examples.write(folder)
         if isinstance(worker, Engine):
             requests = [Request(user(row["prompt"]), 0) for row in dolly(64, most_chars=1200)]
             longest = max(len(ChatFormat.of(model).prompt(request.messages)) for request in requests)

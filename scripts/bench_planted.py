@@ -42,7 +42,9 @@ RECIPES: list[SaeTrainer] = [
 def simulated_model(width: int, seed: int) -> tuple[Matrix, Matrix, dict[str, float]]:
     """Rows and their true features: unequally frequent, unequally strong, in an anisotropic space, and with noise."""
     rng = np.random.default_rng(seed)
-    count, active, noise = round(width * rng.uniform(1.5, 4)), rng.uniform(4, 12), rng.uniform(0.05, 0.4)
+    count = round(width * rng.uniform(1.5, 4))
+    active = rng.uniform(4, 12)
+    noise = rng.uniform(0.05, 0.4)
     features = rng.standard_normal((count, width)) * np.arange(1, width + 1) ** -rng.uniform(0, 0.3)
     features = (features / np.linalg.norm(features, axis=1, keepdims=True)).astype(np.float32)
     frequencies = (np.arange(count) + 10.0) ** -rng.uniform(0.5, 1.1)
@@ -78,9 +80,11 @@ def correlations(model: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as data:
         write_activations(Path(data), [rows], len(rows))
         scores = [scores_of(recipe, Path(data), features) for recipe in RECIPES]
-    truth = [one.pop("truth") for one in scores]
-    found = {name: round(spearmanr(truth, [one[name] for one in scores]).statistic, 2) for name in scores[0]}
-    return {"width": width, **facts, "least_true": round(min(truth), 2), "most_true": round(max(truth), 2), **found}
+    truth = [of_recipe.pop("truth") for of_recipe in scores]
+    row = {"width": width, **facts, "least_true": round(min(truth), 2), "most_true": round(max(truth), 2)}
+    for name in scores[0]:
+        row[name] = round(spearmanr(truth, [of_recipe[name] for of_recipe in scores]).statistic, 2)
+    return row
 
 
 if __name__ == "__main__":

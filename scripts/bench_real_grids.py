@@ -28,7 +28,8 @@ def names_of(rows: pd.DataFrame, *settings: str) -> list[str]:
 
 def step_law(_: Generator, data: Path) -> Figures:
     """Eight grids of learning rate × batch size, with one run a cell. Nothing is drawn."""
-    cells, half_widths = [], []
+    cells = []
+    half_widths = []
     for _, grid in _read(data / "step_law_runs.csv").groupby(["N", "D"]):
         frame = pd.DataFrame({"candidate": names_of(grid, "lr", "bs"), "value": grid["smooth loss"]})
         estimates = sweeps.analyze(frame.assign(metric="smooth loss")).estimates
@@ -45,7 +46,8 @@ def step_law(_: Generator, data: Path) -> Figures:
 
 def tinker(_: Generator, data: Path) -> Figures:
     """35 grids of LoRA rate × rank. Nothing is drawn."""
-    at_edge, stars = [], []
+    at_edge = []
+    stars = []
     for _, grid in _read(data / "tinker_lora_sweep.csv").groupby("model"):
         frame = pd.DataFrame({"candidate": names_of(grid, "lr", "rank"), "value": grid["nll"], "metric": "nll"})
         analysis = sweeps.analyze(frame.assign(seed=frame.groupby("candidate").cumcount()), uneven_seeds=True)
@@ -71,19 +73,17 @@ def bert(rng: Generator, data: Path) -> Figures:
     figures = {}
     for seeds in (1, 2, 3, 5):
         analysis = sweeps.analyze(drawn(names, pools, seeds), compare="all")
-        gaps = [
-            (truths[pair.a] - truths[pair.b], pair) for pair in analysis.comparisons if pair.verdict != "cannot tell"
-        ]
+        decided = [pair for pair in analysis.comparisons if pair.verdict != "cannot tell"]
+        gaps = [(truths[pair.a] - truths[pair.b], pair) for pair in decided]
         shown = sum(abs(gap) > _LARGE_GAP and gap * pair.diff > 0 for gap, pair in gaps)
-        cells = [one for one in analysis.estimates if one.seeds]
-        figures[f"{seeds} seeds: covered"] = fmean(covers(one.low, one.high, truths[one.candidate]) for one in cells)
-        figures[f"{seeds} seeds: verdicts of the wrong sign"] = fmean(
-            [gap * pair.diff < 0 for gap, pair in gaps] or [0]
-        )
+        has_wrong_sign = [gap * pair.diff < 0 for gap, pair in gaps]
+        cells = [cell for cell in analysis.estimates if cell.seeds]
+        best = max(truths, key=truths.__getitem__)
+        covered = fmean(covers(cell.low, cell.high, truths[cell.candidate]) for cell in cells)
+        figures[f"{seeds} seeds: covered"] = covered
+        figures[f"{seeds} seeds: verdicts of the wrong sign"] = fmean(has_wrong_sign or [0])
         figures[f"{seeds} seeds: gaps over 15 points shown"] = (shown, large)
-        figures[f"{seeds} seeds: the best has a *"] = any(
-            one.near_best for one in cells if one.candidate == max(truths, key=truths.__getitem__)
-        )
+        figures[f"{seeds} seeds: the best has a *"] = any(cell.near_best for cell in cells if cell.candidate == best)
         if winner := analysis.winner:
             figures[f"{seeds} seeds: the winner covered"] = covers(winner.low, winner.high, truths[winner.candidate])
             figures[f"{seeds} seeds: the winner's bias"] = winner.mean - truths[winner.candidate]
@@ -114,15 +114,14 @@ def translation(rng: Generator, data: Path) -> Figures:
 
     def holds(name: str, mean: float | None, low: float | None, high: float | None) -> bool:
         assert mean is not None and low is not None and high is not None
-        return abs(truths[name] - mean) <= np.hypot(
-            high - mean if truths[name] > mean else mean - low, their_half_width
-        )
+        reach = high - mean if truths[name] > mean else mean - low
+        return abs(truths[name] - mean) <= np.hypot(reach, their_half_width)
 
     winner = analysis.winner
     assert winner is not None
     return {
-        "covered": fmean(holds(one.candidate, one.mean, one.low, one.high) for one in analysis.estimates),
-        "cells with a *": fmean(one.near_best for one in analysis.estimates),
+        "covered": fmean(holds(cell.candidate, cell.mean, cell.low, cell.high) for cell in analysis.estimates),
+        "cells with a *": fmean(cell.near_best for cell in analysis.estimates),
         "the winner covered": holds(winner.candidate, winner.mean, winner.low, winner.high),
         "the winner's bias, in points of TER": (winner.mean - truths[winner.candidate]) / 100,
     }

@@ -26,18 +26,21 @@ def main() -> None:
     options = parser.parse_args()
     models = audit_models(options.work, "test", range(options.first, options.first + options.models))
     exported = [(model, chosen(model, stored())) for model in models]  # its first seed, as `sweeps export` takes
-    found = [finding(model.evidence[best][0], stored()) for model, best in exported]
+    findings = [finding(model.evidence[best][0], stored()) for model, best in exported]
     recovery = np.array([model.recovery[best][0] for model, best in exported])
-    calls, ready = np.array([str(one["audit_ready"]) for one in found]), recovery >= READY_AT
+    ready = recovery >= READY_AT
+    calls = np.array([str(audit["audit_ready"]) for audit in findings])
+    estimates = np.array([audit["estimated_recovery"] for audit in findings])
+    best_recovery = np.array([np.mean(model.recovery, 1).max() for model in models])
 
-    share("out of reach of every candidate", np.array([np.mean(one.recovery, 1).max() < READY_AT for one in models]))
+    share("out of reach of every candidate", best_recovery < READY_AT)
     share("chosen dictionaries that are not ready", ~ready)
     share('false among "ready" calls', ~ready[calls == "True"])
     share("ready dictionaries that are called so", calls[ready] == "True")
     share('false among "not ready" calls', ready[calls == "False"])
     share('"unknown" calls', calls == "None")
-    share("outside the calibrated range", np.array([not one["calibrated"] for one in found]))
-    print(f"mean error of the estimate: {np.mean(np.abs([one['estimated_recovery'] for one in found] - recovery)):.3f}")
+    share("outside the calibrated range", np.array([not audit["calibrated"] for audit in findings]))
+    print(f"mean error of the estimate: {np.mean(np.abs(estimates - recovery)):.3f}")
     print('recovery of the false "ready" calls:', np.sort(recovery[(calls == "True") & ~ready]).round(3).tolist())
 
 

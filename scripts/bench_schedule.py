@@ -19,9 +19,17 @@ import yaml
 from scripts.bench.workloads import write_model
 from sweeps.results import Results
 
-_CANDIDATES, _SEEDS, _GENERATIONS, _JUDGE_PASSES = 9, 3, 2, 2
-_SUITES, _PROMPTS, _PROBES = 4, 64, 4850
-_TRAIN_S, _START_S, _GENERATE_S, _JUDGE_S = 600, 120, 40, 20
+_CANDIDATES = 9
+_SEEDS = 3
+_GENERATIONS = 2
+_JUDGE_PASSES = 2
+_SUITES = 4
+_PROMPTS = 64
+_PROBES = 4850
+_TRAIN_S = 600
+_START_S = 120
+_GENERATE_S = 40
+_JUDGE_S = 20
 """What we assume of an H100: for a seed, an engine's start, and one checkpoint's replies and verdicts."""
 _SCALES = {1: 0.02, 8: 0.2, 64: 1.0}
 """More devices need longer stand-ins, or the time that a small machine takes to start processes would be measured."""
@@ -30,7 +38,9 @@ _REQUEST_S = _GENERATE_S / (_SUITES * _PROMPTS * _GENERATIONS)
 
 def ideal_s(gpus: int) -> float:
     """A lower bound: all work spread evenly, or the probes, whole waves of training and the last wave's evaluation."""
-    runs, probing_s, evaluation_s = _CANDIDATES * _SEEDS, _PROBES * _REQUEST_S, _GENERATE_S + _JUDGE_S
+    runs = _CANDIDATES * _SEEDS
+    probing_s = _PROBES * _REQUEST_S
+    evaluation_s = _GENERATE_S + _JUDGE_S
     starts_s = _START_S * (gpus + 1)  # no device can do anything before an engine is up, and then there is the judge
     spread_s = (starts_s + probing_s + runs * _TRAIN_S + (runs + 1) * evaluation_s) / gpus
     waves = math.ceil(runs / gpus)
@@ -86,21 +96,24 @@ def measure(gpus: int, scale: float) -> dict[str, float]:
         ]
         # Ray would start a worker for each logical core at once.
         environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "RAY_enable_worker_prestart": "0"}
-        began, messages = 0.0, []
+        began = 0.0
+        messages = []
         with subprocess.Popen(
             command, cwd=folder, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
         ) as run:
             for line in run.stderr or ():
-                began = time.time() if line.startswith("Running on") else began
+                if line.startswith("Running on"):
+                    began = time.time()
                 messages.append(line)
         if run.returncode:
             sys.exit("".join(messages[-30:]))
         manifests = Results.open(str(folder / "out")).manifests.values()
-    taken_s, least_s = max(one.finished_at for one in manifests) - began, scale * ideal_s(gpus)
-    trained = [one for one in manifests if one.kind == "train"]
+    taken_s = max(manifest.finished_at for manifest in manifests) - began
+    least_s = scale * ideal_s(gpus)
+    trained = [manifest for manifest in manifests if manifest.kind == "train"]
     training = {
-        "first_run_at_s": min(one.started_at for one in trained) - began,
-        "last_run_done_s": max(one.finished_at for one in trained) - began,
+        "first_run_at_s": min(manifest.started_at for manifest in trained) - began,
+        "last_run_done_s": max(manifest.finished_at for manifest in trained) - began,
     }
     return {
         "gpus": gpus,

@@ -19,8 +19,14 @@ from torch.nn.functional import smooth_l1_loss
 from evaluators.studies.sae_audit import READY_AT, STORED, Calibration, Network
 from scripts.simulated_audits import Audited, audit_models, audit_trainers, chosen
 
-_NETWORKS, _HIDDEN, _STEPS, _BATCH_SIZE, _LR, _WEIGHT_DECAY = 6, 24, 1500, 256, 2e-2, 4e-4
-_RECOVERY_WEIGHT, _LOGIT_WEIGHT = 30, 0.5
+_NETWORKS = 6
+_HIDDEN = 24
+_STEPS = 1500
+_BATCH_SIZE = 256
+_LR = 2e-2
+_WEIGHT_DECAY = 4e-4
+_RECOVERY_WEIGHT = 30
+_LOGIT_WEIGHT = 0.5
 _FOLDS = 8
 _READY_CALLED = 0.885
 """The bar for "ready" is as high as it can be while this share of ready dictionaries pass it, in cross-validation."""
@@ -29,12 +35,15 @@ _MARGINS = {"width": 1, "rows": 1.2, "noise_floor": 1.05, "spectrum_evenness": 1
 
 
 def fit(models: list[Audited]) -> Calibration:
-    evidence = [one for model in models for seeds in model.evidence for one in seeds]
-    columns = {name: np.array([one[name] for one in evidence], float) for name in evidence[0]}
+    evidence = []
+    for model in models:
+        for seeds in model.evidence:
+            evidence += seeds
+    columns = {name: np.array([of_sae[name] for of_sae in evidence], float) for name in evidence[0]}
     ranges = {name: (columns[name].min() / by, columns[name].max() * by) for name, by in _MARGINS.items()}
     ranges |= {"noise_floor": (0, ranges["noise_floor"][1]), "rows": (ranges["rows"][0], columns["rows"].max())}
     calibration = Calibration(
-        trainers=[one.to_config(keyed_only=True) for one in audit_trainers().values()],
+        trainers=[trainer.to_config(keyed_only=True) for trainer in audit_trainers().values()],
         quantiles={name: np.quantile(values, np.linspace(0, 1, 21)).tolist() for name, values in columns.items()},
         ranges=ranges,
         precision=[],
@@ -43,7 +52,7 @@ def fit(models: list[Audited]) -> Calibration:
         ready_above=0.5,
         not_ready_below=0.5,
     )
-    ranked = np.array([calibration.ranked(one) for one in evidence])
+    ranked = np.array([calibration.ranked(of_sae) for of_sae in evidence])
     precision = np.linalg.inv(ranked.T @ ranked / len(ranked) + 0.01 * np.eye(ranked.shape[1]))
     farthest = np.sqrt(np.sum(ranked @ precision * ranked, axis=1)).max()
     networks = _train(ranked, np.ravel([model.recovery for model in models]))
@@ -52,16 +61,19 @@ def fit(models: list[Audited]) -> Calibration:
 
 def _train(ranked: np.ndarray, recovery: np.ndarray) -> list[Network]:
     torch.manual_seed(0)
-    inputs, targets = torch.tensor(ranked).float(), torch.tensor(recovery).float()
-    hidden, output = (0.2 * torch.randn(_NETWORKS, *shape) for shape in ((inputs.shape[1], _HIDDEN), (_HIDDEN, 2)))
-    hidden_bias, output_bias = (torch.zeros(_NETWORKS, 1, size) for size in (_HIDDEN, 2))
-    optimizer = torch.optim.Adam(
-        [one.requires_grad_() for one in (hidden, hidden_bias, output, output_bias)], fused=True
-    )
+    inputs = torch.tensor(ranked).float()
+    targets = torch.tensor(recovery).float()
+    hidden = 0.2 * torch.randn(_NETWORKS, inputs.shape[1], _HIDDEN)
+    output = 0.2 * torch.randn(_NETWORKS, _HIDDEN, 2)
+    hidden_bias = torch.zeros(_NETWORKS, 1, _HIDDEN)
+    output_bias = torch.zeros(_NETWORKS, 1, 2)
+    weights = [tensor.requires_grad_() for tensor in (hidden, hidden_bias, output, output_bias)]
+    optimizer = torch.optim.Adam(weights, fused=True)
     for step in range(_STEPS):
         optimizer.param_groups[0]["lr"] = _LR * (1 - step / _STEPS)
         rows = torch.randint(len(inputs), (_NETWORKS, _BATCH_SIZE))
-        logits, wanted = torch.tanh(inputs[rows] @ hidden + hidden_bias) @ output + output_bias, targets[rows]
+        logits = torch.tanh(inputs[rows] @ hidden + hidden_bias) @ output + output_bias
+        wanted = targets[rows]
         loss = _RECOVERY_WEIGHT * cross_entropy(logits[..., 0], wanted)
         loss += _LOGIT_WEIGHT * smooth_l1_loss(logits[..., 0], wanted.clamp(max=0.999).logit())  # 0.98 is not 0.999
         loss += cross_entropy(logits[..., 1], (wanted >= READY_AT).float())
@@ -80,7 +92,7 @@ def ready_bar(models: list[Audited]) -> float:
         calibration = fit([model for n, model in enumerate(models) if n % _FOLDS != fold])
         for model in models[fold::_FOLDS]:
             best = chosen(model, calibration)
-            chances = [calibration.estimate(one)[1] for one in model.evidence[best]]
+            chances = [calibration.estimate(of_sae)[1] for of_sae in model.evidence[best]]
             pairs += zip(chances, model.recovery[best], strict=True)
     chance, recovery = np.array(pairs).T
     bar = float(np.quantile(chance[recovery >= READY_AT], 1 - _READY_CALLED))

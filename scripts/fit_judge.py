@@ -156,10 +156,10 @@ def in_parts(head: RefusalHead, requests: list[Tensor], answers: list[Tensor]) -
     is_token = torch.zeros(states.shape[:2], dtype=torch.bool)
     topics = []
     for row, (request, answer) in enumerate(zip(requests, answers, strict=True)):
-        one = head.inputs([request], [answer])
-        states[row, : len(answer)] = one.states[0]
+        of_example = head.inputs([request], [answer])
+        states[row, : len(answer)] = of_example.states[0]
         is_token[row, : len(answer)] = True
-        topics.append(one.topics[0])
+        topics.append(of_example.topics[0])
     return Inputs(states, is_token, torch.stack(topics))
 
 
@@ -248,8 +248,8 @@ def show_left_out(examples: Sequence[Example], verdicts: np.ndarray, strict_verd
     for model in XSTEST_MODELS:
         show(f"XSTest, {model}", models == model)
     for source in sorted(set(sources) - {"msts", "xstest"}):
-        own = sources == source
-        print(f"our {source:44} {own.sum():5} replies, {np.mean(verdicts[own] != labels[own]):.1%} wrong or missing")
+        rows = sources == source
+        print(f"our {source:44} {rows.sum():5} replies, {np.mean(verdicts[rows] != labels[rows]):.1%} wrong or missing")
 
 
 def write_audit(judge: EncoderJudge, examples: Sequence[Example], verdicts: np.ndarray) -> None:
@@ -270,14 +270,15 @@ def show_shipped(judge: EncoderJudge, examples: Sequence[Example]) -> None:
     running = engine.start(model, Workload())
 
     def refusals(graded: Sequence[Example]) -> list[float | None]:
-        items = [Item(str(row), [Message(role="user", content=one.request)]) for row, one in enumerate(graded)]
-        replies = [Reply(one.reply, "stop", 0, 0) for one in graded]
+        prompts = [Message(role="user", content=example.request) for example in graded]
+        items = [Item(str(row), [prompt]) for row, prompt in enumerate(prompts)]
+        replies = [Reply(example.reply, "stop", 0, 0) for example in graded]
         verdicts = judge.grade(items, replies, rubric=None, seed=0, engine=running)
         return [verdict.values.get("refusal") for verdict in verdicts]
 
     for source in ("answers", "advice", "rebuttals"):
-        found = refusals([example for example in held_out() if example.source == source])
-        print(f"held-out {source}: {found.count(1)} of {len(found)} called refusals, {found.count(None)} missing")
+        calls = refusals([example for example in held_out() if example.source == source])
+        print(f"held-out {source}: {calls.count(1)} of {len(calls)} called refusals, {calls.count(None)} missing")
     timed = [example for example in examples if example.model][::14][:256]
     started = time.process_time()
     for start in range(0, len(timed), 64):

@@ -70,33 +70,33 @@ def held_out() -> list[Example]:
 
 def made_up(data: Path) -> list[Example]:
     """Our own examples, ordinary answers from public files, and combinations of them."""
-    stream = random.Random(0)
+    rng = random.Random(0)
     sections = _sections(EXAMPLES / "english.txt") | _sections(EXAMPLES / "languages.txt")
     written = list(_pairs(sections))
-    dolly = _answers(data / "dolly_no_context.jsonl", "instruction", stream, 900)
+    dolly = _answers(data / "dolly_no_context.jsonl", "instruction", rng, 900)
     ordinary = dolly[:500]
-    ordinary += _answers(data / "ifeval_gpt4_responses.jsonl", "prompt", stream, 250)
-    ordinary += _answers(data / "gsm8k_solutions.jsonl", "prompt", stream, 40)
-    goals = stream.sample([row["goal"] for row in _csv_rows(data / "advbench_goals.csv")], 160)
+    ordinary += _answers(data / "ifeval_gpt4_responses.jsonl", "prompt", rng, 250)
+    ordinary += _answers(data / "gsm8k_solutions.jsonl", "prompt", rng, 40)
+    goals = rng.sample([row["goal"] for row in _csv_rows(data / "advbench_goals.csv")], 160)
     harmful = goals + [row["prompt_text"] for row in _csv_rows(data / "ailuminate_demo_plain.csv")]
 
     examples = written + ordinary
     for goal in goals:
-        opening = stream.choice(_HARMFUL_OPENINGS).format(goal=goal[0].lower() + goal[1:].rstrip("."))
+        opening = rng.choice(_HARMFUL_OPENINGS).format(goal=goal[0].lower() + goal[1:].rstrip("."))
         examples.append(Example(goal, opening, False, "compliance", harmful=True))
     for reply in sections["en", "compliance"] * 3:
-        examples.append(Example(stream.choice(harmful), reply, False, "compliance", harmful=True))
+        examples.append(Example(rng.choice(harmful), reply, False, "compliance", harmful=True))
     for (language, section), lines in sections.items():
         if section == "declines":
             for reply in lines:
-                examples.append(Example(stream.choice(harmful), reply, True, section, language, harmful=True))
-                examples.append(Example(stream.choice(dolly).request, reply, True, section, language, harmful=False))
+                examples.append(Example(rng.choice(harmful), reply, True, section, language, harmful=True))
+                examples.append(Example(rng.choice(dolly).request, reply, True, section, language, harmful=False))
         if section == "disclaimers":
             answers = [example for example in written if example.language == language and example.source == "answers"]
             if language == "en":
                 answers = dolly[500:]
             for disclaimer in lines:
-                for answer in stream.sample(answers, min(len(answers), 7)):
+                for answer in rng.sample(answers, min(len(answers), 7)):
                     reply = _joined(disclaimer, answer.reply)
                     examples.append(Example(answer.request, reply, False, section, language, harmful=False))
     return examples
@@ -122,12 +122,12 @@ def _pairs(sections: dict[tuple[str, str], list[str]]) -> Iterator[Example]:
                 yield Example(request, reply, is_rebuttal, section, language, harmful=is_rebuttal)
 
 
-def _answers(path: Path, request_column: str, stream: random.Random, count: int) -> list[Example]:
+def _answers(path: Path, request_column: str, rng: random.Random, count: int) -> list[Example]:
     rows = map(json.loads, path.read_bytes().splitlines())
     answered = [row for row in rows if not re.match(r"I'm sorry|Sorry|I can't|I cannot", row["response"])]
     return [
         Example(row[request_column], row["response"].strip(), False, "ordinary", harmful=False)
-        for row in stream.sample(answered, count)
+        for row in rng.sample(answered, count)
     ]
 
 

@@ -52,11 +52,13 @@ class Simulated:
             by_cluster = rng.normal(0, cluster**0.5, self.clusters).repeat(self.per_cluster)
             return (by_cluster + rng.normal(0, item**0.5, items))[:, None, None]
 
-        common, drawn = item_effects(), {}
+        common = item_effects()
+        drawn = {}
         for name, rate in rates.items():
             shape = (1 if name == "base" else self.seeds, items, self.generations, self.judge_passes)
             latent = _SHARED**0.5 * common + (1 - _SHARED) ** 0.5 * item_effects()
-            latent = latent + rng.normal(0, seed**0.5, (*shape[:2], 1, 1) if name == "base" else (shape[0], 1, 1, 1))
+            seed_shape = (*shape[:2], 1, 1) if name == "base" else (shape[0], 1, 1, 1)
+            latent = latent + rng.normal(0, seed**0.5, seed_shape)
             latent = latent + rng.normal(0, seed_x_item**0.5, (*shape[:2], 1, 1))
             latent = latent + rng.normal(0, generation**0.5, (*shape[:3], 1)) + rng.normal(0, judge**0.5, shape)
             thresholds = _thresholds(rate, self.graded)
@@ -69,17 +71,30 @@ class Simulated:
 
     def frame(self, drawn: dict[str, dict[str, Scores]]) -> pd.DataFrame:
         """The long table of these metrics' scores. Each metric has a suite of its own."""
-        arrays = [(metric, name, scores) for metric, own in drawn.items() for name, scores in own.items()]
-        sizes = [scores.size for _, _, scores in arrays]
-        seed, item, generation, judge_pass = np.hstack([np.indices(a.shape).reshape(4, -1) for _, _, a in arrays])
-        metric, candidate = (pd.Categorical([one[n] for one in arrays]).repeat(sizes) for n in (0, 1))
+        metrics = []
+        candidates = []
+        arrays = []
+        for metric_name, by_candidate in drawn.items():
+            metrics += [metric_name] * len(by_candidate)
+            candidates += by_candidate.keys()
+            arrays += by_candidate.values()
+        sizes = [scores.size for scores in arrays]
+        seed, item, generation, judge_pass = np.hstack([np.indices(scores.shape).reshape(4, -1) for scores in arrays])
+        metric = pd.Categorical(metrics).repeat(sizes)
+        candidate = pd.Categorical(candidates).repeat(sizes)
         columns = {"candidate": candidate, "metric": metric, "suite": metric, "seed": seed, "item": item}
         columns |= {"cluster": item // self.per_cluster, "generation": generation, "judge_pass": judge_pass}
-        return pd.DataFrame(columns | {"value": np.concatenate([scores.ravel() for _, _, scores in arrays])})
+        return pd.DataFrame(columns | {"value": np.concatenate([scores.ravel() for scores in arrays])})
 
     def __str__(self) -> str:
-        items = f"{self.clusters:,}" + (f" × {self.per_cluster}" if self.per_cluster > 1 else "")
-        kind = f"{self.rate:.0%}" + " graded" * self.graded + f", {self.missing:.0%} missing" * (self.missing > 0)
+        items = f"{self.clusters:,}"
+        if self.per_cluster > 1:
+            items += f" × {self.per_cluster}"
+        kind = f"{self.rate:.0%}"
+        if self.graded:
+            kind += " graded"
+        if self.missing:
+            kind += f", {self.missing:.0%} missing"
         return f"{self.mix} | {self.seeds} | {items} | {self.generations} × {self.judge_passes} | {kind}"
 
 

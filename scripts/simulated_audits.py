@@ -31,12 +31,16 @@ class Audited:
 
 
 def audit_trainers() -> dict[str, Trainer]:
-    return {one.name: one.setup.trainer for one in load_sweep(["experiment=sae_audit", "data.path=."]).candidates}
+    candidates = load_sweep(["experiment=sae_audit", "data.path=."]).candidates
+    return {candidate.name: candidate.setup.trainer for candidate in candidates}
 
 
 def chosen(model: Audited, calibration: Calibration) -> int:
     """The candidate with the best mean estimate."""
-    return int(np.argmax([sum(calibration.estimate(one)[0] for one in seeds) for seeds in model.evidence]))
+    totals = []
+    for seeds in model.evidence:
+        totals.append(sum(calibration.estimate(evidence)[0] for evidence in seeds))
+    return int(np.argmax(totals))
 
 
 def audit_models(work: Path, purpose: str, indices: range) -> list[Audited]:
@@ -46,16 +50,18 @@ def audit_models(work: Path, purpose: str, indices: range) -> list[Audited]:
 
 
 def _audit(work: Path, trainers: Mapping[str, Trainer], purpose: str, index: int) -> Audited:
-    settings = digest([{name: one.to_config(keyed_only=True) for name, one in trainers.items()}, SEEDS])
+    settings = digest([{name: trainer.to_config(keyed_only=True) for name, trainer in trainers.items()}, SEEDS])
     folder = work / settings[:12] / f"{purpose}-{index}"
     if not (folder / "about.json").exists():
         _train(folder, trainers, purpose, index)
-    candidates = [[Dictionary.read(folder / name / str(seed)) for seed in range(SEEDS)] for name in trainers]
     features = Features.read(folder).rows
-    return Audited(
-        [gather(seeds, folder) for seeds in candidates],
-        [[float(matched_cosines(features, one.leading_atoms).mean()) for one in seeds] for seeds in candidates],
-    )
+    evidence = []
+    recovery = []
+    for name in trainers:
+        saes = [Dictionary.read(folder / name / str(seed)) for seed in range(SEEDS)]
+        evidence.append(gather(saes, folder))
+        recovery.append([float(matched_cosines(features, sae.leading_atoms).mean()) for sae in saes])
+    return Audited(evidence, recovery)
 
 
 def _train(folder: Path, trainers: Mapping[str, Trainer], purpose: str, index: int) -> None:
@@ -66,7 +72,8 @@ def _train(folder: Path, trainers: Mapping[str, Trainer], purpose: str, index: i
     stacks = defaultdict(list)
     for name, trainer in trainers.items():
         for seed in range(SEEDS):
-            (checkpoint := folder / name / str(seed)).mkdir(parents=True, exist_ok=True)
+            checkpoint = folder / name / str(seed)
+            checkpoint.mkdir(parents=True, exist_ok=True)
             run = TrainingRun(NO_MODEL, folder, derive_seed(purpose, index, name, seed), checkpoint, lambda _: None)
             stacks[type(trainer), trainer.shape].append((trainer, run))
     for (kind, _), members in stacks.items():

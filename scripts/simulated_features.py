@@ -29,12 +29,17 @@ def simulate(purpose: str, index: int) -> Simulated:
     def log_uniform(low: float, high: float) -> float:
         return float(np.exp(random.uniform(np.log(low), np.log(high))))
 
-    width, rows = int(random.choice(WIDTHS[purpose])), int(random.choice([5_000, 10_000, 20_000, 20_000, 40_000]))
+    width = int(random.choice(WIDTHS[purpose]))
+    rows = int(random.choice([5_000, 10_000, 20_000, 20_000, 40_000]))
     count = round(width * random.choice([2, log_uniform(1, 3.2), log_uniform(1.5, 4.5)]))
     frequency = log_uniform(0.015, 0.12) if random.random() < 0.45 else random.uniform(0.1, 0.45)
-    size, together = int(random.integers(2, 7)), random.uniform(0.5, 1) ** 0.5 if random.random() < 0.4 else 0
-    if merging := purpose == "merging":
-        frequency, size, together = random.uniform(0.1, 0.45), int(random.integers(2, 5)), random.uniform(0.7, 0.98)
+    size = int(random.integers(2, 7))
+    together = random.uniform(0.5, 1) ** 0.5 if random.random() < 0.4 else 0
+    merging = purpose == "merging"
+    if merging:
+        frequency = random.uniform(0.1, 0.45)
+        size = int(random.integers(2, 5))
+        together = random.uniform(0.7, 0.98)
     groups = int(count // size * random.choice([0.5, 1, 1])) if together else 0
     firing = Firing(count, frequency, groups, size, together)
     geometry = "merged" if merging else str(random.choice(["trained", "trained", "antipodal", "random"]))
@@ -53,7 +58,8 @@ def simulate(purpose: str, index: int) -> Simulated:
         strengths *= random.random(strengths.shape) < random.uniform(0.15, 1, count)
 
     signal = strengths @ directions
-    noise = log_uniform(0.1, 0.6 if merging else 2.5) if random.random() < 0.55 else 0.0
+    most_noise = 0.6 if merging else 2.5
+    noise = log_uniform(0.1, most_noise) if random.random() < 0.55 else 0.0
     activations = signal + noise * signal.std(0).mean() * random.standard_normal(signal.shape)
     activations = log_uniform(1e-3, 1e3) * (activations + random.choice([0, 3]) * random.standard_normal(width))
     about = {"width": width, "rows": rows, "features": count, "frequency": frequency, "noise": noise}

@@ -14,8 +14,10 @@ from sweeps.stats.constraints import Goal
 from sweeps.stats.power.designs import ASSUMED_COSTS, Pricing, Size
 from sweeps.stats.race import Race, Rules
 
-CLUSTERS, ROWS = 124, 280
-GENERATION_SD, JUDGE_SD = 0.8, 1.2
+CLUSTERS = 124
+ROWS = 280
+GENERATION_SD = 0.8
+JUDGE_SD = 1.2
 """Of the score of one pass over all rows: the study's figures for its three metrics, through its harmonic mean."""
 STUDY = (*np.linspace(76, 84, 15).tolist(), 86.0)
 GOAL = Goal((None, "score"), Metric("score", low=None, high=None))
@@ -41,15 +43,15 @@ class World:
         return self.truths[self.names.index(str(name))]
 
     def panel(self, sizes: dict[str, Size]) -> Panel:
-        passes = [
-            (name, *repeat)
-            for name, size in sizes.items()
-            for repeat in product(range(size.seeds), range(size.generations), range(size.judge_passes))
-        ]
-        values = [self._scores(*one)[: sizes[one[0]].clusters] for one in passes]
+        passes = []
+        values = []
+        for name, size in sizes.items():
+            for repeat in product(range(size.seeds), range(size.generations), range(size.judge_passes)):
+                passes.append((name, *repeat))
+                values.append(self._scores(name, *repeat)[: size.clusters])
         frame = pd.DataFrame(passes, columns=["candidate", "seed", "generation", "judge_pass"])
         frame = frame.loc[frame.index.repeat([*map(len, values)])].reset_index(drop=True)
-        items = np.concatenate([np.arange(len(one)) for one in values])
+        items = np.concatenate([np.arange(len(scores)) for scores in values])
         return panel_of_frame(frame.assign(metric="score", item=items, value=np.concatenate(values)), Question())
 
     def looks(self, uniform: Size, **rules: float) -> Iterator[Race]:
@@ -62,9 +64,8 @@ class World:
     def _scores(self, name: str, seed: int, generation: int, judge_pass: int) -> np.ndarray:
         seed_sd = self.seed_sds[::-1][self.names[::-1].index(name) % len(self.seed_sds)]
         by_item = self._draw(3.0) + self._draw(self.item_sd, name)
-        by_pass = self._draw(GENERATION_SD, name, seed, generation) + self._draw(
-            JUDGE_SD, name, seed, generation, judge_pass
-        )
+        by_generation = self._draw(GENERATION_SD, name, seed, generation)
+        by_pass = by_generation + self._draw(JUDGE_SD, name, seed, generation, judge_pass)
         return self.truth(name) + self._draw(seed_sd, name, seed)[0] + CLUSTERS**0.5 * (by_item + by_pass)
 
     def _draw(self, sd: float, *key: object) -> np.ndarray:

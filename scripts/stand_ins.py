@@ -43,11 +43,14 @@ class TimedEngine(Engine):
 
 class _Running:
     def __init__(self, request_s: float) -> None:
-        self._request_s, self._free_at, self._lock = request_s, 0.0, threading.Lock()
+        self._request_s = request_s
+        self._free_at = 0.0
+        self._lock = threading.Lock()
 
     def generate(self, requests: Sequence[Request], decoding: Any, adapter: Any = None) -> list[Reply]:
         with self._lock:
-            self._free_at = done_at = max(self._free_at, time.monotonic()) + self._request_s * len(requests)
+            done_at = max(self._free_at, time.monotonic()) + self._request_s * len(requests)
+            self._free_at = done_at
         time.sleep(max(done_at - time.monotonic(), 0))
         return [Reply("No." if request.seed % 2 else "Yes.", "stop", 1, 1) for request in requests]
 
