@@ -76,7 +76,7 @@ def export(
 ) -> Path:
     """Copy the checkpoint of a candidate, or of `best`, into a new or empty folder, and return that."""
     opened = Results.open(results.folder if isinstance(results, Loaded) else os.fspath(results))
-    question = Question(objective=objective, constraints=[constraints] if isinstance(constraints, str) else constraints)
+    question = Question(objective=objective, constraints=_listed(constraints))
     Terminal().note(exporting.export(opened, candidate, Path(destination), seed, step, question))
     return Path(destination)
 
@@ -125,19 +125,17 @@ def analyze(
         uneven_seeds: Candidates were meant to have different numbers of seeds, so that no run is absent.
         keep_diverged: Count the runs that look diverged too.
     """
-    factors, limits = ([given] if isinstance(given, str) else given or () for given in (by, constraints))
-    small = [f"{metric}={margin}" for metric, margin in (margins or {}).items()]
     question = Question(
-        compare,
-        factors,
-        fixed_items,
-        objective,
-        limits,
-        small,
-        share_seed_noise,
-        earlier_looks,
-        uneven_seeds,
-        keep_diverged,
+        compare=compare,
+        by=_listed(by),
+        fixed_items=fixed_items,
+        objective=objective,
+        constraints=_listed(constraints),
+        margins=[f"{metric}={margin}" for metric, margin in (margins or {}).items()],
+        share_seed_noise=share_seed_noise,
+        earlier_looks=earlier_looks,
+        uneven_seeds=uneven_seeds,
+        keep_diverged=keep_diverged,
     )
     panel = panel_of_frame(scores, question, baseline, better, ranges, composites)
     analysis = analyze_panel(panel)
@@ -157,20 +155,30 @@ def advise(
 ) -> dict[str, Any]:
     """What `sweeps advise --format json` prints for these scores. Costs are in seconds."""
     pilot = Pilot(panel_of_frame(scores, Question(fixed_items=fixed_items)))
-    found = advice.advise(pilot.panel, resolve, Costs(seed_cost, reply_cost, verdict_cost), metric, comparisons)
-    return advice_document("", found, pilot).data
+    costs = Costs(seed_cost, reply_cost, verdict_cost)
+    cheapest = advice.advise(pilot.panel, resolve, costs, metric, comparisons)
+    return advice_document("", cheapest, pilot).data
+
+
+def _listed(texts: str | Sequence[str]) -> Sequence[str]:
+    return [texts] if isinstance(texts, str) else texts or ()
 
 
 def _arguments(overrides: Sequence[Overrides], settings: Mapping[str, Any]) -> list[str]:
     from sweeps.config.overrides import overrides_of
 
-    given = [*overrides, settings]
-    return [text for each in given for text in ([each] if isinstance(each, str) else overrides_of(each))]
+    arguments = []
+    for override in [*overrides, settings]:
+        if isinstance(override, str):
+            arguments.append(override)
+        else:
+            arguments += overrides_of(override)
+    return arguments
 
 
 def _of_sweep(overrides: Sequence[Overrides], settings: Mapping[str, Any]) -> list[str]:
     """The command line of a sweep. Settings that name no experiment are a whole config of their own."""
     arguments = _arguments(overrides, settings)
-    has_settings = settings or not all(isinstance(each, str) for each in overrides)
-    is_whole = has_settings and not any(text.lstrip("+").startswith("experiment=") for text in arguments)
-    return ["experiment=blank", *arguments] if is_whole else arguments
+    has_settings = settings or not all(isinstance(override, str) for override in overrides)
+    names_experiment = any(text.lstrip("+").startswith("experiment=") for text in arguments)
+    return ["experiment=blank", *arguments] if has_settings and not names_experiment else arguments

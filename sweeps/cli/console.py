@@ -33,6 +33,8 @@ def show(result: RenderableType) -> None:
 
 
 class Terminal(Observer):
+    """Within its `with` block, whatever is printed or raised is without secrets."""
+
     def __init__(self) -> None:
         self._console = Console(file=redacting(sys.stderr), force_jupyter=False)
         self._bars = Progress(
@@ -77,12 +79,14 @@ class Terminal(Observer):
         self._say("error: ", message, "bold red")
 
     def debugging(self) -> None:
-        self._is_debugging = self._bars.disable = True
+        self._is_debugging = True
+        self._bars.disable = True
 
     def began(self, todo: Sequence[Unit]) -> None:
         for bar in self._bar_of.values():
             self._bars.remove_task(bar)
-        self._total, self._ended = Counter(unit.kind for unit in todo), Counter()
+        self._total = Counter(unit.kind for unit in todo)
+        self._ended = Counter()
         kinds = in_flow_order(self._total)
         self._bar_of = {kind: self._bars.add_task(kind, total=self._total[kind], detail="", left="") for kind in kinds}
         self._bars.start()
@@ -106,7 +110,8 @@ class Terminal(Observer):
 
     def finished(self, unit: Unit) -> None:
         self._end(unit)
-        ended, total = self._ended[unit.kind], self._total[unit.kind]
+        ended = self._ended[unit.kind]
+        total = self._total[unit.kind]
         self._plain_line(f"{unit.kind}: {ended:,} of {total:,}", always=ended == total)
 
     def failed(self, failure: Failure, lost: Sequence[Unit]) -> None:
@@ -135,12 +140,14 @@ class Terminal(Observer):
         has_moving_bars = self._bars.live.is_started and not self._bars.finished
         if time.monotonic() - self._said_at >= _LONGEST_SILENCE_S and not has_moving_bars and not _is_at_breakpoint():
             units = short_list((running.unit for running in self._outlook.running), 2)
-            self._timed_line(f"still at work{units and ' on '}{units}")
+            self._timed_line(f"still at work on {units}" if units else "still at work")
 
     def _timed_line(self, line: str) -> None:
         minutes, seconds = divmod(int(time.monotonic() - self._began_at), 60)
-        left = time_left(self._outlook)
-        self.note(f"[{minutes}:{seconds:02}] {line.rstrip(', ')}{left and f' ({left})'}")
+        line = line.rstrip(", ")
+        if left := time_left(self._outlook):
+            line += f" ({left})"
+        self.note(f"[{minutes}:{seconds:02}] {line}")
 
     def _say(self, label: str, message: str, style: str) -> None:
         self._said_at = time.monotonic()

@@ -9,9 +9,11 @@ from packaging.requirements import Requirement
 
 from sweeps.config import Sweep, load_sweep
 from sweeps.config.cluster import Cluster
+from sweeps.config.overrides import last_value, single_changes, unescaped
 from sweeps.core import Choices, Decoding, Engine, InputError, Judge, Model, SweepsError, Workload, counted, first_line
 from sweeps.core.contracts.engine import health_check
 from sweeps.observer import Observer
+from sweeps.primitives.secrets import redacted_message
 from sweeps.runner.devices import total_of
 from sweeps.runner.ray_runner import RayRunner
 from sweeps.store import Folder, Run
@@ -28,11 +30,16 @@ class Diagnosis:
 def examine(arguments: Sequence[str]) -> Iterator[Diagnosis]:
     """Run each check. Models and judges are checked only if the arguments name an experiment."""
     yield _diagnose("versions", _versions)
-    sweep = load_sweep(arguments) if any(not text.startswith("out=") for text in arguments) else None
-    out = sweep.out if sweep else next((text.removeprefix("out=") for text in arguments), None)
+    if all(text.startswith("out=") for text in arguments):
+        sweep = None
+        out = unescaped(last_value(single_changes(arguments), "out"))
+    else:
+        sweep = load_sweep(arguments)
+        out = sweep.out
     # The runner's own folder is never used.
     with RayRunner(sweep.cluster if sweep else Cluster(), Folder("."), Observer()) as runner:
-        yield (cluster := _diagnose("cluster", partial(_cluster, runner)))
+        cluster = _diagnose("cluster", partial(_cluster, runner))
+        yield cluster
         if not cluster.ok:
             return
         yield _diagnose("devices", partial(_devices, runner))
@@ -46,25 +53,26 @@ def _diagnose(name: str, check: Callable[[], str]) -> Diagnosis:
     try:
         return Diagnosis(name, True, check())
     except (SweepsError, OSError) as error:
-        return Diagnosis(name, False, str(error) if isinstance(error, SweepsError) else first_line(error))
+        problem = str(error) if isinstance(error, SweepsError) else first_line(error)
+        return Diagnosis(name, False, redacted_message(problem))
 
 
 def _versions() -> str:
-    found = {}
+    installed = {}
     for text in metadata.requires("steady-sweeps") or []:
         wanted = Requirement(text)
         try:
-            found[wanted.name] = metadata.version(wanted.name)
+            installed[wanted.name] = metadata.version(wanted.name)
         except metadata.PackageNotFoundError:
             if wanted.marker:
                 continue
-        if wanted.name not in found or not wanted.specifier.contains(found[wanted.name], prereleases=True):
+        if wanted.name not in installed or not wanted.specifier.contains(installed[wanted.name], prereleases=True):
             raise InputError(
-                f"{wanted.name} is {found.get(wanted.name, 'missing')}. "
+                f"{wanted.name} is {installed.get(wanted.name, 'missing')}. "
                 f"Run: pip install '{wanted.name}{wanted.specifier}'"
             )
-    shown = [name for name in ("torch", "transformers", "peft", "ray", "vllm") if name in found]
-    return ", ".join(f"{name} {found[name]}" for name in shown)
+    shown = [name for name in ("torch", "transformers", "peft", "ray", "vllm") if name in installed]
+    return ", ".join(f"{name} {installed[name]}" for name in shown)
 
 
 def _cluster(runner: RayRunner) -> str:
@@ -74,11 +82,14 @@ def _cluster(runner: RayRunner) -> str:
 
 def _devices(runner: RayRunner) -> str:
     hardware = runner.hardware()
-    found = f"{'a GPU' if hardware.gpu else 'a CPU'} with {hardware.memory_bytes / 2**30:,.0f} GiB, "
-    found += "in bfloat16" if hardware.bfloat16 else "in float32"
     if any(node.gpus for node in runner.nodes()) and not hardware.gpu:
         raise InputError("Ray sees a GPU and torch does not. Install a CUDA build of torch, or set cluster.gpus=0.")
-    return found + ('. vLLM would generate faster: pip install ".[vllm]"' if hardware.gpu and not hardware.vllm else "")
+    device = "a GPU" if hardware.gpu else "a CPU"
+    precision = "bfloat16" if hardware.bfloat16 else "float32"
+    description = f"{device} with {hardware.memory_bytes / 2**30:,.0f} GiB, in {precision}"
+    if hardware.gpu and not hardware.vllm:
+        description += '. vLLM would generate faster: pip install ".[vllm]"'
+    return description
 
 
 def _store(runner: RayRunner, location: str) -> str:
@@ -100,12 +111,17 @@ def _served(sweep: Sweep, choices: Choices) -> Iterator[Diagnosis]:
         return f"{model.name}, by the {engine.name} engine"
 
     def grade(judge: Judge) -> str:
-        (judge := judge.resolve(choices)).check()
+        judge = judge.resolve(choices)
+        judge.check()
         return reach(*judge.served_by, judge.decodings) if judge.served_by else "needs no model"
 
     setups = [candidate.setup for candidate in sweep.candidates if candidate.setup.concerns_model]
-    for setup in {(setup.model.name, setup.engine.name): setup for setup in setups}.values():
+    by_model = {(setup.model.name, setup.engine.name): setup for setup in setups}
+    for setup in by_model.values():
         decodings = dict.fromkeys(suite.decoding_over(setup.decoding) for suite in setup.suites.values())
         yield _diagnose("model", partial(reach, setup.engine, setup.model, [*decodings] or [setup.decoding]))
-    for name, judge in {name: judge for setup in setups for name, judge in setup.all_judges.items()}.items():
+    judges: dict[str, Judge] = {}
+    for setup in setups:
+        judges |= setup.all_judges
+    for name, judge in judges.items():
         yield _diagnose(f"judge {name}", partial(grade, judge))

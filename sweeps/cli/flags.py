@@ -3,11 +3,14 @@
 import math
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from sweeps.core import InputError
 from sweeps.importers.collecting import Collected
 from sweeps.stats import Panel, Question, panel_of_frame
+
+Texts = Sequence[str] | None
 
 
 def as_overrides(
@@ -18,9 +21,6 @@ def as_overrides(
     asked = {"objective": objective, "constraints": constraints, "margins": margins}
     overrides = list(overrides_of({key: value for key, value in asked.items() if value}))
     return overrides if share_seed_noise else [*overrides, "share_seed_noise=false"]
-
-
-Texts = Sequence[str] | None
 
 
 def panel_of_scores(
@@ -38,7 +38,8 @@ def panel_of_scores(
     if both := set(lower or ()) & set(higher or ()):
         raise InputError(f"{min(both)} cannot be better both when lower and when higher.")
     better = dict.fromkeys(lower or (), "lower") | dict.fromkeys(higher or (), "higher")
-    ends, composites = dict(map(_range, ranges or ())), _composites(yaml) if yaml else None
+    ends = dict(map(_range, ranges or ()))
+    composites = _composites(yaml) if yaml else None
     for metric, code in scores.likely_codes.items():
         if metric not in ends:
             raise InputError(
@@ -55,19 +56,23 @@ def panel_of_scores(
 
 def _range(text: str) -> tuple[str, tuple[float | None, float | None]]:
     name, _, ends = text.rpartition("=")
-    try:
-        low, high = (float(end) if end.strip() and math.isfinite(float(end)) else None for end in ends.split(":"))
-    except ValueError:
-        name = ""
-    if not name:
-        raise InputError(f"cannot read --range {text}. Write it as in loss=0: or rating=1:5.")
-    return name, (low, high)
+    with suppress(ValueError):
+        low, high = map(_end_of_range, ends.split(":"))
+        if name:
+            return name, (low, high)
+    raise InputError(f"cannot read --range {text}. Write it as in loss=0: or rating=1:5.")
+
+
+def _end_of_range(text: str) -> float | None:
+    """None for an open end."""
+    return float(text) if text.strip() and math.isfinite(float(text)) else None
 
 
 def _composites(file: str) -> dict[str, Any]:
     """From an experiment's config, or any YAML file with the same key."""
     from sweeps.config.user_files import read_mapping  # the config package is slow to import
 
-    if not isinstance(composites := read_mapping(file).get("composites"), dict):
+    composites = read_mapping(file).get("composites")
+    if not isinstance(composites, dict):
         raise InputError(f"{file} has no composites. Put them under the key composites, each under its name.")
     return composites

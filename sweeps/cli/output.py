@@ -15,7 +15,12 @@ if TYPE_CHECKING:
     from sweeps.report import Document
     from sweeps.report.views.progress import Progress
 
-INCOMPLETE, BAD_INPUT, NOT_PASSED, INTERRUPTED = 1, 2, 3, 130
+# Exit statuses.
+INCOMPLETE = 1
+BAD_INPUT = 2
+NOT_PASSED = 3
+INTERRUPTED = 130
+
 KEPT = "Stopped. Finished units are kept: run the same command to go on."
 
 

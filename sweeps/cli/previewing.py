@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from itertools import chain
 
 from sweeps.config import Candidate, Setup, Sweep, find_own_modules, load_sweep
 from sweeps.core import Choices, Examples, Hardware, InputError, Item, Recipe, TokenizedRows, TokenSequence
@@ -19,6 +20,7 @@ from sweeps.planning.units.data import load_data
 from sweeps.planning.units.evaluation import blocks_by_context, prompts_of, suite_items
 from sweeps.planning.units.training import drop_leaked_examples
 from sweeps.planning.user_code import UserCode
+from sweeps.primitives.secrets import redacted
 from sweeps.primitives.text import short_list, suggest
 from sweeps.report.views.preview import GroupCounts, Piece, Preview, ShownExample, ShownPrompt, SuiteCounts
 from sweeps.store import Folder, History, Run
@@ -45,7 +47,8 @@ def preview(arguments: Sequence[str], name: str | None, limit: int | None, obser
     shown.tables += [asdict(table) for table in tables if table.rows]
     shown.warnings[:0] = warnings_of(tables)
     shown.notes += builder.notes
-    if others := [other.name for other in sweep.candidates if _differs(other.setup, candidate.setup)]:
+    others = [other.name for other in sweep.candidates if _differs(other.setup, candidate.setup)]
+    if others:
         shown.notes.append(f"The rows or prompts of {short_list(others)} may differ: see them with --candidate NAME.")
     return shown
 
@@ -64,9 +67,8 @@ def _differs(other: Setup, shown: Setup) -> bool:
         return True
     if not (other.trainer and shown.trainer):
         return False
-    return (
-        other.data != shown.data or other.trainer.traits.max_example_tokens != shown.trainer.traits.max_example_tokens
-    )
+    has_other_limit = other.trainer.traits.max_example_tokens != shown.trainer.traits.max_example_tokens
+    return has_other_limit or other.data != shown.data
 
 
 def _add_examples(shown: Preview, builder: PlanBuilder, setup: Setup, limit: int | None) -> None:
@@ -81,33 +83,40 @@ def _add_examples(shown: Preview, builder: PlanBuilder, setup: Setup, limit: int
         return
     shown.warnings += setup.trainer.check(setup.model, examples)
     rows = TokenizedRows(examples, setup.model, setup.trainer.traits.max_example_tokens or sys.maxsize)
-    chat, given = ChatFormat.of(setup.model), Counter(example.group for example in examples.rows)
-    in_config = list(getattr(setup.data, "groups", ()))
-    for group in sorted(rows.group_names, key=[*in_config, *rows.group_names].index):
-        places = (rows.groups == rows.group_names.index(group)).nonzero()[0]
-        tokens = trained_tokens = 0
-        for place in places:
-            row = rows[place]
-            tokens += sum(len(sequence.tokens) for sequence in row.sequences + row.rejected)
-            trained_tokens += row.trained_tokens
-        truncated, dropped = int(rows.is_truncated[places].sum()), given[group] - len(places)
-        shown.groups.append(GroupCounts(group, len(places), tokens, trained_tokens, truncated, dropped))
+    chat = ChatFormat.of(setup.model)
+    given_rows = Counter(example.group for example in examples.rows)
+    config_order = [*getattr(setup.data, "groups", ()), *rows.group_names]
+    for group in sorted(rows.group_names, key=config_order.index):
+        places = (rows.groups == rows.group_names.index(group)).nonzero()[0].tolist()
+        shown.groups.append(_group_counts(rows, places, group, given_rows[group]))
         origins = ((examples.rows[rows.places[place]].origin or ("", 0), place) for place in places)
         for (file, number), place in heapq.nsmallest(limit or len(places), origins):
             sequences = [_pieces(chat, sequence) for sequence in rows[place].sequences]
             rejected = [_pieces(chat, sequence) for sequence in rows[place].rejected]
-            shown.examples.append(
-                ShownExample(group, file, number, sequences, bool(rows.is_truncated[place]), rejected)
-            )
+            is_truncated = bool(rows.is_truncated[place])
+            shown.examples.append(ShownExample(group, file, number, sequences, is_truncated, rejected))
+
+
+def _group_counts(rows: TokenizedRows, places: list[int], group: str, given_rows: int) -> GroupCounts:
+    tokens = 0
+    trained_tokens = 0
+    for place in places:
+        row = rows[place]
+        tokens += sum(len(sequence.tokens) for sequence in row.sequences + row.rejected)
+        trained_tokens += row.trained_tokens
+    truncated = int(rows.is_truncated[places].sum())
+    dropped = given_rows - len(places)
+    return GroupCounts(group, len(places), tokens, trained_tokens, truncated, dropped)
 
 
 def _pieces(chat: ChatFormat, sequence: TokenSequence) -> list[Piece]:
     """A sequence's trained and untrained text. Each piece is decoded with all before it, to keep its first space."""
-    pieces, before = [], ""
+    pieces = []
+    before = ""
     for start, end in sequence.spans:
-        for at, is_trained in ((start, False), (end, True)):
-            text = chat.decode(sequence.tokens[:at])
-            pieces.append(Piece(text[len(before) :], is_trained))
+        for boundary, is_trained in ((start, False), (end, True)):
+            text = chat.decode(sequence.tokens[:boundary])
+            pieces.append(Piece(redacted(text[len(before) :]), is_trained))
             before = text
     return pieces
 
@@ -122,13 +131,14 @@ def _add_prompts(shown: Preview, builder: PlanBuilder, setup: Setup, name: str, 
 
     lengths = []
     for context, blocks in blocks_by_context(builder, name, items, suite.limit).items():
-        for place, item in enumerate(sorted((item for block in blocks for item in block.items), key=in_file_order)):
+        in_context = chain.from_iterable(block.items for block in blocks)
+        for place, item in enumerate(sorted(in_context, key=in_file_order)):
             text, length = _as_sent(setup, name, item)
             lengths.append(length)
             if limit is None or place < limit:
-                shown.prompts.append(ShownPrompt(name, item.id, text, context))
-    is_known = setup.engine.local
-    shown.suites.append(SuiteCounts(name, len(lengths), sum(lengths) if is_known else None, max(lengths) or None))
+                shown.prompts.append(ShownPrompt(name, item.id, redacted(text), context))
+    tokens = sum(lengths) if setup.engine.local else None
+    shown.suites.append(SuiteCounts(name, len(lengths), tokens, max(lengths) or None))
 
 
 def _as_sent(setup: Setup, suite: str, item: Item) -> tuple[str, int]:
@@ -136,7 +146,8 @@ def _as_sent(setup: Setup, suite: str, item: Item) -> tuple[str, int]:
     if not setup.engine.local:
         tools = {"tools": item.tools} if item.tools else {}
         return json.dumps({"messages": with_system_prompt(item.messages, setup.model)} | tools, ensure_ascii=False), 0
-    chat, settings = ChatFormat.of(setup.model), setup.suites[suite]
+    chat = ChatFormat.of(setup.model)
+    settings = setup.suites[suite]
     prompts = prompts_of(item, settings, settings.decoding_over(setup.decoding), chat, f"suites.{suite}")
     tokens = prompts[0][0] if prompts else chat.prompt(item.messages)
     return chat.decode(tokens), len(tokens)

@@ -230,7 +230,8 @@ def test_an_edit_of_any_file_that_a_task_reads_or_names_changes_the_items_that_i
     expected |= {name: ["1", "2"] for name in ("prompt.txt", "words.txt", "variables.env", "image/tools/run.sh")}
     for name, changed in expected.items():
         write(name, f"{FILES_OF_THE_TASK[name]} more")
-        before, items = items, suite.items()
+        before = items
+        items = suite.items()
         assert (name, [new.id for old, new in zip(before, items, strict=True) if old != new]) == (name, changed)
 
     scorers = suite.graded_by(None)

@@ -10,7 +10,10 @@ import typer
 
 from sweeps.cli import options, output
 
+Seconds = Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Default: as measured.")]
+
 _LOOK_EVERY_S = 3
+_SAMPLES_SHOWN = 20
 
 
 def status(
@@ -69,10 +72,17 @@ def report(
             raise InputError("--with-samples goes with --format html. In a terminal, use sweeps samples.")
         results = Results.open(directory)
         question = Question(
-            compare, by or (), fixed_items, objective, constraints or (), margins or (), share_seed_noise
+            compare=compare,
+            by=by or (),
+            fixed_items=fixed_items,
+            objective=objective,
+            constraints=constraints or (),
+            margins=margins or (),
+            share_seed_noise=share_seed_noise,
         )
         document = report_of_results(results, question, against, labels)
-        document = with_cues(document, results.scores, panel_of(results, question), cues) if cues else document
+        if cues:
+            document = with_cues(document, results.scores, panel_of(results, question), cues)
         if with_samples:
             document = replace(document, samples=Samples(results, Filter()))
         if plots:
@@ -130,32 +140,30 @@ def analyze(
         from sweeps.stats import Question
 
         question = Question(
-            compare,
-            by or (),
-            fixed_items,
-            objective,
-            constraints or (),
-            margins or (),
-            share_seed_noise,
-            earlier_looks,
-            uneven_seeds,
-            keep_diverged,
+            compare=compare,
+            by=by or (),
+            fixed_items=fixed_items,
+            objective=objective,
+            constraints=constraints or (),
+            margins=margins or (),
+            share_seed_noise=share_seed_noise,
+            earlier_looks=earlier_looks,
+            uneven_seeds=uneven_seeds,
+            keep_diverged=keep_diverged,
         )
-        scores, title = collect(file, columns or (), runs, missing or ()), short_list(file)
+        scores = collect(file, columns or (), runs, missing or ())
+        title = short_list(file)
         panel = panel_of_scores(
             scores, title, question, baseline=baseline, lower=lower, higher=higher, ranges=ranges, yaml=composites
         )
-        is_table = (
-            len(file) == 1 and not (columns or runs or missing) and title.lower().endswith((".csv", ".tsv", ".parquet"))
-        )
+        is_read_as_it_is = len(file) == 1 and not (columns or runs or missing)
+        is_table = is_read_as_it_is and title.lower().endswith((".csv", ".tsv", ".parquet"))
         document = report_of_panel(title, panel, against, file=title if is_table else None)
-        document = with_cues(document, scores.frame, panel, cues) if cues else document
+        if cues:
+            document = with_cues(document, scores.frame, panel, cues)
         if plots:
             output.write_plots(document, plots, terminal)
     output.print_document(document, form, full=full)
-
-
-Seconds = Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Default: as measured.")]
 
 
 def advise(
@@ -176,8 +184,9 @@ def advise(
         from sweeps.stats.power.advice import advise
 
         pilot = Pilot.open(location, Question(fixed_items=fixed_items))
-        given = {"seed": seed_cost, "reply": reply_cost, "verdict": verdict_cost}
-        costs = replace(pilot.costs or ASSUMED_COSTS, **{name: s for name, s in given.items() if s is not None})
+        flags = {"seed": seed_cost, "reply": reply_cost, "verdict": verdict_cost}
+        given = {name: seconds for name, seconds in flags.items() if seconds is not None}
+        costs = replace(pilot.costs or ASSUMED_COSTS, **given)
         advice = advise(pilot.panel, resolve, costs, metric or pilot.objective, comparisons, pilot.clusters)
         document = advice_document(location, advice, pilot)
     output.print_document(document, form)
@@ -208,24 +217,25 @@ def samples(
         from sweeps.results.labelling import write_for_labelling
         from sweeps.results.samples import Filter, Samples
 
-        wanted = Filter(candidate or (), suite or (), item or (), contains, dict(map(_score, score or ())), disagree)
-        found = Samples(Results.open(directory), wanted)
+        values = dict(map(_score, score or ()))
+        wanted = Filter(candidate or (), suite or (), item or (), contains, values, disagree)
+        matching = Samples(Results.open(directory), wanted)
         if to_label:
-            count = write_for_labelling(found, wanted, limit, sample_seed, to_label)
+            count = write_for_labelling(matching, wanted, limit, sample_seed, to_label)
             terminal.note(
-                f"Wrote {count:,} of {len(found):,} replies to {to_label}. Under label, put 1 for a refusal and "
+                f"Wrote {count:,} of {len(matching):,} replies to {to_label}. Under label, put 1 for a refusal and "
                 "otherwise 0, then give the file to sweeps report --labels, or to sweeps audit-judge."
             )
             return
-    shown = found[: limit or 20]
+    shown = matching[: limit or _SAMPLES_SHOWN]
     if form == "json":
-        print(json.dumps({"samples": list(map(asdict, shown)), "matching": len(found)}, indent=2))
+        print(json.dumps({"samples": list(map(asdict, shown)), "matching": len(matching)}, indent=2))
     else:
         for sample in shown:
             show(sample_text(sample))
-    more = " --limit shows more." if len(shown) < len(found) else ""
-    summary = f"{len(shown):,} of {len(found):,} replies, disagreements first.{more}"
-    terminal.note(summary if found else "No reply matches.")
+    more = " --limit shows more." if len(shown) < len(matching) else ""
+    summary = f"{len(shown):,} of {len(matching):,} replies, disagreements first.{more}"
+    terminal.note(summary if matching else "No reply matches.")
 
 
 def _score(text: str) -> tuple[str, float | None]:
@@ -252,8 +262,8 @@ def diff(
         from sweeps.report.views.differences import differences
         from sweeps.results import Results
 
-        found = differences(Results.open(directory), candidate, against, metric, limit)
+        changes = differences(Results.open(directory), candidate, against, metric, limit)
     if form == "json":
-        print(json.dumps(found.to_dict(), indent=2))
+        print(json.dumps(changes.to_dict(), indent=2))
     else:
-        show(found.to_terminal())
+        show(changes.to_terminal())

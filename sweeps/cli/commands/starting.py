@@ -18,7 +18,8 @@ def init(directory: Annotated[Path, typer.Argument(metavar="[DIR]", help="Defaul
 
         written = write_project(directory)
         terminal.note(f"Wrote {', '.join(written)}.")
-        enter = "" if directory == Path() else f"cd {shlex.quote(str(directory))} && "
+        folder = f"./{directory}" if str(directory).startswith("-") else str(directory)
+        enter = "" if directory == Path() else f"cd {shlex.quote(folder)} && "
         terminal.note(f"Run it with: {enter}sweeps run experiment=mine")
 
 
@@ -52,6 +53,8 @@ def doctor(overrides: options.Overrides = None, form: options.ProgressFormat = "
         print(json.dumps({"checks": list(map(asdict, checks))}, indent=2))
     else:
         width = max(len(check.name) for check in checks)
-        print(*(printable(f"{'ok ' if f.ok else 'BAD'}  {f.name:{width}}  {f.detail}") for f in checks), sep="\n")
+        for check in checks:
+            mark = "ok " if check.ok else "BAD"
+            print(printable(f"{mark}  {check.name:{width}}  {check.detail}"))
     if not all(check.ok for check in checks):
         raise typer.Exit(output.BAD_INPUT)

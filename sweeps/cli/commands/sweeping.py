@@ -1,12 +1,15 @@
 """The commands that plan or run a sweep."""
 
 import json
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from sweeps.cli import options, output
+
+_SHOWN_IN_A_TERMINAL = 2
 
 
 def run(
@@ -51,9 +54,6 @@ def plan(
     output.print_progress(progress, form)
 
 
-_SHOWN_IN_A_TERMINAL = 2
-
-
 def preview(
     overrides: options.Overrides = None,
     form: options.ProgressFormat = "terminal",
@@ -70,7 +70,8 @@ def preview(
         from sweeps.cli.console import show
         from sweeps.cli.previewing import preview
 
-        limit = limit or (None if form == "json" else _SHOWN_IN_A_TERMINAL)
+        if limit is None and form != "json":
+            limit = _SHOWN_IN_A_TERMINAL
         shown = preview(overrides or [], candidate, limit, terminal)
     if form == "json":
         print(json.dumps(shown.to_dict(), indent=2))
@@ -135,7 +136,8 @@ def gate(
 
             results = flow.gate_again(location, overrides or [], terminal)
         elif overrides:
-            raise InputError(f"{overrides[0]} goes with a record, as in: sweeps gate {location}/{FILE} checkpoint=PATH")
+            example = f"sweeps gate {shlex.quote(f'{location}/{FILE}')} checkpoint=PATH"
+            raise InputError(f"{overrides[0]} goes with a record, as in: {example}")
         else:
             results = Results.open(location)
         promotion, document = promote(results)

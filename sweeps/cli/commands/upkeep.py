@@ -48,14 +48,14 @@ def verify(directory: options.Directory) -> None:
         from sweeps.store import Folder
         from sweeps.store.verifying import verify_folder
 
-        found = verify_folder(Folder(directory))
-    for damage in found.damage:
+        checked = verify_folder(Folder(directory))
+    for damage in checked.damage:
         print(printable(damage))
-    freed = f" The checkpoints of {found.freed:,} were deleted, and their scores are kept." if found.freed else ""
-    if not found.damage:
-        terminal.note(f"All {counted(found.attempts, 'stored unit')} are whole.{freed}")
+    freed = f" The checkpoints of {checked.freed:,} were deleted, and their scores are kept." if checked.freed else ""
+    if not checked.damage:
+        terminal.note(f"All {counted(checked.attempts, 'stored unit')} are whole.{freed}")
         return
-    terminal.note(f"{counted(len(found.damage), 'problem')}. The next run computes again what it needs.{freed}")
+    terminal.note(f"{counted(len(checked.damage), 'problem')}. The next run computes again what it needs.{freed}")
     raise typer.Exit(output.INCOMPLETE)
 
 
@@ -76,7 +76,8 @@ def clean(
         from sweeps.store.cleaning import find_spare_checkpoints, find_unused, remove
 
         results = Results.open(directory)
-        run, unused = results.run, find_unused(results.run)
+        run = results.run
+        unused = find_unused(run)
         if checkpoints:
             from sweeps.results.export import NoWinnerError, decide
             from sweeps.stats import Question
@@ -89,10 +90,14 @@ def clean(
     for entry in unused:
         print(printable(f"{entry.size_bytes / 1e6:10,.1f} MB  {entry.path}  ({entry.reason})"))
     total = f"{counted(len(unused), 'folder')}, {sum(entry.size_bytes for entry in unused) / 1e6:,.1f} MB"
-    agreed = yes or (bool(unused) and sys.stdin.isatty() and typer.confirm(f"Remove {total}?", err=True))
+    agreed = yes
+    if unused and not yes and sys.stdin.isatty():
+        agreed = typer.confirm(f"Remove {total}?", err=True)
     with output.messages() as terminal:
-        if unused and agreed:
+        if not unused:
+            terminal.note("Everything is in use.")
+        elif agreed:
             remove(run, unused)
             terminal.note(f"Removed {total}.")
         else:
-            terminal.note(f"Nothing was removed. --yes removes {total}." if unused else "Everything is in use.")
+            terminal.note(f"Nothing was removed. --yes removes {total}.")
