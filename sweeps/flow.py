@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sweeps.config import Sweep, find_own_modules, load_sweep
+from sweeps.config.overrides import overrides_of
 from sweeps.config.promotions import load_gating
 from sweeps.core import counted
 from sweeps.observer import Observer
@@ -99,7 +100,7 @@ def regrade(location: str, overrides: Sequence[str], observer: Observer) -> tupl
         text.lstrip("+").startswith(("judge=", "judge._target_=")) for text in overrides
     ):  # the settings of the old judge go with it
         arguments = [text for text in arguments if not text.lstrip("+~").startswith(("judge=", "judge."))]
-    arguments += [*overrides, f"out={location}"]
+    arguments += [*overrides, *overrides_of({"out": location})]
     if not record.selection:
         return run(arguments, observer, only="judge")
     with RunSession(load(arguments, observer), observer, only="judge") as session:
@@ -111,13 +112,13 @@ def regrade(location: str, overrides: Sequence[str], observer: Observer) -> tupl
 def confirm(location: str, candidate: str, overrides: Sequence[str], observer: Observer) -> tuple[Results, Document]:
     """`sweeps confirm`: a folder's last command for one candidate, on fresh seeds and in a folder of its own."""
     results = Results.open(location)
-    own = [f"confirm={candidate}", f"out={results.run.folder.location.rstrip('/')}-confirmed"]
+    own = overrides_of({"confirm": candidate, "out": f"{results.run.folder.location.rstrip('/')}-confirmed"})
     return run([*_repeatable(results.record.arguments), *own, *overrides], observer)
 
 
 def keep(location: str, files: Sequence[str], observer: Observer) -> list[str]:
     """`sweeps keep`: declare that the edits of these files since a folder's last run change no result."""
-    sweep = load([*_repeatable(Results.open(location).record.arguments), f"out={location}"], observer)
+    sweep = load([*_repeatable(Results.open(location).record.arguments), *overrides_of({"out": location})], observer)
     return keep_edits(sweep, History(Folder(location), observer.warning), files)
 
 

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep, Override, Quote, QuotedString, Transformer
+from hydra.core.override_parser.types import IntervalSweep, Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from sweeps.config.secrets import remember_in_settings
@@ -275,8 +275,9 @@ def _listed_axis(key: str, values: Iterator[Any], source: str) -> Axis:
 
 
 def _plain_value(element: Any) -> Any:
+    """One value of a sweep. Hydra would keep its quotes, as it goes on to parse it again."""
     if isinstance(element, list):
         return [_plain_value(member) for member in element]
     if isinstance(element, dict):
         return {key: _plain_value(member) for key, member in element.items()}
-    return Transformer.encode(element) if element is not None else None
+    return element.text if isinstance(element, QuotedString) else element

@@ -56,7 +56,8 @@ class Space(Generic[T]):
 
         def value_on(axis: Axis) -> Change:
             if axis[0].key == "candidates":
-                return next(change for change in axis if f"{name},".startswith(f"{change.value},"))
+                beginnings = [change for change in axis if f"{name},".startswith(f"{change.value},")]
+                return max(beginnings, key=lambda change: len(change.value))  # a name may hold a comma
             return Change(axis[0].key, overrides[axis[0].path])
 
         return self.build(list(map(value_on, self.axes)))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeps.core import InputError
+from sweeps.data.tables.notices import Hints
 from sweeps.primitives.hashing import digest_file
 from sweeps.results.reading import Results
 from sweeps.store import CandidateRecord, DamagedError, Step
@@ -86,8 +87,8 @@ class StoredCheckpoint:
     def _deleted(self) -> InputError:
         name = self.candidate.name
         return InputError(
-            f"the checkpoint of {name}, seed {self.seed}, was deleted. To train it again, add \"retrain=['{name}']\" "
-            "to the sweep's command."
+            f"the checkpoint of {name}, seed {self.seed}, was deleted. To train it again, add "
+            f"{Hints().override('retrain', [name])} to the sweep's command."
         )
 
 

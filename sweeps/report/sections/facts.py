@@ -97,7 +97,8 @@ def command_of(record: RunRecord) -> str:
 
 def short_path(location: str) -> str:
     """A folder as it would be typed from the working folder."""
-    return location.removeprefix(f"{Path.cwd()}/")
+    path = location.removeprefix(f"{Path.cwd()}/")
+    return f"./{path}" if path.startswith(("-", "'", '"')) else path
 
 
 def _facts_of(results: Results) -> dict[str, str]:

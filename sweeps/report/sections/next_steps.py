@@ -74,8 +74,9 @@ def reading_section(results: Results, analysis: Analysis) -> Section:
     if not pairs:
         return Section()
     pair = min(pairs, key=lambda pair: (pair.verdict != "worse", 1 if pair.p is None else pair.p))
-    words = ["sweeps", "diff", short_path(results.run.folder.location), pair.a, pair.b, "--metric", pair.of.full_name]
-    return Section(next_steps=[NextStep("To read the replies behind a difference, side by side:", shlex.join(words))])
+    diff = ["sweeps", "diff", short_path(results.run.folder.location)]
+    command = _with_candidates(diff, [pair.a, pair.b], ["--metric", pair.of.full_name])
+    return Section(next_steps=[NextStep("To read the replies behind a difference, side by side:", command)])
 
 
 def _extension(panel: Panel, analysis: Analysis, commands: Commands) -> Iterator[NextStep]:
@@ -113,13 +114,21 @@ def _confirmation(panel: Panel, analysis: Analysis, commands: Commands) -> Itera
         why = f"The best of {len(choice.within):,} means is flattered by luck. Confirm {name} on new seeds."
     else:
         return
-    words = [*commands.confirm, name, *commands.question_flags]
+    arguments = [name]
     wanted_seeds = _LEAST_SEEDS
     if choice.need and choice.need.seeds:
         wanted_seeds = max(wanted_seeds, choice.need.seeds)
     if wanted_seeds > seeds:
-        words.append(f"repeats.seeds={wanted_seeds}")
-    yield NextStep(why, shlex.join(words) if commands.confirm else "")
+        arguments.append(f"repeats.seeds={wanted_seeds}")
+    command = _with_candidates(commands.confirm, arguments, commands.question_flags)
+    yield NextStep(why, command if commands.confirm else "")
+
+
+def _with_candidates(command: Sequence[str], arguments: Sequence[str], flags: Sequence[str]) -> str:
+    """A command whose arguments name candidates. One called `-x` must stand after `--`, or it would be a flag."""
+    if any(argument.startswith("-") for argument in arguments):
+        return shlex.join([*command, *flags, "--", *arguments])
+    return shlex.join([*command, *arguments, *flags])
 
 
 def _decisions(panel: Panel, analysis: Analysis, commands: Commands) -> Iterator[NextStep]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from hypothesis import strategies as st
 
 import sweeps as api
 from sweeps.config import load_sweep
-from sweeps.config.overrides import parse_override, spelled
+from sweeps.config.overrides import overrides_of, parse_override, spelled
 from sweeps.core import InputError
 from tests.commands import sweeps
 
@@ -29,6 +30,34 @@ _KEYS = st.sampled_from(["trainer.lr", "a b", "x=1,y"])
 def test_a_python_value_survives_its_spelling_as_an_override(value):
     [change] = parse_override(f"key={spelled(value)}")
     assert repr(change.value) == repr(value)
+
+
+@given(st.lists(_TEXTS, min_size=2, max_size=3, unique=True))
+def test_each_value_of_a_grid_loses_its_quotes(values):
+    assert [change.value for change in parse_override(f"key={','.join(map(spelled, values))}")] == values
+
+
+@pytest.mark.parametrize("typed", ["r/a,b", "'r/a,b'", '"r/a,b"', r"r/a\,b"])
+@pytest.mark.parametrize("key", ["out", "responses", "checkpoint", "confirm"])
+def test_a_path_with_a_comma_is_the_same_with_and_without_hydra_s_quotes(key, typed):
+    assert [change.value for change in parse_override(f"{key}={typed}")] == ["r/a,b"]
+
+
+@pytest.mark.parametrize("folder", ["'r/a,b'", r"a\,b", "it's", "${x}", r"\${x}", "'${x}"])
+def test_a_folder_s_name_survives_its_spelling_as_an_override(folder):
+    assert load_sweep(["experiment=evaluate", *overrides_of({"out": folder})]).out == folder
+
+
+def test_the_suggested_commands_work_for_a_candidate_and_a_folder_that_look_like_flags(lab):
+    lab.write_items(range(30))
+    rates = {"-x": 0.6, "--y": 0.3, "-z": 0.2}
+    named = {name: {"trainer.lr": rate} for name, rate in rates.items()}
+    lab.write_experiment("dashes", defaults=["tiny", "_self_"], candidates=named, repeats={"seeds": 1})
+    printed = sweeps("run", "experiment=dashes", "out='-a,b'", "cluster=inline", "--full").stdout
+    for command in ("confirm", "diff"):
+        [suggested] = re.findall(f"sweeps ({command} .*)", printed)
+        assert sweeps(*shlex.split(suggested)).exit_code == 0
+    assert Path("-a,b-confirmed").is_dir()
 
 
 @pytest.mark.parametrize(
