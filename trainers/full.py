@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from pydantic import model_validator
 
@@ -24,9 +24,9 @@ class FullTrainer(PreferenceTune):
     from_scratch: bool = False
     """Start from random weights. The model then needs only a config and a tokenizer."""
 
-    train = fine_tuning.train
-    compute_reference = fine_tuning.compute_reference
-    estimate_resources = fine_tuning.estimate_resources
+    train: ClassVar = fine_tuning.train
+    compute_reference: ClassVar = fine_tuning.compute_reference
+    estimate_resources: ClassVar = fine_tuning.estimate_resources
 
     @model_validator(mode="after")
     def _has_a_reference(self) -> Self:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -49,9 +49,9 @@ class LoraTrainer(PreferenceTune, StackTrainer):
     load_in_4bit: bool = False
     """Train on a base that is quantized to NF4, as in QLoRA. The adapter is evaluated on the base as it is."""
 
-    train = fine_tuning.train
-    compute_reference = fine_tuning.compute_reference
-    estimate_resources = fine_tuning.estimate_resources
+    train: ClassVar = fine_tuning.train
+    compute_reference: ClassVar = fine_tuning.compute_reference
+    estimate_resources: ClassVar = fine_tuning.estimate_resources
 
     @model_validator(mode="after")
     def _check_merge(self) -> Self:

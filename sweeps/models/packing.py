@@ -124,8 +124,8 @@ class VarlenAttention:
         window = options.get("sliding_window")
         longest = max(self._lengths)
         tokens_behind = window - 1 if window and window < longest else -1
-        attend: Callable[..., Tensor] = varlen_attn
-        return attend(
+        attend: Callable[..., Any] = varlen_attn
+        output: Tensor = attend(
             *(tensor.contiguous() for tensor in qkv),
             self._boundaries,
             self._boundaries,
@@ -135,6 +135,7 @@ class VarlenAttention:
             window_size=(tokens_behind, 0),
             **_GROUPED_QUERIES,
         )
+        return output
 
     def by_length(self, module: Any, qkv: Sequence[Tensor], options: Mapping[str, Any]) -> Tensor:
         """The model's own attention, with its soft cap or sinks, on each batch of neighbours of one length."""

@@ -118,9 +118,9 @@ class LeanNorm(nn.Module):
 
     @staticmethod
     def twin_of(module: nn.Module, *, is_lean: bool) -> nn.Module:
-        twin: Any = copy.deepcopy(module)
-        twin.weight = nn.Parameter(torch.randn(twin.weight.shape))
-        return twin  # type: ignore[no-any-return]
+        twin = copy.deepcopy(module)
+        twin.weight = nn.Parameter(torch.randn(module.get_parameter("weight").shape))
+        return twin
 
     @staticmethod
     def take_over(module: Any, *, compiled: bool) -> None:
@@ -201,14 +201,14 @@ class LeanMlp(nn.Module):
         value = self.up_proj(rows)
         is_gelu = _IS_GELU[type(self.act_fn).__name__]
         factors = self.down_proj.factors(gate.dtype) if isinstance(self.down_proj, AdaptedLayer) else None
-        outputs: Tensor
         if factors and not factors.dropout:
             product, narrow = _Gate.apply(gate, value, factors.down, factors.run_ends, is_gelu, self.compiled)
             outputs = self.down_proj.add_update(product, narrow, factors)
         else:
             product, _ = _Gate.apply(gate, value, None, None, is_gelu, self.compiled)
             outputs = self.down_proj(product)
-        return outputs.view(*inputs.shape[:-1], -1)
+        unflattened: Tensor = outputs.unflatten(0, inputs.shape[:-1])
+        return unflattened
 
 
 class _Gate(torch.autograd.Function):
