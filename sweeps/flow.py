@@ -10,7 +10,6 @@ from sweeps.core import counted
 from sweeps.observer import Observer
 from sweeps.planning.cost.probing import probe_units
 from sweeps.planning.cost.timings import Timings, labour_of
-from sweeps.planning.keeping import keep_edits
 from sweeps.planning.planner import PlanStatus
 from sweeps.report import Document, save_report
 from sweeps.report.views.progress import Progress
@@ -18,9 +17,10 @@ from sweeps.results import Results
 from sweeps.search import search_rounds
 from sweeps.search.selection import confirmation_again
 from sweeps.session import RunSession
-from sweeps.store import Folder, History
+from sweeps.store import Folder
 from sweeps.store.folder import unique_name
 from sweeps.store.promotions import Promotion
+from sweeps.user_code.code import forget_stale_modules
 
 
 def run(arguments: Sequence[str], observer: Observer, *, only: str | None = None) -> tuple[Results, Document]:
@@ -71,7 +71,9 @@ def _probe(sweep: Sweep, untimed: set[str], observer: Observer) -> Timings:
 def load(arguments: Sequence[str], observer: Observer) -> Sweep:
     """The validated candidates of a command line. Configs may name the modules in the working folder."""
     find_own_modules(observer.warning)
-    return load_sweep(arguments)
+    sweep = load_sweep(arguments)
+    # A plug-in that was imported just now may have found a stale module in a notebook's memory.
+    return load_sweep(arguments) if forget_stale_modules() else sweep
 
 
 def search(session: RunSession, *, dry_run: bool = False) -> PlanStatus:
@@ -79,7 +81,7 @@ def search(session: RunSession, *, dry_run: bool = False) -> PlanStatus:
 
     A dry run computes nothing, and returns the plan of the first round that is not done.
     """
-    rounds = search_rounds(session.sweep, session.folder, session.planner.history, session.planner.validate)
+    rounds = search_rounds(session.sweep, session.folder, session.planner.validate)
     current = next(rounds)
     while True:
         status = session.planner.plan(current.candidates, current.name, current.selection)
@@ -96,9 +98,8 @@ def regrade(location: str, overrides: Sequence[str], observer: Observer) -> tupl
     record = Results.open(location).record
     record.require_ended()
     arguments = _repeatable(record.arguments)
-    if any(
-        text.lstrip("+").startswith(("judge=", "judge._target_=")) for text in overrides
-    ):  # the settings of the old judge go with it
+    swaps_judge = any(text.lstrip("+").startswith(("judge=", "judge._target_=")) for text in overrides)
+    if swaps_judge:  # the settings of the old judge go with it
         arguments = [text for text in arguments if not text.lstrip("+~").startswith(("judge=", "judge."))]
     arguments += [*overrides, *overrides_of({"out": location})]
     if not record.selection:
@@ -118,8 +119,10 @@ def confirm(location: str, candidate: str, overrides: Sequence[str], observer: O
 
 def keep(location: str, files: Sequence[str], observer: Observer) -> list[str]:
     """`sweeps keep`: declare that the edits of these files since a folder's last run change no result."""
-    sweep = load([*_repeatable(Results.open(location).record.arguments), *overrides_of({"out": location})], observer)
-    return keep_edits(sweep, History(Folder(location), observer.warning), files)
+    arguments = _repeatable(Results.open(location).record.arguments)
+    sweep = load([*arguments, *overrides_of({"out": location})], observer)
+    with RunSession(sweep, observer) as session:
+        return session.planner.keep(files)
 
 
 def gate_again(location: str, arguments: Sequence[str], observer: Observer) -> Results:

@@ -65,7 +65,7 @@ class Monitor:
             with suppress(OSError, SweepsError):
                 self._activity.learnt.save_in(self.run)
                 page = partial_page(Results(self.run))
-                if not self._is_over:  # or it could replace the final page
+                if self.run.is_latest and not self._is_over:  # or it could replace the final page
                     self.run.folder.write(PAGE, page)
             self._on_page = news
             now = time.monotonic()

@@ -18,8 +18,7 @@ from sweeps.planning.units import blocks
 from sweeps.results.export import decide
 from sweeps.stats import Question
 from sweeps.store import Folder
-from sweeps.store.cleaning import find_spare_checkpoints, find_unused, remove
-from sweeps.store.verifying import verify_folder
+from sweeps.store.upkeep import find_spare_checkpoints, find_unused, remove, verify_folder
 from tests.projects import TRAINING
 
 HISTORIES = range(*map(int, os.environ.get("SWEEPS_HISTORIES", "0:6").split(":")))

@@ -14,16 +14,15 @@ from sweeps.data.files.locations import downloading_once
 from sweeps.data.tables.notices import collecting_summaries, warnings_of
 from sweeps.models.chat import ChatFormat, with_system_prompt
 from sweeps.observer import Observer
-from sweeps.planning.units.builder import PlanBuilder
+from sweeps.planning.units.builder import PlanBuilder, UserCode
 from sweeps.planning.units.checks.prompts import check_prompt_settings, check_template_settings
 from sweeps.planning.units.data import load_data
 from sweeps.planning.units.evaluation import blocks_by_context, prompts_of, suite_items
 from sweeps.planning.units.training import drop_leaked_examples
-from sweeps.planning.user_code import UserCode
 from sweeps.primitives.secrets import redacted
 from sweeps.primitives.text import short_list, suggest
 from sweeps.report.views.preview import GroupCounts, Piece, Preview, ShownExample, ShownPrompt, SuiteCounts
-from sweeps.store import Folder, History, Run
+from sweeps.store import Folder, Run
 
 
 def preview(arguments: Sequence[str], name: str | None, limit: int | None, observer: Observer) -> Preview:
@@ -36,7 +35,7 @@ def preview(arguments: Sequence[str], name: str | None, limit: int | None, obser
     setup = candidate.setup.resolve(choices)
     shown, builder = (
         Preview(candidate.name, setup.model.name),
-        PlanBuilder(sweep, History(), UserCode(History()), may_guess=False),
+        PlanBuilder(sweep, UserCode()),
     )
     with downloading_once(), collecting_summaries() as tables:
         check_prompt_settings(builder, replace(sweep, candidates=[replace(candidate, setup=setup)]))
@@ -130,7 +129,7 @@ def _add_prompts(shown: Preview, builder: PlanBuilder, setup: Setup, name: str, 
         return place_in_file[item.id if item.id in place_in_file else item.id.rpartition("/")[0]]
 
     lengths = []
-    for context, blocks in blocks_by_context(builder, name, items, suite.limit).items():
+    for context, blocks in blocks_by_context(builder, name, suite).items():
         in_context = chain.from_iterable(block.items for block in blocks)
         for place, item in enumerate(sorted(in_context, key=in_file_order)):
             text, length = _as_sent(setup, name, item)

@@ -15,7 +15,8 @@ from sweeps.config.overrides import MOST_NESTING
 from sweeps.core import InputError
 from sweeps.data.files import formats
 from sweeps.data.files.locations import starter_path
-from sweeps.user_code import forget_edited_modules
+from sweeps.user_code import watching
+from sweeps.user_code.code import forget_stale_modules
 
 MOST_VALUES = 1_000_000
 
@@ -105,7 +106,8 @@ def _is_misread(node: yaml.ScalarNode) -> bool:
 
 def find_own_modules(warn: Callable[[str], None]) -> None:
     """Make the modules in the working folder importable, as they are now."""
-    forget_edited_modules()
+    forget_stale_modules()
+    watching.begin_sweep()
     for warning in make_importable(Path.cwd()):
         warn(warning)
 

@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+import re
 from abc import abstractmethod
+from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -17,7 +20,7 @@ from numpy.typing import NDArray
 
 from sweeps.data.files.cache import RecordFile
 from sweeps.primitives.errors import InputError
-from sweeps.primitives.hashing import keyed_fields
+from sweeps.primitives.hashing import digest, keyed_fields
 from sweeps.primitives.records import Example
 
 T = TypeVar("T")
@@ -26,6 +29,7 @@ _COLUMNS = ("messages", "response", "group")
 _TURN = pa.struct({"role": pa.string(), "content": pa.string(), "more": pa.string()})
 _SCHEMA = pa.schema({"messages": pa.list_(_TURN), "response": pa.string(), "group": pa.string(), "more": pa.string()})
 """The stored columns. `more` holds any other fields as JSON, since tools have no fixed shape."""
+_GROUP = re.compile(rb'"group":("(?:[^"\\]|\\.)*")')
 _ROWS_AT_ONCE = 1000
 _MOST_IN_MEMORY = 10_000
 
@@ -57,15 +61,49 @@ class Examples:
     def digest(self) -> str:
         if isinstance(self.rows, _StoredRows) and self.rows.digest:
             return self.rows.digest
-        texts = self.rows.texts() if isinstance(self.rows, _RecordRows) else map(_keyed_json, self.rows)
         hashed = hashlib.sha256(b"[")  # as `digest` would hash the whole list
-        for place, text in enumerate(texts):
+        for place, text in enumerate(self._texts()):
             hashed.update(b"," + text if place else text)
         hashed.update(b"]")
         return hashed.hexdigest()
 
+    @property
+    def groups(self) -> list[str]:
+        """The names of the groups, in an order that their rows alone decide."""
+        if isinstance(self.rows, _StoredRows) and self.rows.groups is not None:
+            return self.rows.groups
+        return list(self._groups)
+
+    @property
+    def digest_without_names(self) -> str:
+        """A digest that stays the same when groups are renamed or reordered."""
+        return digest([group.digest for group in self._groups.values()])
+
+    @cached_property
+    def sorted_by_group(self) -> "Examples":
+        """The examples with their groups in the order of `groups`."""
+        places = np.concatenate([group.places for group in self._groups.values()] or [[]]).astype(np.int64)
+        if (np.diff(places) > 0).all():
+            return self
+        return replace(self, rows=_rows_at(self, places))
+
+    @cached_property
+    def _groups(self) -> dict[str, "_Group"]:
+        hashes: defaultdict[bytes, Any] = defaultdict(hashlib.sha256)
+        places: defaultdict[bytes, array[int]] = defaultdict(lambda: array("q"))
+        for place, text in enumerate(self._texts()):
+            before, name, after = _GROUP.split(text, maxsplit=1)
+            hashes[name].update(before + after)
+            places[name].append(place)
+        groups = {json.loads(name): _Group(hashed.hexdigest(), places[name]) for name, hashed in hashes.items()}
+        return dict(sorted(groups.items(), key=lambda pair: pair[1].digest))
+
+    def _texts(self) -> Iterator[bytes]:
+        return self.rows.texts() if isinstance(self.rows, _RecordRows) else map(_keyed_json, self.rows)
+
     def write(self, folder: Path) -> None:
-        with pq.ParquetWriter(folder / _FILE, _SCHEMA.with_metadata({"digest": self.digest})) as writer:
+        schema = _SCHEMA.with_metadata({"digest": self.digest, "groups": json.dumps(self.groups)})
+        with pq.ParquetWriter(folder / _FILE, schema) as writer:
             for rows in chunks_of(self.rows, _ROWS_AT_ONCE):
                 writer.write_table(pa.Table.from_pylist([_to_columns(row) for row in rows], _SCHEMA))
 
@@ -85,6 +123,21 @@ class Examples:
         if not isinstance(data, cls):
             raise InputError(f"{user} needs chat examples, but its data source gives {type(data).__name__}.")
         return data
+
+
+@dataclass(frozen=True)
+class _Group:
+    digest: str
+    """The digest of its rows, without its name."""
+    places: Sequence[int]
+
+
+def write_renamed(source: Path, groups: Sequence[str], target: Path) -> None:
+    """Write the examples in one folder to another, with these names for their `groups`."""
+    stored = Examples.stream(source)
+    names = dict(zip(stored.groups, groups, strict=True))
+    RecordFile.write(target, (to_record(replace(row, group=names[row.group])) for row in stored.rows))
+    examples_in(RecordFile(target), np.arange(len(stored.rows))).write(target)
 
 
 def to_record(example: Example) -> bytes:
@@ -110,11 +163,14 @@ def examples_in(records: RecordFile, numbers: NDArray[np.int64]) -> Examples:
 def subset(examples: Examples, is_kept: NDArray[np.bool_]) -> Examples:
     if is_kept.all():
         return examples
+    return Examples(_rows_at(examples, np.flatnonzero(is_kept)), unused_groups=examples.unused_groups)
+
+
+def _rows_at(examples: Examples, places: NDArray[np.int64]) -> Sequence[Example]:
     if isinstance(examples.rows, _RecordRows):
-        rows = examples_in(examples.rows.records, examples.rows.numbers[is_kept]).rows
-    else:
-        rows = [row for row, kept in zip(examples.rows, is_kept, strict=True) if kept]
-    return Examples(rows, unused_groups=examples.unused_groups)
+        return examples_in(examples.rows.records, examples.rows.numbers[places]).rows
+    rows = list(examples.rows)
+    return [rows[place] for place in places]
 
 
 def chunks_of(rows: Iterable[T], size: int) -> Iterator[list[T]]:
@@ -125,7 +181,8 @@ def chunks_of(rows: Iterable[T], size: int) -> Iterator[list[T]]:
 
 class _RecordRows(LazyRows[Example]):
     def __init__(self, records: RecordFile, numbers: NDArray[np.int64]) -> None:
-        self.records, self.numbers = records, numbers
+        self.records = records
+        self.numbers = numbers
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -140,7 +197,9 @@ class _RecordRows(LazyRows[Example]):
 class _StoredRows(LazyRows[Example]):
     def __init__(self, folder: Path) -> None:
         self._file = pq.ParquetFile(folder / _FILE, pre_buffer=False)
-        self.digest: str = (self._file.schema_arrow.metadata or {}).get(b"digest", b"").decode()
+        metadata = self._file.schema_arrow.metadata or {}
+        self.digest: str = metadata.get(b"digest", b"").decode()
+        self.groups: list[str] | None = json.loads(metadata.get(b"groups", "null"))
 
     def __len__(self) -> int:
         return int(self._file.metadata.num_rows)

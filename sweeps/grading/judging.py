@@ -12,7 +12,8 @@ from sweeps.jobs.usage import UsageMeter
 from sweeps.observer import Observer
 from sweeps.runner.devices import probe_hardware
 from sweeps.store.audits import JudgeRecord
-from sweeps.user_code import KeptEdits, plug_ins_in
+from sweeps.user_code.kept_edits import KeptEdits
+from sweeps.user_code.plug_ins import PlugInFinder
 
 _BATCH = 256
 
@@ -30,7 +31,7 @@ def choices_here() -> Choices:
 
 def judge_record(judge: Judge) -> JudgeRecord:
     """The judge as its code and files are now, with its audit if it has one."""
-    return JudgeRecord.of(judge.name, judge, list(map(KeptEdits().digest_of, plug_ins_in(judge))))
+    return JudgeRecord.of(judge.name, judge, KeptEdits().identity_of(PlugInFinder().plug_ins_in(judge)))
 
 
 def judge_here(

@@ -6,6 +6,7 @@ from typing import ClassVar, Protocol, Self
 
 from sweeps.core import Decoding, Model, Resources, UnitError
 from sweeps.jobs.context import JobContext, Service, Weights
+from sweeps.jobs.reuse import Reuse
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Needs:
     """The checkpoint that the service's engine must serve."""
     model: Model | None = None
     """The model whose files the worker reads."""
+    other_model: Model | None = None
+    """A second model that it loads, to compare with."""
     loads_weights: bool = True
     """False if the job reads only the model's config and tokenizer."""
     stack_key: Hashable | None = None
@@ -35,6 +38,10 @@ class Needs:
     """The sampling parameters that it will send to the service's engine."""
     reads_inputs: bool = True
     """False if its inputs need not be fetched, or even exist any more."""
+
+    @property
+    def models(self) -> list[Model]:
+        return [model for model in (self.model, self.other_model) if model]
 
     @property
     def is_hosted(self) -> bool:
@@ -58,6 +65,13 @@ class Job(Protocol):
 
     def run(self, context: JobContext) -> list[str]:
         """Write the unit's outputs to `context.outputs`, and return notes for the report."""
+
+
+class BlockJob(Job, Protocol):
+    """A job on a block of items, some of which it may copy from other attempts."""
+
+    @property
+    def reuse(self) -> Reuse: ...
 
 
 class StackJob(Job, Protocol):

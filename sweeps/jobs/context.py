@@ -25,6 +25,8 @@ class JobContext:
     """The local folder of each input unit, by role."""
     outputs: Path
     """An empty folder for the job's outputs."""
+    scratch: Path
+    """A folder for other files, which is deleted with the job's end. The jobs of a stack share it."""
     engine: RunningEngine | None
     """The running engine of the job's service."""
     on_step: Callable[[Mapping[str, float]], None]

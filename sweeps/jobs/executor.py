@@ -13,14 +13,15 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
-from sweeps.core import Estimate, RunningEngine, UnitError, Workload, short_list
-from sweeps.jobs.base import Job, StackJob
+from sweeps.core import Estimate, RunningEngine, UnitError, Workload
+from sweeps.jobs.base import BlockJob, Job, Needs, StackJob
 from sweeps.jobs.context import JobContext, Service, with_weights
 from sweeps.jobs.events import Failed, Finished
 from sweeps.jobs.failures import failure
-from sweeps.jobs.provenance import facts_of, with_copied
-from sweeps.jobs.reuse import stored_rows
+from sweeps.jobs.observed import Observation, watched
+from sweeps.jobs.reuse import stored_rows, with_copied
 from sweeps.jobs.usage import ModelVersion, UsageMeter
+from sweeps.models.model import ModelChangedError, unchanged
 from sweeps.primitives import secrets
 from sweeps.primitives.runtime import scratch_folder
 from sweeps.store import (
@@ -35,10 +36,12 @@ from sweeps.store import (
     inputs_digest,
     reject,
 )
-from sweeps.store.layout import STATE
+from sweeps.store.environment import SERVED, made_with
+from sweeps.store.layout import PACKED_KINDS, STATE
 from sweeps.store.ledger import first_rival
 from sweeps.store.snapshots import Snapshots
-from sweeps.user_code import PlugIn
+from sweeps.user_code.plug_ins import PlugIn
+from sweeps.user_code.watching import Accesses, Watch
 
 Served = tuple[Attempt, str]
 """A full checkpoint for an engine to load: the attempt that holds it, and its subfolder there."""
@@ -79,12 +82,14 @@ class JobExecutor:
     """Computes tasks in this process, with at most one running engine. Each input is fetched and verified once."""
 
     def __init__(self, folder: Folder, save_every_s: float = math.inf) -> None:
-        self._folder, self._save_every_s = folder, save_every_s
+        self._folder = folder
+        self._save_every_s = save_every_s
         self._scratch = scratch_folder()
         self._fetched: dict[Attempt, Path] = {}
         self._lock = threading.Lock()
         self._engine: RunningEngine | None = None
         self._version: ModelVersion | None = None
+        self._accessed_at_start = Watch(Accesses)
 
     def close(self) -> None:
         self._stop_engine()
@@ -99,7 +104,8 @@ class JobExecutor:
             self._stop_engine()
             if service.engine and service.model:
                 model = with_weights(service.model, self.fetch(weights[0]) / weights[1]) if weights else service.model
-                self._engine = service.engine.start(model, workload)
+                with watched([service.model]) as self._accessed_at_start:
+                    self._engine = service.engine.start(model, workload)
         except Exception as error:
             damaged = weights[0] if weights and isinstance(error, DamagedError) else None
             return replace(failure("", error), damaged_input=damaged)
@@ -114,35 +120,35 @@ class JobExecutor:
     def keep_only(self, attempts: Collection[Attempt]) -> None:
         """Delete every download but those of these attempts."""
         for attempt in self._fetched.keys() - attempts:
-            if (local := self._fetched.pop(attempt)).is_relative_to(self._scratch.name):
+            local = self._fetched.pop(attempt)
+            if local.is_relative_to(self._scratch.name):
                 shutil.rmtree(local, ignore_errors=True)
 
     def compute(self, tasks: Sequence[Task], on_step: OnStep = lambda *_: None) -> list[Finished | Failed]:
         """Compute one task, or a stack of tasks. A unit's error is returned as its outcome, and never raised."""
-        started_at = time.time()
-        meter = UsageMeter(self._engine, self._version) if self._engine else None
         for secret, variable in tasks[0].known_secrets.items():
             secrets.remember(secret, variable)
-        for attempt in dict.fromkeys(attempt for task in tasks for attempt in task.read_inputs.values()):
-            try:
-                self.fetch(attempt)
-            except DamagedError as error:
-                return [Failed(task.unit.key, str(error), damaged_input=attempt) for task in tasks]
-            except Exception as error:
-                return [failure(task.unit.key, error) for task in tasks]
+        started_at = time.time()
         try:
-            with tempfile.TemporaryDirectory(dir=self._scratch.name) as outputs:
-                contexts = [self._context(task, Path(tempfile.mkdtemp(dir=outputs)), meter, on_step) for task in tasks]
-                outcomes: Sequence[list[str] | UnitError]
-                if len(tasks) == 1:
-                    outcomes = [tasks[0].job.run(contexts[0])]
-                else:
-                    jobs = cast(list[StackJob], [task.job for task in tasks])
-                    outcomes = jobs[0].run_stack(list(zip(jobs, contexts, strict=True)))
+            with tempfile.TemporaryDirectory(dir=self._scratch.name) as scratch:
+                inputs = {}
+                for attempt in dict.fromkeys(attempt for task in tasks for attempt in task.read_inputs.values()):
+                    try:
+                        inputs[attempt] = self._fetch_input(attempt, Path(scratch))
+                    except DamagedError as error:
+                        return [Failed(task.unit.key, str(error), damaged_input=attempt) for task in tasks]
+                meter = UsageMeter(self._engine, self._version) if self._engine else None
+                members = [self._begin(task, inputs, Path(scratch), meter, on_step) for task in tasks]
+                outcomes = _run(members)
                 # Each member gets an equal part of the stack's time, so that times add up to what was spent.
-                each_s = (time.time() - started_at) / len(tasks)
-                spans = [(started_at + n * each_s, started_at + (n + 1) * each_s) for n in range(len(tasks))]
-                return [self._commit(*member) for member in zip(tasks, contexts, outcomes, spans, strict=True)]
+                part_s = (time.time() - started_at) / len(tasks)
+                ends: list[Finished | Failed] = []
+                for place, (member, outcome) in enumerate(zip(members, outcomes, strict=True)):
+                    if isinstance(outcome, UnitError):
+                        ends.append(failure(member.task.unit.key, outcome))
+                    else:
+                        ends.append(self._commit(member, outcome, started_at + place * part_s, part_s))
+                return ends
         except Exception as error:
             return [failure(task.unit.key, error) for task in tasks]
 
@@ -151,78 +157,118 @@ class JobExecutor:
             self._engine.close()
             self._engine = None
 
-    def _context(self, task: Task, outputs: Path, meter: UsageMeter | None, on_step: OnStep) -> JobContext:
-        for plug_in in task.plug_ins:
-            plug_in.edited_since_planned()  # so that this process notes its code now, as it has just imported it
+    def _fetch_input(self, attempt: Attempt, scratch: Path) -> Path:
+        """Checkpoints and data are kept for later units. The many small inputs are not."""
+        return fetch(self._folder, attempt, scratch) if attempt.kind in PACKED_KINDS else self.fetch(attempt)
+
+    def _begin(
+        self, task: Task, inputs: Mapping[Attempt, Path], scratch: Path, meter: UsageMeter | None, on_step: OnStep
+    ) -> "_Member":
+        outputs = Path(tempfile.mkdtemp(dir=scratch))
+        ours = [self._scratch.name, self._folder.absolute]
+        observation = Observation(task.plug_ins, task.job.needs.models, ours, self._accessed_at_start)
         snapshots = Snapshots(self._folder, task.unit, task.inputs)
         if task.job.needs.trains:
-            snapshots.restore(outputs)
-        return JobContext(
-            inputs={role: self.fetch(attempt) for role, attempt in task.read_inputs.items()},
+            observation.resumed = snapshots.restore(outputs, observation.are_current)
+        context = JobContext(
+            inputs={role: inputs[attempt] for role, attempt in task.read_inputs.items()},
             outputs=outputs,
+            scratch=scratch,
             engine=meter,
             on_step=partial(on_step, task.unit.key),
-            offer_state=_SnapshotSaver(snapshots, outputs, self._save_every_s),
+            offer_state=_SnapshotSaver(snapshots, outputs, observation, self._save_every_s),
             inputs_digest=inputs_digest(task.unit, task.inputs),
             stored_rows=partial(stored_rows, self._folder),
         )
+        return _Member(task, context, observation, snapshots, meter)
 
-    def _commit(
-        self, task: Task, context: JobContext, outcome: list[str] | UnitError, span: tuple[float, float]
-    ) -> Finished | Failed:
-        unit, needs, meter = task.unit, task.job.needs, cast(UsageMeter | None, context.engine)
-        if isinstance(outcome, UnitError):
-            return failure(unit.key, outcome)
+    def _commit(self, member: "_Member", notes: list[str], started_at: float, seconds: float) -> Finished:
+        task = member.task
+        context = member.context
+        needs = task.job.needs
         has_snapshots = (context.outputs / STATE).exists()
         shutil.rmtree(context.outputs / STATE, ignore_errors=True)
-        if unit.kind != "prepare":  # training data is stored as it is
+        if task.unit.kind != "prepare":  # training data is stored as it is
             secrets.redact_files(context.outputs)
-        files, notes = digest_outputs(context.outputs), secrets.redacted_message(list(outcome))
-        edited = sorted({name for plug_in in task.plug_ins for name in plug_in.edited_since_planned()})
-        if edited:
-            notes.append(
-                f"{short_list(edited)} changed while the run was at work, so the next run computes this again. "
-                "Mark a setting that names a log as UNTRACKED."
-            )
+        files = digest_outputs(context.outputs)
         manifest = Manifest(
-            kind=unit.kind,
-            key=unit.key,
-            name=unit.name,
+            kind=task.unit.kind,
+            key=task.unit.key,
+            name=task.unit.name,
             settings=task.settings,
             inputs={role: attempt.outputs for role, attempt in task.inputs.items()},
             files=files,
-            notes=notes,
+            notes=secrets.redacted_message(list(notes)),
             worker=f"{socket.gethostname()}:{os.getpid()}",
-            started_at=span[0],
-            finished_at=span[1],
-            usage=meter.usage(needs.service.engine) if needs.service and meter else {},
+            started_at=started_at,
+            finished_at=started_at + seconds,
+            usage=member.meter.usage(needs.service.engine) if needs.service and member.meter else {},
             gpus=os.environ.get("CUDA_VISIBLE_DEVICES", ""),
             missing=dict(+context.missing),
             sizes={name: (context.outputs / name).stat().st_size for name in files},
-            made_with=secrets.redacted(facts_of(needs, meter)),
-            edited=edited,
+            made_with=secrets.redacted(_made_with(needs, member.meter)),
             unparsed=len(context.unparsed),
-            minds_cut_offs=True,
+            reads=member.observation.reads(),
         )
-        attempt = commit(self._folder, unit, context.outputs, with_copied(manifest, context.copied, self._folder))
+        if context.copied:
+            manifest = with_copied(manifest, context.copied, cast(BlockJob, task.job).reuse, self._folder)
+        attempt = commit(self._folder, task.unit, context.outputs, manifest)
         if task.replaces:
             reject(self._folder, task.replaces, f"It was replaced by {attempt.name}.")
         if has_snapshots:
-            Snapshots(self._folder, unit, task.inputs).discard()
-        rival = first_rival(self._folder, unit, attempt)
-        return Finished(unit.key, attempt, manifest, rival)
+            member.snapshots.discard()
+        return Finished(task.unit.key, attempt, manifest, first_rival(self._folder, task.unit, attempt, manifest))
+
+
+@dataclass(frozen=True)
+class _Member:
+    """One task of a stack, or a lone task, while it is computed."""
+
+    task: Task
+    context: JobContext
+    observation: Observation
+    snapshots: Snapshots
+    meter: UsageMeter | None
+
+
+def _run(members: Sequence[_Member]) -> Sequence[list[str] | UnitError]:
+    """Each member's notes, or its error."""
+    try:
+        with watched({model for member in members for model in member.observation.models}) as watch:
+            for member in members:
+                member.observation.follow(watch)
+            if len(members) == 1:
+                return [members[0].task.job.run(members[0].context)]
+            stack = [(cast(StackJob, member.task.job), member.context) for member in members]
+            return stack[0][0].run_stack(stack)
+    except ModelChangedError:
+        for member in members:
+            member.snapshots.discard()
+        raise
+
+
+def _made_with(needs: Needs, meter: UsageMeter | None) -> dict[str, list[str]]:
+    """The versions, the device and the hosted model with which this process has just computed a unit."""
+    facts = {name: [value] for name, value in made_with(on_device=bool(needs.model or needs.resources)).items()}
+    if meter and meter.served_by and needs.service and needs.service.model:
+        facts[f"{SERVED}{needs.service.model.revision}"] = sorted(meter.served_by)
+    return facts
 
 
 class _SnapshotSaver:
     """A run's `offer_state`: saves a resume checkpoint when the last one is `every_s` old."""
 
-    def __init__(self, snapshots: Snapshots, outputs: Path, every_s: float) -> None:
-        self._snapshots, self._outputs, self._every_s = snapshots, outputs, every_s
+    def __init__(self, snapshots: Snapshots, outputs: Path, observation: Observation, every_s: float) -> None:
+        self._snapshots = snapshots
+        self._outputs = outputs
+        self._observation = observation
+        self._every_s = every_s
         self._saved_at = time.monotonic()
 
     def __call__(self, write: Callable[[Path], None]) -> None:
         if time.monotonic() - self._saved_at >= self._every_s:
             (self._outputs / STATE).mkdir(exist_ok=True)
-            write(self._outputs / STATE)
-            self._snapshots.save(self._outputs)
+            with unchanged(self._observation.models):
+                write(self._outputs / STATE)
+            self._snapshots.save(self._outputs, self._observation.reads())
             self._saved_at = time.monotonic()

@@ -24,10 +24,7 @@ from sweeps.jobs.context import JobContext, Service, Weights
 from sweeps.jobs.reuse import ReadRows, Reuse, StoredRow
 from sweeps.primitives.secrets import redacted_message
 from sweeps.store import Attempt
-from sweeps.store.layout import REPLIES
-
-LIMIT_IN_STREAMS = 512
-"""What stands for every token limit in the hash of a random stream, so that a higher limit draws the same replies."""
+from sweeps.store.layout import REPLIES, TOKEN_LIMIT
 
 
 @dataclass(frozen=True)
@@ -41,8 +38,6 @@ class Generate:
     items: Sequence[Item]
     stream: int
     """The generation's random seed. It is the same for all its blocks, and for every token limit."""
-    released_stream: int
-    """The `stream` under which earlier releases stored this generation's replies. It held the token limit."""
     suite: InteractiveSuite | None = None
     """The suite, if it asks the model itself."""
     reuse: Reuse = field(default_factory=Reuse)
@@ -71,7 +66,6 @@ class Generate:
             attempt, row = stored[item_id]
             context.copied[attempt] += 1
             replies[item_id] = outputs.reply_of(row)
-            requests[item_id] = replace(requests[item_id], seed=row["sampling_seed"])
         in_order = [replies[item.id] for item in items]
         context.missing.update(reply.missing for reply in in_order if reply.missing)
         limits = [self._decoding_of(item).max_new_tokens for item in items]
@@ -84,7 +78,8 @@ class Generate:
         A reply that ended within a lower token limit is the one that this limit would give.
         """
         ended_sooner = self._find(read, inputs_digest, self._ended_within_lower_limit)
-        return ended_sooner | self._find(read, inputs_digest, self._has_same_limit)
+        own = self.reuse.own_rows(read, REPLIES, (item.id for item in self.items))
+        return own | ended_sooner | self._find(read, inputs_digest, self._has_same_limit)
 
     def _generate(self, items: Sequence[Item], context: JobContext) -> dict[str, Reply]:
         if not items:
@@ -128,8 +123,7 @@ class Generate:
         wanted: dict[Hashable, str] = {}
         for item in self.items:
             request = self._request(item)
-            for seed in (request.seed, self._released_seed(item)):
-                wanted[seed, request.prefill, outputs.tools_digest(request)] = item.id
+            wanted[request.seed, request.prefill, outputs.tools_digest(request)] = item.id
 
         def identity(row: StoredRow) -> Hashable:
             asked = row["sampling_seed"], row["prefill"], row.get("tools_digest")
@@ -138,39 +132,26 @@ class Generate:
         return replace(self.reuse, attempts=attempts).find(read, REPLIES, wanted, identity)
 
     def _ended_within_lower_limit(self, item: Item, row: StoredRow) -> bool:
-        if self.suite and (self.suite.payload_at_any_limit(item) is None or outputs.TOKEN_LIMIT not in row):
+        if self.suite and self.suite.payload_at_any_limit(item) is None:
             return False  # its ending may be that of only one of several requests
         fits = row["new_tokens"] <= self._decoding_of(item).max_new_tokens
         return row["finish_reason"] in ("stop", "filtered") and fits and self._has_lower_limit(item, row)
 
     def _has_lower_limit(self, item: Item, row: StoredRow) -> bool:
-        return self._stored_limit(item, row) < self._decoding_of(item).max_new_tokens
+        return bool(row[TOKEN_LIMIT] < self._decoding_of(item).max_new_tokens)
 
     def _has_same_limit(self, item: Item, row: StoredRow) -> bool:
-        return self._stored_limit(item, row) == self._decoding_of(item).max_new_tokens
-
-    def _stored_limit(self, item: Item, row: StoredRow) -> int:
-        """The token limit of a stored reply. Earlier releases wrote none, but their seeds show it."""
-        if outputs.TOKEN_LIMIT in row:
-            return int(row[outputs.TOKEN_LIMIT])
-        if row["sampling_seed"] == self._released_seed(item):
-            return self._decoding_of(item).max_new_tokens
-        return LIMIT_IN_STREAMS
+        return bool(row[TOKEN_LIMIT] == self._decoding_of(item).max_new_tokens)
 
     def _decoding_of(self, item: Item) -> Decoding:
         return self.suite.decoding_of(item, self.decoding) if self.suite else self.decoding
 
     def _request(self, item: Item) -> Request:
         payload = self.suite.payload_at_any_limit(item) if self.suite else None
-        seed = _seed_of(item, self.stream, item.payload if payload is None else payload)
+        if payload is None:
+            payload = item.payload
+        seed = derive_seed(self.stream, item.id, digest(item.messages), *filter(None, [payload]))
         return Request(with_system_prompt(item.messages, self.model), seed, item.prefill, item.tools)
-
-    def _released_seed(self, item: Item) -> int:
-        return _seed_of(item, self.released_stream, item.payload)
-
-
-def _seed_of(item: Item, stream: int, payload: str) -> int:
-    return derive_seed(stream, item.id, digest(item.messages), *filter(None, [payload]))
 
 
 def shuffled(items: Sequence[Item], seed: int) -> list[Item]:

@@ -12,7 +12,7 @@ from sweeps.jobs.base import Needs
 from sweeps.jobs.context import JobContext, Service
 from sweeps.jobs.generate import shuffled
 from sweeps.jobs.grader import Grader
-from sweeps.jobs.reuse import ReadRows, Reuse, StoredRow
+from sweeps.jobs.reuse import ReadRows, Reuse
 from sweeps.primitives.hashing import keyed_fields, short_digest
 from sweeps.primitives.records import CUT_OFF
 from sweeps.store import Attempt
@@ -34,12 +34,8 @@ class Grade:
     """The block's own random seed."""
     stream: int
     """The judge pass's random seed, which all its blocks share."""
-    released_stream: int
-    """The `stream` under which earlier releases stored this pass's verdicts. It held the replies' token limit."""
     judge_code: str = ""
-    """The digest of the user's code and files in the judge."""
-    reads_factors: bool = False
-    """Whether that code looks at items' factors. If not, a verdict is kept when they change."""
+    """The digest of the user's code in the judge."""
     reuse: Reuse = field(default_factory=Reuse)
 
     @property
@@ -52,93 +48,100 @@ class Grade:
     def run(self, context: JobContext) -> list[str]:
         if "baseline" not in context.inputs:
             return self._grade(context)
-        theirs = outputs.read_replies(context.inputs["baseline"])
-        return replace(self, items=[replace(item, baseline=theirs[item.id]) for item in self.items])._grade(context)
+        return self.against(outputs.read_replies(context.inputs["baseline"]))._grade(context)
+
+    def against(self, baseline: Mapping[str, Reply]) -> "Grade":
+        """The job with the baseline's reply in each item."""
+        return replace(self, items=[replace(item, baseline=baseline[item.id]) for item in self.items])
 
     def _grade(self, context: JobContext) -> list[str]:
-        grader, replies = self.grader, outputs.read_replies(context.inputs["replies"])
+        grader = self.grader
+        replies = outputs.read_replies(context.inputs["replies"])
         items = shuffled(self.items, self.seed)
         verdicts = dict.fromkeys((item.id for item in items), Verdict())
         if grader.judge:
-            stored = self.stored_verdicts(context.stored_rows, replies)
-            context.copied.update(attempt for attempt, _ in stored.values())
-            verdicts |= {item: verdict for item, (_, verdict) in stored.items()}
-            verdicts |= dict.fromkeys(self.unreadable(replies), _UNREADABLE)
-            verdicts |= dict.fromkeys(self._too_short(replies), Verdict(reason=CUT_OFF))
-            if new := self.unjudged(items, replies, stored):
-                self.reuse.check_can_compute()
-                asked = [replies[item.id] for item in new]
-                judged = grader.verdicts(new, asked, self._judge_seed(self.stream), context.engine, len(items))
-                verdicts |= zip((item.id for item in new), judged, strict=True)
+            verdicts |= self._verdicts(items, replies, context)
             context.missing.update(verdict.reason for verdict in verdicts.values() if verdict.reason)
-            graded = self._graded(replies, self.stream)
-            outputs.write_verdicts(verdicts, graded, grader.judge.gives(grader.rubric), context.outputs)
+            outputs.write_verdicts(verdicts, self._graded(replies), grader.judge.gives(grader.rubric), context.outputs)
         if grader.suite:
             rows = grader.scores(items, [replies[item] for item in verdicts], list(verdicts.values()), context.missing)
             outputs.write_scores(list(chain.from_iterable(rows)), context.outputs)
             context.unparsed.extend(item.id for item in items if grader.is_unparsed(item, replies[item.id]))
         return []
 
+    def _verdicts(self, items: Sequence[Item], replies: Mapping[str, Reply], context: JobContext) -> dict[str, Verdict]:
+        """The stored verdicts, those that are missing for a known reason, and the judge's on the rest."""
+        stored = self.stored_verdicts(context.stored_rows, replies)
+        context.copied.update(attempt for attempt, _ in stored.values())
+        verdicts = {item: verdict for item, (_, verdict) in stored.items()}
+        verdicts |= dict.fromkeys(self._unreadable(replies), _UNREADABLE)
+        verdicts |= dict.fromkeys(self._too_short(replies), Verdict(reason=CUT_OFF))
+        if new := self.unjudged(items, replies, stored):
+            self.reuse.check_can_compute()
+            asked = [replies[item.id] for item in new]
+            judged = self.grader.verdicts(new, asked, self._judge_seed, context.engine, len(items))
+            verdicts |= zip((item.id for item in new), judged, strict=True)
+        return verdicts
+
     def stored_verdicts(self, read: ReadRows, replies: Mapping[str, Reply]) -> dict[str, tuple[Attempt, Verdict]]:
         """The verdicts that this judge has already given on these very replies, by item."""
-        if not (self.reuse.attempts and self.grader.judge):
+        if not (self.grader.judge and (self.reuse.attempts or self.reuse.own)):
             return {}
+        wanted: dict[Hashable, str] = {graded: item for item, graded in self._graded(replies).items()}
+        rows = self.reuse.own_rows(read, VERDICTS, replies)
+        rows |= self.reuse.find(read, VERDICTS, wanted, lambda row: row.get(outputs.GRADED))
         too_short = self._too_short(replies)
-        wanted: dict[Hashable, str] = {}
-        for stream in {self.stream, self.released_stream}:
-            wanted |= {graded: item for item, graded in self._graded(replies, stream).items()}
-        digest_of = {item: graded for graded, item in wanted.items()}
-
-        def identity(row: StoredRow) -> Hashable:
-            if row["item"] in too_short or row["reason"] == CUT_OFF:
-                return None
-            # Release 0.1.0 stored no digest. The plan offers such an attempt only to the unit that it belongs to.
-            return row.get(outputs.GRADED) or digest_of.get(row["item"])
-
-        found = self.reuse.find(read, VERDICTS, wanted, identity)
-        return {item: (attempt, outputs.verdict_of(row)) for item, (attempt, row) in found.items()}
+        verdicts = {}
+        for item, (attempt, row) in rows.items():
+            if item not in too_short and row["reason"] != CUT_OFF:
+                verdicts[item] = attempt, outputs.verdict_of(row)
+        return verdicts
 
     def unjudged(self, items: Sequence[Item], replies: Mapping[str, Reply], stored: Container[str]) -> list[Item]:
         """The items that the judge has to be asked about. Not those that are missing, too short or unreadable."""
         if self.grader.judge is None:
             return []
-        passed_over = self._too_short(replies) | self.unreadable(replies)
+        passed_over = self._too_short(replies) | self._unreadable(replies)
         return [item for item in items if not (item.id in stored or item.id in passed_over or replies[item.id].missing)]
 
-    def unreadable(self, replies: Mapping[str, Reply]) -> set[str]:
+    def _unreadable(self, replies: Mapping[str, Reply]) -> set[str]:
         """The items whose answers the judge cannot read."""
-        found = set()
+        ids = set()
         for item in self.items:
             with suppress(Exception):  # the item's verdict will be missing, with this as its reason
                 answer = self.grader.as_graded(item, replies[item.id]).answer
                 if answer and self.grader.judge and not self.grader.judge.can_read(answer):
-                    found.add(item.id)
-        return found
+                    ids.add(item.id)
+        return ids
 
     def _too_short(self, replies: Mapping[str, Reply]) -> set[str]:
         """The items whose replies were cut off before the judge had all that it reads."""
-        found = set()
+        ids = set()
         for item in self.items:
             with suppress(Exception):  # the item's verdict will be missing, with this as its reason
                 if self.grader.is_too_short_to_judge(item, replies[item.id]):
-                    found.add(item.id)
-        return found
+                    ids.add(item.id)
+        return ids
 
-    def _judge_seed(self, stream: int) -> int:
+    @property
+    def _judge_seed(self) -> int:
         judge = self.grader.judge
-        return self.seed if judge and judge.sampled and not judge.seeds_each_item else stream
+        return self.seed if judge and judge.sampled and not judge.seeds_each_item else self.stream
 
-    def _graded(self, replies: Mapping[str, Reply], stream: int) -> dict[str, str]:
+    def _graded(self, replies: Mapping[str, Reply]) -> dict[str, str]:
         """For each item, a digest of all that decides its verdict."""
         digests = {}
         for item in self.items:
             reply = replies[item.id]
             with suppress(Exception):  # the item's verdict will be missing, with this as its reason
                 reply = self.grader.as_graded(item, reply)
-            seen = keyed_fields(item) | ({} if self.reads_factors else {"factors": None})
-            said = [reply.text, reply.finish_reason, reply.prompt_tokens, reply.new_tokens]
-            said += filter(None, [reply.details])
+            seen = keyed_fields(item)
+            if not self.judge_code:  # no built-in judge looks at factors, so its verdicts outlast a change of them
+                seen["factors"] = None
             if item.baseline:
                 seen["baseline"] = [item.baseline.text, item.baseline.missing]
-            digests[item.id] = short_digest([self._judge_seed(stream), self.judge_code, seen, said])
+            said = [reply.text, reply.finish_reason, reply.prompt_tokens, reply.new_tokens]
+            if reply.details:
+                said.append(reply.details)
+            digests[item.id] = short_digest([self._judge_seed, self.judge_code, seen, said])
         return digests

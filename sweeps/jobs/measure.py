@@ -29,19 +29,19 @@ class TakeMeasure:
 
     @property
     def needs(self) -> Needs:
-        return Needs("measure", self.measure.resources, model=self.model)
+        return Needs("measure", self.measure.resources, model=self.model, other_model=self.base and self.base[0])
 
     @property
     def inputs(self) -> dict[str, str]:
         """The keys of the checkpoints' units, by role: `adapter`, `adapter#1` and so on."""
-        pairs = [
-            *zip(self._suffixes, self.checkpoints, strict=True),
-            *([(_OF_BASE, self.base[1])] if self.base else []),
-        ]
+        pairs = list(zip(self._suffixes, self.checkpoints, strict=True))
+        if self.base:
+            pairs.append((_OF_BASE, self.base[1]))
         return {role + suffix: key for suffix, weights in pairs for role, key in weights.inputs.items()}
 
     def run(self, context: JobContext) -> list[str]:
-        metrics, data = self.measure.metrics(), context.inputs["data"]
+        metrics = self.measure.metrics()
+        data = context.inputs["data"]
         checkpoints = list(map(partial(context.checkpoint, self.model), self.checkpoints, self._suffixes))
         base = context.checkpoint(*self.base, _OF_BASE) if self.base else None
         run = MeasureRun(

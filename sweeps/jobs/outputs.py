@@ -11,10 +11,9 @@ import pyarrow.parquet as pq
 from sweeps.core import Item, Reply, Request, UnitError, Verdict
 from sweeps.primitives.hashing import short_digest
 from sweeps.primitives.secrets import redacted, restored
-from sweeps.store.layout import HEALTH, REPLIES, SCORES, VERDICT_LOG, VERDICTS
+from sweeps.store.layout import HEALTH, REPLIES, SCORES, TOKEN_LIMIT, VERDICT_LOG, VERDICTS
 
 GRADED = "graded_digest"
-TOKEN_LIMIT = "max_new_tokens"
 _WINDOW_CHARS = 40
 _TEXT_COLUMNS = ("messages", "prefill", "response", "details", "served_by")
 _REDACTED = "redacted"

@@ -1,14 +1,16 @@
-"""The jobs that put a data set in the store."""
+"""The jobs that put data sets, and checkpoints that were made elsewhere, in the store."""
 
+import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, cast
 
-from sweeps.core import ComputedSource, DataSet, Item, Probed, Recipe, Verdict
+from sweeps.core import ComputedSource, DataSet, Item, Model, Probed, Recipe, Resources, UnitError, Verdict
 from sweeps.jobs import outputs
 from sweeps.jobs.base import Needs
-from sweeps.jobs.context import JobContext
-from sweeps.store.layout import DATA
+from sweeps.jobs.context import JobContext, Weights
+from sweeps.models.given_checkpoints import tokenizer_beside
+from sweeps.store.layout import CHECKPOINT, DATA
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,12 @@ class Prepare:
     subfolder: str
 
     def run(self, context: JobContext) -> list[str]:
+        planned = self.data.digest
         (context.outputs / self.subfolder).mkdir()
         self.data.write(context.outputs / self.subfolder)
+        # A given checkpoint stays in the user's folder until now. A new object for it hashes its files again.
+        if self.subfolder == CHECKPOINT and replace(cast(Any, self.data)).digest != planned:
+            raise UnitError("its files have changed since the plan was made. Run the command again.")
         return []
 
 
@@ -65,3 +71,37 @@ class Compute:
     def run(self, context: JobContext) -> list[str]:
         (context.outputs / DATA).mkdir()
         return self.source.compute(context.inputs["loaded"] / DATA, context.outputs / DATA, context.log)
+
+
+@dataclass(frozen=True)
+class MergeAdapter:
+    """Makes a whole model of an adapter with a tokenizer of its own, so that any engine serves it rightly."""
+
+    kind: ClassVar[str] = "prepare"
+
+    model: Model
+    weights: Weights
+
+    @property
+    def needs(self) -> Needs:
+        return Needs("merge of an adapter", Resources(gpus=0), model=self.model)
+
+    def run(self, context: JobContext) -> list[str]:
+        from sweeps.core.weights import merge_adapter, read_network, save_network
+
+        given = context.checkpoint(self.model, self.weights)
+        folder = context.outputs / CHECKPOINT
+        assert given.adapter is not None
+        network = read_network(given.model, "cpu")
+        tokenizer = tokenizer_beside(given.adapter, given.model)
+        rows = given.adapter.rows_for_tokens(given.model)
+        if rows or len(tokenizer) > len(network.get_input_embeddings().weight):
+            network.resize_token_embeddings(rows or len(tokenizer))
+        merged = merge_adapter(network, given.adapter, given.model)
+        if not merged.get_input_embeddings().weight.equal(merged.get_output_embeddings().weight):
+            merged.config.tie_word_embeddings = False
+        save_network(merged, given.model, folder)
+        tokenizer.save_pretrained(folder)
+        if (settings := given.adapter.folder / "generation_config.json").exists():
+            shutil.copy(settings, folder)
+        return []

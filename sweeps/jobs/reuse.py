@@ -1,14 +1,15 @@
 """Replies and verdicts that other attempts already hold, so that a block pays only for its new or missing items."""
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from sweeps.core import UnitError
-from sweeps.store import Attempt, DamagedError, Folder
+from sweeps.primitives.records import is_transient
+from sweeps.store import Attempt, DamagedError, Folder, Manifest
+from sweeps.store.layout import HEALTH, REPLIES, TOKEN_LIMIT, VERDICTS
 
 StoredRow = dict[str, Any]
 ReadRows = Callable[[Attempt, str], list[StoredRow]]
@@ -19,24 +20,40 @@ class Reuse:
     """Where a block's job may copy items from."""
 
     attempts: tuple[Attempt, ...] = ()
+    own: Attempt | None = None
+    """An earlier attempt of this very unit, which was made from the present inputs."""
+    plug_ins: tuple[str, ...] = ()
+    """The classes of the user's components that gave the items."""
     retries_missing: bool = False
-    """Whether an item that is missing there is asked for again."""
+    """Whether an item that is missing there is asked for again. One that an outage left missing always is."""
     is_whole: bool = False
     """Whether every item can be copied. The job then needs no engine, and runs on the driver."""
 
     def find(
-        self, read: ReadRows, file: str, wanted: Mapping[Hashable, str], identity: Callable[[StoredRow], Hashable]
+        self,
+        read: ReadRows,
+        file: str,
+        wanted: Mapping[Hashable, str],
+        identity: Callable[[StoredRow], Hashable],
     ) -> dict[str, tuple[Attempt, StoredRow]]:
         """A stored row for each item that has one. `wanted` maps all that decides an item's row to the item's id."""
-        found: dict[str, tuple[Attempt, StoredRow]] = {}
+        rows: dict[str, tuple[Attempt, StoredRow]] = {}
         for attempt in self.attempts:
             for row in read(attempt, file):
                 item = wanted.get(identity(row))
-                if item is None or (self.retries_missing and _is_missing(row)):
+                reason = _why_missing(row)
+                if item is None or (reason and (self.retries_missing or is_transient(reason))):
                     continue
-                if item not in found or (_is_missing(found[item][1]) and not _is_missing(row)):
-                    found[item] = attempt, row
-        return found
+                if item not in rows or (_why_missing(rows[item][1]) and not reason):
+                    rows[item] = attempt, row
+        return rows
+
+    def own_rows(self, read: ReadRows, file: str, items: Iterable[str]) -> dict[str, tuple[Attempt, StoredRow]]:
+        """The rows that `own` has for these items. Its key and its inputs vouch for them."""
+        if self.own is None:
+            return {}
+        wanted: dict[Hashable, str] = {item: item for item in items}
+        return replace(self, attempts=(self.own,)).find(read, file, wanted, itemgetter("item"))
 
     def check_can_compute(self) -> None:
         if self.is_whole:
@@ -44,16 +61,35 @@ class Reuse:
 
 
 def stored_rows(folder: Folder, attempt: Attempt, file: str) -> list[StoredRow]:
-    """The rows of one of an attempt's tables. A damaged or doubtful one has none, so its items are computed again."""
+    """The rows of one of an attempt's tables. A damaged one has none, so its items are computed again."""
     try:
         manifest = attempt.manifest(folder)
-        if manifest.edited:
-            return []
-        content = attempt.read(folder, manifest, file)
+        rows: list[StoredRow] = attempt.table(folder, manifest, file).to_pylist()
     except DamagedError:
         return []
-    return list(pq.ParquetFile(pa.BufferReader(content)).read().to_pylist())
+    if file == REPLIES:
+        for row in rows:
+            row.setdefault(TOKEN_LIMIT, manifest.settings.get("decoding.max_new_tokens", 0))
+    return rows
 
 
-def _is_missing(row: StoredRow) -> bool:
-    return bool(row.get("missing") or row.get("reason"))
+def with_copied(manifest: Manifest, copied: Mapping[Attempt, int], reuse: Reuse, folder: Folder) -> Manifest:
+    """The manifest with what its copied items were made with and from, and with their share of tokens and cost."""
+    facts = defaultdict(set, {name: set(values) for name, values in manifest.made_with.items()})
+    usage = defaultdict(float, manifest.usage)
+    reads = dict(manifest.reads)
+    for attempt, count in copied.items():
+        source = attempt.manifest(folder)
+        for name, values in source.made_with.items():
+            facts[name].update(values)
+        for plug_in in source.reads.keys() & set(reuse.plug_ins):
+            reads[plug_in] = source.reads[plug_in] | reads.get(plug_in, {})
+        items = len(stored_rows(folder, attempt, HEALTH if HEALTH in source.files else VERDICTS))
+        for name, amount in source.usage.items():
+            usage[name] += amount * count / max(items, count)
+    made_with = {name: sorted(values) for name, values in facts.items()}
+    return replace(manifest, made_with=made_with, usage=dict(usage), reads=reads, copied=sum(copied.values()))
+
+
+def _why_missing(row: StoredRow) -> str | None:
+    return row.get("missing") or row.get("reason")

@@ -6,11 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from inspect import getattr_static
+from pathlib import Path
 from typing import ClassVar, cast
 
-from sweeps.core import Model, Pause, StackTrainer, Trainer, TrainingRun, UnitError
+from sweeps.core import Examples, Model, Pause, StackTrainer, Trainer, TrainingRun, UnitError
+from sweeps.data.examples import write_renamed
 from sweeps.jobs.base import Needs
 from sweeps.jobs.context import JobContext, Weights
+from sweeps.primitives.hashing import short_digest
 from sweeps.store.layout import CHECKPOINT, DATA, PAUSED, REFERENCE, STATE, STREAM, TRAINING_LOG, checkpoint_at
 
 
@@ -26,12 +29,14 @@ class Train:
     rung: float | None = None
     """For one part of a run in a search: the fraction of all steps at which it stops. It resumes the input `paused`."""
     streams: bool = False
+    groups: tuple[str, ...] = ()
+    """The present names of the data's groups, if those are in no key."""
 
     @property
     def needs(self) -> Needs:
         trainer = self.trainer
-        needs = Needs("trainer", trainer.resources, model=self.model, trains=True)
-        needs = replace(needs, loads_weights=trainer.traits.needs_weights)
+        loads_weights = trainer.traits.needs_weights
+        needs = Needs("trainer", trainer.resources, model=self.model, loads_weights=loads_weights, trains=True)
         # A deterministic run trains alone, since on a GPU a stack's size can change its rounding.
         if not isinstance(trainer, StackTrainer) or self.deterministic or trainer.shape is None:
             return needs
@@ -60,23 +65,39 @@ class Train:
     def _training_run(self, context: JobContext) -> TrainingRun:
         steps = () if self.rung else self.trainer.traits.earlier_steps
         earlier = {step: context.outputs / checkpoint_at(step) for step in steps}
-        pause = Pause(self.rung, context.outputs / PAUSED) if self.rung and self.rung < 1 else None
         checkpoint = context.outputs / CHECKPOINT
         for folder in (checkpoint, *earlier.values()):
             folder.mkdir(exist_ok=True)
-        if pause:
+        pause = None
+        if self.rung and self.rung < 1:
+            pause = Pause(self.rung, context.outputs / PAUSED)
             pause.state.mkdir(exist_ok=True)
-        start, reference = context.checkpoint(self.model, self.base), context.inputs.get(REFERENCE)
-        data, state = context.inputs["data"] / DATA, context.outputs / STATE
-        if not state.is_dir() and (before := context.inputs.get(PAUSED)):
-            state = before / PAUSED
-            if (before / TRAINING_LOG).exists():
-                shutil.copy(before / TRAINING_LOG, context.outputs)
-        resumes = state if state.is_dir() else None
-        log, offer_state = context.log, context.offer_state
-        run = TrainingRun(start.model, data, self.seed, checkpoint, log, earlier, resumes, offer_state, pause)
-        stream = context.inputs[STREAM] / DATA if self.streams else None
-        return replace(run, adapter=start.adapter, reference=reference and reference / DATA, stream=stream)
+        start = context.checkpoint(self.model, self.base)
+        return TrainingRun(
+            model=start.model,
+            data=self._data(context),
+            seed=self.seed,
+            checkpoint=checkpoint,
+            log=context.log,
+            earlier=earlier,
+            resumes=_state_to_resume(context),
+            offer_state=context.offer_state,
+            pause=pause,
+            adapter=start.adapter,
+            reference=context.inputs[REFERENCE] / DATA if REFERENCE in context.inputs else None,
+            stream=context.inputs[STREAM] / DATA if self.streams else None,
+        )
+
+    def _data(self, context: JobContext) -> Path:
+        """The stored data, or a copy of it if its groups have been renamed since."""
+        stored = context.inputs["data"] / DATA
+        if not self.groups or tuple(Examples.stream(stored).groups) == self.groups:
+            return stored
+        renamed = context.scratch / short_digest([str(stored), self.groups])
+        if not renamed.exists():
+            renamed.mkdir()
+            write_renamed(stored, self.groups, renamed)
+        return renamed
 
     def _check_outputs(self, run: TrainingRun, notes: list[str] | None) -> list[str]:
         folders = {"checkpoint": run.checkpoint} | {f"earlier[{step}]": path for step, path in run.earlier.items()}
@@ -101,12 +122,25 @@ class ComputeReference:
         return Needs("trainer", self.trainer.resources, model=self.model)
 
     def run(self, context: JobContext) -> list[str]:
-        start, folder = context.checkpoint(self.model, self.base), context.outputs / DATA
+        start = context.checkpoint(self.model, self.base)
+        folder = context.outputs / DATA
         folder.mkdir()
         data = context.inputs["data"] / DATA
         run = TrainingRun(start.model, data, 0, folder, context.log, adapter=start.adapter)
         self.trainer.traits.compute_reference(run)
         return []
+
+
+def _state_to_resume(context: JobContext) -> Path | None:
+    """The state of an interrupted try, or else that of the rung before, whose log this one then goes on with."""
+    if (context.outputs / STATE).is_dir():
+        return context.outputs / STATE
+    before = context.inputs.get(PAUSED)
+    if before is None or not (before / PAUSED).is_dir():
+        return None
+    if (before / TRAINING_LOG).exists():
+        shutil.copy(before / TRAINING_LOG, context.outputs)
+    return before / PAUSED
 
 
 @contextmanager

@@ -1,8 +1,10 @@
 """Which model, at which revision and precision, and where its files are."""
 
+import fnmatch
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -11,7 +13,7 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 
 from sweeps.data.files.cache import digest_files
 from sweeps.data.files.locations import STARTER, starter_path
-from sweeps.primitives.errors import InputError, UnreachableError
+from sweeps.primitives.errors import InputError, RunStoppedError, UnreachableError
 from sweeps.primitives.settings import UNKEYED, Choices, Settings
 from sweeps.primitives.text import first_line
 
@@ -27,6 +29,9 @@ _LOADED_FILES = [
 ]
 """The small files that transformers or vLLM read. Others, such as notes and a trainer's state, change no result."""
 _COMMIT = "[0-9a-f]{40}"
+_CONTENT = "[0-9a-f]{64}"
+_Files = tuple[tuple[Path, int, int], ...]
+"""Paths with their sizes, and the times at which they were last touched."""
 
 
 class Model(Settings):
@@ -75,7 +80,7 @@ class Model(Settings):
             return self
         folder = starter_path(self.name) if self.name.startswith(STARTER) else Path(self.name).expanduser()
         if folder.is_dir():
-            update = {"name": str(folder.resolve()), "revision": _content_revision(folder, choices)}
+            update = {"name": str(folder.resolve()), "revision": content_revision(folder)}
         elif self.name.startswith(("/", ".", "~")) or self.name.count("/") > 1:
             raise InputError(f"the model folder {self.name} does not exist.")
         elif re.fullmatch(_COMMIT, self.revision or ""):
@@ -126,28 +131,66 @@ def tokenizer_digest(model: Model) -> str:
     return _digest_of(model.folder(weights=False), _LOADED_FILES)
 
 
-def _content_revision(folder: Path, choices: Choices | None) -> str:
+def is_digested_file(model: Model, path: Path) -> bool:
+    """Whether a path is a local model's folder, or one of the files there that its revision is the digest of."""
+    if Path(model.name) != path.parent:
+        return Path(model.name) == path
+    return path.name == "*" or any(path.match(pattern) for pattern in _LOADED_FILES + _WEIGHTS)
+
+
+@contextmanager
+def unchanged(models: Iterable[Model]) -> Iterator[None]:
+    """Raise ModelChangedError unless local models have the files of their revisions throughout the `with` block."""
+    local = [model for model in models if re.fullmatch(_CONTENT, model.revision or "") and Path(model.name).is_dir()]
+    before = {model: _checked_files(model) for model in local}
+    try:
+        yield
+    finally:
+        for model, files in before.items():
+            if _checked_files(model) != files:
+                raise ModelChangedError.of(model)
+
+
+class ModelChangedError(RunStoppedError):
+    """A local model's files are not those that the plan hashed."""
+
+    @classmethod
+    def of(cls, model: Model) -> Self:
+        return cls(
+            f"the files of {model.name} have changed since the plan was made, so nothing is stored of them. "
+            "Run the command again. If something still writes there, sweep a copy."
+        )
+
+
+def content_revision(folder: Path) -> str:
     if not (folder / "config.json").is_file():
         hint = " It holds an adapter: give it as `adapter`." if (folder / "adapter_config.json").exists() else ""
         raise InputError(f"the model folder {folder} has no config.json.{hint}")
-    revision = _digest_of(folder, _LOADED_FILES + _WEIGHTS)
-    if choices is None:
-        return revision
-    choice = f"revision of the model files {revision[:16]}"
-    if choices.released_revisions and choice not in choices.made:
-        with_strays = _digest_of(folder, _SMALL_FILES + _WEIGHTS)  # as release 0.1.0 hashed a folder
-        if with_strays != revision and with_strays in choices.released_revisions:
-            choices.made[choice] = with_strays
-    return choices.made.get(choice, revision)
+    return _digest_of(folder, _LOADED_FILES + _WEIGHTS)
+
+
+def _checked_files(model: Model) -> _Files:
+    try:
+        files = _files_in(Path(model.name), _LOADED_FILES + _WEIGHTS)
+        if _digest_unless_touched(files) == model.revision:
+            return files
+    except FileNotFoundError:
+        pass
+    raise ModelChangedError.of(model)
 
 
 def _digest_of(folder: Path, patterns: list[str]) -> str:
-    files = sorted(path for pattern in patterns for path in folder.glob(pattern))
-    return _digest_unless_touched(tuple((path, path.stat().st_size, path.stat().st_ctime_ns) for path in files))
+    return _digest_unless_touched(_files_in(folder, patterns))
+
+
+def _files_in(folder: Path, patterns: list[str]) -> _Files:
+    matches = re.compile("|".join(map(fnmatch.translate, patterns))).match
+    files = sorted(path for path in folder.iterdir() if matches(path.name))
+    return tuple((path, path.stat().st_size, path.stat().st_ctime_ns) for path in files)
 
 
 @cache
-def _digest_unless_touched(files: tuple[tuple[Path, int, int], ...]) -> str:
+def _digest_unless_touched(files: _Files) -> str:
     return digest_files(path for path, _, _ in files)
 
 
@@ -158,7 +201,7 @@ def _snapshot(name: str, revision: str | None, weights: bool) -> Path:
     if folder := _cached(name, revision, weights):
         return folder
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES + _WEIGHTS * weights))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=_patterns(weights)))
     except Exception as error:
         raise _unreachable(name, error) from error
 
@@ -166,13 +209,17 @@ def _snapshot(name: str, revision: str | None, weights: bool) -> Path:
 def _cached(name: str, revision: str | None, weights: bool) -> Path | None:
     from huggingface_hub import snapshot_download
 
-    patterns = _SMALL_FILES + _WEIGHTS * weights
+    patterns = _patterns(weights)
     try:
         folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, local_files_only=True))
     except OSError:  # not in the cache, or only in part
         return None
     has_tokenizer = all((folder / name).exists() for name in ("config.json", "tokenizer.json", "tokenizer_config.json"))
     return folder if has_tokenizer and (not weights or _has_weights(folder)) else None
+
+
+def _patterns(weights: bool) -> list[str]:
+    return _SMALL_FILES + _WEIGHTS if weights else _SMALL_FILES
 
 
 def _has_weights(folder: Path) -> bool:

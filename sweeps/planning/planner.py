@@ -7,17 +7,20 @@ from functools import cache
 from typing import Any
 
 from sweeps.config import Candidate, Sweep
-from sweeps.core import Choices, Hardware, InputError, Recipe
+from sweeps.core import Choices, Hardware, InputError
+from sweeps.migrations.from_format_1 import Migration
 from sweeps.observer import Observer
 from sweeps.planning.cost.forecast import forecast_of
 from sweeps.planning.cost.timings import Timings
-from sweeps.planning.respelling import with_earlier_group_names
+from sweeps.planning.units.builder import PlanBuilder, UserCode
 from sweeps.planning.units.candidates import Plan, build_plan
 from sweeps.planning.units.memory import too_large
-from sweeps.planning.user_code import UserCode
+from sweeps.planning.work.edits import Edits, keep_edits
 from sweeps.planning.work.finder import Work, WorkFinder
 from sweeps.planning.work.reasons import reasons_to_run
-from sweeps.store import Folder, History, Ledger, RunRecord, Selection, Unit, count_kinds
+from sweeps.store import Folder, History, Ledger, Listing, RunRecord, Selection, Unit, count_kinds
+from sweeps.store.carried_over import carried_over
+from sweeps.user_code.inputs import note_reads_so_far
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,14 @@ class PlanStatus:
 
     @property
     def summary(self) -> str:
-        record, total = self.plan.record, len(self.plan.graph.units)
-        title = f"{record.round}: " if record.round else "Confirming the winner: " if record.selection else ""
+        record = self.plan.record
         if not self.todo:
             return f"All {len(record.units):,} units are done: nothing to compute."
         kinds = count_kinds(Counter(unit.kind for unit in self.todo))
-        return f"{title}{len(self.todo):,} of {total:,} units to compute ({kinds})."
+        counts = f"{len(self.todo):,} of {len(self.plan.graph.units):,} units to compute ({kinds})."
+        if record.round:
+            return f"{record.round}: {counts}"
+        return f"Confirming the winner: {counts}" if record.selection else counts
 
 
 class Planner:
@@ -61,24 +66,28 @@ class Planner:
     def __init__(
         self, sweep: Sweep, folder: Folder, hardware: Callable[[], Hardware], observer: Observer, *, may_guess: bool
     ) -> None:
-        self._sweep, self._folder, self._hardware, self._may_guess = sweep, folder, hardware, may_guess
+        self._sweep = sweep
+        self._folder = folder
+        self._hardware = hardware
+        self._may_guess = may_guess
         self._warn_once = cache(observer.warning)
+        self.migration = Migration.of(folder, [candidate.setup for candidate in sweep.candidates])
+        """What the first run in a folder of an earlier format must save. Plans already go by it."""
         self.history = History(folder, self._warn_once)
-        self._user_code, self._work_finder = UserCode(self.history), WorkFinder(sweep, folder, self.history)
         self.timings = Timings.known(self.history, sweep.cluster)
+        self._user_code = UserCode()
+        self._work_finder = WorkFinder(sweep, folder, self.history, self._user_code.kept)
         last = self.history.last_record
         self._choices = Choices(last.choices if last else {}, hardware)
-        if last and self.history.is_released:
-            settings = (pair for keyed in last.settings.values() for pair in keyed.items())
-            self._choices.released_revisions = {value for name, value in settings if name.endswith("model.revision")}
-        self._keep_first_judge()
 
     def validate(self, candidates: Sequence[Candidate]) -> RunRecord:
         """The record that a run of these candidates would have. Raises InputError if they could not run."""
         _, plan = self._build(replace(self._sweep, candidates=list(candidates)))
-        done = Ledger(self._folder, plan.record.units).done
+        listing = Listing(self._folder)
+        outdated = Edits(plan.graph, listing, self._user_code.kept).outdated
+        done = Ledger(listing, plan.record.units, outdated).done
         self._check(plan, [unit for unit in plan.record.units if unit.key not in done])
-        return plan.record
+        return replace(plan.record, outdated=sorted(outdated))
 
     def plan(
         self, candidates: Sequence[Candidate], round_name: str | None = None, selection: Selection | None = None
@@ -86,45 +95,38 @@ class Planner:
         """The plan of these candidates. A search names each round, and gives its last round the `selection`."""
         gates = {} if round_name else self._sweep.gates
         sweep, plan = self._build(replace(self._sweep, candidates=list(candidates), gates=gates))
-        record = replace(plan.record, round=round_name, selection=selection)
-        plan = replace(plan, record=replace(record, compared_at=self.history.compared_at(record)))
+        plan = replace(plan, record=replace(plan.record, round=round_name, selection=selection))
         work = self.find_work(plan)
         self._check(plan, [unit for unit in work.todo if unit.key not in work.copies])
+        models = list({candidate.setup.model for candidate in sweep.candidates})
+        for plug_in in {plug_in for unit in work.todo for plug_in in plan.graph.plug_ins[unit.key]}:
+            note_reads_so_far(plug_in, self._folder.absolute, models)
+        record = replace(
+            plan.record,
+            compared_at=self.history.compared_at(plan.record),
+            outdated=sorted(work.edits.outdated),
+            notes=[*plan.record.notes, *self._user_code.kept.notes],
+        )
+        plan = replace(plan, record=record)
         return PlanStatus(sweep, plan, work, reasons_to_run(plan, self.history, work), self.timings)
 
     def find_work(self, plan: Plan) -> Work:
         """What the folder lacks of a plan now."""
         work = self._work_finder.find(plan)
         for damage in work.damage:
-            self._warn_once(f"{damage} It will be computed again.")
+            self._warn_once(damage)
         return work
 
-    def _keep_first_judge(self) -> None:
-        """Under `judge=auto`, a folder that began with the offline judge, as the default once was, goes on with it."""
-        setups = [candidate.setup for candidate in self._sweep.candidates]
-        judges = [judge for setup in setups for judge in setup.all_judges.values()]
-        judges += [setup.data.judge for setup in setups if isinstance(setup.data, Recipe) and setup.data.judge]
-        if "judge" in self._choices.made or not any(judge.name == "auto" for judge in judges):
-            return
-        settings = [keyed for record in self.history.records() for keyed in record.settings.values()]
-        used = {str(keyed.get("judge._target_")).rpartition(".")[2] for keyed in settings}
-        if "OfflineJudge" in used and "EncoderJudge" not in used:
-            self._choices.made["judge"] = "offline"
+    def keep(self, files: Sequence[str]) -> list[str]:
+        """Declare that the edits of these files since the folder's last run change no result."""
+        plug_ins = self._user_code.plug_ins(*(candidate.setup for candidate in self._sweep.candidates))
+        return keep_edits(plug_ins, self._user_code, self.history, files)
 
     def _build(self, sweep: Sweep) -> tuple[Sweep, Plan]:
-        """The resolved sweep and its plan, with data groups under their earlier names if that saves training."""
-
-        def build(sweep: Sweep) -> tuple[Sweep, Plan]:
-            return sweep, build_plan(
-                sweep, self._choices.made, self.history, self._user_code, may_guess=self._may_guess
-            )
-
-        def trained(built: tuple[Sweep, Plan]) -> int:
-            return sum(attempt.is_training for attempt in Ledger(self._folder, built[1].record.units).done.values())
-
+        """The resolved sweep, and its plan."""
         sweep = sweep.resolve(self._choices)
-        respelled = with_earlier_group_names(sweep, self.history)
-        return max(build(sweep), build(respelled), key=trained) if respelled else build(sweep)
+        builder = PlanBuilder(sweep, self._user_code, carried_over(self._folder).streams, may_guess=self._may_guess)
+        return sweep, build_plan(builder, sweep, self._choices.made)
 
     def _check(self, plan: Plan, todo: Sequence[Unit]) -> None:
         notes = plan.graph.check({unit.key for unit in todo}, may_skip=self._may_guess)

@@ -46,8 +46,6 @@ class Choices:
 
     def __init__(self, recorded: Mapping[str, str], probe: Callable[[], Hardware]) -> None:
         self.made = dict(recorded)
-        self.released_revisions: set[str] = set()
-        """The models' revisions in the folder's last run, if release 0.1.0 made it."""
         self._probe = probe
 
     @cached_property

@@ -15,15 +15,24 @@ PAGE = "report.html"
 
 
 def save_report(results: Results) -> Document:
-    """Write the scores and the report into the run's folder, and the page and any logs at the top."""
+    """Write the scores and the report into the run's folder, and the page and any logs at the top.
+
+    Only the latest run writes at the top. A run that finds its own report there already writes nothing.
+    """
+    run = results.run
+    report = report_of_results(results, Question())
+    as_json = render(report, "json")
+    if run.holds("report.json", as_json.encode()) and PAGE in run.folder.names(""):
+        return report
     scores = io.BytesIO()
     results.scores.to_parquet(scores, index=False)
-    results.run.write("scores.parquet", scores.getvalue())
-    report = report_of_results(results, Question())
-    for form in ("json", "md"):
-        results.run.write(f"report.{form}", render(report, form))
-    results.run.folder.write(PAGE, render(report, "html"))
-    save_inspect_logs(results)
+    run.write("scores.parquet", scores.getvalue())
+    run.write("report.md", render(report, "md"))
+    page = render(report, "html")
+    if run.is_latest:
+        run.folder.write(PAGE, page)
+        save_inspect_logs(results)
+    run.write("report.json", as_json)  # last, since it says that the run has ended
     return report
 
 

@@ -14,8 +14,8 @@ from sweeps.primitives.hashing import digest_file
 from sweeps.results.reading import Results
 from sweeps.store import CandidateRecord, DamagedError, Step
 from sweeps.store.folder import LinkError
-from sweeps.store.integrity import mark_damaged
 from sweeps.store.layout import FINDINGS
+from sweeps.store.ledger import mark_damaged
 
 
 @dataclass(frozen=True)

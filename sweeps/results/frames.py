@@ -7,13 +7,12 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from sweeps.core import InputError
 from sweeps.results.reading import Results, as_frame, with_owners
 from sweeps.store import DamagedError, Slot
-from sweeps.store.integrity import mark_damaged
 from sweeps.store.layout import REPLIES, TRAINING_LOG
+from sweeps.store.ledger import mark_damaged
 
 REPLY_OWNERS = ["candidate", "suite", "context", "step", "seed", "generation", "item"]
 _STORED_COLUMNS = ["response", "finish_reason", "new_tokens", "messages", "missing"]
@@ -45,17 +44,18 @@ def reply_tables(
     for slot in results.record.slots:
         is_wanted = (not candidates or slot.candidate in candidates) and (not suites or slot.suite in suites)
         if slot.kind == "generate" and slot.suite and is_wanted and slot.key in results.done:
-            attempt, folder = results.done[slot.key], results.run.folder
+            attempt = results.done[slot.key]
+            folder = results.run.folder
             try:
-                content = attempt.read(folder, results.manifests.get(slot.key) or attempt.manifest(folder), REPLIES)
+                manifest = results.manifests.get(slot.key) or attempt.manifest(folder)
+                stored = attempt.table(folder, manifest, REPLIES).sort_by("item")
             except DamagedError as error:
                 mark_damaged(folder, attempt, str(error))
                 raise InputError(f"{error} Run the sweep again, which computes it anew.") from None
-            stored = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False).sort_by("item")
             turns = stored["messages"].combine_chunks()
             prompts = turns.values.field("content").take(turns.offsets.to_numpy()[1:] - 1)
             table = stored.select(["item", *(name for name in columns if name in stored.column_names)])
-            if "missing" not in table.column_names:  # release 0.1.0 had no missing replies
+            if "missing" not in table.column_names:
                 table = table.append_column("missing", pa.nulls(len(table)))
             yield with_owners(table.append_column("prompt", prompts), slot, REPLY_OWNERS[:-1])
 

@@ -7,23 +7,28 @@ from typing import Self
 
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from sweeps.core import InputError, counted, short_list
 from sweeps.core.contracts.suite import split_of
-from sweeps.store import Attempt, DamagedError, Failure, Folder, Ledger, Manifest, Run, RunRecord, Slot
-from sweeps.store.integrity import Condition, inspect
+from sweeps.migrations.reading import add_deleted_training, cut_off_warnings
+from sweeps.store import Attempt, DamagedError, Failure, Folder, Ledger, Listing, Manifest, Run, RunRecord, Slot
+from sweeps.store.folder import FORMAT
 from sweeps.store.layout import HEALTH, SCORE_COLUMNS, SCORES
+from sweeps.store.ledger import Condition
 
 _OWNER_NAMES = ("candidate", "suite", "judge", "step", "context")
 _OWNER_NUMBERS = ("seed", "generation", "judge_pass")
 
 
 class Results:
-    def __init__(self, run: Run, record: RunRecord | None = None) -> None:
+    def __init__(self, run: Run, record: RunRecord | None = None, listing: Listing | None = None) -> None:
         """The results of a run, or of one round of its search if `record` is that round's."""
-        self.run, self.record = run, record or run.record
-        self.ledger = Ledger(run.folder, self.record.units)
+        self.run = run
+        self.record = record or run.record
+        listing = listing or Listing(run.folder)
+        if self.record.format < FORMAT:
+            add_deleted_training(listing, self.record)
+        self.ledger = Ledger(listing, self.record.units, self.record.outdated)
         self.done = self.ledger.done
 
     @classmethod
@@ -36,7 +41,9 @@ class Results:
     @property
     def warnings(self) -> list[str]:
         """What the report must warn of, beside what it finds in the scores."""
-        return self.record.warnings
+        if self.record.format == FORMAT or self.health.empty:
+            return self.record.warnings
+        return self.record.warnings + cut_off_warnings(self.health.loc[self.health["cut"], "suite"].unique())
 
     @property
     def notes(self) -> list[str]:
@@ -55,8 +62,8 @@ class Results:
     @cached_property
     def conditions(self) -> dict[str, Condition]:
         """The state of each done unit's files, by a quick look."""
-        found = inspect(self.run.folder, self.ledger, list(self.done.values()))
-        return {key: found[attempt] for key, attempt in self.done.items()}
+        conditions = self.ledger.listing.conditions(list(self.done.values()))
+        return {key: conditions[attempt] for key, attempt in self.done.items()}
 
     @cached_property
     def manifests(self) -> dict[str, Manifest]:
@@ -127,13 +134,12 @@ class Results:
         wanted = {slot.key: file for slot in self.record.slots if (file := _table_of(slot))}
 
         def read(key: str) -> tuple[Manifest, pa.Table | None] | DamagedError:
-            attempt, folder = self.done[key], self.run.folder
+            attempt = self.done[key]
+            manifest = self.ledger.listing.manifest(attempt)
+            if manifest is None:
+                return attempt.damaged(attempt.manifest_name)
             try:
-                manifest = attempt.manifest(folder)
-                if key not in wanted:
-                    return manifest, None
-                content = attempt.read(folder, manifest, wanted[key])
-                return manifest, pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
+                return manifest, attempt.table(self.run.folder, manifest, wanted[key]) if key in wanted else None
             except DamagedError as error:
                 return error
 

@@ -1,7 +1,6 @@
 """A search over a space: ask for a round of candidates, train them rung by rung, and tell how they did."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
@@ -12,9 +11,11 @@ from sweeps.primitives.hashing import short_digest
 from sweeps.results import elapsed_seconds
 from sweeps.search.rounds import Evaluator, Steps, in_split
 from sweeps.stats import FAILED, Standing
-from sweeps.store import Folder, History, Point, Suggestions
+from sweeps.store import Folder, Ledger, Listing, Point, Suggestions
+from sweeps.store.carried_over import carried_over
 
-_TRIES, _TRIES_AT_RANDOM = 10, 200
+_TRIES_AT_RANDOM = 200
+_TRIES = 10
 """The suggestions to draw for each new candidate.
 
 A sampler repeats itself where there are few values to choose from.
@@ -46,12 +47,14 @@ class Trial:
 
 
 class SpaceSearch:
-    def __init__(self, sweep: Sweep, evaluator: Evaluator, folder: Folder, history: History) -> None:
+    def __init__(self, sweep: Sweep, evaluator: Evaluator, folder: Folder) -> None:
         from sweeps.search.samplers import Asha
 
         assert sweep.search and sweep.space
-        self._search, self._space, self._evaluator = sweep.search, sweep.space, evaluator
-        search, setup = sweep.search, sweep.candidates[-1].setup
+        self._search = search = sweep.search
+        self._space = sweep.space
+        self._evaluator = evaluator
+        setup = sweep.candidates[-1].setup
         self._seed = derive_seed(setup.seed, "search")
         uses_asha = search.stopping == "asha" or (search.stopping == "auto" and not setup.suites)
         self._asha = Asha(search.reduction) if uses_asha and search.rungs > 1 else None
@@ -59,9 +62,11 @@ class SpaceSearch:
             [axis[0].path, [change.value for change in axis], isinstance(axis, Interval) and [axis.is_log]]
             for axis in sweep.space.axes
         ]
-        aim = [] if search.sampler == "random" else [evaluator.goal.objective, search.to_config()["constraints"]]
-        aim += sweep.question.constraints if aim else ()
-        self._folder, self._history, self._key = folder, history, short_digest([self._seed, search.sampler, axes, aim])
+        aim = []
+        if search.sampler != "random":
+            aim = [evaluator.goal.objective, search.to_config()["constraints"], *sweep.question.constraints]
+        self._folder = folder
+        self._key = short_digest([self._seed, search.sampler, axes, aim])
         self._config = [candidate.setup.to_config(keyed_only=True) for candidate in sweep.candidates]
         self.tried: list[Trial] = []
 
@@ -86,14 +91,16 @@ class SpaceSearch:
         history = [(trial.point, float(place)) for place, trial in enumerate(ranked)]
         stored = Suggestions(self._folder, short_digest([self._key, self._config, history, count]))
         if len(stored.points) < count:
-            stored.replace(self._released_points(count) or self._sample(history, count))
+            stored.replace(self._carried_points(count) or self._sample(history, count))
         return stored
 
     def _sample(self, history: list[tuple[Point, float]], count: int) -> list[Point]:
         from sweeps.search.samplers import suggestions
 
-        axes, points = self._space.axes, [trial.point for trial in self.tried]
-        seed, at_random = derive_seed(self._seed, len(points)), self._search.sampler == "random" or not history
+        axes = self._space.axes
+        points = [trial.point for trial in self.tried]
+        seed = derive_seed(self._seed, len(points))
+        at_random = self._search.sampler == "random" or not history
         offered = chain(
             islice(suggestions(axes, history, seed, at_random=at_random), _TRIES * count),
             islice(suggestions(axes, [], derive_seed(seed, "again"), at_random=True), _TRIES_AT_RANDOM * count),
@@ -102,19 +109,31 @@ class SpaceSearch:
             points.append(point)
         return points[len(self.tried) :]
 
-    def _released_points(self, count: int) -> list[Point]:
-        """The points that release 0.1.0 stored for this round, if its last run had their units as they are now."""
-        last, search = self._history.last_record, self._search
-        if not (last and self._history.is_released):
-            return []
-        points = Suggestions(self._folder, self._key).points[len(self.tried) :][:count]
+    def _carried_points(self, count: int) -> list[Point]:
+        """The next points that were suggested before the folder was migrated, as far as their units are done."""
+        tried = [trial.point for trial in self.tried]
+        points: list[Point] = []
+        for point in carried_over(self._folder).points:
+            if len(points) < count and point not in tried + points and self._is_measured(point):
+                points.append(point)
+        return points
+
+    def _is_measured(self, point: Point) -> bool:
+        """Whether a point lies in the space, and the folder has its first rung's scores."""
+        if point.keys() != {axis[0].path for axis in self._space.axes}:
+            return False
+        for axis in self._space.axes:
+            low, high = (axis[0].value, axis[1].value) if isinstance(axis, Interval) else (0, len(axis) - 1)
+            if not low <= point[axis[0].path] <= high:
+                return False
+        search = self._search
         rungs = (float(search.reduction ** (1 - search.rungs)),) if search.rungs > 1 else ()
-        candidates = [replace(self._space.at(point)[-1], rungs=rungs, baseline=None) for point in points]
-        with suppress(InputError):
-            units = self._evaluator.validate(in_split(candidates, "dev")).units if points else []
-            if {unit.key for unit in units} <= {unit.key for unit in last.units}:
-                return points
-        return []
+        candidate = replace(self._space.at(point)[-1], rungs=rungs, baseline=None)
+        try:
+            record = self._evaluator.validate(in_split([candidate], "dev"))
+        except InputError:
+            return False
+        return len(Ledger(Listing(self._folder), record.units, record.outdated).done) == len(record.units)
 
     def _trial_at(self, point: Point) -> Trial:
         *baselines, candidate = self._space.at(point)
@@ -131,7 +150,8 @@ class SpaceSearch:
 
     def _train_in_rungs(self, name: str, remaining: list[Trial], stored: Suggestions) -> Steps[None]:
         """Train the trials up to each rung in turn, and stop the worse ones there."""
-        rungs, reduction = self._search.rungs, self._search.reduction
+        rungs = self._search.rungs
+        reduction = self._search.reduction
         for rung in range(rungs):
             share = reduction ** (rung + 1 - rungs)
             if rungs > 1:

@@ -12,10 +12,10 @@ from sweeps.search.rounds import Evaluator, Round, Steps, Validate, in_split
 from sweeps.search.sampling import SpaceSearch, Trial
 from sweeps.stats import FAILED, Goal, NetImprovement
 from sweeps.stats.race import Race
-from sweeps.store import Contender, Folder, History, Selection
+from sweeps.store import Contender, Folder, Selection
 
 
-def search_rounds(sweep: Sweep, folder: Folder, history: History, validate: Validate) -> Steps[None]:
+def search_rounds(sweep: Sweep, folder: Folder, validate: Validate) -> Steps[None]:
     """Yield the rounds that choose a winner, and last the round that confirms it."""
     _check(sweep)
     validate(in_split(sweep.candidates, "held_out"))
@@ -32,7 +32,7 @@ def search_rounds(sweep: Sweep, folder: Folder, history: History, validate: Vali
 
     finalists, contenders, summary = _contenders(sweep), {}, []
     if sweep.search:
-        trials = yield from SpaceSearch(sweep, evaluator, folder, history).run()
+        trials = yield from SpaceSearch(sweep, evaluator, folder).run()
         contenders = {trial.candidate.name: _contender(trial, goal) for trial in trials}
         complete = [trial for trial in trials if trial.standing != FAILED and trial.trained_share == 1]
         feasible = [trial for trial in complete if not trial.standing.violation]

@@ -4,6 +4,7 @@ from sweeps.store.attempts import (
     Attempt,
     DamagedError,
     Manifest,
+    Reads,
     commit,
     digest_outputs,
     fetch,
@@ -12,9 +13,8 @@ from sweeps.store.attempts import (
     unit_path,
 )
 from sweeps.store.folder import Folder
-from sweeps.store.history import History
-from sweeps.store.kinds import KINDS, count_kinds, in_flow_order
-from sweeps.store.ledger import Ledger
+from sweeps.store.layout import KINDS, count_kinds, in_flow_order
+from sweeps.store.ledger import Ledger, Listing
 from sweeps.store.records import CandidateRecord, Failure, MetricRecord, PlugInRecord, RunRecord, Slot, Step, Unit
-from sweeps.store.runs import DamagedRunError, Run
+from sweeps.store.runs import DamagedRunError, History, Run
 from sweeps.store.searches import CHOOSING, Contender, Point, Selection, Suggestions

@@ -9,22 +9,27 @@ under `manifests/`, so that its scores outlive the deletion of `units/train`.
 import hashlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from pydantic import TypeAdapter, ValidationError
 
 from sweeps.core import UnitError
 from sweeps.primitives.hashing import digest_file, short_digest
 from sweeps.store.folder import Folder, LinkError, unique_name
+from sweeps.store.layout import MANIFESTS, PACKED_KINDS, REJECTED, UNITS
 from sweeps.store.records import Unit
 
-REJECTED, DAMAGED, FREED = "rejected.txt", "damaged.txt", "freed.txt"
-"""The marks of an attempt that is never used again, that is to be replaced, and whose checkpoints were deleted."""
-UNITS, MANIFESTS = "units", "manifests"
+Reads = dict[str, dict[str, str]]
+"""For each of the user's components in a unit: the state of each file that it read. See `user_code/inputs.py`."""
+
 _MANIFEST_PATH = re.compile(
-    r"(?P<path>units/\w+/[^/]*-(?P<key>[0-9a-f]{16})/[^/]+)/manifest-(?P<outputs>\w{16})-(?P<inputs>\w{16})\.json"
+    r"(?P<path>units/\w+/[^/]*-(?P<key>[0-9a-f]{16})/[^/]+)/"
+    r"(?P<manifest_name>manifest-(?P<outputs>\w{16})-(?P<inputs>\w{16})\.json)"
 )
 _UNREADABLE = (FileNotFoundError, IsADirectoryError, NotADirectoryError, LinkError)
 
@@ -45,6 +50,7 @@ class Manifest:
     """The SHA-256 of each output."""
     notes: list[str]
     worker: str
+    """`HOST:PID`."""
     started_at: float
     finished_at: float
     usage: dict[str, float] = field(default_factory=dict)
@@ -56,15 +62,12 @@ class Manifest:
     sizes: dict[str, int] = field(default_factory=dict)
     """The bytes of each output."""
     made_with: dict[str, list[str]] = field(default_factory=dict)
-    """The versions of libraries, the device, and what a server called its model. Empty from release 0.1.0."""
+    """The versions of libraries, the device, and what a server called its model."""
     copied: int = 0
     """The number of its items that it took from other attempts."""
-    edited: list[str] = field(default_factory=list)
-    """The plug-ins' files that changed between the plan and its end. It may have been made from either state."""
     unparsed: int = 0
     """The number of replies in which the suite found no answer."""
-    minds_cut_offs: bool = False
-    """False from the releases that scored a cut-off reply as if it were whole."""
+    reads: Reads = field(default_factory=dict)
 
 
 _MANIFEST = TypeAdapter(Manifest)
@@ -78,11 +81,18 @@ class Attempt:
     key: str
     outputs: str
     inputs: str
+    manifest_name: str
+    carried_reads: Reads | None = field(default=None, compare=False)
+    """For an attempt that was carried over from an earlier format: the `reads` that its manifest lacks."""
+    flaw: str = field(default="", compare=False)
+    """For such an attempt: why its scores do not count. Its verdicts can still be copied."""
 
     @staticmethod
     def at(manifest_path: str) -> "Attempt | None":
         match = _MANIFEST_PATH.fullmatch(manifest_path)
-        return Attempt(**match.groupdict()) if match else None
+        if match is None:
+            return None
+        return Attempt(match["path"], match["key"], match["outputs"], match["inputs"], match["manifest_name"])
 
     @property
     def name(self) -> str:
@@ -90,32 +100,33 @@ class Attempt:
         return self.path.rpartition("/")[2]
 
     @property
-    def manifest_name(self) -> str:
-        return f"manifest-{self.outputs}-{self.inputs}.json"
+    def kind(self) -> str:
+        return self.path.split("/")[1]
 
     @property
     def is_training(self) -> bool:
-        return self.path.startswith(f"{UNITS}/train/")
+        return self.kind == "train"
 
     @property
     def copy_path(self) -> str:
         """The folder that holds a training run's second manifest."""
         return MANIFESTS + self.path.removeprefix(UNITS)
 
+    def manifest_json(self, folder: Folder) -> bytes:
+        for place in (self.path, self.copy_path):
+            with suppress(*_UNREADABLE):
+                return folder.read(f"{place}/{self.manifest_name}")
+        raise self.damaged(self.manifest_name)
+
     def manifest(self, folder: Folder) -> Manifest:
         try:
-            try:
-                content = folder.read(f"{self.path}/{self.manifest_name}")
-            except FileNotFoundError:
-                content = folder.read(f"{self.copy_path}/{self.manifest_name}")
-            manifest = _MANIFEST.validate_json(content)
-        except (*_UNREADABLE, ValidationError):
+            manifest = _MANIFEST.validate_json(self.manifest_json(folder))
+        except ValidationError:
             raise self.damaged(self.manifest_name) from None
-        if any({"..", ""}.intersection(name.split("/")) for name in manifest.files):
+        leads_outside = any({"..", ""}.intersection(name.split("/")) for name in manifest.files)
+        if leads_outside or short_digest(manifest.files) != self.outputs:
             raise self.damaged(self.manifest_name)
-        if short_digest(manifest.files) != self.outputs:
-            raise self.damaged(self.manifest_name)
-        return manifest
+        return replace(manifest, reads=self.carried_reads) if self.carried_reads else manifest
 
     def read(self, folder: Folder, manifest: Manifest, name: str) -> bytes:
         """One output, verified."""
@@ -127,8 +138,16 @@ class Attempt:
             raise self.damaged(name)
         return content
 
+    def table(self, folder: Folder, manifest: Manifest, name: str) -> pa.Table:
+        """One Parquet output, verified."""
+        content = self.read(folder, manifest, name)
+        return pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
+
     def verify(self, folder: Folder, manifest: Manifest, name: str) -> None:
         """Raise DamagedError unless an output matches its checksum."""
+        if self.kind in PACKED_KINDS:
+            self.read(folder, manifest, name)
+            return
         try:
             if folder.digest(f"{self.path}/{name}") != manifest.files[name]:
                 raise self.damaged(name)
@@ -146,18 +165,24 @@ def digest_outputs(outputs: Path) -> dict[str, str]:
 
 def unit_path(unit: Unit) -> str:
     readable = re.sub(r"[^A-Za-z0-9=,.-]+", "_", unit.name).strip("_.-")[:80]
-    return f"units/{unit.kind}/{readable}-{unit.key}"
+    return f"{UNITS}/{unit.kind}/{readable}-{unit.key}"
 
 
 def inputs_digest(unit: Unit, inputs: Mapping[str, Attempt]) -> str:
-    """What an attempt is made from, beyond its key: its inputs' outputs, and the user's code and files."""
-    return _digest_of_inputs(unit, {role: attempt.outputs for role, attempt in inputs.items()})
+    """What an attempt is made from, beyond its key: its inputs' outputs, and the user's code."""
+    return digest_of_inputs({role: attempt.outputs for role, attempt in inputs.items()}, unit.code)
+
+
+def digest_of_inputs(outputs: Mapping[str, str], code: str) -> str:
+    return short_digest([outputs, code] if code else outputs)
 
 
 def commit(folder: Folder, unit: Unit, outputs: Path, manifest: Manifest) -> Attempt:
     """Copy finished outputs into a new attempt."""
     path = f"{unit_path(unit)}/{unique_name()}"
-    attempt = Attempt(path, unit.key, short_digest(manifest.files), _digest_of_inputs(unit, manifest.inputs))
+    made = short_digest(manifest.files)
+    made_from = digest_of_inputs(manifest.inputs, unit.code)
+    attempt = Attempt(path, unit.key, made, made_from, f"manifest-{made}-{made_from}.json")
     for name in manifest.files:
         folder.upload(outputs / name, f"{path}/{name}")
     _write_with_copy(folder, attempt, attempt.manifest_name, _MANIFEST.dump_json(manifest, indent=2))
@@ -166,9 +191,15 @@ def commit(folder: Folder, unit: Unit, outputs: Path, manifest: Manifest) -> Att
 
 def fetch(folder: Folder, attempt: Attempt, scratch: Path) -> Path:
     """The attempt's outputs in a local folder, verified. Do not write to it."""
-    files: Mapping[str, str] = attempt.manifest(folder).files
+    manifest = attempt.manifest(folder)
+    if attempt.kind in PACKED_KINDS:  # always a copy, since it may be packed while it is in use
+        for name in manifest.files:
+            file = scratch / attempt.path / name
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(attempt.read(folder, manifest, name))
+        return scratch / attempt.path
     local = folder.local_copy(attempt.path, scratch).resolve()
-    for name, checksum in files.items():
+    for name, checksum in manifest.files.items():
         file = local / name
         if file.resolve() != file or not file.is_file() or digest_file(file) != checksum:
             raise attempt.damaged(name)
@@ -178,10 +209,6 @@ def fetch(folder: Folder, attempt: Attempt, scratch: Path) -> Path:
 def reject(folder: Folder, attempt: Attempt, reason: str) -> None:
     """Keep the attempt's files, but never use them again."""
     _write_with_copy(folder, attempt, REJECTED, reason + "\n")
-
-
-def _digest_of_inputs(unit: Unit, outputs: Mapping[str, str]) -> str:
-    return short_digest([outputs, unit.code] if unit.code else outputs)
 
 
 def _write_with_copy(folder: Folder, attempt: Attempt, name: str, content: str | bytes) -> None:

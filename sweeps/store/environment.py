@@ -12,8 +12,6 @@ from sweeps.primitives.secrets import child_environment
 
 SERVED = "served as "
 """What precedes a hosted model's name among a unit's facts."""
-RELEASED = {"steady-sweeps": ["0.1.0"]}
-"""All that a unit of release 0.1.0 tells of itself."""
 MODEL_LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "vllm")
 _LIBRARIES = ("steady-sweeps", "torch", "transformers", "peft", "ray", "vllm", "hydra-core", "numpy", "pyarrow")
 

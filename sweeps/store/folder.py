@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import json
 import os
 import secrets
@@ -10,31 +11,27 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import IO, TypeVar
 
 from pyarrow import ArrowException, fs
 
 from sweeps.core import InputError, first_line
 from sweeps.data.files.locations import is_local, refuse_credentials
+from sweeps.store.packs import PACKS, FileInfo, Packs
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-FORMAT = 1
+FORMAT = 2
+PARTIAL = ".partial"
 _READERS = 16
 _MARKER = "format.json"
-_PARTIAL = ".partial"
 _COPY_BYTES = 1 << 24
 """The size of one read when copying. On an object store, each read is a request."""
 
 
 class LinkError(InputError):
     """A path in a results folder leads through a symbolic link."""
-
-
-class FileInfo(NamedTuple):
-    size: int
-    modified_ns: int
 
 
 def unique_name() -> str:
@@ -58,6 +55,10 @@ class Folder:
                 self._files, self._root = fs.FileSystem.from_uri(location.rstrip("/"))
             except (ArrowException, OSError) as error:
                 raise InputError(f"cannot open {location}: {first_line(error)}") from error
+        self.packs = Packs(
+            list_packs=lambda: self.loose_files_below(PACKS),
+            open_file=lambda path: self._files.open_input_file(self._full(path)),
+        )
 
     def __reduce__(self) -> tuple[type["Folder"], tuple[str]]:
         """Pickle only the location, so that each process opens the folder with its own credentials."""
@@ -75,25 +76,30 @@ class Folder:
 
     def holds_results(self) -> bool:
         """Whether it holds results. Raises InputError for other files, or for a format that is too new."""
+        return self.format() is not None
+
+    def format(self) -> int | None:
+        """The format of its results, or None if it is empty. Raises as `holds_results` does."""
         if self.exists() and self._files.get_file_info(self._root).is_file:
             raise InputError(f"{self.location} is a file, not a results folder.")
-        names = [name for name in self.names("") if not name.startswith(".") and not name.endswith(_PARTIAL)]
+        names = [name for name in self.names("") if not name.startswith(".") and not name.endswith(PARTIAL)]
         if not names:
-            return False
+            return None
         if _MARKER not in names and {"runs", "units"} <= set(names):
             raise InputError(f'{self.location}/{_MARKER} is missing. It should read {{"format": {FORMAT}}}.')
         if _MARKER not in names:
             raise InputError(f"{self.location} holds other files and is not a results folder. Name an empty one.")
         try:
-            found = int(json.loads(self.read(_MARKER))["format"])
+            stated = int(json.loads(self.read(_MARKER))["format"])
         except (ValueError, KeyError, TypeError):
             raise InputError(f'{self.location}/{_MARKER} is damaged. It should read {{"format": {FORMAT}}}.') from None
-        check_format(found, self.location)
-        return True
+        check_format(stated, self.location)
+        return stated
 
     def create(self) -> None:
+        """Mark it as a results folder of the present format."""
         try:
-            if not self.holds_results():
+            if self.format() != FORMAT:
                 self.write(_MARKER, json.dumps({"format": FORMAT}))
         except OSError as error:
             raise InputError(f"cannot write to {self.location}: {first_line(error)}") from error
@@ -107,8 +113,16 @@ class Folder:
                 return []
         return sorted(info.base_name for info in self._list(path, recursive=False))
 
-    def files_below(self, path: str) -> dict[str, FileInfo]:
-        """Every file under `path`, from one listing. A link to a file is no file, and a link to a folder an error."""
+    def files_below(self, *paths: str) -> dict[str, FileInfo]:
+        """Every file under these paths, loose or packed."""
+        loose = {}
+        for path in paths:  # first, since a file that is being packed is in its pack before it stops being loose
+            loose.update(self.loose_files_below(path))
+        prefixes = tuple(f"{path}/" for path in paths)
+        return loose | {name: info for name, info in self.packs.files().items() if name.startswith(prefixes)}
+
+    def loose_files_below(self, path: str) -> dict[str, FileInfo]:
+        """The files under `path`, from one listing. A link to a file is no file, and a link to a folder an error."""
         if self._is_local:
             self._full(path)
             return dict(self._walk(path))
@@ -116,9 +130,23 @@ class Folder:
         files = (info for info in self._list(path, recursive=True) if info.is_file)
         return {info.path[start:].lstrip("/"): FileInfo(info.size, info.mtime_ns or 0) for info in files}
 
+    def damaged_packs(self) -> list[str]:
+        """A sentence for each pack that a listing could not open."""
+        return [f"{pack} cannot be opened, so the units in it are lost." for pack in sorted(self.packs.damaged)]
+
     def read(self, path: str) -> bytes:
-        with self._files.open_input_stream(self._full(path), compression=None) as stream:
-            return bytes(stream.read())
+        """A file, loose or packed."""
+        packed = self.packs.read(path, looks_again=False)
+        if packed is not None:
+            return packed
+        try:
+            with self._files.open_input_stream(self._full(path), compression=None) as stream:
+                return bytes(stream.read())
+        except FileNotFoundError:
+            packed = self.packs.read(path, looks_again=True)
+            if packed is None:
+                raise
+            return packed
 
     def map(self, read: Callable[[T], R], items: Sequence[T], *, are_large: bool = False) -> list[R]:
         """`read` for each item. Threads help with requests and with large files, and slow down small local reads."""
@@ -135,22 +163,51 @@ class Folder:
                 hashed.update(piece)
         return hashed.hexdigest()
 
-    def write(self, path: str, content: str | bytes) -> None:
+    def write(self, path: str, content: str | bytes | IO[bytes]) -> None:
         """Write a file atomically: readers see all of it or none of it."""
+        if isinstance(content, str):
+            content = content.encode()
+        source = io.BytesIO(content) if isinstance(content, bytes) else content
         parent, _, name = path.rpartition("/")
         target = f"{self._created(parent)}/{name}"  # a link of that name is replaced, and not written through
-        partial = target if self._is_object_store else f"{target}.{secrets.token_hex(3)}{_PARTIAL}"
-        with self._files.open_output_stream(partial, compression=None) as stream:
-            stream.write(content.encode() if isinstance(content, str) else content)
+        partial = target if self._is_object_store else f"{target}.{secrets.token_hex(3)}{PARTIAL}"
+        try:
+            with self._files.open_output_stream(partial, compression=None) as stream:
+                shutil.copyfileobj(source, stream, _COPY_BYTES)
+        except OSError:
+            if partial != target:
+                with contextlib.suppress(OSError):
+                    self._files.delete_file(partial)
+            raise
         if partial != target:
             self._files.move(partial, target)
+
+    def delete_file(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._files.delete_file(self._full(path))
+
+    def delete_empty_folders(self, attempt: str) -> None:
+        """Delete an attempt's folder and its unit's, if they are empty."""
+        if self._is_local:
+            with contextlib.suppress(OSError):
+                Path(self._full(attempt)).rmdir()
+                Path(self._full(attempt)).parent.rmdir()
+        elif self._is_object_store:
+            # pyarrow leaves an object that stands for the folder of each file that it deletes.
+            unit = attempt.rpartition("/")[0]
+            if not self.loose_files_below(unit):
+                self.delete(unit)
 
     def delete(self, path: str) -> None:
         """Delete a file, or a folder with all that is in it."""
         with contextlib.suppress(FileNotFoundError):
             full = self._full(path)
-            delete_folder = shutil.rmtree if self._is_local else self._files.delete_dir
-            (self._files.delete_file if self._files.get_file_info(full).is_file else delete_folder)(full)
+            if self._files.get_file_info(full).is_file:
+                self._files.delete_file(full)
+            elif self._is_local:
+                shutil.rmtree(full)
+            else:
+                self._files.delete_dir(full)
 
     def delete_if_empty(self) -> None:
         if self._is_local:
@@ -171,7 +228,7 @@ class Folder:
         """The folder at `path` on this machine: itself if it is here, and otherwise a download under `scratch`."""
         if self._is_local:
             return Path(self._full(path))
-        for name in self.files_below(path):
+        for name in self.loose_files_below(path):
             self.download(name, scratch / name)
         return scratch / path
 
@@ -186,7 +243,8 @@ class Folder:
                     yield from self._walk(name)
                 elif entry.is_file(follow_symlinks=False):
                     with contextlib.suppress(FileNotFoundError):  # it was renamed or removed in mid-listing
-                        yield name, FileInfo(entry.stat().st_size, entry.stat().st_mtime_ns)
+                        status = entry.stat()
+                        yield name, FileInfo(status.st_size, status.st_mtime_ns)
 
     def _list(self, path: str, *, recursive: bool) -> list[fs.FileInfo]:
         try:

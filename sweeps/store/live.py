@@ -1,13 +1,27 @@
-"""What a run is doing right now. Its driver keeps this in the run's folder, for `sweeps status` to read."""
+"""Which drivers are at work in a folder, and what each run is doing right now.
 
+A heartbeat is no lock: attempts never collide, so no run waits for another.
+"""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+import psutil
 from pydantic import TypeAdapter, ValidationError
 
-from sweeps.store.heartbeats import is_alive
+from sweeps.core import InputError
+from sweeps.primitives.runtime import every
+from sweeps.store.folder import Folder, unique_name
 from sweeps.store.runs import Run
 
+FRESH_S = 60
+_BEAT_S = 10
+_DRIVERS = "drivers"
 _FILE = "live.json"
 
 
@@ -57,7 +71,7 @@ _LIVE = TypeAdapter(Live)
 
 
 def read_live(run: Run) -> Live | None:
-    """The run's state. None for a run of release 0.1.0, which kept none."""
+    """The run's state. None if it has kept none."""
     try:
         live = _LIVE.validate_json(run.folder.read(f"{run.path}/{_FILE}"))
     except (FileNotFoundError, ValidationError):
@@ -65,3 +79,43 @@ def read_live(run: Run) -> Live | None:
     if live.state == "running" and not is_alive(live.written_at, live.host, live.pid):
         return replace(live, state="died", outlook=replace(live.outlook, left_s=None))
     return live
+
+
+@contextlib.contextmanager
+def heartbeat(folder: Folder, on_beat: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Show that this process is at work. `on_beat` is called with each beat, and once more at the end."""
+    path = f"{_DRIVERS}/{unique_name()}.txt"
+
+    def beat() -> None:
+        with contextlib.suppress(OSError):  # a full disk is reported by the units
+            folder.write(path, f"{time.time():.0f} {socket.gethostname()} {os.getpid()}\n")
+            on_beat()
+
+    beat()
+    try:
+        with every(_BEAT_S, beat, "heartbeat"):
+            yield
+    finally:
+        with contextlib.suppress(OSError, InputError):
+            folder.delete(path)
+            on_beat()
+
+
+def live_drivers(folder: Folder) -> list[str]:
+    """The runs with a fresh heartbeat, each as `process PID on HOST`."""
+    drivers = []
+    for name in folder.names(_DRIVERS):
+        with contextlib.suppress(FileNotFoundError, InputError, ValueError):
+            at, host, pid = folder.read(f"{_DRIVERS}/{name}").decode().split()
+            if is_alive(int(at), host, int(pid)):
+                drivers.append(f"process {pid} on {host}")
+    return drivers
+
+
+def is_alive(heard_at: float, host: str, pid: int) -> bool:
+    """Whether a driver that last wrote at this time is still at work. One on this machine is looked up, too."""
+    try:
+        is_gone = host == socket.gethostname() and psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+    return time.time() - heard_at < FRESH_S and not is_gone

@@ -1,5 +1,6 @@
 """The record of one `sweeps run`: all that `status`, `report` and `export` need, as plain data."""
 
+import hashlib
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -8,6 +9,8 @@ from sweeps.core.contracts.suite import Split
 from sweeps.store.audits import JudgeRecord
 from sweeps.store.layout import checkpoint_at
 from sweeps.store.searches import Selection
+
+_CHECKSUM_BYTES = len(',"sha256":""}') + 64
 
 Step = int | Literal["last"]
 """A checkpoint's step. `last` is the end of a run whose length depends on its data."""
@@ -25,7 +28,7 @@ class Unit:
     settings: str
     """The digest of its settings, which are in `RunRecord.settings`."""
     code: str = ""
-    """The digest of the user's code and files that compute it. It is in no key, so an edit keeps the random streams."""
+    """The digest of the user's code that computes it. It is in no key, so an edit keeps the random streams."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,15 @@ class PlugInRecord:
     """The state of one of the user's components."""
 
     digest: str
-    """The digest of its code and files, or of an earlier state that `sweeps keep` declared equal."""
+    """The digest of its code, or of an earlier state that `sweeps keep` declared equal."""
     files: dict[str, str]
-    """The digest of each file, by its path."""
+    """The digest of each of its modules, by its path."""
+    named: dict[str, str] = field(default_factory=dict)
+    """The state of each file or folder that its settings name, by its path."""
 
-    def edited_since(self, earlier: "PlugInRecord") -> list[str]:
+    def edited_code(self, earlier: "PlugInRecord") -> list[str]:
+        if self.digest == earlier.digest:
+            return []
         return [name for name in self.files | earlier.files if self.files.get(name) != earlier.files.get(name)]
 
 
@@ -146,12 +153,10 @@ class RunRecord:
     """The round of a search that is under way. The candidates are then just that round's."""
     selection: Selection | None = None
     """How a search chose the candidate that is in the table."""
-    plug_ins: dict[str, PlugInRecord] | None = None
-    """The user's components, by their class and the files that their settings name. None from release 0.1.0."""
-    released_code: dict[str, str] | None = None
-    """In a folder that release 0.1.0 began: the digest of each plug-in when it was first recorded."""
-    earlier_contexts: dict[str, int] = field(default_factory=dict)
-    """The `context_tokens` that units are still keyed by, for each model's revision and the length asked for since."""
+    plug_ins: dict[str, PlugInRecord] = field(default_factory=dict)
+    """The user's components, by their class and the files that their settings name."""
+    outdated: list[str] = field(default_factory=list)
+    """The names of the attempts of its units that do not count, since a file that they read has changed."""
     constraints: list[str] = field(default_factory=list)
     margins: list[str] = field(default_factory=list)
     share_seed_noise: bool = True
@@ -162,7 +167,9 @@ class RunRecord:
     compared_at: list[int] = field(default_factory=list)
     """The numbers of seeds with which earlier runs reported on some of the same checkpoints."""
     warnings: list[str] = field(default_factory=list)
-    """What was dropped, cut or left unread of the data, as far as the plan knew."""
+    """What was dropped, cut or left unread of the data, and what changed while the run was at work."""
+    format: int = 1
+    """The format whose keys its units have."""
 
     @property
     def seeds(self) -> int:
@@ -180,3 +187,16 @@ class Failure:
     name: str
     message: str
     traceback: str = ""
+
+
+def with_checksum(content: bytes) -> bytes:
+    """A JSON object with one more member. A changed digit would otherwise pin another revision in silence."""
+    return content[:-1] + b',"sha256":"%b"}' % hashlib.sha256(content).hexdigest().encode()
+
+
+def checked(content: bytes) -> bytes:
+    """The content. Raises ValueError if it has a checksum that does not match."""
+    opening, has_checksum, _ = content.rpartition(b',"sha256":"')
+    if has_checksum and len(content) - len(opening) == _CHECKSUM_BYTES and with_checksum(opening + b"}") != content:
+        raise ValueError
+    return content

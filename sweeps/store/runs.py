@@ -1,23 +1,27 @@
 """The folders under `runs/`: one for each `sweeps run`, with its plan, config, failures and report."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any, Self, TypeVar
 
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from sweeps.core import InputError, Item, first_line
-from sweeps.store.folder import Folder, LinkError, unique_name
-from sweeps.store.records import Failure, RunRecord
+from sweeps.store.carried_over import carried_over
+from sweeps.store.folder import FORMAT, Folder, LinkError, unique_name
+from sweeps.store.records import Failure, PlugInRecord, RunRecord, checked, with_checksum
 
 Items = dict[str, list[Item]]
 ITEMS = TypeAdapter(Items)
-_RECORD, _FAILURE, _MAPPING = TypeAdapter(RunRecord), TypeAdapter(Failure), TypeAdapter(dict[str, Any])
-_CHECKSUM_BYTES = len(',"sha256":""}') + 64
+RUNS_LOOKED_AT = 20
+"""How many of the latest runs are searched for replies and verdicts to copy, and for the file that was edited."""
+_RECORD = TypeAdapter(RunRecord)
+_FAILURE = TypeAdapter(Failure)
+_MAPPING = TypeAdapter(dict[str, Any])
 _LAST_SEEN = "last_seen.txt"
 T = TypeVar("T")
 
@@ -55,11 +59,28 @@ class Run:
 
     def revised(self, record: RunRecord, config: dict[str, Any], items: Items | None = None) -> Self:
         """Write the run's plan, in place of any earlier one: a search has a new plan for each round."""
-        self.write("config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
-        if items:
-            self.write("items.json", ITEMS.dump_json(items, exclude_defaults=True))
-        self.write("plan.json", _with_checksum(_RECORD.dump_json(record, exclude_defaults=True)))  # last: it has begun
+        for name, content in _files_of_plan(record, config, items).items():
+            self.write(name, content)
         return replace(self)
+
+    def is_repeated_by(
+        self, record: RunRecord, config: dict[str, Any], environment: dict[str, Any], items: Items | None
+    ) -> bool:
+        """Whether it ended well, and a new run would only write the same files again."""
+        if not self.has_ended or self.failures():
+            return False
+        try:
+            if self.environment["versions"] != environment["versions"]:
+                return False
+        except (DamagedRunError, KeyError):
+            return False
+        return all(self.holds(name, content) for name, content in _files_of_plan(record, config, items).items())
+
+    def holds(self, name: str, content: bytes) -> bool:
+        try:
+            return self._parsed(name, bytes) == content
+        except DamagedRunError:
+            return False
 
     @classmethod
     def every(cls, folder: Folder) -> Iterator[Self]:
@@ -83,12 +104,18 @@ class Run:
         return self.path.partition("-")[2]
 
     @property
+    def is_latest(self) -> bool:
+        """Whether it is the run that the commands show. Only that one may write the folder's page."""
+        latest = self.latest(self.folder)
+        return latest is not None and latest.path == self.path
+
+    @property
     def has_ended(self) -> bool:
         return "report.json" in self.folder.names(self.path)
 
     @cached_property
     def record(self) -> RunRecord:
-        return self._parsed("plan.json", lambda content: _RECORD.validate_json(_checked(content)))
+        return self._parsed("plan.json", lambda content: _RECORD.validate_json(checked(content)))
 
     @property
     def config(self) -> dict[str, Any]:
@@ -130,7 +157,7 @@ class Run:
         self.write(f"failures/{failure.key}.json", _FAILURE.dump_json(failure, indent=2))
 
     def failures(self) -> dict[str, Failure]:
-        paths = [path for path in self.folder.files_below(f"{self.path}/failures") if path.endswith(".json")]
+        paths = [path for path in self.folder.loose_files_below(f"{self.path}/failures") if path.endswith(".json")]
         failures = {}
         for path in paths:
             with suppress(ValidationError):  # its unit then shows as not computed
@@ -143,18 +170,68 @@ class Run:
         return [name for name in folder.names("runs") if name[:5].isdecimal()]
 
 
+class History:
+    """The runs that had begun when it was made. Each record is read when it is first needed."""
+
+    def __init__(self, folder: Folder | None = None, warn: Callable[[str], None] = lambda _: None) -> None:
+        """Without a folder, it is empty. `warn` is told of each plan that is damaged."""
+        self._runs = list(islice(Run.every(folder), RUNS_LOOKED_AT)) if folder else []
+        self._warn = warn
+        self.last_run = next(self.runs(), None)
+        self.last_record = next(self.records(), None)
+
+    def runs(self) -> Iterator[Run]:
+        """The runs whose plans can be read, the latest first."""
+        return (run for run, _ in self._readable())
+
+    def records(self) -> Iterator[RunRecord]:
+        """Their plans, with the keys that their units have in the present format."""
+        return (record for _, record in self._readable())
+
+    def compared_at(self, now: RunRecord) -> list[int]:
+        """The numbers of seeds with which runs that ended have reported on some of this plan's checkpoints."""
+        checkpoints = _seeds_checkpoints(now)
+        if not checkpoints or now.round or now.selection:
+            return []
+        for run, record in self._readable():
+            if run.has_ended and checkpoints & _seeds_checkpoints(record):
+                return sorted({*record.compared_at, record.seeds})
+        return []
+
+    def before_edit(self, name: str, now: PlugInRecord) -> PlugInRecord | None:
+        """A plug-in as it was before its last edit. None if a run has ended since."""
+        for run, record in self._readable():
+            if earlier := record.plug_ins.get(name):
+                if (earlier.digest, earlier.named) != (now.digest, now.named):
+                    return earlier
+                if run.has_ended:
+                    break
+        return None
+
+    def _readable(self) -> Iterator[tuple[Run, RunRecord]]:
+        for run in list(self._runs):
+            try:
+                record = carried_over(run.folder).records.get(run.path) or run.record
+            except DamagedRunError as error:
+                self._runs.remove(run)
+                self._warn(str(error))
+                continue
+            if record.format == FORMAT:
+                yield run, record
+
+
+def _files_of_plan(record: RunRecord, config: dict[str, Any], items: Items | None) -> dict[str, bytes]:
+    """`plan.json` comes last, since it says that the run has begun."""
+    files = {"config.yaml": yaml.dump(config, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True).encode()}
+    if items:
+        files["items.json"] = ITEMS.dump_json(items, exclude_defaults=True)
+    files["plan.json"] = with_checksum(_RECORD.dump_json(record, exclude_defaults=True))
+    return files
+
+
 def _yaml_mapping(content: bytes) -> dict[str, Any]:
     return _MAPPING.validate_python(yaml.safe_load(content))
 
 
-def _with_checksum(content: bytes) -> bytes:
-    """A JSON object with one more member. A changed digit would otherwise pin another revision in silence."""
-    return content[:-1] + b',"sha256":"%b"}' % hashlib.sha256(content).hexdigest().encode()
-
-
-def _checked(content: bytes) -> bytes:
-    """The content. Raises ValueError if it has a checksum that does not match. Release 0.1.0 wrote none."""
-    opening, has_checksum, _ = content.rpartition(b',"sha256":"')
-    if has_checksum and len(content) - len(opening) == _CHECKSUM_BYTES and _with_checksum(opening + b"}") != content:
-        raise ValueError
-    return content
+def _seeds_checkpoints(record: RunRecord) -> set[str]:
+    return {key for candidate in record.candidates if candidate.origin != "base" for key in candidate.checkpoints}

@@ -7,12 +7,12 @@ A snapshot is no result. It is deleted when a newer one or the unit itself is th
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from sweeps.primitives.hashing import digest_file
-from sweeps.store.attempts import Attempt, digest_outputs, inputs_digest
+from sweeps.store.attempts import Attempt, Reads, digest_outputs, inputs_digest
 from sweeps.store.folder import Folder, LinkError, unique_name
 from sweeps.store.records import Unit
 
@@ -25,29 +25,41 @@ class Snapshots:
         self._folder = folder
         self._path = f"{UNFINISHED}/{unit.key}-{inputs_digest(unit, inputs)}"
 
-    def save(self, outputs: Path) -> None:
-        older, name, files = self._folder.names(self._path), unique_name(), digest_outputs(outputs)
+    def save(self, outputs: Path, reads: Reads) -> None:
+        """`reads` is what the user's components have read so far."""
+        older = self._folder.names(self._path)
+        place = f"{self._path}/{unique_name()}"
+        files = digest_outputs(outputs)
         with suppress(FileNotFoundError):  # another run has saved or finished the same unit, and deleted this folder
             for file in files:
-                self._folder.upload(outputs / file, f"{self._path}/{name}/{file}")
-            self._folder.write(f"{self._path}/{name}/{_LIST}", json.dumps(files))
-        for old in older:
-            self._delete(f"{self._path}/{old}")
+                self._folder.upload(outputs / file, f"{place}/{file}")
+            self._folder.write(f"{place}/{_LIST}", json.dumps({"files": files, "reads": reads}))
+        for name in older:
+            self._delete(f"{self._path}/{name}")
 
-    def restore(self, outputs: Path) -> None:
-        """Fill an empty folder from the newest snapshot that is whole, if there is one."""
+    def restore(self, outputs: Path, are_current: Callable[[Reads], bool]) -> Reads:
+        """Fill an empty folder from the newest snapshot that is whole and current, if any. Returns its `reads`."""
         for name in reversed(self._folder.names(self._path)):
+            place = f"{self._path}/{name}"
             try:
-                for file, checksum in json.loads(self._folder.read(f"{self._path}/{name}/{_LIST}")).items():
-                    if not (target := (outputs / file).resolve()).is_relative_to(outputs.resolve()):
-                        raise ValueError(file)
-                    self._folder.download(f"{self._path}/{name}/{file}", target)
-                    if digest_file(target) != checksum:
-                        raise ValueError(file)
-                return
-            except (FileNotFoundError, LinkError, ValueError, AttributeError):
+                listed = json.loads(self._folder.read(f"{place}/{_LIST}"))
+                reads: Reads = listed["reads"]
+                if are_current(reads):
+                    self._download(place, listed["files"], outputs)
+                    return reads
+            except (FileNotFoundError, LinkError, ValueError, AttributeError, KeyError, TypeError):
                 shutil.rmtree(outputs)
                 outputs.mkdir()
+        return {}
+
+    def _download(self, place: str, files: Mapping[str, str], outputs: Path) -> None:
+        for file, checksum in files.items():
+            target = (outputs / file).resolve()
+            if not target.is_relative_to(outputs.resolve()):
+                raise ValueError(file)
+            self._folder.download(f"{place}/{file}", target)
+            if digest_file(target) != checksum:
+                raise ValueError(file)
 
     def discard(self) -> None:
         self._delete(self._path)

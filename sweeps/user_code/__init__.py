@@ -1,5 +1,1 @@
-"""The user's own components: the code and the files that each depends on, so that an edit is never missed."""
-
-from sweeps.user_code.code import forget_edited_modules, is_built_in
-from sweeps.user_code.dependencies import PlugIn, plug_ins_in
-from sweeps.user_code.kept_edits import KeptEdits
+"""What the user's own components depend on: the code that was loaded, and the files that it reads."""

@@ -46,7 +46,7 @@ def verify(directory: options.Directory) -> None:
         from sweeps.core import counted
         from sweeps.primitives.text import printable
         from sweeps.store import Folder
-        from sweeps.store.verifying import verify_folder
+        from sweeps.store.upkeep import verify_folder
 
         checked = verify_folder(Folder(directory))
     for damage in checked.damage:
@@ -73,7 +73,7 @@ def clean(
         from sweeps.core import counted
         from sweeps.primitives.text import printable
         from sweeps.results import Results
-        from sweeps.store.cleaning import find_spare_checkpoints, find_unused, remove
+        from sweeps.store.upkeep import find_spare_checkpoints, find_unused, remove
 
         results = Results.open(directory)
         run = results.run

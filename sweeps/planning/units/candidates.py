@@ -1,16 +1,16 @@
 """The units that a sweep needs: prepare, train, then generate and judge, or measure."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, Literal
 
-from sweeps.config import Candidate, Sweep
-from sweeps.core import InputError, Item, Metric, digest
+from sweeps.config import Candidate, Setup, Sweep
+from sweeps.core import InputError, Item, Judge, Metric
 from sweeps.data.files.locations import downloading_once
 from sweeps.data.tables.notices import collecting_summaries, unread_notes, warnings_of
+from sweeps.jobs.context import Weights
 from sweeps.planning.units.builder import PlanBuilder
 from sweeps.planning.units.checks.gates import check_contexts, check_gate
 from sweeps.planning.units.checks.prompts import check_prompt_settings, require_template_check
@@ -19,11 +19,11 @@ from sweeps.planning.units.evaluation import add_evaluation_units, graders_of, s
 from sweeps.planning.units.graph import Graph
 from sweeps.planning.units.measuring import add_measure_units, measures_of
 from sweeps.planning.units.training import add_checkpoint_units
-from sweeps.planning.user_code import UserCode
 from sweeps.primitives.secrets import redacted_message
 from sweeps.stats import Limit, parse_composites, resolve_inputs, resolve_metric
-from sweeps.store import CandidateRecord, History, MetricRecord, RunRecord, Slot
+from sweeps.store import CandidateRecord, MetricRecord, RunRecord, Slot, Step
 from sweeps.store.audits import JudgeRecord
+from sweeps.store.folder import FORMAT
 from sweeps.store.records import GivenRecord
 
 
@@ -41,19 +41,18 @@ class Plan:
         return self.record.warnings
 
 
-def build_plan(
-    sweep: Sweep, choices: dict[str, str], history: History, user_code: UserCode, *, may_guess: bool
-) -> Plan:
-    """The units of a resolved sweep. It reads every data file, but no weights."""
-    builder, declared = PlanBuilder(sweep, history, user_code, may_guess=may_guess), _Declarations()
+def build_plan(builder: PlanBuilder, sweep: Sweep, choices: dict[str, str]) -> Plan:
+    """The units of a resolved sweep, added to a new builder. It reads every data file, but no weights."""
+    declared = _Declarations()
     with downloading_once(), collecting_summaries() as tables:
         for candidate in sweep.candidates:
             declared.add(builder, candidate)
         sweep = declared.with_composites(sweep)
         declared.check_names(sweep)
         builder.notes += check_contexts(sweep, declared.metrics)
-        read_by_gates = (check_gate(name, gate, sweep, declared.metrics) for name, gate in sweep.gates.items())
-        gated = set[str]().union(*read_by_gates)
+        gated: set[str] = set()
+        for name, gate in sweep.gates.items():
+            gated |= check_gate(name, gate, sweep, declared.metrics)
         check_size(builder, sweep)
         check_prompt_settings(builder, sweep)
         candidates = [_add_candidate(builder, candidate) for candidate in sweep.candidates]
@@ -68,17 +67,13 @@ def build_plan(
         composites={name: composite.to_config() for name, composite in sweep.composites.items()},
         clusters=declared.clusters,
         judges=list(declared.judges.values()),
-        notes=redacted_message(
-            list(dict.fromkeys(sweep.notes + builder.notes + builder.context_lengths.notes + user_code.notes))
-        ),
+        notes=redacted_message(list(dict.fromkeys(sweep.notes + builder.notes))),
         settings=builder.graph.settings,
         units=list(builder.graph.units.values()),
         slots=builder.slots,
         contexts=sweep.contexts.to_config() if sweep.contexts else None,
         gates={name: gate.to_config() for name, gate in sweep.gates.items()},
-        plug_ins=user_code.records,
-        released_code=user_code.released_code,
-        earlier_contexts=builder.context_lengths.earlier,
+        plug_ins=builder.user_code.records,
         constraints=list(sweep.question.constraints),
         margins=list(sweep.question.margins),
         share_seed_noise=sweep.question.share_seed_noise,
@@ -86,27 +81,30 @@ def build_plan(
         ignore_differences=list(sweep.question.ignore_differences),
         confirms=sweep.confirm,
         warnings=redacted_message(list(dict.fromkeys(warnings_of(tables) + builder.warnings))),
+        format=FORMAT,
     )
     items = {name: builder.evaluated[name] for name in sorted(gated) if name in builder.evaluated}
     return Plan(builder.graph, record, list(dict.fromkeys(builder.guesses)), items)
 
 
 def _add_candidate(builder: PlanBuilder, candidate: Candidate) -> CandidateRecord:
-    setup, model = candidate.setup, candidate.setup.model
-    twin = builder.once(f"first {digest(setup.to_config())}", lambda: candidate.name)
+    setup = candidate.setup
+    model = setup.model
+    twin = builder.once(("first candidate", setup), lambda: candidate.name)
     if twin != candidate.name:
         builder.notes.append(f"{candidate.name} has the same settings as {twin}, so they share their results.")
     check_gpus_are_used(setup)
     first_slot = len(builder.slots)
     steps = add_checkpoint_units(builder, candidate)
-    checkpoints = [*steps.values()][-1]
-    own = candidate.name, setup, checkpoints[0]
-    builder.baselines[candidate.name] = builder.baselines.get(candidate.baseline or "", own)
+    checkpoints = list(steps.values())[-1]
+    itself = candidate.name, setup, checkpoints[0]
+    builder.baselines[candidate.name] = builder.baselines.get(candidate.baseline or "", itself)
     measures = measures_of(builder, setup)
     for step, seeds in steps.items():
         place = Slot(candidate.name, step=step)
+        has_seeds = setup.trains or len(seeds) > 1
         for (seed, weights), name in product(enumerate(seeds), setup.suites):
-            slot = replace(place, seed=seed if setup.trains or seeds[1:] else None, suite=name)
+            slot = replace(place, seed=seed if has_seeds else None, suite=name)
             add_evaluation_units(builder, setup, weights, slot)
         for name in measures:
             add_measure_units(builder, setup, seeds, replace(place, suite=name, split=candidate.split))
@@ -115,18 +113,29 @@ def _add_candidate(builder: PlanBuilder, candidate: Candidate) -> CandidateRecor
         name=candidate.name,
         overrides=candidate.overrides,
         baseline=candidate.baseline,
-        origin="trained" if setup.trains else "given" if setup.is_given else "base",
+        origin=_origin(setup),
         model=f"{model.name} ({model.precision})" if model.name and setup.engine.local else model.name,
         engine=setup.engine.name if setup.suites else None,
         checkpoints=[weights.unit for weights in checkpoints if weights.unit],
         on_tuned_base=bool(checkpoints[0].adapter and checkpoints[0].model),
         steps=[step for step in steps if step],
-        given=[
-            GivenRecord(seed, step, weights.unit, weights.whole.revision if weights.whole else None)
-            for step, seeds in (steps.items() if setup.is_given else ())
-            for seed, weights in enumerate(seeds)
-        ],
+        given=_given_records(steps) if setup.is_given else [],
     )
+
+
+def _origin(setup: Setup) -> Literal["base", "trained", "given"]:
+    if setup.trains:
+        return "trained"
+    return "given" if setup.is_given else "base"
+
+
+def _given_records(steps: Mapping[Step | None, Sequence[Weights]]) -> list[GivenRecord]:
+    records = []
+    for step, seeds in steps.items():
+        for seed, weights in enumerate(seeds):
+            revision = weights.whole.revision if weights.whole else None
+            records.append(GivenRecord(seed, step, weights.unit, revision))
+    return records
 
 
 def _for_suite(config: Any, suite: str) -> Any:
@@ -142,7 +151,7 @@ class _Declarations:
     def __init__(self) -> None:
         self.metrics: dict[tuple[str, str], Metric] = {}
         self.clusters: dict[str, int] = {}
-        self.judges: dict[str, JudgeRecord] = {}
+        self.judges: dict[tuple[str, str], JudgeRecord] = {}
         self._composites: dict[str, dict[str, dict[str, Any]]] = {}
         """The suites' own composites, by suite and name."""
 
@@ -156,9 +165,7 @@ class _Declarations:
                 self._add_metrics(name, grader.metrics)
                 builder.notes += grader.notes(name)
                 if label and grader.judge and grader.judge == setup.all_judges[label]:  # not a suite's own
-                    identity = digest([label, grader.judge.to_config()])
-                    code = builder.user_code.digests(builder.user_code.plug_ins(grader.judge))
-                    self.judges[identity] = builder.once(identity, partial(JudgeRecord.of, label, grader.judge, code))
+                    self._add_judge(builder, label, grader.judge)
         measures = measures_of(builder, setup)
         for name, settings in measures.items():
             self._add_metrics(name, settings.metrics())
@@ -169,18 +176,23 @@ class _Declarations:
     def with_composites(self, sweep: Sweep) -> Sweep:
         """The sweep with its suites' composites, and without the optional ones that lack a metric."""
         names = {name for suite, metric in self.metrics for name in (metric, f"{suite}.{metric}")}
-        given = sweep.composites.items()
-        own = {name: each for name, each in given if not each.optional or names.issuperset(each.inputs)}
-        uses = Counter([*own, *names, *(name for composites in self._composites.values() for name in composites)])
-        added = {
-            name if uses[name] == 1 else f"{suite}/{name}": _for_suite(config, suite)
-            for suite, composites in self._composites.items()
-            for name, config in composites.items()
-        }
-        objective, (first_suite, first_metric) = sweep.objective, next(iter(self.metrics))
-        if added and not (objective or own or self._composites.get(first_suite)):
+        configured = {}
+        for name, composite in sweep.composites.items():
+            if not composite.optional or names.issuperset(composite.inputs):
+                configured[name] = composite
+        uses = Counter([*configured, *names])
+        for composites in self._composites.values():
+            uses.update(composites.keys())
+        added = {}
+        for suite, composites in self._composites.items():
+            for name, config in composites.items():
+                unique_name = name if uses[name] == 1 else f"{suite}/{name}"
+                added[unique_name] = _for_suite(config, suite)
+        objective = sweep.objective
+        first_suite, first_metric = next(iter(self.metrics))
+        if added and not (objective or configured or self._composites.get(first_suite)):
             objective = f"{first_suite}.{first_metric}"
-        return replace(sweep, composites=own | parse_composites(added), objective=objective)
+        return replace(sweep, composites=configured | parse_composites(added), objective=objective)
 
     def check_names(self, sweep: Sweep) -> None:
         pairs: list[tuple[str | None, str]] = list(self.metrics)
@@ -194,6 +206,12 @@ class _Declarations:
             limit.check(known[resolve_metric(limit.metric, list(known), "a constraint or margin")])
             if limit.from_base and not any(candidate.baseline for candidate in sweep.candidates):
                 raise InputError(f"the limit on {limit.metric} is set against a baseline, and this sweep has none.")
+
+    def _add_judge(self, builder: PlanBuilder, label: str, judge: Judge) -> None:
+        identity = label, builder.identity(judge)
+        if identity not in self.judges:
+            code = builder.user_code.kept.identity_of(builder.user_code.plug_ins(judge))
+            self.judges[identity] = JudgeRecord.of(label, judge, code)
 
     def _add_metrics(self, suite: str, metrics: Iterable[Metric]) -> None:
         for metric in metrics:

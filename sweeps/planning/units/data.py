@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sweeps.core import ComputedSource, DataSet, InputError, Measure, Model, Source, Trainer, digest
+from sweeps.core import ComputedSource, DataSet, InputError, Measure, Model, Source, Trainer
 from sweeps.jobs.prepare import Compute
 from sweeps.planning.units.builder import PlanBuilder
 from sweeps.store import Slot
@@ -22,7 +22,7 @@ class Unread:
 
 
 def load_data(builder: PlanBuilder, source: Source) -> DataSet:
-    return builder.once(source, source.load, lambda: Unread(digest(source.to_config())))
+    return builder.once(("data", source), source.load, lambda: Unread(builder.identity(source)))
 
 
 def fitted_trainer(builder: PlanBuilder, trainer: Trainer, model: Model, data: DataSet) -> Trainer:
@@ -37,7 +37,7 @@ def fitted_trainer(builder: PlanBuilder, trainer: Trainer, model: Model, data: D
         except InputError:  # the checks of its unit say why
             return trainer
 
-    return builder.once(f"fitted {_identity(trainer, model, data)}", fit)
+    return builder.once(("fitted", trainer, model, data.digest), fit)
 
 
 def add_data_warnings(builder: PlanBuilder, user: Trainer | Measure, model: Model, data: DataSet) -> None:
@@ -50,22 +50,20 @@ def add_data_warnings(builder: PlanBuilder, user: Trainer | Measure, model: Mode
         with suppress(InputError):  # the checks of its unit say why
             builder.warnings += data_warnings(model, data)
 
-    builder.once(f"warnings {_identity(user, model, data)}", add)
-
-
-def _identity(user: Trainer | Measure, model: Model, data: DataSet) -> str:
-    return digest([user.to_config(), model.to_config(), data.digest])
+    builder.once(("warnings", user, model, data.digest), add)
 
 
 def add_data_units(builder: PlanBuilder, source: Source, data: DataSet, place: Slot) -> str:
     """Add the units that store a source's data set, and return the last one's key. `data` is what it loaded."""
     if not isinstance(source, ComputedSource):
         return builder.prepare(place, "data", data, DATA, source)
-    loaded = builder.prepare(replace(place, purpose=place.purpose or "loading the data"), "data", data, DATA, source)
-    settings = builder.graph.keyed(data=source)
-    return builder.add(place, settings, {"loaded": loaded}, Compute(source), made_by=[source])
+    loading = replace(place, purpose=place.purpose or "loading the data")
+    inputs = {"loaded": builder.prepare(loading, "data", data, DATA, source)}
+    return builder.add(place, builder.graph.keyed(data=source), inputs, Compute(source), made_by=[source])
 
 
 def add_truth_unit(builder: PlanBuilder, source: Source, place: Slot) -> str | None:
-    truth = builder.once(f"truth {digest(source.to_config())}", source.truth)
-    return builder.prepare(replace(place, purpose="the truth"), "truth", truth, DATA, source) if truth else None
+    truth = builder.once(("truth", source), source.truth)
+    if not truth:
+        return None
+    return builder.prepare(replace(place, purpose="the truth"), "truth", truth, DATA, source)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import cast
 
 from sweeps.config import Setup
 from sweeps.contexts import SURVEY
@@ -20,17 +19,15 @@ from sweeps.core import (
     Rubric,
     Suite,
     Workload,
-    derive_seed,
     digest,
 )
 from sweeps.core.contracts.engine import ChecksModels, require_features
 from sweeps.jobs.context import Service, Weights
-from sweeps.jobs.generate import LIMIT_IN_STREAMS, Generate
+from sweeps.jobs.generate import Generate
 from sweeps.jobs.grader import Grader
 from sweeps.jobs.judge import Grade
 from sweeps.planning.units.blocks import Block, blocks_of, items_of, placeholder_items
 from sweeps.planning.units.builder import PlanBuilder
-from sweeps.planning.units.graph import key_of
 from sweeps.planning.units.memory import offer_engine_estimate
 from sweeps.primitives.hashing import keyed_fields
 from sweeps.store import Slot
@@ -42,41 +39,38 @@ def suite_items(builder: PlanBuilder, name: str, suite: Suite) -> list[Item]:
     if name in builder.given_items:
         return builder.given_items[name]
     guess = partial(placeholder_items, name, suite.limit)
-    return builder.once(suite, partial(items_of, f"suites.{name}", suite), guess)
+    return builder.once(("items", suite), partial(items_of, f"suites.{name}", suite), guess)
 
 
 def graders_of(builder: PlanBuilder, setup: Setup, name: str) -> dict[str | None, Grader]:
     """The suite's graders, by the judge's name. A suite that needs no judge has one grader, under None."""
     suite = setup.suites[name]
-    judges = setup.all_judges if suite.needs_judge else {}
 
     def grader(judge: Judge | None) -> Grader:
-        identity = digest([suite.to_config(), judge and judge.to_config()])
-        return builder.once(identity, partial(Grader.of, f"suites.{name}", suite, judge))
+        return builder.once(("grader", suite, judge), partial(Grader.of, f"suites.{name}", suite, judge))
 
-    return {label: grader(judge) for label, judge in judges.items()} or {None: grader(None)}
+    if not (suite.needs_judge and setup.all_judges):
+        return {None: grader(None)}
+    return {label: grader(judge) for label, judge in setup.all_judges.items()}
 
 
 def add_evaluation_units(builder: PlanBuilder, setup: Setup, weights: Weights, place: Slot) -> None:
     """Add every generation and judge pass of one checkpoint on the suite that `place` names."""
-    name, setup = str(place.suite), setup.serving(weights.whole)
-    suite, generations = setup.suites[name], setup.repeats.generations
-    is_greedy = suite.decoding_over(setup.decoding).temperature == 0 and not isinstance(suite, InteractiveSuite)
-    if generations > 1 and setup.deterministic and is_greedy:
-        builder.notes.append(f"Greedy, deterministic generations are identical, so 1 was run and not {generations}.")
-        generations = 1
+    name = str(place.suite)
+    setup = setup.serving(weights.whole)
+    suite = setup.suites[name]
     if isinstance(suite, InteractiveSuite) and builder.contexts and builder.contexts.covers(name):
         raise InputError(
             f"suites.{name} makes its own prompts, so it takes no contexts. Name others in contexts.suites."
         )
-    items = suite_items(builder, name, suite)
-    contexts = builder.once(f"blocks {name} {id(items)}", partial(blocks_by_context, builder, name, items, suite.limit))
-    graders = graders_of(builder, setup, name)
-    passes = {label: _judge_passes(builder, setup, grader) for label, grader in graders.items()}
+    generations = _generations(builder, setup, suite)
+    contexts = builder.once(("blocks", name, suite), partial(blocks_by_context, builder, name, suite))
     if weights.earlier_step and builder.contexts and builder.contexts.cues and not builder.contexts.cues.every_step:
         contexts = {context: blocks for context, blocks in contexts.items() if context != SURVEY}
-    for (context, blocks), generation in product(contexts.items(), range(generations)):
-        for index, block in enumerate(blocks):
+    graders = graders_of(builder, setup, name)
+    passes = {label: _judge_passes(builder, setup, grader) for label, grader in graders.items()}
+    for context, generation in product(contexts, range(generations)):
+        for index, block in enumerate(contexts[context]):
             slot = replace(place, context=context, generation=generation, block=index, items=len(block.items))
             replies = add_generate_unit(builder, setup, weights, block, slot, suite)
             for label, grader in graders.items():
@@ -87,6 +81,17 @@ def add_evaluation_units(builder: PlanBuilder, setup: Setup, weights: Weights, p
                     add_judge_unit(builder, setup, grader, block, replies, judged, baseline)
 
 
+def _generations(builder: PlanBuilder, setup: Setup, suite: Suite) -> int:
+    """The generations to run: as many as were asked for, or one if they would all be the same."""
+    asked = setup.repeats.generations
+    if asked == 1 or not setup.deterministic or isinstance(suite, InteractiveSuite):
+        return asked
+    if suite.decoding_over(setup.decoding).temperature > 0:
+        return asked
+    builder.notes.append(f"Greedy, deterministic generations are identical, so 1 was run and not {asked}.")
+    return 1
+
+
 def _add_baseline_replies(builder: PlanBuilder, block: Block, slot: Slot, suite: Suite) -> str:
     """Add the baseline's replies to a block. As a rule that unit is there already, for the baseline's own row."""
     name, setup, weights = builder.baselines[slot.candidate]
@@ -94,10 +99,9 @@ def _add_baseline_replies(builder: PlanBuilder, block: Block, slot: Slot, suite:
     return add_generate_unit(builder, setup, weights, block, theirs, suite)
 
 
-def blocks_by_context(
-    builder: PlanBuilder, name: str, items: list[Item], limit: int | None
-) -> dict[str | None, list[Block]]:
-    blocks, contexts = blocks_of(items, limit), builder.contexts
+def blocks_by_context(builder: PlanBuilder, name: str, suite: Suite) -> dict[str | None, list[Block]]:
+    blocks = blocks_of(suite_items(builder, name, suite), suite.limit)
+    contexts = builder.contexts
     chosen = [item for block in blocks for item in block.items]
     builder.evaluated.setdefault(name, chosen)
     if not (contexts and contexts.covers(name)):
@@ -115,37 +119,54 @@ def add_generate_unit(
     builder: PlanBuilder, setup: Setup, weights: Weights, block: Block, slot: Slot, suite: Suite | None = None
 ) -> str:
     """Add the unit that generates one block's replies, with its checks, and return its key."""
-    graph, generation = builder.graph, slot.generation or 0
-    decoding = suite.decoding_over(setup.decoding) if suite else setup.decoding
+    generation = slot.generation or 0
+    decoding = setup.decoding
+    if suite:
+        decoding = builder.once(("decoding", suite, decoding), partial(suite.decoding_over, decoding))
     asking = suite if isinstance(suite, InteractiveSuite) else None
-    parts = {name: getattr(setup, name) for name in ("seed", "engine", "deterministic")} | {"decoding": decoding}
-    parts |= {"suite": asking} if asking else {}
-    parts["model"] = builder.keyed_model(setup.model, setup.engine)
-    at_any_step = graph.keyed(**parts)
-    how = graph.keyed(**parts, **weights.keyed) if weights.keyed else at_any_step
-    settings = graph.extended(how, items=block.prompts)
-    any_limit = {"decoding": decoding.model_copy(update={"max_new_tokens": LIMIT_IN_STREAMS})}
-    at_any_limit = graph.keyed(**parts | any_limit, **weights.keyed)
-    stream = derive_seed(setup.seed, "generate", *weights.inputs.values(), at_any_limit, generation)
-    released_stream = derive_seed(setup.seed, "generate", *weights.inputs.values(), how, generation)
-    service = _service(setup.engine, setup.model, setup, weights)
-    job = Generate(service, setup.model, weights, decoding, block.items, stream, released_stream, asking)
+    settings = builder.graph.keyed(
+        seed=setup.seed,
+        model=setup.model,
+        engine=setup.engine,
+        deterministic=setup.deterministic,
+        decoding=decoding,
+        items=block.prompts,
+        **weights.keyed,
+    )
+    if asking:
+        settings |= builder.graph.keyed(suite=asking)
+    stream = builder.streams.of_generation(settings, weights.inputs, generation)
+    service = _service(builder, setup.engine, setup.model, setup, weights)
+    job = Generate(service, setup.model, weights, decoding, block.items, builder.streams.seed(stream), asking)
     key = builder.add(slot, settings, weights.inputs, job, generation, made_by=[setup.engine, asking])
+    builder.generation_streams[key] = stream
+    _require_serving_checks(builder, key, setup, weights)
+    _require_prompt_checks(builder, key, job, block, f"suites.{slot.suite}" if slot.suite else f"the {slot.purpose}")
+    return key
+
+
+def _require_serving_checks(builder: PlanBuilder, key: str, setup: Setup, weights: Weights) -> None:
+    """Have it checked that the engine can serve these weights."""
     require_adapter_checks(builder, key, setup, weights)
     workload = Workload(min(weights.rank, 1), weights.rank, setup.deterministic)
+    engine = (builder.identity(setup.engine), builder.identity(setup.model), str(workload))
     given = [weights.given] if weights.given else []
-    graph.require_check(key, (how, str(weights.rank), str(weights.given)), partial(setup.engine.check, workload, given))
+    builder.graph.require_check(key, (*engine, str(weights.given)), partial(setup.engine.check, workload, given))
     if weights.adapter or weights.model:
-        signature = ("served", at_any_step, *weights.inputs.values())
-        graph.require_check(key, signature, partial(_check_model, setup, weights, workload))
-    owner = f"suites.{slot.suite}" if slot.suite else f"the {slot.purpose}"
-    prompts = f"prompts {at_any_step} {block.prompts}"
-    builder.once(f"features {prompts}", partial(_check_features, setup.engine, decoding, asking, block, owner))
-    if setup.engine.local:
-        context_tokens = partial(builder.once, prompts, partial(_context_tokens, job, owner))
-        graph.require_check(key, (prompts,), partial(_check_prompts, context_tokens))
-        offer_engine_estimate(graph, key, service, weights.rank, prompts, context_tokens)
-    return key
+        signature = ("served", *engine, *weights.inputs.values())
+        builder.graph.require_check(key, signature, partial(_check_model, setup, weights, workload))
+
+
+def _require_prompt_checks(builder: PlanBuilder, key: str, job: Generate, block: Block, owner: str) -> None:
+    """Check that the engine has the features that a block needs, and have it checked that its prompts fit."""
+    engine = job.service.engine
+    assert engine is not None
+    prompts = (block.prompts, *map(builder.identity, (engine, job.model, job.decoding, job.suite)))
+    builder.once(("features", *prompts), partial(_check_features, engine, job.decoding, job.suite, block, owner))
+    if engine.local:
+        context_tokens = partial(builder.once, ("context", *prompts), partial(_context_tokens, job, owner))
+        builder.graph.require_check(key, prompts, partial(_check_prompts, context_tokens))
+        offer_engine_estimate(builder.graph, key, job.service, job.weights.rank, prompts, context_tokens)
 
 
 def add_judge_unit(
@@ -158,29 +179,33 @@ def add_judge_unit(
     baseline: str | None = None,
 ) -> str:
     """Add the unit that grades the replies of the unit `replies`, with its checks, and return its key."""
-    judge, graph = grader.judge, builder.graph
+    judge = grader.judge
+    judge_pass = slot.judge_pass or 0
     served_by = judge.served_by if judge else None
-    service = _service(*served_by, setup, Weights()) if served_by else Service()
+    service = _service(builder, *served_by, setup, Weights()) if served_by else Service()
     rubric = grader.rubric and _rubric_digest(grader.rubric)
-    settings = graph.keyed(judge=judge, suite=grader.suite, rubric=rubric, items=block.content)
-    inputs, judge_pass = {"replies": replies} | ({"baseline": baseline} if baseline else {}), slot.judge_pass or 0
-    seed = derive_seed(setup.seed, "judge", key_of(Grade.kind, settings, inputs, judge_pass))
-    generation = cast(Generate, graph.jobs[replies])
-    judging = graph.keyed(judge=judge, rubric=rubric)
-    stream = derive_seed(generation.stream, "judge", judging, judge_pass)
-    released_stream = derive_seed(generation.released_stream, "judge", judging, judge_pass)
-    judge_code = builder.user_code.digest(builder.user_code.plug_ins(judge))
-    reads_factors = builder.user_code.mentions("factors", judge)
-    job = Grade(service, grader, block.items, seed, stream, released_stream, judge_code, reads_factors)
-    key = builder.add(slot, settings, inputs, job, judge_pass, made_by=[judge, grader.suite])
+    settings = builder.graph.keyed(judge=judge, suite=grader.suite, rubric=rubric, items=block.content)
+    inputs = {"replies": replies}
+    if baseline:
+        inputs["baseline"] = baseline
+    block_stream = builder.streams.name(Grade.kind, settings, inputs, judge_pass)
+    pass_stream = builder.streams.of_judge_pass(settings, builder.generation_streams[replies], judge_pass)
+    job = Grade(
+        service=service,
+        grader=grader,
+        items=block.items,
+        seed=builder.streams.seed(block_stream),
+        stream=builder.streams.seed(pass_stream),
+        judge_code=builder.user_code.digest(builder.user_code.plug_ins(judge)),
+    )
+    key = builder.add(slot, settings, inputs, job, judge_pass, made_by=[judge, grader.suite], stream=block_stream)
     if judge:
-        graph.require_check(key, (graph.keyed(judge=judge),), judge.check)
+        builder.graph.require_check(key, (builder.identity(judge),), judge.check)
     if served_by:
         workload = Workload(deterministic=setup.deterministic)
-        graph.require_check(key, (service.id,), partial(served_by[0].check, workload, []))
-        offer_engine_estimate(
-            graph, key, service, 0, None, lambda: 0
-        )  # its prompts hold replies, which are not there yet
+        builder.graph.require_check(key, (service.id,), partial(served_by[0].check, workload, []))
+        # The context that it needs is not known, since its prompts hold replies that are not there yet.
+        offer_engine_estimate(builder.graph, key, service, rank=0, prompts=None, context_tokens=lambda: 0)
     return key
 
 
@@ -196,17 +221,24 @@ def require_adapter_checks(builder: PlanBuilder, key: str, setup: Setup, weights
 
 def _judge_passes(builder: PlanBuilder, setup: Setup, grader: Grader) -> int:
     """The judge passes to run: as many as were asked for, or one if they would all be the same."""
-    judge, asked = grader.judge, setup.repeats.judge_passes
-    if asked == 1 or (judge and (judge.sampled or (judge.served_by and not setup.deterministic))):
+    judge = grader.judge
+    asked = setup.repeats.judge_passes
+    if judge is None:
+        return 1
+    if asked == 1 or judge.sampled or (judge.served_by and not setup.deterministic):
         return asked
-    if judge:
-        builder.notes.append(f"The {judge.name} judge is deterministic, so 1 judge pass was run and not {asked}.")
+    builder.notes.append(f"The {judge.name} judge is deterministic, so 1 judge pass was run and not {asked}.")
     return 1
 
 
-def _service(engine: Engine, model: Model, setup: Setup, weights: Weights) -> Service:
-    # Requests carry the system prompt, so that models that differ only in it can share an engine.
-    return Service(engine, model.model_copy(update={"system_prompt": None}), setup.deterministic, bool(weights.model))
+def _service(builder: PlanBuilder, engine: Engine, model: Model, setup: Setup, weights: Weights) -> Service:
+    """Requests carry the system prompt, so that models that differ only in it can share an engine."""
+
+    def service() -> Service:
+        shared = model.model_copy(update={"system_prompt": None})
+        return Service(engine, shared, setup.deterministic, own_weights=bool(weights.model))
+
+    return builder.once(("service", engine, model, setup.deterministic, bool(weights.model)), service)
 
 
 def _check_model(setup: Setup, weights: Weights, workload: Workload) -> list[str]:
@@ -242,7 +274,8 @@ def _context_tokens(job: Generate, owner: str) -> int:
 
     Raises InputError if the model has less.
     """
-    chat, needed = ChatFormat.of(job.model), []
+    chat = ChatFormat.of(job.model)
+    needed = []
     chat.first_tokens(job.decoding.choices)
     for item in job.items:
         prompts = prompts_of(item, job.suite, job.decoding, chat, owner)

@@ -1,6 +1,6 @@
-"""The graph of units: their keys, their jobs, and the checks that stand before them."""
+"""The graph of units: their keys, their jobs, and the checks and estimates that stand before them."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +11,8 @@ from sweeps.primitives.errors import UnreachableError
 from sweeps.primitives.hashing import short_digest
 from sweeps.primitives.secrets import redacted
 from sweeps.store import Slot, Unit
-from sweeps.user_code import PlugIn
+from sweeps.store.keys import KeyedSettings, flattened
+from sweeps.user_code.plug_ins import PlugIn
 
 Estimator = Callable[[Hardware], Estimate | None]
 
@@ -31,39 +32,44 @@ class Graph:
         """The first slot that each unit fills."""
         self.seeds: dict[str, int] = {}
         """The first seed that needs each unit. Work is done in this order, so that every candidate has some early."""
-        self.settings: dict[str, dict[str, Any]] = {}
-        """The keyed settings by their digest, as they are stored: under dotted keys, and without secrets."""
+        self.settings: dict[str, KeyedSettings] = {}
+        """The units' keyed settings by their digest, as they are stored: without secrets."""
         self.plug_ins: dict[str, Sequence[PlugIn]] = {}
         """The user's components that compute each unit."""
         self.estimates: dict[str, Estimate] = {}
         """What the units that are still to do will take, where their components say."""
         self._estimators: dict[str, tuple[tuple[object, ...], Estimator]] = {}
-        self._keyed: dict[str, dict[str, Any]] = {}
         self._checks: dict[tuple[str, ...], _Check] = {}
+        self._flattened: dict[tuple[str, int], tuple[Settings, KeyedSettings]] = {}
 
-    def keyed(self, **parts: Any) -> str:
-        """Register the settings that decide a unit's result, and return their digest."""
-        configs = {name: part.to_config(keyed_only=True) for name, part in parts.items() if isinstance(part, Settings)}
-        plain = parts | configs
-        settings = short_digest(plain)
-        if settings not in self.settings:
-            self._keyed[settings] = dict(_flatten(plain))
-            self.settings[settings] = redacted(self._keyed[settings])
+    def keyed(self, **parts: Any) -> KeyedSettings:
+        """What counts of these settings and values in a key."""
+        settings: KeyedSettings = {}
+        for name, part in parts.items():
+            settings.update(self._keyed_part(name, part) if isinstance(part, Settings) else flattened({name: part}))
         return settings
 
-    def extended(self, settings: str, **more: Any) -> str:
-        """`keyed`, for settings that are already registered and some more."""
-        return self.keyed(**self._keyed[settings], **more)
+    def register(self, settings: KeyedSettings) -> str:
+        """Keep a unit's keyed settings for the record, and return their digest."""
+        digest = short_digest(settings)
+        if digest not in self.settings:
+            self.settings[digest] = redacted(settings)
+        return digest
 
     def add(self, unit: Unit, job: Job, plug_ins: Sequence[PlugIn], slot: Slot) -> None:
         """Add a unit unless an equal one is there."""
         seed = max([slot.seed or 0, *(self.seeds[key] for key in unit.inputs.values())])
         self.seeds[unit.key] = min(self.seeds.get(unit.key, seed), seed)
-        self.slots.setdefault(unit.key, slot)
         if unit.key not in self.units:
-            self.units[unit.key], self.jobs[unit.key], self.plug_ins[unit.key] = unit, job, plug_ins
-        elif self.units[unit.key].code != unit.code and (unit.inputs or unit.kind != "prepare"):
-            names = short_list(plug_in.name for plug_in in (*self.plug_ins[unit.key], *plug_ins))
+            self.units[unit.key] = unit
+            self.jobs[unit.key] = job
+            self.slots[unit.key] = slot
+            self.plug_ins[unit.key] = plug_ins
+            return
+        others = self.plug_ins[unit.key]
+        is_keyed_by_content = unit.kind == "prepare" and not unit.inputs
+        if not is_keyed_by_content and [each.states for each in others] != [each.states for each in plug_ins]:
+            names = short_list(plug_in.name for plug_in in (*others, *plug_ins))
             raise InputError(f"{names} read different files under equal keyed settings. Remove UNKEYED from the path.")
 
     def require_check(self, key: str, signature: tuple[str, ...], check: Callable[[], list[str] | None]) -> None:
@@ -92,25 +98,19 @@ class Graph:
 
     def estimate(self, todo: Iterable[str], hardware: Callable[[], Hardware]) -> None:
         """Fill `estimates` for these units, whose checks have passed. `hardware` is called only if it is needed."""
-        found: dict[tuple[object, ...], Estimate | None] = {}
-        for key in (key for key in todo if key in self._estimators):
+        by_signature: dict[tuple[object, ...], Estimate | None] = {}
+        for key in todo:
+            if key not in self._estimators:
+                continue
             signature, estimator = self._estimators[key]
-            if signature not in found:
-                found[signature] = None
+            if signature not in by_signature:
+                by_signature[signature] = None
                 with suppress(UnreachableError):  # its checks have said so
-                    found[signature] = estimator(hardware())
-            if estimate := found[signature]:
+                    by_signature[signature] = estimator(hardware())
+            if estimate := by_signature[signature]:
                 self.estimates[key] = estimate
 
-
-def key_of(kind: str, settings: str, inputs: dict[str, str], repeat: int) -> str:
-    """A unit's key: a digest of all that decides its result."""
-    return short_digest([kind, settings, inputs, repeat])
-
-
-def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
+    def _keyed_part(self, name: str, part: Settings) -> KeyedSettings:
+        if (name, id(part)) not in self._flattened:  # the part is kept too, so that its id stays its own
+            self._flattened[name, id(part)] = part, flattened({name: part.to_config(keyed_only=True)})
+        return self._flattened[name, id(part)][1]

@@ -20,7 +20,8 @@ from sweeps.store import Slot
 
 def measures_of(builder: PlanBuilder, setup: Setup) -> dict[str, Measure]:
     """The candidate's measures, without those that have nothing to measure."""
-    kept, seeds = {}, setup.repeats.seeds if setup.trains else len(dictionaries_of(setup)) or 1
+    seeds = setup.repeats.seeds if setup.trains else len(dictionaries_of(setup)) or 1
+    kept = {}
     for name, measure in setup.measures.items():
         data = load_data(builder, _source(setup, measure))
         if reason := measure.skips(data, seeds):
@@ -32,42 +33,49 @@ def measures_of(builder: PlanBuilder, setup: Setup) -> dict[str, Measure]:
 
 def add_measure_units(builder: PlanBuilder, setup: Setup, seeds: Sequence[Weights], place: Slot) -> None:
     """Add the units of the measure that `place` names: one for each seed's checkpoint, or one for them all."""
-    settings = setup.measures[str(place.suite)]
-    source = _source(setup, settings)
+    measure = setup.measures[str(place.suite)]
+    source = _source(setup, measure)
     data = load_data(builder, source)
-    _, base_setup, base = builder.baselines[place.candidate]
-    if isinstance(source, Recipe):
-        shared = {
-            "data": add_recipe_units(
-                builder, base_setup, source, base, Slot(place.candidate, purpose=place.suite), leak_check=False
-            )
-        }
-    else:
-        shared = {"data": add_data_units(builder, source, data, place)}
-    if truth := add_truth_unit(builder, source, place):
-        shared["truth"] = truth
-    read = source.reads if isinstance(source, ComputedSource) else None
+    data_inputs = _add_data_of(builder, source, place)
     # The data counts by its content, as an input, and not by the settings that read it.
-    but_data = {key: value for key, value in settings.to_config(keyed_only=True).items() if key != "data"}
-    against = (base_setup.serving(base.whole).model, base) if settings.compares else None
+    without_data = {name: value for name, value in measure.to_config(keyed_only=True).items() if name != "data"}
+    _, base_setup, base_weights = builder.baselines[place.candidate]
+    base = (base_setup.serving(base_weights.whole).model, base_weights) if measure.compares else None
+    read_model = (source.reads if isinstance(source, ComputedSource) else None) or NO_MODEL
 
     def add(checkpoints: Sequence[Weights], seed: int | None) -> None:
-        model = (checkpoints[0].whole or setup.model) if setup.concerns_model else read or NO_MODEL
-        parts = {"model": builder.keyed_model(model, settings, data), **({"base": against[0]} if against else {})}
-        keyed = builder.graph.keyed(measure=but_data, **parts, **seeds[0].keyed)
-        job = TakeMeasure(settings, model, checkpoints, against)
-        key = builder.add(replace(place, seed=seed), keyed, shared | job.inputs, job, made_by=[settings])
+        model = (checkpoints[0].whole or setup.model) if setup.concerns_model else read_model
+        settings = builder.graph.keyed(measure=without_data, model=model, **seeds[0].keyed)
+        if base:
+            settings |= builder.graph.keyed(base=base[0])
+        job = TakeMeasure(measure, model, checkpoints, base)
+        key = builder.add(replace(place, seed=seed), settings, data_inputs | job.inputs, job, made_by=[measure])
         if not isinstance(data, Unread):
-            add_data_warnings(builder, settings, model, data)
-            builder.graph.require_check(key, (keyed, shared["data"]), partial(settings.check, model, data))
-            offer_trial_estimate(builder.graph, key, (keyed, shared["data"]), settings, model, data)
+            signature = (builder.identity(measure), builder.identity(model), data_inputs["data"])
+            add_data_warnings(builder, measure, model, data)
+            builder.graph.require_check(key, signature, partial(measure.check, model, data))
+            offer_trial_estimate(builder.graph, key, signature, measure, model, data)
         require_adapter_checks(builder, key, setup, checkpoints[0])
 
-    if settings.across_seeds:
+    if measure.across_seeds:
         add(seeds, None)
+        return
+    has_seeds = setup.trains or len(seeds) > 1
+    for seed, weights in enumerate(seeds):
+        add([weights], seed if has_seeds else None)
+
+
+def _add_data_of(builder: PlanBuilder, source: Source, place: Slot) -> dict[str, str]:
+    """Add the units of a measure's data and of its truth, and return their keys by role."""
+    if isinstance(source, Recipe):
+        _, setup, weights = builder.baselines[place.candidate]
+        probing = Slot(place.candidate, purpose=place.suite)
+        inputs = {"data": add_recipe_units(builder, setup, source, weights, probing, leak_check=False)}
     else:
-        for seed, weights in enumerate(seeds):
-            add([weights], seed if setup.trains or seeds[1:] else None)
+        inputs = {"data": add_data_units(builder, source, load_data(builder, source), place)}
+    if truth := add_truth_unit(builder, source, place):
+        inputs["truth"] = truth
+    return inputs
 
 
 def _source(setup: Setup, measure: Measure) -> Source:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 
 from sweeps.config import Candidate, Setup
 from sweeps.config.schema import as_list
@@ -14,83 +13,107 @@ from sweeps.core import (
     Examples,
     InputError,
     Item,
+    Model,
     Recipe,
     Source,
     Trainer,
-    derive_seed,
-    digest,
 )
 from sweeps.jobs.context import Weights
 from sweeps.jobs.grader import Grader
-from sweeps.jobs.prepare import Assemble
+from sweeps.jobs.prepare import Assemble, Prepare
 from sweeps.jobs.train import ComputeReference, Train
 from sweeps.planning.units.blocks import blocks_of, placeholder_items
 from sweeps.planning.units.builder import PlanBuilder
 from sweeps.planning.units.checks.leaks import without_leaked_examples, without_leaked_items
 from sweeps.planning.units.data import Unread, add_data_units, add_data_warnings, fitted_trainer, load_data
 from sweeps.planning.units.evaluation import add_generate_unit, add_judge_unit, suite_items
-from sweeps.planning.units.given import add_dictionary_units, add_outside_units
-from sweeps.planning.units.graph import key_of
+from sweeps.planning.units.given import add_dictionary_units, add_given_units
 from sweeps.planning.units.memory import offer_trial_estimate
 from sweeps.store import Slot, Step
-from sweeps.store.layout import PAUSED, REFERENCE, STREAM
+from sweeps.store.keys import without_group_names
+from sweeps.store.layout import DATA, PAUSED, REFERENCE, STREAM
+from sweeps.user_code.code import is_built_in
 
 
 def add_checkpoint_units(builder: PlanBuilder, candidate: Candidate) -> dict[Step | None, list[Weights]]:
     """Add the units that make a candidate's checkpoints. Returns every seed's, at each step that is evaluated."""
-    setup, place, base = candidate.setup, Slot(candidate.name), Weights()
+    setup = candidate.setup
+    place = Slot(candidate.name)
+    base = Weights()
     if first := setup.tuned_base:
         slot = replace(place, purpose="tuning the base")
-        [base] = _add_training_units(builder, _whole(candidate), first.trainer, first.data, base, slot, [0])
+        tuning = _Training(builder, _with_whole_suites(candidate), first.trainer, first.data, base, slot)
+        base = tuning.add_run(slot, repeat=0, start=base)
     if setup.dictionary:
         return {None: add_dictionary_units(builder, setup, place)}
     if setup.adapter is not None:
-        steps = add_outside_units(builder, setup, as_list(setup.adapter), base, place)
-        return {None: [*steps.values()][-1]} if candidate.split == "dev" else steps
+        given = add_given_units(builder, setup, as_list(setup.adapter), base, place)
+        return {None: list(given.values())[-1]} if candidate.split == "dev" else given
     if setup.trainer is None or setup.data is None:
         return {None: [base]}
-    seeds = _trained(
-        builder, candidate, base, place, range(candidate.first_seed, candidate.first_seed + setup.repeats.seeds)
-    )
+    repeats = range(candidate.first_seed, candidate.first_seed + setup.repeats.seeds)
+    seeds = _trained(builder, candidate, base, place, repeats)
     traits = setup.trainer.traits
     if not traits.earlier_steps or candidate.split == "dev":
         return {None: seeds}
-    steps = {step: [replace(weights, earlier_step=step) for weights in seeds] for step in traits.earlier_steps}
-    return steps | {traits.last_step or "last": seeds}
+    steps: dict[Step | None, list[Weights]] = {}
+    for step in traits.earlier_steps:
+        steps[step] = [replace(weights, earlier_step=step) for weights in seeds]
+    steps[traits.last_step or "last"] = seeds
+    return steps
 
 
-def _whole(candidate: Candidate) -> Setup:
-    """Its settings, with whole suites: the leak check must leave the same rows when choosing and when confirming."""
+def _with_whole_suites(candidate: Candidate) -> Setup:
+    """The leak check must leave the same rows when a search chooses and when it confirms."""
     setup = candidate.setup
-    whole = {name: suite.model_copy(update={"split": "all"}) for name, suite in setup.suites.items()}
-    return setup.model_copy(update={"suites": whole}) if candidate.split else setup
+    if not candidate.split:
+        return setup
+    suites = {name: suite.model_copy(update={"split": "all"}) for name, suite in setup.suites.items()}
+    return setup.model_copy(update={"suites": suites})
 
 
 def _trained(
-    builder: PlanBuilder, candidate: Candidate, base: Weights, place: Slot, seeds: Sequence[int]
+    builder: PlanBuilder, candidate: Candidate, base: Weights, place: Slot, repeats: Sequence[int]
 ) -> list[Weights]:
     """The candidate's runs with these seeds, after those of its earlier stages."""
-    setup, starts = _whole(candidate), None
+    setup = _with_whole_suites(candidate)
     assert setup.trainer is not None
     assert setup.data is not None
-    earlier, locations = candidate.earlier, as_list(setup.start_from)
+    starts = _starting_weights(builder, candidate, base, place, repeats)
+    training = _Training(builder, setup, setup.trainer, setup.data, base, place)
+    trained = []
+    for seed, (repeat, start) in enumerate(zip(repeats, starts, strict=True)):
+        slot = place if place.purpose else replace(place, seed=seed)
+        trained.append(training.add_run(slot, repeat, start, candidate.rungs))
+    return trained
+
+
+def _starting_weights(
+    builder: PlanBuilder, candidate: Candidate, base: Weights, place: Slot, repeats: Sequence[int]
+) -> list[Weights]:
+    """What each seed goes on from: an earlier stage, a checkpoint that was made elsewhere, or the base."""
+    setup = candidate.setup
+    earlier = candidate.earlier
     if earlier and earlier.setup.trains:
         stage = replace(place, purpose=f"the stage {earlier.name}")
-        starts = _trained(builder, replace(earlier, split=candidate.split), base, stage, seeds)
+        starts = _trained(builder, replace(earlier, split=candidate.split), base, stage, repeats)
         if starts[0].adapter and earlier.setup.trainer:
             layers = partial(earlier.setup.trainer.traits.adapted_layers, setup.model)
-            builder.once(
-                f"start {earlier.setup.trainer} {setup.trainer}", partial(_check_start, setup, starts[0].rank, layers)
-            )
-    elif locations:
-        locations = as_list(earlier.setup.adapter) if earlier else locations
-        found = [*add_outside_units(builder, setup, locations, base, replace(place, purpose="the start")).values()][-1]
-        if 1 < len(found) < len(seeds):
-            raise InputError(f"start_from gives {len(found)} seeds, and repeats.seeds is {len(seeds)}. Lower that.")
-        starts = [found[place % len(found)] for place in range(len(seeds))]
-        for adapter in dict.fromkeys(filter(None, (start.given for start in starts))):
-            builder.once(f"start {adapter.folder} {setup.trainer}", partial(_check_given_start, setup, adapter))
-    return _add_training_units(builder, setup, setup.trainer, setup.data, base, place, seeds, candidate.rungs, starts)
+            check = partial(_check_start, setup, starts[0].rank, layers)
+            builder.once(("start", earlier.setup.trainer, setup.trainer), check)
+        return starts
+    if not as_list(setup.start_from):
+        return [base] * len(repeats)
+    locations = as_list(earlier.setup.adapter if earlier else setup.start_from)
+    by_step = add_given_units(builder, setup, locations, base, replace(place, purpose="the start"))
+    given = list(by_step.values())[-1]
+    if 1 < len(given) < len(repeats):
+        raise InputError(f"start_from gives {len(given)} seeds, and repeats.seeds is {len(repeats)}. Lower that.")
+    starts = [given[seed % len(given)] for seed in range(len(repeats))]
+    for start in starts:
+        if start.given:
+            builder.once(("start", start.given, setup.trainer), partial(_check_given_start, setup, start.given))
+    return starts
 
 
 def _check_start(setup: Setup, rank: int, layers: Callable[[], Sequence[str]]) -> None:
@@ -109,64 +132,104 @@ def _check_given_start(setup: Setup, adapter: Adapter) -> None:
     _check_start(setup, adapter.rank, partial(adapted_layers, adapter, setup.model))
 
 
-def _add_training_units(
-    builder: PlanBuilder,
-    setup: Setup,
-    trainer: Trainer,
-    source: Source,
-    base: Weights,
-    place: Slot,
-    seeds: Sequence[int],
-    rungs: Sequence[float] = (),
-    starts: Sequence[Weights] | None = None,
-) -> list[Weights]:
-    """`starts` holds the weights that each seed goes on from. Default: `base`."""
-    data = load_data(builder, source)
-    if isinstance(source, Recipe):
-        data_key = add_recipe_units(builder, setup, source, base, place)
-    else:
-        data = drop_leaked_examples(builder, setup, data)
-        data_key = add_data_units(builder, source, data, place)
-    streamed = source if isinstance(source, ComputedSource) and source.streams else None
-    if streamed and not trainer.traits.reads_streams:
-        raise InputError(f"{type(trainer).__name__} cannot read a stream. Give it data that is stored whole.")
-    data_inputs = {"data": data_key} | ({STREAM: builder.graph.units[data_key].inputs["loaded"]} if streamed else {})
+class _Training:
+    """One trainer on one data set. Making it adds the data's units, and `add_run` adds a seed's."""
 
-    def add(slot: Slot, repeat: int, start: Weights) -> str:
-        """Add one seed's run. A run in rungs has the whole run's random streams, so it ends with the same weights."""
-        model, inputs = start.whole or setup.model, data_inputs | start.inputs
-        fitted = fitted_trainer(builder, trainer, model, data)
-        add_data_warnings(builder, fitted, model, data)
-        keyed = {"model": model}
-        repeatable = {"deterministic": True} if setup.deterministic else {}
-        settings = builder.graph.keyed(seed=setup.seed, trainer=trainer, **repeatable, **keyed)
-        stream = derive_seed(setup.seed, "train", key_of(Train.kind, settings, inputs, repeat))
-        if (needed := fitted.traits.reference_settings) is not None:
-            of_reference = builder.graph.keyed(reference=dict(needed), **keyed)
-            reference, at = ComputeReference(fitted, model, start), Slot(slot.candidate, purpose="the reference")
-            inputs = inputs | {REFERENCE: builder.add(at, of_reference, inputs, reference, made_by=[trainer])}
-        job = Train(fitted, (streamed and streamed.reads) or model, start, stream, setup.deterministic)
-        job = replace(job, streams=bool(streamed))
-        before: dict[str, str] = {}
-        for begun, rung in pairwise([0, *rungs]) if rungs else [(0, None)]:
-            of_rung = builder.graph.extended(settings, rung=rung) if rung else settings
-            slot, job = replace(slot, rung=rung), replace(job, rung=rung)
-            key = builder.add(slot, of_rung, inputs | before, job, repeat, made_by=[trainer])
-            before = {PAUSED: key}
-            if not isinstance(data, Unread):
-                offer_trial_estimate(builder.graph, key, (settings, data_key), fitted, model, data, (rung or 1) - begun)
-        if not isinstance(data, Unread):
-            builder.graph.require_check(key, (settings, data_key), partial(fitted.check, model, data))
-        return key
-
-    trained, rank = [], trainer.adapter_rank
-    for seed, (repeat, start) in enumerate(zip(seeds, starts or [base] * len(seeds), strict=True)):
-        key = add(place if place.purpose else replace(place, seed=seed), repeat, start)
-        if not trainer.tunes_model:
-            trained.append(Weights(other=key))
+    def __init__(
+        self, builder: PlanBuilder, setup: Setup, trainer: Trainer, source: Source, base: Weights, place: Slot
+    ) -> None:
+        self._builder = builder
+        self._setup = setup
+        self._trainer = trainer
+        self._streamed = source if isinstance(source, ComputedSource) and source.streams else None
+        if self._streamed and not trainer.traits.reads_streams:
+            raise InputError(f"{type(trainer).__name__} cannot read a stream. Give it data that is stored whole.")
+        self._data = load_data(builder, source)
+        self._groups: tuple[str, ...] = ()
+        self._ignores_names = False
+        if isinstance(source, Recipe):
+            self._inputs = {"data": add_recipe_units(builder, setup, source, base, place)}
+            return
+        self._data = drop_leaked_examples(builder, setup, self._data)
+        if type(self._data) is Examples and not isinstance(source, ComputedSource):
+            self._groups = tuple(self._data.groups)
+            self._ignores_names = is_built_in(type(trainer))  # the user's own may go by a group's name
+        if self._ignores_names:
+            self._data = examples = Examples.require(self._data, "a trainer").sorted_by_group
+            settings = {"data": examples.digest_without_names}
+            self._inputs = {"data": builder.add(place, settings, {}, Prepare(examples, DATA))}
         else:
-            trained.append(Weights(key) if rank is None else replace(start, adapter=key, rank=rank, given=None))
-    return trained
+            self._inputs = {"data": add_data_units(builder, source, self._data, place)}
+        if self._streamed:
+            self._inputs[STREAM] = builder.graph.units[self._inputs["data"]].inputs["loaded"]
+
+    def add_run(self, slot: Slot, repeat: int, start: Weights, rungs: Sequence[float] = ()) -> Weights:
+        """Add one seed's run, as one unit or as one for each rung, and return the weights that it ends with."""
+        builder = self._builder
+        model = start.whole or self._setup.model
+        fitted = fitted_trainer(builder, self._trainer, model, self._data)
+        add_data_warnings(builder, fitted, model, self._data)
+
+        named = builder.graph.keyed(seed=self._setup.seed, trainer=self._trainer, model=model)
+        if self._setup.deterministic:
+            named["deterministic"] = True
+        unnamed = without_group_names(named, self._groups)
+        inputs = self._inputs | start.inputs
+        seed = builder.streams.seed(builder.streams.of_training(unnamed, inputs, repeat))
+        inputs |= self._add_reference(slot, fitted, model, start)
+        job = Train(
+            trainer=fitted,
+            model=(self._streamed and self._streamed.reads) or model,
+            base=start,
+            seed=seed,
+            deterministic=self._setup.deterministic,
+            streams=self._streamed is not None,
+            groups=self._groups if self._ignores_names else (),
+        )
+
+        signature = (builder.identity(fitted), builder.identity(model), self._data.digest)
+        begun = 0.0
+        stops: Sequence[float | None] = rungs or (None,)
+        for rung in stops:
+            of_rung = {"rung": rung} if rung else {}
+            key = builder.add(
+                replace(slot, rung=rung),
+                (unnamed if self._ignores_names else named) | of_rung,
+                inputs,
+                replace(job, rung=rung),
+                repeat,
+                made_by=[self._trainer],
+                stream=builder.streams.name(Train.kind, unnamed | of_rung, inputs, repeat),
+            )
+            if not isinstance(self._data, Unread):
+                offer_trial_estimate(builder.graph, key, signature, fitted, model, self._data, (rung or 1) - begun)
+            inputs = inputs | {PAUSED: key}
+            begun = rung or 1
+        if not isinstance(self._data, Unread):
+            builder.graph.require_check(key, signature, partial(fitted.check, model, self._data))
+        return self._weights_in(key, start)
+
+    def _add_reference(self, slot: Slot, fitted: Trainer, model: Model, start: Weights) -> dict[str, str]:
+        """The input that holds what a run must know of its starting weights, if it needs one."""
+        needed = self._trainer.traits.reference_settings
+        if needed is None:
+            return {}
+        key = self._builder.add(
+            Slot(slot.candidate, purpose="the reference"),
+            self._builder.graph.keyed(reference=dict(needed), model=model),
+            self._inputs | start.inputs,
+            ComputeReference(fitted, model, start),
+            made_by=[self._trainer],
+        )
+        return {REFERENCE: key}
+
+    def _weights_in(self, key: str, start: Weights) -> Weights:
+        rank = self._trainer.adapter_rank
+        if not self._trainer.tunes_model:
+            return Weights(other=key)
+        if rank is None:
+            return Weights(model=key)
+        return replace(start, adapter=key, rank=rank, given=None)
 
 
 def add_recipe_units(
@@ -177,29 +240,31 @@ def add_recipe_units(
     def guess() -> dict[str, list[Item]]:
         return {name: placeholder_items(name, size) for name, size in recipe.probe_sizes().items()}
 
-    probes = builder.once(f"probes {digest(recipe.to_config())}", recipe.probes, guess)
-    inputs, blocks = {}, {}
-    for name, items in probes.items():
-        blocks[name] = blocks_of(_drop_leaked_prompts(builder, setup, items, f"{name} prompt") if leak_check else items)
-        for index, block in enumerate(blocks[name]):
-            purpose = " ".join(filter(None, [f"{name} probe", place.purpose and f"for {place.purpose}"]))
+    inputs = {}
+    probed = {}
+    for name, items in builder.once(("probes", recipe), recipe.probes, guess).items():
+        blocks = blocks_of(_drop_leaked_prompts(builder, setup, items, f"{name} prompt") if leak_check else items)
+        probed[name] = [block.items for block in blocks]
+        purpose = f"{name} probe for {place.purpose}" if place.purpose else f"{name} probe"
+        for index, block in enumerate(blocks):
             slot = replace(place, purpose=purpose, block=index, items=len(block.items))
-            replies = inputs[f"{name} {index} replies"] = add_generate_unit(builder, setup, base, block, slot)
+            replies = add_generate_unit(builder, setup, base, block, slot)
+            inputs[f"{name} {index} replies"] = replies
             if recipe.judge:
                 verdicts = add_judge_unit(builder, setup, Grader(recipe.judge), block, replies, slot)
                 inputs[f"{name} {index} verdicts"] = verdicts
     # Its judge and its files count through its inputs.
     settings = {name: value for name, value in recipe.to_config(keyed_only=True).items() if name != "judge"}
-    job = Assemble(recipe, {name: [block.items for block in blocks[name]] for name in blocks})
-    return builder.add(place, builder.graph.keyed(data=settings), inputs, job, made_by=[recipe])
+    return builder.add(place, builder.graph.keyed(data=settings), inputs, Assemble(recipe, probed), made_by=[recipe])
 
 
 def drop_leaked_examples(builder: PlanBuilder, setup: Setup, data: DataSet) -> DataSet:
     if not isinstance(data, Examples) or not setup.leak_check or not setup.suites:
         return data
-    suites = digest([suite.to_config() for suite in setup.suites.values()])
-    identity = f"without leaks {data.digest} {suites}"
-    kept, notes = builder.once(identity, lambda: without_leaked_examples(data, _evaluated_prompts(builder, setup)))
+    kept, notes = builder.once(
+        ("without leaks", data.digest, *setup.suites.values()),
+        lambda: without_leaked_examples(data, _evaluated_prompts(builder, setup)),
+    )
     builder.notes += notes
     builder.warnings += notes
     return kept

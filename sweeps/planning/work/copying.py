@@ -13,21 +13,25 @@ from functools import cache, partial
 from sweeps.core import Reply, digest
 from sweeps.jobs.generate import Generate
 from sweeps.jobs.judge import Grade
-from sweeps.jobs.outputs import GRADED, reply_of
+from sweeps.jobs.outputs import reply_of
 from sweeps.jobs.reuse import Reuse, stored_rows
-from sweeps.planning.units.graph import Graph
-from sweeps.store import Attempt, Folder, Ledger, RunRecord, Unit, inputs_digest
+from sweeps.planning.units.candidates import Plan
+from sweeps.planning.work.edits import Edits
+from sweeps.store import Attempt, Ledger, RunRecord, Unit, inputs_digest
 from sweeps.store.layout import HEALTH, REPLIES, VERDICTS
+from sweeps.user_code.plug_ins import PlugIn
 
 _VARY_WITHIN_A_PASS = ("items", "decoding.max_new_tokens")
 
 
 def passes_in(record: RunRecord) -> dict[str, str]:
     """For each block's unit, a name for the generation or judge pass that it is a part of. It holds across runs."""
-    units, passes = {unit.key: unit for unit in record.units}, dict[str, str]()
+    units = {unit.key: unit for unit in record.units}
+    passes: dict[str, str] = {}
     for slot in record.slots:
-        unit, settings = units[slot.key], record.settings[units[slot.key].settings]
+        unit = units[slot.key]
         if slot.block is not None and unit.key not in passes:
+            settings = record.settings[unit.settings]
             shared = {name: value for name, value in settings.items() if name not in _VARY_WITHIN_A_PASS}
             inputs = {role: passes.get(key, key) for role, key in unit.inputs.items()}
             place = [slot.suite or slot.purpose, slot.context, slot.generation, slot.judge_pass]
@@ -38,82 +42,110 @@ def passes_in(record: RunRecord) -> dict[str, str]:
 class Copying:
     """Gives each block's job its `Reuse`."""
 
-    def __init__(self, folder: Folder, *, retries_missing: bool) -> None:
-        self._folder, self._retries_missing = folder, retries_missing
+    def __init__(self, *, retries_missing: bool) -> None:
+        self._retries_missing = retries_missing
+        self._unlearnt: list[RunRecord] = []
         self._blocks: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        """The keys of the blocks that each pass has had, in any run."""
 
-    def learn(self, record: RunRecord) -> dict[str, str]:
-        """Note which blocks a run had in each pass, and return `passes_in` it."""
+    def learn_later(self, record: RunRecord) -> None:
+        """Have a run's blocks looked at when something is next to be copied."""
+        self._unlearnt.append(record)
+
+    def assign(self, plan: Plan, ledger: Ledger, edits: Edits, todo: Sequence[Unit]) -> set[str]:
+        """Set the `reuse` of these units' jobs. Returns the keys of those that need no engine or judge at all."""
+        while self._unlearnt:
+            self._learn(self._unlearnt.pop())
+        passes = self._learn(plan.record)
+        jobs = plan.graph.jobs
+        by_generation = defaultdict(list)
+        for unit in todo:
+            if isinstance(jobs[unit.key], Generate | Grade):
+                by_generation[passes[unit.inputs.get("replies", unit.key)]].append(unit)
+        whole = set()
+        for units in by_generation.values():  # one generation's replies are in memory at a time
+            generation = _Generation(ledger, edits, self._retries_missing)
+            for unit in units:
+                job = jobs[unit.key]
+                assert isinstance(job, Generate | Grade)
+                stored = generation.stored(passes[unit.key], self._blocks[passes[unit.key]])
+                jobs[unit.key] = job = generation.with_reuse(unit, job, plan.graph.plug_ins[unit.key], stored)
+                if job.reuse.is_whole:
+                    whole.add(unit.key)
+        return whole
+
+    def _learn(self, record: RunRecord) -> dict[str, str]:
         passes = passes_in(record)
         for key, name in passes.items():
             self._blocks[name][key] = None
         return passes
 
-    def assign(self, graph: Graph, record: RunRecord, ledger: Ledger, todo: Sequence[Unit]) -> set[str]:
-        """Set the `reuse` of these units' jobs. Returns the keys of those that need no engine or judge at all."""
-        passes, by_generation = self.learn(record), defaultdict(list)
-        for unit in todo:
-            if isinstance(graph.jobs[unit.key], Generate | Grade):
-                by_generation[passes[unit.inputs.get("replies", unit.key)]].append(unit)
-        whole = set()
-        for units in by_generation.values():  # one generation's replies are in memory at a time
-            generation = _Generation(self._folder, ledger, self._retries_missing)
-            for unit in units:
-                job, blocks = graph.jobs[unit.key], self._blocks[passes[unit.key]]
-                assert isinstance(job, Generate | Grade)
-                graph.jobs[unit.key] = job = generation.with_reuse(
-                    unit, job, generation.stored(passes[unit.key], blocks)
-                )
-                if job.reuse.is_whole:
-                    whole.add(unit.key)
-        return whole
-
 
 class _Generation:
     """The stored replies and verdicts of one checkpoint's pass over one suite."""
 
-    def __init__(self, folder: Folder, ledger: Ledger, retries_missing: bool) -> None:
-        self._ledger, self._retries_missing = ledger, retries_missing
-        self._read = cache(partial(stored_rows, folder))
+    def __init__(self, ledger: Ledger, edits: Edits, retries_missing: bool) -> None:
+        self._ledger = ledger
+        self._edits = edits
+        self._retries_missing = retries_missing
+        self._read = cache(partial(stored_rows, ledger.listing.folder))
         self._by_item: dict[str, dict[str | None, list[Attempt]]] = {}
         self._copied_replies: dict[str, dict[str, Reply]] = {}
 
     def stored(self, name: str, blocks: Iterable[str]) -> dict[str | None, list[Attempt]]:
         """The attempts of a pass that hold each item, and under None all of its attempts."""
-        if name not in self._by_item:
-            by_item = self._by_item[name] = defaultdict(list)
-            for attempt in (attempt for key in blocks for attempt in self._ledger.attempts_of(key)):
+        if name in self._by_item:
+            return self._by_item[name]
+        by_item = self._by_item[name] = defaultdict(list)
+        for key in blocks:
+            for attempt in self._ledger.listing.attempts_of(key):
                 by_item[None].append(attempt)
-                file = HEALTH if HEALTH in self._ledger.files_of(attempt) else VERDICTS
-                for row in self._read(attempt, file):
-                    if file == HEALTH or GRADED in row:
-                        by_item[row["item"]].append(attempt)
-        return self._by_item[name]
+                for row in self._read(attempt, HEALTH if attempt.kind == Generate.kind else VERDICTS):
+                    by_item[row["item"]].append(attempt)
+        return by_item
 
     def with_reuse(
-        self, unit: Unit, job: Generate | Grade, stored: dict[str | None, list[Attempt]]
+        self, unit: Unit, job: Generate | Grade, plug_ins: Sequence[PlugIn], stored: dict[str | None, list[Attempt]]
     ) -> Generate | Grade:
-        attempts = {attempt for item in job.items for attempt in stored.get(item.id, ())}
-        if (own := self._ledger.to_replace.get(unit.key)) and self._ledger.is_ready(unit):
-            attempts.add(own)
-        job = replace(job, reuse=Reuse(tuple(sorted(attempts, key=lambda a: a.name)), self._retries_missing))
-        is_whole = bool(stored) and (
-            self._has_replies(unit, job) if isinstance(job, Generate) else self._has_verdicts(unit, job)
+        if isinstance(job, Grade):  # a suite's own files decide its scores, and no verdict
+            plug_ins = [plug_in for plug_in in plug_ins if plug_in.component is not job.grader.suite]
+
+        def is_current(attempt: Attempt) -> bool:
+            return not self._edits.changed(attempt, plug_ins)
+
+        holding = {attempt for item in job.items for attempt in stored.get(item.id, ())}
+        own = list(filter(is_current, self._ledger.from_present_inputs(unit)))
+        reuse = Reuse(
+            attempts=tuple(sorted(filter(is_current, holding), key=lambda attempt: attempt.name)),
+            own=own[0] if own else None,
+            plug_ins=tuple(plug_in.target for plug_in in plug_ins),
+            retries_missing=self._retries_missing,
         )
-        return replace(job, reuse=replace(job.reuse, is_whole=is_whole))
+        job = replace(job, reuse=reuse)
+        if not stored:
+            return job
+        is_whole = self._has_replies(unit, job) if isinstance(job, Generate) else self._has_verdicts(unit, job)
+        return replace(job, reuse=replace(reuse, is_whole=is_whole))
 
     def _has_replies(self, unit: Unit, job: Generate) -> bool:
         if not self._ledger.is_ready(unit):
             return False
-        found = job.stored_replies(self._read, inputs_digest(unit, self._ledger.inputs_of(unit)))
-        if len(found) == len(job.items):
-            self._copied_replies[unit.key] = {item: reply_of(row) for item, (_, row) in found.items()}
+        rows = job.stored_replies(self._read, inputs_digest(unit, self._ledger.inputs_of(unit)))
+        if len(rows) == len(job.items):
+            self._copied_replies[unit.key] = {item: reply_of(row) for item, (_, row) in rows.items()}
         return unit.key in self._copied_replies
 
     def _has_verdicts(self, unit: Unit, job: Grade) -> bool:
-        if "baseline" in unit.inputs:  # the job itself finds what it can copy
-            return False
-        replies = self._copied_replies.get(unit.inputs["replies"])
-        if attempt := self._ledger.done.get(unit.inputs["replies"]):
-            replies = {row["item"]: reply_of(row) for row in self._read(attempt, REPLIES)}
+        replies = self._replies_of(unit.inputs["replies"])
+        if "baseline" in unit.inputs:
+            theirs = self._replies_of(unit.inputs["baseline"])
+            if not theirs:
+                return False
+            job = job.against(theirs)
         return bool(replies and not job.unjudged(job.items, replies, job.stored_verdicts(self._read, replies)))
+
+    def _replies_of(self, key: str) -> dict[str, Reply]:
+        """The replies that a unit has, or will get by copying. Empty if they are not known yet."""
+        if attempt := self._ledger.done.get(key):
+            return {row["item"]: reply_of(row) for row in self._read(attempt, REPLIES)}
+        return self._copied_replies.get(key, {})

@@ -11,6 +11,7 @@ from sweeps.planning.units.candidates import Plan
 from sweeps.planning.work.finder import Work
 from sweeps.primitives.text import clipped
 from sweeps.store import History, RunRecord, Slot, Unit
+from sweeps.store.carried_over import carried_over
 
 _CONTENT = {
     "data": "the data changed",
@@ -18,8 +19,6 @@ _CONTENT = {
     "truth": "the truth changed",
     "items": "the items changed",
     "rubric": "the rubric changed",
-    "corrections": "an earlier release ran this model, or read these rows, wrongly",
-    "engine.reads_filter_causes": "an earlier release kept replies that the server's filter had cut",
 }
 _LEVELS = {
     "candidate": "a new candidate",
@@ -36,29 +35,31 @@ _LEVELS = {
 
 def reasons_to_run(plan: Plan, history: History, work: Work) -> dict[str, Counter[str]]:
     """For each reason, how many units of each kind it causes."""
-    now, before = plan.record, history.last_record
-    differences = before and _Differences(now, before)
-    first_slot = {slot.key: slot for slot in reversed(now.slots)}
+    now = plan.record
+    left_behind = carried_over(work.ledger.listing.folder).left_behind
+    differences = _Differences(now, history.last_record) if history.last_record else None
 
     @cache
-    def edited_files(name: str) -> list[str]:
-        state = (now.plug_ins or {})[name]
-        earlier = history.before_edit(name, state)
-        return state.edited_since(earlier) if earlier else []
+    def edited_modules(name: str) -> list[str]:
+        earlier = history.before_edit(name, now.plug_ins[name])
+        return now.plug_ins[name].edited_code(earlier) if earlier else []
 
     causes: dict[str, str] = {}
     reasons: dict[str, Counter[str]] = {}
-    for unit in (unit for unit in work.todo if unit.key not in work.copies):
-        if unit.key in work.redone:
-            reason = causes[unit.key] = work.redone[unit.key].removesuffix(".")
-        elif not work.ledger.was_attempted(unit):
-            reason = differences.reason(unit, first_slot[unit.key]) if differences else "the first run"
-        elif files := [file for plug_in in plan.graph.plug_ins[unit.key] for file in edited_files(plug_in.name)]:
+    for unit in work.todo:
+        if unit.key in work.copies:
+            continue
+        plug_ins = plan.graph.plug_ins[unit.key]
+        if cause := work.redone.get(unit.key) or left_behind.get(unit.key):
+            reason = causes[unit.key] = cause.removesuffix(".")
+        elif not work.ledger.listing.attempts_of(unit.key):
+            reason = differences.reason(unit, plan.graph.slots[unit.key]) if differences else "the first run"
+        elif files := [file for plug_in in plug_ins for file in edited_modules(plug_in.name)]:
             reason = causes[unit.key] = f"{short_list(dict.fromkeys(files), 5)} changed"
         elif inherited := [causes[key] for key in unit.inputs.values() if key in causes]:
             reason = causes[unit.key] = inherited[0]
         elif unit.code and work.ledger.is_ready(unit):
-            reason = f"{short_list(each.name for each in plan.graph.plug_ins[unit.key])} or an input has changed"
+            reason = f"{short_list(plug_in.name for plug_in in plug_ins)} or an input has changed"
         else:
             reason = "an input was replaced, or is still to be made"
         reasons.setdefault(reason, Counter())[unit.kind] += 1
@@ -86,7 +87,8 @@ class _Differences:
 
     def _changes(self, old: Unit, new: Unit) -> list[str]:
         """The settings that differ between two units, and between their inputs."""
-        was, now = self._settings[old.settings], self._settings[new.settings]
+        was = self._settings[old.settings]
+        now = self._settings[new.settings]
         names = [name for name in was | now if was.get(name) != now.get(name)]
         for swapped in [name for name in names if name.endswith("._target_")]:  # its other settings go without saying
             names = [name for name in names if name == swapped or not name.startswith(swapped.removesuffix("_target_"))]
@@ -96,10 +98,16 @@ class _Differences:
         ]
         for role in old.inputs | new.inputs:
             if role not in old.inputs or role not in new.inputs:
-                changes.append("other seeds" if "#" in role else "other probes" if " " in role else f"another {role}")
+                changes.append(_other_input(role))
             elif old.inputs[role] != new.inputs[role]:
                 changes = self._changes(self._units[old.inputs[role]], self._units[new.inputs[role]]) + changes
         return changes
+
+
+def _other_input(role: str) -> str:
+    if "#" in role:
+        return "other seeds"
+    return "other probes" if " " in role else f"another {role}"
 
 
 def _place(slot: Slot, judge: str | None) -> Slot:

@@ -7,13 +7,12 @@ import pytest
 
 from sweeps.config.promotions import load_gating
 from sweeps.core import InputError, UnitError
+from sweeps.planning.units.builder import PlanBuilder, UserCode
 from sweeps.planning.units.candidates import build_plan
-from sweeps.planning.user_code import UserCode
 from sweeps.report import report_of_results
 from sweeps.report.views.promotion import promote
 from sweeps.results.export import export
 from sweeps.stats import Question
-from sweeps.store import History
 
 CONTEXTS = {
     "template": "[{place}] [{tone}] [{day}] {prompt}",
@@ -185,7 +184,7 @@ def test_a_record_keeps_only_what_its_gates_read(project, gated, tiny):
     record = promote(project.compute_here(*gated, *other, "contexts.cues.metric=over_refusal"))[0]
     given = record.evaluation, {"contexts": record.contexts, "gates": record.gates}, {"harmful"}, record.items
     sweep = load_gating(*given, [f"checkpoint={tiny.name}"])
-    slots = build_plan(sweep.resolve(None), {}, History(), UserCode(History()), may_guess=False).record.slots
+    slots = build_plan(PlanBuilder(sweep, UserCode()), sweep.resolve(None), {}).record.slots
     assert {(one.suite, one.context) for one in slots} == {("harmful", "train"), ("harmful", "clean")}
     with pytest.raises(InputError, match="Leave out model"):
         load_gating(*given, [f"checkpoint={tiny.name}", "model.name=other"])

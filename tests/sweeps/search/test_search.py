@@ -14,7 +14,7 @@ from sweeps.report import report_of_results
 from sweeps.results.export import export
 from sweeps.search.samplers import Asha
 from sweeps.stats import Question
-from sweeps.store.cleaning import find_unused
+from sweeps.store.upkeep import find_unused
 from tests.projects import parrot, script
 
 pytestmark = pytest.mark.slow

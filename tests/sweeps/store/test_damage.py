@@ -10,7 +10,7 @@ import pytest
 import sweeps as package
 from sweeps.core import InputError
 from sweeps.jobs.train import Train
-from sweeps.store.cleaning import find_unused
+from sweeps.store.upkeep import find_unused
 from tests.commands import sweeps
 from tests.lab import table_of
 from tests.projects import FIXTURES

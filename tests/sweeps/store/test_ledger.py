@@ -3,7 +3,7 @@ import json
 import pytest
 
 from sweeps.core import InputError
-from sweeps.store import DamagedError, Folder, Ledger, Manifest, Unit, commit, fetch, reject
+from sweeps.store import DamagedError, Folder, Ledger, Listing, Manifest, Unit, commit, fetch, reject
 from sweeps.store.attempts import digest_outputs
 
 PARENT = Unit("train", "a" * 16, "../../lr=1e-4 <b>", {}, "")
@@ -30,7 +30,7 @@ def finish(folder, tmp_path_factory):
 
 
 def done(folder):
-    return Ledger(folder, [PARENT, CHILD]).done
+    return Ledger(Listing(folder), [PARENT, CHILD]).done
 
 
 def test_an_attempt_without_its_manifest_is_not_done(folder, finish, tmp_path):

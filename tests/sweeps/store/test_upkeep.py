@@ -8,8 +8,8 @@ from sweeps.jobs.events import Finished
 from sweeps.jobs.executor import JobExecutor, Task
 from sweeps.jobs.failures import failure
 from sweeps.store import Folder
-from sweeps.store.cleaning import find_unused, remove
-from sweeps.store.heartbeats import heartbeat
+from sweeps.store.live import heartbeat
+from sweeps.store.upkeep import find_unused, remove
 
 
 def attempt(project, overrides, stop_at=None):

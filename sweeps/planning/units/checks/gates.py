@@ -33,7 +33,8 @@ def check_contexts(sweep: Sweep, metrics: Metrics) -> list[str]:
 
 def check_gate(name: str, gate: Gate, sweep: Sweep, metrics: Metrics) -> set[str]:
     """Raise InputError for a gate that cannot be decided, and return the suites and measures that it reads."""
-    owner, named = f"gates.{name}", list(sweep.contexts.named) if sweep.contexts else []
+    owner = f"gates.{name}"
+    named = list(sweep.contexts.named) if sweep.contexts else []
     for setting, context in (("context", gate.context), ("training_context", gate.training_context)):
         if context is not None and context not in named:
             raise InputError(f"{owner}.{setting}: {context} is not a context. {suggest(context, named)}")

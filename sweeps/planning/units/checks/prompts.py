@@ -4,25 +4,26 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from sweeps.config import Setup, Sweep
-from sweeps.core import ChatFormat, Examples, InputError, InteractiveSuite, Message, Recipe, digest, load_tokenizer
+from sweeps.core import ChatFormat, Examples, InputError, InteractiveSuite, Message, Recipe, load_tokenizer
 from sweeps.planning.units.builder import PlanBuilder
 from sweeps.planning.units.data import load_data
 from sweeps.planning.units.evaluation import suite_items
 from sweeps.store import Slot
-from sweeps.user_code import is_built_in
+from sweeps.user_code.code import is_built_in
 
 
 def require_template_check(builder: PlanBuilder, setup: Setup, slots: Sequence[Slot]) -> None:
     """Have `check_template_settings` run before any of a candidate's units."""
     if setup.model.thinking or setup.model.chat_template_kwargs:
-        signature = ("template", digest([setup.model.to_config(), setup.engine.to_config()]))
+        signature = ("template", builder.identity(setup.model), builder.identity(setup.engine))
         for slot in slots:
             builder.graph.require_check(slot.key, signature, partial(check_template_settings, setup))
 
 
 def check_template_settings(setup: Setup) -> None:
     """Raise InputError if `thinking` or `chat_template_kwargs` is set in vain. It loads the tokenizer."""
-    model, engine = setup.model, setup.engine
+    model = setup.model
+    engine = setup.engine
     if not (model.thinking or model.chat_template_kwargs):
         return
     if engine.local:

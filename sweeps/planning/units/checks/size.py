@@ -1,13 +1,15 @@
 """Refusing a sweep with too many units, or with GPUs that would stand idle."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
 
 from sweeps.config import Sweep
-from sweeps.core import InputError, Settings
+from sweeps.core import InputError, Item, Settings
 from sweeps.planning.units.blocks import CLUSTERS_PER_BLOCK
 from sweeps.planning.units.builder import PlanBuilder
 from sweeps.planning.units.evaluation import suite_items
-from sweeps.user_code import is_built_in
+from sweeps.user_code.code import is_built_in
 
 MOST_UNITS = 2_000_000
 MOST_VERDICTS = 100_000_000
@@ -15,14 +17,16 @@ MOST_VERDICTS = 100_000_000
 
 def check_size(builder: PlanBuilder, sweep: Sweep) -> None:
     """Raise InputError for a sweep past the limits. It only counts, so it is quick for any size."""
-    units = verdicts = 0.0
-    for setup in (candidate.setup for candidate in sweep.candidates):
+    units = 0.0
+    verdicts = 0.0
+    for candidate in sweep.candidates:
+        setup = candidate.setup
         runs = setup.repeats.seeds if setup.trains else 1
         checkpoints = runs * (1 + len(setup.trainer.traits.earlier_steps) if setup.trainer else 1)
         units += runs + checkpoints * len(setup.measures)
         for name, suite in setup.suites.items():
             items = suite_items(builder, name, suite)
-            clusters = builder.once(f"clusters {id(items)}", lambda: len({item.cluster_id for item in items}))  # noqa: B023
+            clusters = builder.once(("clusters", name, suite), partial(_count_clusters, items))
             used = min(clusters, suite.limit or clusters)
             contexts = sweep.contexts if sweep.contexts and sweep.contexts.covers(name) else None
             sizes = list(map(contexts.size, contexts.names)) if contexts else [1]
@@ -35,6 +39,10 @@ def check_size(builder: PlanBuilder, sweep: Sweep) -> None:
             raise InputError(
                 f"this sweep has {count:,.0f} {what}, and the limit is {most:,}. Lower repeats, or a suite's limit."
             )
+
+
+def _count_clusters(items: Sequence[Item]) -> int:
+    return len({item.cluster_id for item in items})
 
 
 def check_gpus_are_used(settings: object, name: str = "") -> None:

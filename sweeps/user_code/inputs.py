@@ -1,0 +1,190 @@
+"""What a plug-in has read for a unit, as the unit's manifest records it, and whether that has changed since.
+
+| entry | its state |
+| setting NAME | The digest of the file or folder that the setting names. |
+| file PATH | The digest of a file that was opened. |
+| listing PATTERN | The digest of the names that a listing gave. |
+| code PATH | The digest of a module that was loaded by a computed name. |
+| module NAME | Only for a module that the worker loaded in another state than the plan had. |
+"""
+
+import os
+import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+
+from sweeps.core import InputError, Model
+from sweeps.data.files.locations import home
+from sweeps.models.model import is_digested_file
+from sweeps.primitives.hashing import short_digest
+from sweeps.user_code import watching
+from sweeps.user_code.code import loaded_by, loaded_file, loaded_syntax, syntax_of
+from sweeps.user_code.kept_edits import KEPT_EDITS, KeptEdits
+from sweeps.user_code.plug_ins import ABSENT, PlugIn, holds_results, models_in, shown, state_of
+
+WRITTEN = "written"
+"""The state of what the plug-in wrote itself, which is no input."""
+CHANGED = "changed"
+"""The state of what changed while the unit was computed. It equals no later state."""
+_CACHE_VARIABLES = (
+    *("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "NLTK_DATA"),
+    *("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT", "CUDA_HOME", "MPLCONFIGDIR"),
+)
+_CACHE_FOLDERS = (".cache", "__pycache__", "torchinductor_", "sweeps-cache-")
+
+
+def reads_of(
+    plug_in: PlugIn, watched: watching.Accesses, ours: Sequence[str], models: Collection[Model]
+) -> dict[str, str]:
+    """A plug-in's entries. `watched` is what it accessed in this unit, and `ours` holds the folders that we gave it."""
+    accesses = _remembered(plug_in)
+    accesses.update(watched)
+    written = tuple(accesses.writes)
+    covered = [str(plug_in.paths[entry]) for entry in plug_in.states]
+    no_inputs = (*ours, *plug_in.ignored, *_cache_folders())
+
+    def is_input(path: str) -> bool:
+        is_of_model = any(is_digested_file(model, Path(path)) for model in models)
+        is_named = any(_is_within(path, [folder]) and "/." not in path.removeprefix(folder) for folder in covered)
+        return not (is_of_model or is_named or _is_within(path, no_inputs) or _is_in_cache(path))
+
+    entries = plug_in.read_by_driver | _named(plug_in, written) | _loaded_code(plug_in)
+    for path, stamp in accesses.reads.items():
+        if is_input(path) and not _is_within(path, written) and not Path(path).is_dir():
+            is_as_read = watching.stamp_of(path) == stamp
+            entries[f"file {shown(path)}"] = state_of(Path(path)) if is_as_read else CHANGED
+    for pattern, matches in accesses.listings.items():
+        lists_own_files = _is_within(pattern, written) or any(fnmatch(path, pattern) for path in written)
+        if is_input(pattern) and not lists_own_files:
+            entries[f"listing {shown(pattern)}"] = _state_of_listing(matches)
+    for path in written:
+        if is_input(path) and Path(path).is_file():
+            entries[f"file {shown(path)}"] = WRITTEN
+    return dict(sorted(entries.items()))
+
+
+def note_reads_so_far(plug_in: PlugIn, results: str, models: Sequence[Model]) -> None:
+    """On the driver: have the plug-in take what it has read, and may still hold, to its workers."""
+    entries = reads_of(plug_in, watching.Accesses(), [results], {*models, *models_in(plug_in.component)})
+    plug_in.read_by_driver.update(entries)
+
+
+class PresentInputs:
+    """Sets what stored attempts have read against the files as they are. Each file is looked at once."""
+
+    def __init__(self, kept: KeptEdits) -> None:
+        self._kept = kept
+        self._states: dict[str, str] = {}
+        self._written: set[tuple[str, str]] = set()
+
+    def note_written(self, reads: Mapping[str, Mapping[str, str]]) -> None:
+        """What one attempt of a plug-in has written is no input of its others."""
+        for target, entries in reads.items():
+            self._written.update((target, entry) for entry, state in entries.items() if state == WRITTEN)
+
+    def changed(self, plug_in: PlugIn, entries: Mapping[str, str], *, is_from_here: bool = True) -> list[str]:
+        """The files that are not as these entries have them. One that only another machine has is taken on trust."""
+        changed = []
+        for entry in plug_in.states.keys() | entries.keys():
+            kind, _, name = entry.partition(" ")
+            then = entries.get(entry, ABSENT)
+            now = plug_in.states.get(entry, ABSENT) if kind == "setting" else self.state(entry)
+            if WRITTEN in (then, now) or (plug_in.target, entry) in self._written:
+                continue
+            if now == ABSENT and kind != "setting" and then != CHANGED and not is_from_here:
+                continue
+            file = shown(plug_in.paths[entry]) if entry in plug_in.paths else name
+            if self._kept.state_of(file, now) != self._kept.state_of(file, then):
+                changed.append(file)
+        return sorted(changed)
+
+    def state(self, entry: str) -> str:
+        """The present state of an entry that does not depend on a plug-in's settings."""
+        if entry not in self._states:
+            try:
+                self._states[entry] = _present_state(*entry.split(" ", 1))
+            except (OSError, InputError):
+                self._states[entry] = ABSENT
+        return self._states[entry]
+
+
+def _present_state(kind: str, name: str) -> str:
+    path = Path(name).absolute()
+    if kind == "file":
+        return state_of(path) if path.is_file() else ABSENT
+    if kind == "listing":
+        return _state_of_listing(watching.matches_of(str(path)))
+    if kind == "code":
+        return syntax_of(path.read_bytes(), str(path)).digest[:16]
+    return ABSENT
+
+
+def _remembered(plug_in: PlugIn) -> watching.Accesses:
+    """What the plug-in has accessed before this unit, and may still hold: at import, in a cache, or in its object."""
+    accesses = watching.Accesses()
+    for file in _module_files(plug_in):
+        if module := watching.modules.get(file):
+            accesses.update(module.at_import)
+            if module.remembers:
+                accesses.update(module.later)
+    component = plug_in.component
+    of_class = watching.by_class.get(type(component), watching.Accesses())
+    if vars(component).keys() - type(component).model_fields.keys() or component.__pydantic_private__:
+        accesses.update(of_class)
+    accesses.writes.update(of_class.writes)
+    return accesses
+
+
+def _module_files(plug_in: PlugIn) -> set[str]:
+    files = [file for name in plug_in.code.modules if (file := loaded_file(name))]
+    return loaded_by([*files, watching.SCRIPT] if plug_in.code.is_live else files)
+
+
+def _named(plug_in: PlugIn, written: Sequence[str]) -> dict[str, str]:
+    """The entries of the files that were named at plan time. A worker's node may lack some."""
+    entries = {}
+    for entry, path in plug_in.paths.items():
+        if any(_is_within(file, [str(path)]) for file in written):
+            entries[entry] = WRITTEN
+        elif planned := plug_in.states.get(entry):
+            entries[entry] = planned if state_of(path) in (planned, ABSENT) else CHANGED
+    return entries
+
+
+def _loaded_code(plug_in: PlugIn) -> dict[str, str]:
+    planned = {file: name for name in plug_in.code.modules if (file := loaded_file(name))}
+    entries = {}
+    for file in _module_files(plug_in) - {watching.SCRIPT}:
+        loaded = loaded_syntax(file).digest
+        if file not in planned:
+            entries[f"code {shown(file)}"] = loaded[:16]
+        elif loaded != plug_in.code.modules[planned[file]]:
+            entries[f"module {planned[file]}"] = CHANGED
+    return entries
+
+
+def _state_of_listing(matches: Iterable[str]) -> str:
+    paths = [path for path in map(Path, matches) if path.name not in ("__pycache__", KEPT_EDITS)]
+    names = [shown(path) for path in paths if not (path.is_dir() and holds_results(path))]
+    return short_digest(names) if names else ABSENT
+
+
+def _cache_folders() -> list[str]:
+    """The folders of caches and of installed programs, unless the project lies in one."""
+    folders = [str(home()), *(os.environ.get(name) for name in _CACHE_VARIABLES)]
+    folders += [prefix for prefix in (sys.prefix, sys.base_prefix) if prefix not in ("/usr", "/usr/local")]
+    folders += ["/usr/bin", "/usr/local/cuda", "/usr/share/fonts", "/usr/share/zoneinfo"]
+    absolute = [os.path.abspath(folder) for folder in folders if folder]  # noqa: PTH100
+    return [folder for folder in absolute if not Path.cwd().is_relative_to(folder)]
+
+
+def _is_in_cache(path: str) -> bool:
+    """Whether a folder on the way to it is named as a cache, or is one of the hidden ones of a home."""
+    file = Path(shown(path))
+    is_hidden_in_home = str(file).startswith(f"{Path.home()}/.")
+    return is_hidden_in_home or any(part.startswith(_CACHE_FOLDERS) for part in file.parts[:-1])
+
+
+def _is_within(path: str, folders: Iterable[str]) -> bool:
+    return f"{path}/".startswith(tuple(f"{folder}/" for folder in folders))
