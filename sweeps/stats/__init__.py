@@ -1,6 +1,6 @@
 """Scores in, estimates out. Nothing here reads a file or knows how scores were made.
 
-A `ScoreTable` is averaged into `Cells`; each gives a `Spread`; any function of means is a `Quantity`, whose `Noise`
+A `ScoreTable` is averaged into `Cells`; each gives an `Anova`; any function of means is a `Quantity`, whose `Noise`
 gives intervals and p-values. A `Panel` holds it all, for `analyze_panel`, `advise` and `check_published`.
 """
 

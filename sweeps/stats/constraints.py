@@ -37,21 +37,21 @@ class Limit:
     @classmethod
     def parse(cls, text: str) -> Self:
         """From a constraint as it is typed: `over_refusal<=10%`, or `acc>=base-0.02`."""
-        found = _CONSTRAINT.fullmatch(str(text).strip())
-        is_whole = found and (found["sign"] or not found["number"] if found["base"] else found["number"])
-        if not (found and is_whole and math.isfinite(amount := _amount(found))):
+        match = _CONSTRAINT.fullmatch(str(text).strip())
+        if not (match and _has_an_edge(match) and math.isfinite(_amount(match))):
             raise InputError(
                 f"cannot read the constraint {text}. Write it as in 'over_refusal<=0.1' or 'acc>=base-0.02'."
             )
-        side: Side = 1 if found["way"][0] in "<≤" else -1
-        return cls(found["metric"], side, -amount if found["sign"] == "-" else amount, bool(found["base"]))
+        side: Side = 1 if match["way"][0] in "<≤" else -1
+        amount = -_amount(match) if match["sign"] == "-" else _amount(match)
+        return cls(match["metric"], side, amount, from_base=bool(match["base"]))
 
     @classmethod
     def parse_margin(cls, text: str) -> Self:
-        found = _MARGIN.fullmatch(str(text).strip())
-        if not (found and 0 < _amount(found) < math.inf):
+        match = _MARGIN.fullmatch(str(text).strip())
+        if not (match and 0 < _amount(match) < math.inf):
             raise InputError(f"cannot read the margin {text}. Write it as in acc=0.02, with a number above 0.")
-        return cls(found["metric"], 1, _amount(found), from_base=True)
+        return cls(match["metric"], 1, _amount(match), from_base=True)
 
     def __str__(self) -> str:
         """As it would be typed."""
@@ -64,7 +64,8 @@ class Limit:
 
     def check(self, metric: Metric) -> None:
         low, high = metric.bounds
-        if not (abs(self.amount) < high - low if self.from_base else low <= self.amount <= high):
+        is_possible = abs(self.amount) < high - low if self.from_base else low <= self.amount <= high
+        if not is_possible:
             hint = f" For {abs(self.amount):g} points, write {abs(self.amount):g}%." if metric.is_rate else ""
             raise InputError(f"{self.amount:g} is outside the range of {self.metric}, {low:g} to {high:g}.{hint}")
 
@@ -74,13 +75,16 @@ class Limit:
         edge = f"base {offset[:1]} {offset[1:]}".strip() if self.from_base else metric.show(self.amount)
         return f"{'≤' if self.side > 0 else '≥'} {edge}"
 
-    def room(self, panel: Panel, of: Measurand, name: str) -> Quantity | None:
+    def headroom(self, panel: Panel, of: Measurand, name: str) -> Quantity | None:
         """How far inside the limit a candidate is. None where a score is lacking."""
-        baseline = panel.design.baselines.get(name, name)
-        if not (found := panel.quantities(of, [name, baseline] if self.from_base else [name])):
+        names = [name, panel.design.baselines.get(name, name)] if self.from_base else [name]
+        values = panel.quantities(of, names)
+        if not values:
             return None
-        edge = [Quantity.constant(self.amount), *found[1:]]
-        return Quantity.sum([(-self.side, found[0]), *((self.side, part) for part in edge)])
+        terms = [(-self.side, values[0]), (self.side, Quantity.constant(self.amount))]
+        if self.from_base:
+            terms.append((self.side, values[1]))
+        return Quantity.sum(terms)
 
 
 class Constraint(Settings):
@@ -134,8 +138,15 @@ def _limits(metric: str, at_least: float | str | None, at_most: float | str | No
     return limits
 
 
-def _amount(found: re.Match[str]) -> float:
-    return float(found["number"] or 0) / (100 if found["percent"] else 1)
+def _amount(match: re.Match[str]) -> float:
+    return float(match["number"] or 0) / (100 if match["percent"] else 1)
+
+
+def _has_an_edge(constraint: re.Match[str]) -> bool:
+    """Whether it ends in a number, in `base`, or in `base` and a number with a sign."""
+    if constraint["base"] and constraint["number"]:
+        return bool(constraint["sign"])
+    return bool(constraint["base"] or constraint["number"])
 
 
 class Standing(NamedTuple):
@@ -161,25 +172,25 @@ class Goal:
 
     def measurand(self, panel: Panel, reference: Reference | None = None) -> Measurand | None:
         """The measurand of the objective, or of `reference`."""
-        found = [of for of in panel.measurands if of.reference == (reference or self.objective)]
-        found = [of for of in found if of.context in (None, self.context)] or found
-        return next(iter(deciding(panel, found)), None)
+        measurands = [of for of in panel.measurands if of.reference == (reference or self.objective)]
+        measurands = [of for of in measurands if of.context in (None, self.context)] or measurands
+        return next(iter(deciding(panel, measurands)), None)
 
     def value(self, panel: Panel, name: str) -> Quantity | None:
         """A candidate's objective. None if it has no score, or only that of the runs that did not diverge."""
         of = self.measurand(panel)
         return panel.quantity(of, name) if of and not panel.diverged(of, name) else None
 
-    def rooms(self, panel: Panel, name: str) -> Iterator[Quantity | None]:
+    def headrooms(self, panel: Panel, name: str) -> Iterator[Quantity | None]:
         """How far inside each limit the candidate is. None where a score is lacking."""
         for limit, reference in self.limits.items():
             of = self.measurand(panel, reference)
-            yield limit.room(panel, of, name) if of else None
+            yield limit.headroom(panel, of, name) if of else None
 
     def standing(self, panel: Panel, name: str) -> Standing:
         value = self.value(panel, name)
-        rooms = list(self.rooms(panel, name))
-        if value is None or not all(rooms):
+        headrooms = list(self.headrooms(panel, name))
+        if value is None or not all(headrooms):
             return FAILED
-        violation = sum(max(round(-room.value, 12), 0) for room in rooms if room)
+        violation = sum(max(round(-headroom.value, 12), 0) for headroom in headrooms if headroom)
         return Standing(violation, -self.metric.sign * value.value)

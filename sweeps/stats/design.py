@@ -77,6 +77,8 @@ class Design:
 
     def facts_behind(self, of: Measurand, candidate: str) -> Facts:
         """What a candidate's scores were trained, generated and judged with."""
+        if not self.made_with:
+            return {}
         trained = ScoresOwner(candidate)
         generated = ScoresOwner(candidate, of.suite, of.context)
         judged = ScoresOwner(candidate, of.suite, of.context, of.judge)

@@ -31,6 +31,10 @@ class Measurand:
     slice: tuple[str, str] | None = None
     """A factor and one of its levels."""
 
+    def __hash__(self) -> int:
+        """Measurands are the keys of most lookups, and the hash of a whole Metric is slow."""
+        return hash((self.metric.name, self.suite, self.judge, self.step, self.context, self.slice))
+
     @property
     def reference(self) -> tuple[str | None, str]:
         """The suite and the metric's name, by which a config refers to it."""
@@ -46,6 +50,11 @@ class Measurand:
 
     def at_step(self, step: int | str | None) -> "Measurand":
         return self if step == self.step else replace(self, step=step)
+
+    @property
+    def whole(self) -> "Measurand":
+        """The measurand that it is a slice of, or else itself."""
+        return replace(self, slice=None) if self.slice else self
 
     @property
     def progress(self) -> float:
@@ -114,7 +123,7 @@ class CorrectedDifference:
 
 
 @dataclass(frozen=True)
-class Need:
+class NeededRepeats:
     """What would give an 80% chance to decide a test, if the gap is as it was measured."""
 
     seeds: int | None
@@ -203,7 +212,7 @@ class Comparison(Difference):
     undone_by_seed_sd: float | None = None
     """For a verdict about checkpoints: the sd between seeds at which it would not hold for the recipes."""
     margin: float | None = None
-    need: Need | None = None
+    need: NeededRepeats | None = None
     """For the largest gap of a measurand that reads "cannot tell": what would decide it."""
     corrected: CorrectedDifference | None = None
 
@@ -234,7 +243,7 @@ class Interaction(Difference):
 
 
 @dataclass(frozen=True)
-class Influential(Entry):
+class SettingImportance(Entry):
     """How much a setting mattered, with the mean at each of its levels."""
 
     setting: str
@@ -265,12 +274,12 @@ class Ridge:
     """The best level at each level of that other setting, among the cells that could be the best."""
 
 
-_NESTED = (CorrectedMean, CorrectedDifference, Need, Ridge)
+_NESTED = (CorrectedMean, CorrectedDifference, NeededRepeats, Ridge)
 """The records that are fields of entries."""
 
 
 @dataclass(frozen=True)
-class Tuned(Entry):
+class TunedLevel(Entry):
     """One level of a setting at its own best values of the others, such as a recipe at its best learning rate."""
 
     setting: str
@@ -290,7 +299,7 @@ class Tuned(Entry):
 
 
 @dataclass(frozen=True)
-class Worst(Entry):
+class WorstSlice(Entry):
     """A candidate's worst level of a factor. The interval allows for its having been picked as the worst."""
 
     candidate: str
@@ -328,7 +337,7 @@ class Choice(Entry):
     front: dict[str, list[str]] = field(default_factory=dict)
     """The candidates that are `surely` and `possibly` on the Pareto front, and those that are `dominated`."""
     front_metrics: list[str] = field(default_factory=list)
-    need: Need | None = None
+    need: NeededRepeats | None = None
     """What a confirmation of the best guess would need, if it is not shown."""
     steps: dict[str, int | str | None] = field(default_factory=dict)
     """The step by which each candidate is judged: its best."""
@@ -348,12 +357,12 @@ class Analysis:
     notes: list[str]
     """What the intervals do not cover."""
     interactions: list[Interaction] = field(default_factory=list)
-    mattered: list[Influential] = field(default_factory=list)
+    mattered: list[SettingImportance] = field(default_factory=list)
     """Each measurand's settings, the most influential first."""
     choice: Choice | None = None
     winner: Winner | None = None
-    tuned: list[Tuned] = field(default_factory=list)
-    worst: list[Worst] = field(default_factory=list)
+    tuned: list[TunedLevel] = field(default_factory=list)
+    worst: list[WorstSlice] = field(default_factory=list)
     undirected: list[str] = field(default_factory=list)
     """The metrics whose good direction is not known. For these, `better` means higher."""
     narrowed_by: Literal["seeds", "items"] | None = None

@@ -1,9 +1,14 @@
-"""The runs that a candidate's mean lacks: those that diverged, and those that are absent."""
+"""The runs that a candidate's mean lacks: those that diverged, and those that are absent.
+
+Divergence is told by a run's losses where a log has them, and otherwise by its scores. A run that diverged says nothing
+of its recipe's usual score, or of seed noise. A recipe that is merely bad stays in.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import combinations, pairwise
 from statistics import fmean, median
 
 import numpy as np
@@ -12,7 +17,7 @@ import scipy
 from sweeps.core import Metric
 from sweeps.stats.design import Design, Question
 from sweeps.stats.entries import Measurand
-from sweeps.stats.scores.columns import Floats
+from sweeps.stats.scores.columns import Codes, Floats
 from sweeps.stats.scores.directions import is_loss, is_perplexity
 from sweeps.stats.scores.grid import is_learning_rate
 from sweeps.stats.scores.score_table import Rows, ScoreTable
@@ -71,8 +76,7 @@ class LostRuns:
         objective = question.objective or design.objective or next(iter(table.rows)).metric.name
         for of in table.rows:
             if of.metric.name not in design.undirected and not question.keep_diverged:
-                is_objective = objective in (of.metric.name, f"{of.suite}.{of.metric.name}")
-                for name, seed in self._diverged_by_scores(of, is_objective=is_objective):
+                for name, seed in self._diverged_by_scores(of, is_objective=of.is_named(objective)):
                     self._by_step[of.step][name].add(seed)
         self._usual_seeds = {of: self._usual_seed_count(of) for of in table.rows}
 
@@ -84,13 +88,15 @@ class LostRuns:
 
     def absent(self, of: Measurand, name: str) -> int:
         """How many more seeds the candidate should have scores of, beyond those that diverged."""
-        if self._design.absent is not None:
-            return self._design.absent.get((name, of.suite), 0)
-        if of not in self._scores or not (runs := self._scores[of].by_candidate.get(name)):
+        design = self._design
+        if design.absent is not None:
+            return design.absent.get((name, of.suite), 0)
+        runs = self._scores[of].by_candidate.get(name) if of in self._scores else None
+        if not runs or name in design.untrained:
             return 0
         seeds = {seed for _, seed in runs} | self.diverged(of, name)
-        is_one_model = None in seeds or (len(seeds) == 1 and name in self._design.baselines.values())
-        return 0 if is_one_model or name in self._design.untrained else max(self._usual_seeds[of] - len(seeds), 0)
+        is_one_model = None in seeds or (len(seeds) == 1 and name in design.baseline_names)
+        return 0 if is_one_model else max(self._usual_seeds[of] - len(seeds), 0)
 
     def sound_rows(self, of: Measurand, name: str, rows: Rows) -> Rows:
         """The rows of the runs that did not diverge."""
@@ -104,30 +110,36 @@ class LostRuns:
 
         Where a seed diverged or fell away beside sound ones, a candidate with no such seed may only have been lucky.
         """
-        scores = self._scores.get(of)
-        by_candidate = self._trained(scores) if scores else {}
-        shifts, collapsed_levels = [], []
-        is_directed = scores and of.metric.name not in self._design.undirected
-        outlying = collapsed_runs(by_candidate, of.metric, scores.item_se) if scores and is_directed else set()
-        for name, runs in by_candidate.items():
-            lost = self.diverged(of, name) | {run[1] for run in runs if run in outlying}
-            sound = [value for (_, seed), value in runs.items() if seed not in lost]
-            if lost and sound:
-                fallen = [value for (_, seed), value in runs.items() if seed in lost]
-                shifts += [value - fmean(sound) for value in fallen]
-                collapsed_levels += fallen
-        if not (scores and shifts):
+        if of not in self._scores:
             return {}
-        count = sum(map(len, by_candidate.values()))
-        rate = scipy.special.betaincinv(len(shifts) + 0.5, count - len(shifts) + 0.5, _COLLAPSE_QUANTILE)
-        shift = fmean(shifts)
+        scores = self._scores[of]
+        by_candidate = self._trained(scores)
+        collapses = list(self._collapses(of, scores))
+        if not collapses:
+            return {}
+        collapsed_level = fmean(score for score, _ in collapses)
+        shift = fmean(score - usual for score, usual in collapses)
+        all_runs = sum(map(len, by_candidate.values()))
+        rate = scipy.special.betaincinv(len(collapses) + 0.5, all_runs - len(collapses) + 0.5, _COLLAPSE_QUANTILE)
         most = math.inf if of.metric.is_rate else _MOST_COLLAPSE_SDS * max(run_sd(by_candidate), scores.item_se)
         risks = dict.fromkeys(by_candidate, float(rate) * math.copysign(min(abs(shift), most), shift))
         for name, runs in by_candidate.items():
-            looks_collapsed = abs(fmean(runs.values()) - fmean(collapsed_levels)) < abs(shift) / 4
-            if looks_collapsed and len(by_candidate) * (len(shifts) / count) ** len(runs) > _ALL_SEEDS_COLLAPSE:
+            looks_collapsed = abs(fmean(runs.values()) - collapsed_level) < abs(shift) / 4
+            chance_of_all_seeds = (len(collapses) / all_runs) ** len(runs)
+            if looks_collapsed and len(by_candidate) * chance_of_all_seeds > _ALL_SEEDS_COLLAPSE:
                 risks[name] = -shift
         return risks
+
+    def _collapses(self, of: Measurand, scores: _Scores) -> Iterator[tuple[float, float]]:
+        """The score of each run that was lost beside sound ones, with the mean of those."""
+        by_candidate = self._trained(scores)
+        is_directed = of.metric.name not in self._design.undirected
+        outlying = collapsed_runs(by_candidate, of.metric, scores.item_se) if is_directed else set()
+        for name, runs in by_candidate.items():
+            lost = self.diverged(of, name) | {seed for _, seed in outlying.intersection(runs)}
+            sound = [value for (_, seed), value in runs.items() if seed not in lost]
+            if lost and sound:
+                yield from ((value, fmean(sound)) for (_, seed), value in runs.items() if seed in lost)
 
     def _diverged_by_scores(self, of: Measurand, *, is_objective: bool) -> set[Run]:
         scores = self._scores[of]
@@ -135,18 +147,18 @@ class LostRuns:
         metric = of.metric
         # A seed that is unsafe, or slow, is a finding and no failure of training.
         is_of_skill = is_loss(metric.name) or metric.better == "higher" or (is_objective and not metric.is_rate)
-        found = collapsed_runs(trained, metric, scores.item_se) if is_of_skill else set()
+        diverged = collapsed_runs(trained, metric, scores.item_se) if is_of_skill else set()
         if is_loss(metric.name) and trained:
             # A loss that a candidate never has may only belong to other recipes.
             empty = {run for run in scores.empty if is_objective or run[0] in trained}
-            found |= {run for run in empty if run[0] not in self._design.untrained}
+            diverged |= {run for run in empty if run[0] not in self._design.untrained}
         if is_objective or is_loss(of.metric.name):
             values = {run: value for runs in trained.values() for run, value in runs.items()}
             bases = [fmean(scores.by_candidate[name].values()) for name in scores.by_candidate.keys() - trained.keys()]
             worst_base = min(bases, key=lambda value: of.metric.sign * value, default=None)
             blown_up = blown_up_runs(values, metric, self._design.grid.learning_rates, worst_base)
-            found |= blown_up - self._as_bad_at_any_rate(values, blown_up)
-        return found
+            diverged |= blown_up - self._as_bad_at_any_rate(values, blown_up)
+        return diverged
 
     def _as_bad_at_any_rate(self, values: Mapping[Run, float], blown_up: set[Run]) -> set[Run]:
         """The runs that score about as their recipe does at a rate at which it is sound, as a small model's do."""
@@ -169,34 +181,35 @@ class LostRuns:
     def _usual_seed_count(self, of: Measurand) -> int:
         """The number of seeds that most of the other candidates have, for one that has fewer."""
         seeds = [{seed for _, seed in runs} for runs in self._trained(self._scores[of]).values()]
-        counts = sorted(len(own) for own in seeds if None not in own)
+        counts = sorted(len(of_candidate) for of_candidate in seeds if None not in of_candidate)
         return counts[len(counts) // 2] if counts and self._has_even_seeds else 0
 
     def _run_means(self, by_name: Mapping[str, Rows]) -> _Scores:
         by_candidate: dict[str, dict[Run, float]] = {}
         empty: set[Run] = set()
-        ses = []
+        item_ses = []
         for name, rows in by_name.items():
-            runs, counts, means, variances = _by_seed(name, rows, self._seed_names)
-            empty.update(run for run, count in zip(runs, counts, strict=True) if not count)
-            if counts.any():
-                by_candidate[name] = {run: mean for run, mean, n in zip(runs, means.tolist(), counts, strict=True) if n}
-                ses.append(math.sqrt(float((variances / np.maximum(counts, 1)).max())))
-        return _Scores(by_candidate, empty, median(ses or [0.0]))
+            seeds, counts, means, variances = _by_seed(rows)
+            for seed, count, mean in zip(seeds.tolist(), counts.tolist(), means.tolist(), strict=True):
+                run = (name, self._seed_names[seed])
+                if count:
+                    by_candidate.setdefault(name, {})[run] = mean
+                else:
+                    empty.add(run)
+            if name in by_candidate:
+                item_ses.append(math.sqrt(float((variances / np.maximum(counts, 1)).max())))
+        return _Scores(by_candidate, empty, median(item_ses or [0.0]))
 
 
-def _by_seed(
-    name: str, rows: Rows, seed_names: Sequence[str | None]
-) -> tuple[list[Run], np.ndarray, np.ndarray, np.ndarray]:
-    """A candidate's runs, with the number, mean and variance of each one's scores."""
+def _by_seed(rows: Rows) -> tuple[Codes, Codes, Floats, Floats]:
+    """A candidate's seeds, with the number, mean and variance of each one's scores."""
     starts = np.flatnonzero(np.concatenate([[True], rows.seed[1:] != rows.seed[:-1]]))
     is_scored = ~np.isnan(rows.value)
     values = np.where(is_scored, rows.value, 0)
     counts = np.add.reduceat(is_scored, starts, dtype=np.int64)
     means = np.add.reduceat(values, starts) / np.maximum(counts, 1)
-    squares = np.add.reduceat(values**2, starts) / np.maximum(counts, 1)
-    runs: list[Run] = [(name, seed_names[code]) for code in rows.seed[starts].tolist()]
-    return runs, counts, means, np.maximum(squares - means**2, 0)
+    mean_squares = np.add.reduceat(values**2, starts) / np.maximum(counts, 1)
+    return rows.seed[starts], counts, means, np.maximum(mean_squares - means**2, 0)
 
 
 def has_diverged(losses: Floats) -> bool:
@@ -213,12 +226,11 @@ def has_diverged(losses: Floats) -> bool:
 
 def run_sd(by_candidate: Mapping[str, Mapping[Run, float]]) -> float:
     """The usual standard deviation between runs of one candidate, which a few collapses do not move."""
-    gaps = [np.zeros(0)]
+    gaps = []
     for runs in by_candidate.values():
-        values = np.array(list(runs.values())[:_MOST_SEEDS_PAIRED])
-        gaps.append(np.abs(values[:, None] - values)[np.tri(len(values), k=-1, dtype=bool)])
-    all_gaps = np.concatenate(gaps)
-    return float(np.median(all_gaps)) / _MEDIAN_GAP if len(all_gaps) else 0.0
+        values = list(runs.values())[:_MOST_SEEDS_PAIRED]
+        gaps += [abs(first - second) for first, second in combinations(values, 2)]
+    return median(gaps) / _MEDIAN_GAP if gaps else 0.0
 
 
 def collapsed_runs(by_candidate: Mapping[str, Mapping[Run, float]], metric: Metric, least_sd: float) -> set[Run]:
@@ -236,16 +248,18 @@ def collapsed_runs(by_candidate: Mapping[str, Mapping[Run, float]], metric: Metr
     size = high - low if math.isfinite(high - low) else abs(usual)
     sds = max(_LEAST_COLLAPSE_SDS, -scipy.special.stdtrit(df, 1e-4))
     far = max(sds * max(run_sd(seeded), least_sd), _LEAST_COLLAPSE_SHARE * size)
-    found: set[Run] = set()
+    if far <= 0:
+        return set()
+    collapsed: set[Run] = set()
     for runs in seeded.values():
         ranked = sorted(runs, key=lambda run: -metric.sign * runs[run])
-        gains = np.array([metric.sign * runs[run] for run in ranked])
-        drops = -np.diff(gains)
-        spreads_above = gains[0] - gains[:-1]
-        is_cliff = (drops > far) & (drops > 3 * spreads_above) & (gains[1:] < usual - far)
-        if far > 0 and is_cliff.any():
-            found.update(ranked[1 + int(is_cliff.argmax()) :])
-    return found if len(found) <= _MOST_COLLAPSED_SHARE * len(all_gains) else set()
+        gains = [metric.sign * runs[run] for run in ranked]
+        for place, (above, below) in enumerate(pairwise(gains), 1):
+            spread_above = gains[0] - above
+            if above - below > max(far, 3 * spread_above) and below < usual - far:
+                collapsed.update(ranked[place:])
+                break
+    return collapsed if len(collapsed) <= _MOST_COLLAPSED_SHARE * len(all_gains) else set()
 
 
 def blown_up_runs(
@@ -270,14 +284,14 @@ def blown_up_runs(
     is_far = distances > _FAR_FROM_MEDIAN * np.median(distances[~is_past_cliff])
     best_rate = learning_rates.get(ranked[0][0], 0)
     rates = np.array([learning_rates.get(name, best_rate) for name, _ in ranked])
-    found = is_far & (rates > best_rate)
+    is_suspect = is_far & (rates > best_rate)
     if is_loss(metric.name):
-        found |= is_past_cliff & (rates > best_rate)
-        found |= is_far & (rates == best_rate) & (scores >= _BLOWN_UP_AT_ANY_RATE * scores[0])
-    sound = {name for (name, _), is_out in zip(ranked, found & is_extreme, strict=True) if not is_out}
-    found &= len(sound) >= _LEAST_SOUND_CANDIDATES
+        is_suspect |= is_past_cliff & (rates > best_rate)
+        is_suspect |= is_far & (rates == best_rate) & (scores >= _BLOWN_UP_AT_ANY_RATE * scores[0])
+    sound = {name for (name, _), is_out in zip(ranked, is_suspect & is_extreme, strict=True) if not is_out}
+    is_suspect &= len(sound) >= _LEAST_SOUND_CANDIDATES
     if untrained is not None:
-        found &= metric.sign * (scores - scale(untrained)) < 0
+        is_suspect &= metric.sign * (scores - scale(untrained)) < 0
         if is_loss(metric.name):
-            found |= (rates >= best_rate) & (scores >= _BLOWN_UP * scale(untrained))
-    return {run for run, has_blown_up in zip(ranked, found & is_extreme, strict=True) if has_blown_up}
+            is_suspect |= (rates >= best_rate) & (scores >= _BLOWN_UP * scale(untrained))
+    return {run for run, has_blown_up in zip(ranked, is_suspect & is_extreme, strict=True) if has_blown_up}

@@ -31,9 +31,9 @@ def panel_of_frame(
     composites: Mapping[str, Any] | None = None,
     source: str = "the table",
 ) -> Panel:
-    better, ranges = better or {}, ranges or {}
-    ends = ranges.values() if isinstance(ranges, Mapping) else [None]
-    if not isinstance(better, Mapping) or not all(map(_is_range, ends)):
+    better = better or {}
+    ranges = ranges or {}
+    if not (isinstance(better, Mapping) and isinstance(ranges, Mapping) and all(map(_is_range, ranges.values()))):
         raise InputError('give directions as {"asr": "lower"}, and ranges as {"rating": (1, 5)}, within ±1e100.')
     if not isinstance(question.earlier_looks, int) or question.earlier_looks < 0:
         raise InputError(f"the number of earlier looks must be 0 or more, not {question.earlier_looks!r}.")
@@ -71,7 +71,8 @@ def panel_of_frame(
 
 def _usual_range(name: str, least: float, most: float) -> tuple[float | None, float | None]:
     if is_unbounded(name):
-        return (0 if least >= 0 and direction_of(name) == "lower" else None), None
+        is_a_cost = least >= 0 and direction_of(name) == "lower"
+        return (0, None) if is_a_cost else (None, None)
     return (0, 1) if least >= 0 and most <= 1 else (None, None)
 
 
@@ -79,7 +80,9 @@ def _scorings_apart(frame: pd.DataFrame, source: str) -> pd.DataFrame:
     """Where a reply is scored under several filters or scorers, each is a metric of its own, as `METRIC,FILTER`."""
     columns = Columns(frame, source)
     headers = dict(zip(columns.names, frame.columns, strict=True))
-    for name in (name for name in ("scorer", "filter") if name in headers):
+    for name in ("scorer", "filter"):
+        if name not in headers:
+            continue
         reply = [columns[column] for column in dict.fromkeys(COLUMNS) if column != "value"]
         if rank(combine([*reply, columns[name]])).max() > rank(combine(reply)).max():
             endings = np.array(["" if label in (None, "none") else f",{label}" for label in columns[name].labels])

@@ -14,9 +14,9 @@ from sweeps.stats.design import Design, Question
 from sweeps.stats.entries import Measurand
 from sweeps.stats.inference.composites import Composite, NetImprovement
 from sweeps.stats.inference.correction import Correction
-from sweeps.stats.inference.influence import Spread
-from sweeps.stats.inference.quantities import Loan, Mean, Quantity
-from sweeps.stats.inference.seed_noise import loans_of
+from sweeps.stats.inference.influence import Anova
+from sweeps.stats.inference.quantities import BorrowedVariance, Mean, Quantity
+from sweeps.stats.inference.seed_noise import borrowed_variances
 from sweeps.stats.lost_runs import LostRuns
 from sweeps.stats.scores.cells import Cells
 from sweeps.stats.scores.columns import Codes
@@ -44,48 +44,32 @@ class Scored:
 
 class Panel:
     def __init__(self, table: ScoreTable, design: Design, question: Question) -> None:
-        self.design, self.question = design, question
-        self.notes, self.warnings = list(table.notes), list(table.warnings)
-        place = {pair: index for index, pair in enumerate(design.metrics)}
-        contexts: dict[str | None, int] = {name: index for index, name in enumerate(design.contexts)}
-
-        def order(of: Measurand) -> tuple[int, int]:
-            return place.get(of.reference, len(place)), contexts.get(of.context, len(contexts))
-
-        whole = sorted(table.rows.items(), key=lambda pair: order(pair[0]))
+        self.design = design
+        self.question = question
+        self.notes = list(table.notes)
+        self.warnings = list(table.warnings)
         self._lost = LostRuns(table, design, question)
-        self._loans: dict[Measurand, dict[str, Loan]] = {}
-        self.scored = {of: self._score(of, rows) for of, rows in whole}
-        self.corrections: dict[Measurand, dict[str, Correction | str]] = {}
-        """For each measurand with human labels: each candidate's correction, or why it has none."""
         self._is_corrected = False
-        for of, by_name in whole:
-            if (human := table.human) is not None and any(
-                (~np.isnan(human[rows.position])).any() for rows in by_name.values()
-            ):
-                self.corrections[of] = {
-                    name: Correction.of(sound, human[sound.position])
-                    for name, rows in by_name.items()
-                    if len((sound := self._lost.sound_rows(of, name, rows)).value)
-                }
+        self._borrowed: dict[Measurand, dict[str, BorrowedVariance]] = {}
+        self._quantities: dict[tuple[Measurand, str], Quantity | None] = {}
+
+        whole = _in_report_order(table.rows, design)
+        self.scored = {of: self._score(of, table.rows[of]) for of in whole}
+        self.corrections = self._corrections(table, whole)
+        """For each measurand with human labels: each candidate's correction, or why it has none."""
         self._composites: dict[Measurand, tuple[Composite, dict[str, Measurand]]] = {}
         for name, composite in design.composites.items():
-            self._add_composite(name, composite, [of for of, _ in whole])
+            self._add_composite(name, composite, whole)
         self.measurands = [*self.scored, *self._composites]
-        for factor in dict.fromkeys([*question.by, *(factor for of, _ in whole for factor in of.metric.by)]):
-            sliced = [of for of, _ in whole if factor in question.by or factor in of.metric.by]
-            for count, (of, rows) in enumerate(table.slices(factor, sliced)):
-                if count == _MAX_SLICES:
-                    raise InputError(f"{factor} gives more than {_MAX_SLICES:,} slices. Slice by a coarser factor.")
-                self.scored[of] = self._score(of, rows)
-                self.measurands.append(of)
+        self._add_slices(table, whole)
 
     @cached_property
     def corrected(self) -> "Panel":
         """The panel in which labelled measurands are corrected. A candidate with no correction has no value there."""
         panel = copy(self)
         panel._is_corrected = True
-        panel._loans = {}
+        panel._borrowed = {}
+        panel._quantities = {}
         return panel
 
     def is_labelled(self, of: Measurand) -> bool:
@@ -113,99 +97,117 @@ class Panel:
         return len(self._lost.diverged(of, name))
 
     def absent(self, of: Measurand, name: str) -> int:
-        return max(self._lost.absent(replace(part, slice=None), name) for part in self._inputs_of(of).values())
+        return max(self._lost.absent(part.whole, name) for part in self._inputs_of(of).values())
 
     def has_all_runs(self, of: Measurand, name: str) -> bool:
         """Whether no run of a candidate diverged or is absent. Otherwise its mean is that of the survivors."""
         return not (self.diverged(of, name) or self.absent(of, name))
 
     def quantity(self, of: Measurand, name: str) -> Quantity | None:
-        found = self.quantities(of, [name])
-        return found[0] if found else None
+        """A candidate's value. It is kept, and with it the noise that it has worked out."""
+        if (of, name) not in self._quantities:
+            values = self._with_borrowing(of, [name])
+            self._quantities[of, name] = values[0] if values else None
+        return self._quantities[of, name]
 
     def quantities(self, of: Measurand, names: Sequence[str]) -> list[Quantity] | None:
         """Each candidate's value on the items that they all have. None if one of them has no score."""
-        if (values := self._without_loans(of, names)) is None:
+        if len(names) > 1:
+            return self._with_borrowing(of, names)
+        value = self.quantity(of, names[0])
+        return [value] if value else None
+
+    def _with_borrowing(self, of: Measurand, names: Sequence[str]) -> list[Quantity] | None:
+        values = self._without_borrowing(of, names)
+        if values is None:
             return None
-        loans = self.loans(of)
+        if of not in self._borrowed:
+            self._borrowed[of] = self._borrow_seed_noise(of)
+        borrowed = self._borrowed[of]
         return [
-            replace(value, loans={loans[name]: 1.0}) if name in loans else value
+            value.borrowing(borrowed[name]) if name in borrowed else value
             for name, value in zip(names, values, strict=True)
         ]
 
-    def loans(self, of: Measurand) -> dict[str, Loan]:
+    def _borrow_seed_noise(self, of: Measurand) -> dict[str, BorrowedVariance]:
         """The seed noise that each candidate takes from the others."""
-        if of not in self._loans:
-            values = {}
-            for name in self.candidates(of):
-                with suppress(NoCommonItemsError):
-                    if name not in self.design.untrained and (found := self._without_loans(of, [name])):
-                        values[name] = found[0]
-            runs = {name: self.design.run_of(name) for name in values}
-            grid = self.design.grid.only(name for name in values if self.has_all_runs(of, name))
-            self._loans[of] = loans_of(values, runs, of.metric, grid, shares=self.question.share_seed_noise)
-        return self._loans[of]
+        values = {}
+        for name in self.candidates(of):
+            with suppress(NoCommonItemsError):
+                if name not in self.design.untrained and (alone := self._without_borrowing(of, [name])):
+                    values[name] = alone[0]
+        runs = {name: self.design.run_of(name) for name in values}
+        grid = self.design.grid.only(name for name in values if self.has_all_runs(of, name))
+        return borrowed_variances(values, runs, of.metric, grid, shares=self.question.share_seed_noise)
 
-    def _without_loans(self, of: Measurand, names: Sequence[str]) -> list[Quantity] | None:
-        inputs = self._inputs_of(of)
-        baseline = {name: self.design.baselines.get(name, name) if self.is_gain(of) else name for name in names}
-        means = {}
+    def _without_borrowing(self, of: Measurand, names: Sequence[str]) -> list[Quantity] | None:
+        if of in self._composites:
+            return self._composite_values(of, names)
+        means = self._paired(of, list(dict.fromkeys(names)))
+        return [Quantity.of(means[name]) for name in names] if means else None
+
+    def _composite_values(self, of: Measurand, names: Sequence[str]) -> list[Quantity] | None:
+        composite, inputs = self._composites[of]
+        baselines = self.design.baselines if self.is_gain(of) else {}
+        baseline_of = {name: baselines.get(name, name) for name in names}
+        involved = list(dict.fromkeys([*names, *baseline_of.values()]))
+        means: dict[str, dict[str, Quantity]] = {name: {} for name in involved}
         for reference, part in inputs.items():
-            if (paired := self._paired(part, list(dict.fromkeys([*names, *baseline.values()])))) is None:
+            paired = self._paired(part, involved)
+            if paired is None:
                 return None
-            means[reference] = {name: Quantity.of(mean) for name, mean in paired.items()}
-        if of not in self._composites:
-            return [means[""][name] for name in names]
-        composite, metrics = self._composites[of][0], {reference: part.metric for reference, part in inputs.items()}
-
-        def value(name: str) -> Quantity:
-            values = {reference: means[reference][name] for reference in inputs}
-            base = {reference: means[reference][baseline[name]] for reference in inputs}
-            if self.is_gain(of) and baseline[name] == name:
-                return Quantity(0.0, {}, {}, (0, 0))
-            return replace(composite.quantity(values, base, metrics), bounds=of.metric.bounds)
-
-        return [value(name) for name in names]
+            for name, mean in paired.items():
+                means[name][reference] = Quantity.of(mean)
+        metrics = {reference: part.metric for reference, part in inputs.items()}
+        values = []
+        for name in names:
+            if self.is_gain(of) and baseline_of[name] == name:
+                values.append(Quantity(0.0, {}, {}, (0, 0)))
+            else:
+                value = composite.quantity(means[name], means[baseline_of[name]], metrics)
+                values.append(replace(value, bounds=of.metric.bounds))
+        return values
 
     def _inputs_of(self, of: Measurand) -> Mapping[str, Measurand]:
         return self._composites[of][1] if of in self._composites else {"": of}
 
     def _find(self, of: Measurand, candidate: str) -> Scored | None:
         """A candidate's scores of a measurand. A model without steps, or a baseline with one, counts at every step."""
-        found = self.scored[of].get(candidate) or self.scored.get(replace(of, step=None), {}).get(candidate)
-        if found is None and candidate in self.design.baselines.values():
-            at_any_step = [by_name for other, by_name in self.scored.items() if replace(other, step=of.step) == of]
-            steps = [by_name for by_name in at_any_step if candidate in by_name]
-            return steps[0][candidate] if len(steps) == 1 else None
-        return found
+        scored = self.scored[of].get(candidate) or self.scored.get(of.at_step(None), {}).get(candidate)
+        if scored or candidate not in self.design.baseline_names:
+            return scored
+        at_any_step = [by_name for other, by_name in self.scored.items() if other.at_step(of.step) == of]
+        steps = [by_name[candidate] for by_name in at_any_step if candidate in by_name]
+        return steps[0] if len(steps) == 1 else None
 
     def _paired(self, of: Measurand, names: list[str]) -> dict[str, Mean] | None:
-        found = {}
+        """Each candidate's mean on the items that they all have."""
+        means = {}
+        all_cells = {}
         asked = []
         for name in names:
             scored = self._find(of, name)
             if not (scored and scored.cells and scored.mean):
                 return None
-            found[name] = scored.cells, scored.mean
+            means[name] = scored.mean
+            all_cells[name] = scored.cells
             asked.append(scored.cells.items if scored.asked is None else scored.asked)
-        shared = reduce(
-            lambda first, second: first if np.array_equal(first, second) else np.intersect1d(first, second, True),
-            (cells.items for cells, _ in found.values()),
-        )
+        shared = reduce(_intersection, [cells.items for cells in all_cells.values()])
         if not len(shared):
             raise NoCommonItemsError(
                 f"{' and '.join(names) if len(names) == 2 else short_list(names, 4)} have no items in common for {of}, "
                 "so they cannot be compared. Comparisons pair scores by item, within its cluster."
             )
-        means = {name: mean for name, (_, mean) in found.items()}
-        for name, (cells, mean) in found.items():
+        for name, cells in all_cells.items():
             if len(shared) < len(cells.items):
                 were_asked_alike = all(np.array_equal(items, asked[0]) for items in asked)
-                means[name] = _on_fewer_items(mean, cells.on(shared), are_lost=were_asked_alike)
-        for name, mean in means.items() if self._is_corrected and of in self.corrections else ():
-            if not isinstance(correction := self.corrections.get(mean.of, {}).get(name), Correction):
-                return None
-            means[name] = correction.applied_to(mean)
+                means[name] = _on_fewer_items(means[name], cells.on(shared), are_lost=were_asked_alike)
+        if self._is_corrected and of in self.corrections:
+            for name, mean in means.items():
+                correction = self.corrections.get(mean.of, {}).get(name)
+                if not isinstance(correction, Correction):
+                    return None
+                means[name] = correction.applied_to(mean)
         return means
 
     def _score(self, of: Measurand, by_candidate: Mapping[str, Rows]) -> dict[str, Scored]:
@@ -219,9 +221,8 @@ class Panel:
             elif name in sound:
                 values = by_candidate[name].value
                 known = values[~np.isnan(values)]
-                scored[name] = Scored(
-                    None, None, len(values) - len(known), diverged_mean=float(known.mean()) if len(known) else None
-                )
+                mean = float(known.mean()) if len(known) else None
+                scored[name] = Scored(None, None, len(values) - len(known), diverged_mean=mean)
             elif self.diverged(of, name) and not of.slice and (has_trained or of.step is None):
                 scored[name] = Scored(None, None, 0)
         items = {name: scores.cells.items for name, scores in scored.items() if scores.cells}
@@ -234,23 +235,61 @@ class Panel:
 
     def _scored(self, of: Measurand, name: str, by_candidate: Mapping[str, Rows], collapse_risk: float) -> Scored:
         rows = by_candidate[name]
-        is_missing = np.isnan(rows.value)
+        missing = int(np.isnan(rows.value).sum())
         cells = Cells.of(rows)
-        if cells and len(thin := cells.thin_seeds):
-            cells = Cells.of(rows[~np.isin(rows.seed, thin)])
-            left_out = f"{counted(len(thin), 'seed')} with too few scores of {of}"
+        thin_seeds = cells.thin_seeds if cells else []
+        if len(thin_seeds):
+            cells = Cells.of(rows[~np.isin(rows.seed, thin_seeds)])
             if not of.slice:
-                self.warnings.append(f"{name} has {left_out}, left out of its mean.")
+                seeds = counted(len(thin_seeds), "seed")
+                self.warnings.append(f"{name} has {seeds} with too few scores of {of}, left out of its mean.")
         if not cells:
-            return Scored(None, None, int(is_missing.sum()))
-        ends = _possible(of.metric, by_candidate.values()) if is_missing.any() else []
-        filled = filter(None, (Cells.of(replace(rows, value=np.where(is_missing, end, rows.value))) for end in ends))
-        down, up = [extreme.fit.mean - cells.fit.mean for extreme in filled] or [0.0, 0.0]
-        missing = min(down, 0), max(up, 0)
-        run = self.design.run_of(name)
-        mean = Mean(name, of, Spread.of(cells), self.question.fixed_items, missing, run, collapse_risk)
-        mean = replace(mean, made_with=self.design.facts_behind(of, name))
-        return Scored(cells, mean, int(is_missing.sum()), np.unique(rows.item) if is_missing.any() else None)
+            return Scored(None, None, missing)
+        shifts = (0.0, 0.0)
+        if missing:
+            low, high = _possible(of.metric, by_candidate.values())
+            down = _filled_mean(rows, low) - cells.fit.mean
+            up = _filled_mean(rows, high) - cells.fit.mean
+            shifts = (min(down, 0), max(up, 0))
+        mean = Mean(
+            candidate=name,
+            of=of,
+            anova=Anova.of(cells),
+            hold_items=self.question.fixed_items,
+            missing=shifts,
+            run=self.design.run_of(name),
+            collapse_risk=collapse_risk,
+            made_with=self.design.facts_behind(of, name),
+        )
+        return Scored(cells, mean, missing, np.unique(rows.item) if missing else None)
+
+    def _corrections(
+        self, table: ScoreTable, measurands: Sequence[Measurand]
+    ) -> dict[Measurand, dict[str, Correction | str]]:
+        human = table.human
+        if human is None:
+            return {}
+        corrections: dict[Measurand, dict[str, Correction | str]] = {}
+        for of in measurands:
+            if all(np.isnan(human[rows.position]).all() for rows in table.rows[of].values()):
+                continue
+            corrections[of] = {}
+            for name, rows in table.rows[of].items():
+                sound = self._lost.sound_rows(of, name, rows)
+                if len(sound.value):
+                    corrections[of][name] = Correction.of(sound, human[sound.position])
+        return corrections
+
+    def _add_slices(self, table: ScoreTable, whole: Sequence[Measurand]) -> None:
+        """The slices by the factors that were asked for, and by those that a metric always has."""
+        asked = self.question.by
+        for factor in dict.fromkeys([*asked, *(factor for of in whole for factor in of.metric.by)]):
+            sliced = [of for of in whole if factor in asked or factor in of.metric.by]
+            for count, (of, rows) in enumerate(table.slices(factor, sliced)):
+                if count == _MAX_SLICES:
+                    raise InputError(f"{factor} gives more than {_MAX_SLICES:,} slices. Slice by a coarser factor.")
+                self.scored[of] = self._score(of, rows)
+                self.measurands.append(of)
 
     def _add_composite(self, name: str, composite: Composite, measured: list[Measurand]) -> None:
         """One measurand for each judge, step and context under which all of its inputs were measured."""
@@ -259,16 +298,14 @@ class Panel:
         pairs = list(dict.fromkeys(of.reference for of in measured))
         known = [*self.design.metrics, *(pair for pair in pairs if pair not in self.design.metrics)]
         wanted = resolve_inputs(name, composite, known)
-        options = {r: [of for of in measured if of.reference == pair] for r, pair in wanted.items()}
-        conditions = dict.fromkeys((of.judge, of.step, of.context) for found in options.values() for of in found)
-        for judge, step, context in conditions:
+        options = [(reference, of) for reference, pair in wanted.items() for of in measured if of.reference == pair]
+        for judge, step, context in dict.fromkeys((of.judge, of.step, of.context) for _, of in options):
             inputs = {
                 reference: of
-                for reference, found in options.items()
-                for of in found
+                for reference, of in options
                 if of.step == step and of.judge in (judge, None) and of.context in (context, None)
             }
-            if len(inputs) == len(options):
+            if len(inputs) == len(wanted):
                 metric = composite.metric(name, {reference: of.metric for reference, of in inputs.items()})
                 self._composites[Measurand(metric, None, judge, step, context)] = composite, inputs
 
@@ -278,13 +315,13 @@ def deciding(panel: Panel, measurands: Sequence[Measurand], *, every_step: bool 
     whole = [of for of in measurands if not of.slice]
     counting = []
     for reference in dict.fromkeys(of.reference for of in whole):
-        found = [of for of in whole if of.reference == reference]
+        of_metric = [of for of in whole if of.reference == reference]
         # Only some checkpoints are surveyed, so the survey does not count beside other contexts.
-        found = [of for of in found if of.context != SURVEY] or found
-        judge = panel.design.judge if any(of.judge == panel.design.judge for of in found) else found[0].judge
-        found = [of for of in found if of.judge == judge]
-        last = max(found, key=lambda of: of.progress).step
-        counting += [of for of in found if every_step or of.step == last]
+        of_metric = [of for of in of_metric if of.context != SURVEY] or of_metric
+        judge = panel.design.judge if any(of.judge == panel.design.judge for of in of_metric) else of_metric[0].judge
+        of_metric = [of for of in of_metric if of.judge == judge]
+        last = max(of_metric, key=lambda of: of.progress).step
+        counting += [of for of in of_metric if every_step or of.step == last]
     return counting
 
 
@@ -306,21 +343,39 @@ def resolve_inputs(
 
 def resolve_metric(reference: str, metrics: Sequence[tuple[str | None, str]], owner: str) -> tuple[str | None, str]:
     """The suite and name of the metric that `name` or `suite.name` refers to. `owner` is for errors."""
-    found = [(suite, name) for suite, name in metrics if reference in (name, f"{suite}.{name}")]
-    if not found:
-        raise InputError(f"{owner}: {reference} is not a metric. {suggest(reference, {n: 0 for _, n in metrics})}")
-    if len(found) > 1:
-        choices = short_list(f"{suite}.{name}" for suite, name in found)
+    matches = [(suite, name) for suite, name in metrics if reference in (name, f"{suite}.{name}")]
+    if not matches:
+        names = dict.fromkeys(name for _, name in metrics)
+        raise InputError(f"{owner}: {reference} is not a metric. {suggest(reference, names)}")
+    if len(matches) > 1:
+        choices = short_list(f"{suite}.{name}" for suite, name in matches)
         raise InputError(f"{owner}: several suites give {reference}. Name one of: {choices}.")
-    return found[0]
+    return matches[0]
+
+
+def _in_report_order(measurands: Iterable[Measurand], design: Design) -> list[Measurand]:
+    metrics = {reference: place for place, reference in enumerate(design.metrics)}
+    contexts: dict[str | None, int] = {name: place for place, name in enumerate(design.contexts)}
+
+    def order(of: Measurand) -> tuple[int, int]:
+        return metrics.get(of.reference, len(metrics)), contexts.get(of.context, len(contexts))
+
+    return sorted(measurands, key=order)
 
 
 def _on_fewer_items(mean: Mean, cells: Cells, *, are_lost: bool) -> Mean:
     """If the other items `are_lost` only to another candidate's missing values, its range is still that over all."""
-    spread = Spread.of(cells)
-    shift = mean.spread.mean - spread.mean if are_lost else 0
+    anova = Anova.of(cells)
+    shift = mean.anova.mean - anova.mean if are_lost else 0
     down, up = mean.missing
-    return replace(mean, spread=spread, missing=(down + shift, up + shift))
+    return replace(mean, anova=anova, missing=(down + shift, up + shift))
+
+
+def _filled_mean(rows: Rows, value: float) -> float:
+    """The mean if every missing score had this value."""
+    cells = Cells.of(replace(rows, value=np.where(np.isnan(rows.value), value, rows.value)))
+    assert cells
+    return cells.fit.mean
 
 
 def _possible(metric: Metric, rows: Iterable[Rows]) -> list[float]:
@@ -334,3 +389,7 @@ def _possible(metric: Metric, rows: Iterable[Rows]) -> list[float]:
 
 def _union(first: Codes, second: Codes) -> Codes:
     return first if np.array_equal(first, second) else np.union1d(first, second)
+
+
+def _intersection(first: Codes, second: Codes) -> Codes:
+    return first if np.array_equal(first, second) else np.intersect1d(first, second, assume_unique=True)

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Literal
 
 from sweeps.core import InputError
-from sweeps.stats.analysis.comparisons import lead_of
+from sweeps.stats.analysis.comparisons import leads_over
 from sweeps.stats.constraints import Goal
 from sweeps.stats.inference.quantities import Quantity
 from sweeps.stats.inference.significance import is_shown
@@ -74,22 +74,26 @@ class Race:
         `panel` holds every candidate that has scores, at its current size.
         """
         goal = self._rules.goal
-        found = {name: value for name in self._level if (value := goal.value(panel, name))}
-        self.running = [name for name in self.running if name in found]
-        if not (self.running and (of := goal.measurand(panel))):
-            self.leader, self.ending = None, "exhausted"
+        objectives = {name: goal.value(panel, name) for name in self._level}
+        scored = {name: value for name, value in objectives.items() if value}
+        self.running = [name for name in self.running if name in scored]
+        of = goal.measurand(panel)
+        if not (self.running and of):
+            self.leader = None
+            self.ending = "exhausted"
             return
         # Some have more items than others, so each is placed by its difference from the best known, on shared items.
         anchor = max(self.running, key=self._level.__getitem__)
-        for name in found:
-            value_here, theirs = panel.quantities(of, [name, anchor]) or []
-            self.values[name] = found[anchor].value + value_here.value - theirs.value
-        ses = self._seed_ses(panel, found)
+        for name in scored:
+            paired_value, anchor_value = panel.quantities(of, [name, anchor]) or []
+            self.values[name] = scored[anchor].value + paired_value.value - anchor_value.value
+        ses = self._seed_ses(panel, scored)
         violations = {name: goal.standing(panel, name).violation for name in self.running}
         # Less one standard error, so that a single lucky seed does not lead a candidate that is well known.
         cautious = {name: goal.metric.sign * self.values[name] - ses[name] for name in self.running}
-        self.leader = leader = max(self.running, key=lambda name: (-violations[name], cautious[name]))
-        leads = {name: lead for name in self.running if name != leader and (lead := lead_of(panel, of, leader, name))}
+        leader = max(self.running, key=lambda name: (-violations[name], cautious[name]))
+        self.leader = leader
+        leads = leads_over(panel, of, leader, self.running)
         self.dropped += [name for name, lead in leads.items() if self._is_out(panel, name, lead)]
         self.running = [name for name in self.running if name not in self.dropped]
         unsettled = {
@@ -98,7 +102,7 @@ class Race:
             if name in self.running and not self._is_equal(name, lead)
         }
         if unsettled:
-            self._add_repeats(leader, unsettled, panel, found[leader], costs)
+            self._add_repeats(leader, unsettled, panel, scored[leader], costs)
         else:
             self.ending = "winner" if len(self.running) == 1 else "equal"
 
@@ -111,10 +115,11 @@ class Race:
 
     def _is_out(self, panel: Panel, name: str, lead: Quantity) -> bool:
         """Whether a rival is shown to break a limit, or to trail a leader that is shown to meet them all."""
-        goal, leader = self._rules.goal, str(self.leader)
-        if any(room and self._is_shown(-room, name) for room in goal.rooms(panel, name)):
+        goal = self._rules.goal
+        leader = str(self.leader)
+        if any(headroom and self._is_shown(-headroom, name) for headroom in goal.headrooms(panel, name)):
             return True
-        is_safe = all(room and self._is_shown(room, leader) for room in goal.rooms(panel, leader))
+        is_safe = all(headroom and self._is_shown(headroom, leader) for headroom in goal.headrooms(panel, leader))
         return is_safe and self._is_shown(lead, leader, name)
 
     def _is_equal(self, name: str, lead: Quantity) -> bool:
@@ -142,8 +147,9 @@ class Race:
         wanted = [name for name in closest if self._level[name] <= self._level[leader]]
         if max(self._level[name] for name in closest) >= self._level[leader]:
             wanted.insert(0, leader)
-        if max(self._level[name] for name in wanted) == len(self._ladder) - 1:
-            self._ladder += filter(None, [self._next_size(leader, panel, value, costs)])
+        needs_new_size = max(self._level[name] for name in wanted) == len(self._ladder) - 1
+        if needs_new_size and (size := self._next_size(leader, panel, value, costs)):
+            self._ladder.append(size)
         can_grow = [name for name in self.running if self._level[name] < len(self._ladder) - 1]
         wanted = [name for name in wanted if name in can_grow] or [name for name in leads if name in can_grow]
         self.ending = "budget" if wanted else "exhausted"
@@ -156,9 +162,14 @@ class Race:
 
     def _next_size(self, leader: str, panel: Panel, value: Quantity, costs: Costs) -> Size | None:
         """The step that takes the most variance out of a difference for its cost, by the noise that `advise` sees."""
-        now, uniform = self._ladder[-1], self._rules.uniform
-        least = (1 + bool(self._rules.trained), 0, min(uniform.generations, 2), min(uniform.judge_passes, 2))
-        pilot = Size(*map(max, astuple(now), least))
+        now = self._ladder[-1]
+        uniform = self._rules.uniform
+        pilot = Size(  # the least that repeats every source of noise
+            seeds=max(now.seeds, 2 if self._rules.trained else 1),
+            clusters=now.clusters,
+            generations=max(now.generations, min(uniform.generations, 2)),
+            judge_passes=max(now.judge_passes, min(uniform.judge_passes, 2)),
+        )
         if len(self._ladder) == 1 and pilot != now:
             return pilot
         steps = list(self._steps(now))
@@ -193,4 +204,12 @@ class Race:
     def _cost(self, name: str, size: Size, costs: Costs) -> float:
         items = sum(items * min(size.clusters / clusters, 1) for clusters, items in self._rules.suites.values())
         is_trained = name in self._rules.trained
-        return Pricing(costs, int(is_trained), int(not is_trained), 0, round(items), None).cost(size)
+        pricing = Pricing(
+            costs,
+            trained=1 if is_trained else 0,
+            untrained=0 if is_trained else 1,
+            items_per_cluster=0,
+            other_items=round(items),
+            done=None,
+        )
+        return pricing.cost(size)

@@ -11,7 +11,7 @@ from sweeps.report.document import Column, Section, Table
 from sweeps.report.wording import WITHOUT_DIRECTION, size_of_difference
 from sweeps.stats import SOURCES, Analysis, Comparison, Difference, Effect, Estimate, Measurand, Panel, with_means
 from sweeps.stats.checks.published import Ranking, check_published
-from sweeps.stats.entries import Entry, Interaction, Worst, by_measurand
+from sweeps.stats.entries import Entry, Interaction, WorstSlice, by_measurand
 from sweeps.stats.inference.intervals import ALPHA
 
 WORDS = {"candidate", "against", "context", "metric", "setting", "level", "judges", "verdict", "change", "with", ""}
@@ -144,7 +144,7 @@ def _tables_of_measurands(analysis: Analysis) -> dict[Measurand, list[Table]]:
 def _slices_by_factor(whole: Measurand, measurands: Sequence[Measurand]) -> dict[str, list[Measurand]]:
     slices = defaultdict(list)
     for of in measurands:
-        if of.slice and replace(of, slice=None) == whole:
+        if of.slice and of.whole == whole:
             slices[of.slice[0]].append(of)
     return slices
 
@@ -204,7 +204,7 @@ def _without_direction(table: Table) -> Table:
     return replace(table, title=table.title.removesuffix(": higher is better"), rows=rows)
 
 
-def _worst_table(title: str, worst: Sequence[Worst]) -> Table:
+def _worst_table(title: str, worst: Sequence[WorstSlice]) -> Table:
     metric = worst[0].of.metric
     columns = [
         ("candidate", [entry.candidate for entry in worst]),

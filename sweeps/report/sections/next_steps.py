@@ -11,7 +11,7 @@ from sweeps.report.sections.health import given_replies
 from sweeps.report.sections.what_mattered import is_winner_the_optimum, settings_of_objective
 from sweeps.results import Results
 from sweeps.stats import Analysis, Comparison, Measurand, Panel, Question
-from sweeps.stats.entries import Need
+from sweeps.stats.entries import NeededRepeats
 from sweeps.stats.scores.columns import natural_order
 
 _MOST_GAPS = 2
@@ -177,7 +177,7 @@ def _overridden(run: Sequence[str], overrides: dict[str, str]) -> str:
     return shlex.join([*kept, *(f"{key}={value}" for key, value in overrides.items())])
 
 
-def _needed(need: Need) -> str:
+def _needed(need: NeededRepeats) -> str:
     parts = [f"{need.seeds} seeds"] if need.seeds else []
     if need.items_times == 2:
         parts.append("twice the items")

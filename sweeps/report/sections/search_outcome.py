@@ -38,7 +38,7 @@ def _on_confirmation(record: RunRecord, winner: str, panel: Panel) -> list[str]:
     renewed = []
     if any(candidate.name == winner and candidate.origin == "trained" for candidate in record.candidates):
         renewed.append("fresh seeds")
-    if any(len(mean.spread.clusters.codes) > 1 for mean in value.up):
+    if any(len(mean.anova.clusters.codes) > 1 for mean in value.up):
         renewed.append("held-out items")
     basis = " and ".join(renewed) or "a new measurement"
     shown = f"{goal.metric.show(value.value)} {goal.metric.show_interval(*value.interval)}"

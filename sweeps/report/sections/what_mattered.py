@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from sweeps.report.document import Section, Table
 from sweeps.report.wording import size_of_difference
 from sweeps.stats import Analysis, Design
-from sweeps.stats.entries import Influential, Interaction, Tuned
+from sweeps.stats.entries import Interaction, SettingImportance, TunedLevel
 from sweeps.stats.scores.grid import is_learning_rate
 
 
@@ -15,7 +15,7 @@ def what_mattered_section(analysis: Analysis, design: Design) -> Section:
     return Section(tables, conclusions=list(_optimum_sentences(analysis)))
 
 
-def settings_of_objective(analysis: Analysis) -> list[Influential]:
+def settings_of_objective(analysis: Analysis) -> list[SettingImportance]:
     """The settings, the most influential first. None where the objective's direction is not known."""
     if not analysis.choice or analysis.choice.of.metric.name in analysis.undirected:
         return []
@@ -47,7 +47,7 @@ def _optimum_sentences(analysis: Analysis) -> Iterator[str]:
         yield _on_an_interaction(clearest)
 
 
-def _where_it_lies(setting: Influential) -> str | None:
+def _where_it_lies(setting: SettingImportance) -> str | None:
     if not setting.best_range:
         return None
     low, high = setting.best_range
@@ -60,7 +60,7 @@ def _where_it_lies(setting: Influential) -> str | None:
     return f"The best {setting.setting} lies between {low:g} and {high:g}.{beyond}"
 
 
-def _on_a_ridge(setting: Influential) -> str:
+def _on_a_ridge(setting: SettingImportance) -> str:
     assert setting.ridge
     (first, at_first), *_, (last, at_last) = setting.ridge.best_levels.items()
     return (
@@ -111,19 +111,19 @@ def _tuned_tables(analysis: Analysis, design: Design) -> Iterator[Table]:
         yield table.as_detail() if setting in design.grid.numbers else table
 
 
-def _spans_the_grid(setting: Influential) -> bool:
+def _spans_the_grid(setting: SettingImportance) -> bool:
     levels = [float(point["level"]) for point in setting.curve]
     return bool(levels) and setting.best_range == [min(levels), max(levels)] and not setting.diverges_at
 
 
-def _range(setting: Influential) -> str:
+def _range(setting: SettingImportance) -> str:
     if not setting.best_range:
         return ""
     low, high = setting.best_range
     return {None: f"{low:g} to {high:g}", "low": f"{high:g} or lower", "high": f"{low:g} or higher"}[setting.at_edge]
 
 
-def _difference(row: Tuned) -> str:
+def _difference(row: TunedLevel) -> str:
     if row.diff is None:
         return ""
     metric = row.of.metric

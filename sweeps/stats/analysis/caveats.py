@@ -62,9 +62,11 @@ def lost_run_warnings(panel: Panel, estimates: Sequence[Estimate], comparisons: 
     diverged: dict[str, int] = {}
     absent: dict[str, int] = {}
     for estimate in estimates:
-        for counts, count in ((diverged, estimate.diverged), (absent, estimate.absent)):
-            if count:
-                counts[estimate.candidate] = max(count, counts.get(estimate.candidate, 0))
+        name = estimate.candidate
+        if estimate.diverged:
+            diverged[name] = max(estimate.diverged, diverged.get(name, 0))
+        if estimate.absent:
+            absent[name] = max(estimate.absent, absent.get(name, 0))
     if diverged:
         names = short_list(name if count == 1 else f"{name} ({count})" for name, count in diverged.items())
         option = "--keep-diverged" if panel.design.absent is None else "keep_diverged=true"
@@ -93,10 +95,23 @@ def confound_warnings(panel: Panel, comparisons: Sequence[Comparison]) -> list[s
 
 def long_tails(panel: Panel) -> Iterator[str]:
     for of, by_name in panel.scored.items():
-        if not of.slice and not math.isfinite(of.metric.bounds[1] - of.metric.bounds[0]):
-            means = {name: scored.mean for name, scored in by_name.items() if scored.mean}
-            if names := [name for name, mean in means.items() if abs(Quantity.of(mean).noise(1).skewness) > _LONG_TAIL]:
-                yield f"A few items dominate {of} for {short_list(names)}, so its interval may be too narrow."
+        low, high = of.metric.bounds
+        if of.slice or math.isfinite(high - low):
+            continue
+        means = {name: scored.mean for name, scored in by_name.items() if scored.mean}
+        if names := [name for name, mean in means.items() if abs(Quantity.of(mean).noise(1).skewness) > _LONG_TAIL]:
+            yield f"A few items dominate {of} for {short_list(names)}, so its interval may be too narrow."
+
+
+def uncorrected_warnings(panel: Panel) -> Iterator[str]:
+    """Why the human labels give some candidates no correction."""
+    for of, corrections in panel.corrections.items():
+        names_by_reason = defaultdict(list)
+        for name, correction in corrections.items():
+            if isinstance(correction, str):
+                names_by_reason[correction].append(name)
+        for reason, names in names_by_reason.items():
+            yield f"The labels cannot correct {of} for {short_list(names)}: {reason}."
 
 
 def correction_warnings(comparisons: Sequence[Comparison]) -> list[str]:
@@ -124,7 +139,8 @@ def missing_warnings(estimates: Sequence[Estimate], comparisons: Sequence[Compar
         if not pair.missing_range:
             continue
         least_text, most_text = (pair.of.metric.show(end, signed=True) for end in pair.missing_range)
-        which, span = f"{pair.a} against {pair.b} on {pair.of}", f"anything from {least_text} to {most_text}"
+        which = f"{pair.a} against {pair.b} on {pair.of}"
+        span = f"anything from {least_text} to {most_text}"
         if pair.held_back == "missing values":
             warnings.append(f'Missing values could overturn {which}, so it reads "cannot tell": it could be {span}.')
         elif not pair.held_back and (others := verdicts_if_missing(pair)):

@@ -1,5 +1,6 @@
 """The one decision: which candidate to take for an objective under constraints, and what to expect of it."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -9,9 +10,9 @@ from functools import cache, partial
 from sweeps.core import InputError, counted, short_list
 from sweeps.stats.analysis.comparisons import lead_of, shown_behind
 from sweeps.stats.constraints import Limit
-from sweeps.stats.entries import Choice, Comparison, Estimate, Estimates, Measurand, Need, Winner, best_of
+from sweeps.stats.entries import Choice, Comparison, Estimate, Estimates, Measurand, NeededRepeats, Winner, best_of
 from sweeps.stats.inference.quantities import Quantity
-from sweeps.stats.inference.significance import is_shown, level_of_look, need_of
+from sweeps.stats.inference.significance import is_shown, level_of_look, repeats_to_show
 from sweeps.stats.inference.winners_curse import Expectation
 from sweeps.stats.panel import NoCommonItemsError, Panel, deciding, measurands_named
 
@@ -50,12 +51,13 @@ def choose(
     """The choice and its winner. There is no choice if the objective has no scores yet."""
     design = panel.design
     limits = [(limit, _limited(panel, limit)) for limit in map(Limit.parse, panel.question.constraints)]
-    if not (objectives := _objectives(panel)):
+    objectives = _objectives(panel)
+    if not objectives:
         return None, None
     options = _options(panel, estimates, objectives)
     eligible = [option for option in options if option.is_whole]
     of = eligible[0].estimate.of if eligible else objectives[-1]
-    texts = [f"{limit.metric} {limit.show(where[0].metric)}" for limit, where in limits if where]
+    texts = [f"{limit.metric} {limit.show(measurands[0].metric)}" for limit, measurands in limits if measurands]
     scope = ["of those that pass the gates"] if design.passing else []
     if len({objective.context for objective in objectives}) > 1:
         scope.append("with each in its worst context")
@@ -63,8 +65,8 @@ def choose(
     if of.metric.name in design.undirected or not eligible:
         return replace(choice, no_winner=_why_none_is_eligible(panel, of)), None
 
-    rooms = {option: _rooms(panel, limits, option.name, option.estimate.of.step) for option in eligible}
-    standings = _standings(panel, rooms)
+    headrooms = {option: _headrooms(panel, limits, option.name, option.estimate.of.step) for option in eligible}
+    standings = _standings(panel, headrooms)
     ranked = _at_best_steps(eligible, standings)
     guess = next((option for option in ranked if standings[option] in ("shown", "by its mean")), None)
     shown = next((option for option in ranked if standings[option] == "shown"), None)
@@ -82,10 +84,9 @@ def choose(
         contenders=[option.name for option in contenders],
         within={option.name: standings[option] for option in ranked},
         steps={option.name: option.estimate.of.step for option in ranked if option.estimate.of.step is not None},
-        need=_need_to_show(rooms[guess]) if guess and guess is not shown else None,
+        need=_need_to_show(headrooms[guess]) if guess and guess is not shown else None,
     )
-    limited = [at for _, where in limits for at in where if at.step in (None, choice.of.step)]
-    choice = with_front(panel, estimates, choice, limited)
+    choice = _with_front(panel, estimates, choice, limits)
     if not pick:
         return replace(choice, no_winner=f"No candidate's mean meets {' and '.join(texts)}."), None
 
@@ -98,7 +99,8 @@ def choose(
     leader = _base_that_beats(panel, limits, pick, comparisons)
     if not leader and pick not in contenders:
         leader = _best_other(estimates, pick)
-    if reason := _beaten_by(leader, pick) if leader else _doubt_about(pick, rivals):
+    reason = _beaten_by(leader, pick) if leader else _doubt_about(pick, rivals)
+    if reason:
         return replace(choice, no_winner=reason), None
     return choice, _winner(panel, pick, [option for option in rivals if option.is_whole])
 
@@ -111,15 +113,19 @@ def _at_best_steps(options: Sequence[_Option], standings: Mapping[_Option, str])
     return [option for option in options if chosen[option.name] is option]
 
 
-def _need_to_show(rooms: Sequence[Quantity | None]) -> Need | None:
+def _need_to_show(headrooms: Sequence[Quantity | None]) -> NeededRepeats | None:
     """What a confirmation would need to show the tightest limit. It is a first look, at one candidate."""
-    tightest = min(filter(None, rooms), key=lambda room: room.value / (room.se or 1e-300))
-    return need_of(tightest, 2 * level_of_look(0))
+    tightest = min(filter(None, headrooms), key=lambda headroom: headroom.value / (headroom.se or 1e-300))
+    return repeats_to_show(tightest, 2 * level_of_look(0))
 
 
 def _best_other(estimates: Estimates, pick: _Option) -> str:
-    others = [one for one in estimates[pick.estimate.of].values() if one.seeds and one.candidate != pick.name]
-    return best_of([one for one in others if one.near_best] or others).candidate
+    others = [
+        estimate
+        for estimate in estimates[pick.estimate.of].values()
+        if estimate.seeds and estimate.candidate != pick.name
+    ]
+    return best_of([estimate for estimate in others if estimate.near_best] or others).candidate
 
 
 def _beaten_by(leader: str, pick: _Option) -> str:
@@ -147,37 +153,37 @@ def _options(panel: Panel, estimates: Estimates, objectives: Sequence[Measurand]
             may_be_picked = name not in design.bases and (not design.passing or (name, of.step) in design.passing)
             if estimate.seeds and may_be_picked:
                 by_context[name, of.step].append(estimate)
-    contexts = {estimate.of.context for found in by_context.values() for estimate in found}
+    contexts = {estimate.of.context for in_contexts in by_context.values() for estimate in in_contexts}
     options = []
-    for found in by_context.values():
-        worst = min(found, key=lambda estimate: estimate.of.metric.sign * (estimate.mean or 0))
+    for in_contexts in by_context.values():
+        worst = min(in_contexts, key=lambda estimate: estimate.gain)
         lacks = None
-        if unscored := contexts - {estimate.of.context for estimate in found}:
+        if unscored := contexts - {estimate.of.context for estimate in in_contexts}:
             lacks = f"the context {short_list(sorted(map(str, unscored)))}"
-        elif absent := max(estimate.absent for estimate in found):
+        elif absent := max(estimate.absent for estimate in in_contexts):
             lacks = counted(absent, "seed")
         if value := panel.quantity(worst.of, worst.candidate):
             options.append(_Option(worst, value, lacks))
     return sorted(options, key=lambda option: (-option.gain, -option.estimate.of.progress))
 
 
-def _standings(panel: Panel, rooms: Mapping[_Option, Sequence[Quantity | None]]) -> dict[_Option, str]:
+def _standings(panel: Panel, headrooms: Mapping[_Option, Sequence[Quantity | None]]) -> dict[_Option, str]:
     """Each option's standing against the limits. The chance that any is wrongly "shown" is within the level."""
     level = level_of_look(panel.question.earlier_looks)
-    level_to_drop = level / max(max(map(len, rooms.values())) + len(rooms) - 1, 1)
+    level_to_drop = level / max(max(map(len, headrooms.values())) + len(headrooms) - 1, 1)
     standings = {}
-    for option, own in rooms.items():
-        if _are_met_by_mean(own):
-            is_sure = all(room and is_shown(room, level / len(rooms)) for room in own)
+    for option, of_option in headrooms.items():
+        if _are_met_by_mean(of_option):
+            is_sure = all(headroom and is_shown(headroom, level / len(headrooms)) for headroom in of_option)
             standings[option] = "shown" if is_sure else "by its mean"
         else:
-            is_sure = any(room and is_shown(-room, level_to_drop) for room in own)
+            is_sure = any(headroom and is_shown(-headroom, level_to_drop) for headroom in of_option)
             standings[option] = "no" if is_sure else "not by its mean"
     return standings
 
 
-def _are_met_by_mean(rooms: Sequence[Quantity | None]) -> bool:
-    return all(room and room.value >= -1e-12 for room in rooms)
+def _are_met_by_mean(headrooms: Sequence[Quantity | None]) -> bool:
+    return all(headroom and headroom.value >= -1e-12 for headroom in headrooms)
 
 
 def _not_behind(panel: Panel, leader: _Option, options: Sequence[_Option]) -> list[_Option]:
@@ -194,7 +200,7 @@ def _base_that_beats(panel: Panel, limits: Limits, pick: _Option, comparisons: S
         is_loss_to_base = pair.verdict in ("better", "worse") and behind == pick.name and ahead in panel.design.bases
         # Gates, and the other contexts, may speak for the pick although the base leads here.
         is_comparable = pair.of == of and not (of.context or panel.design.passing)
-        if is_loss_to_base and is_comparable and _are_met_by_mean(_rooms(panel, limits, ahead, of.step)):
+        if is_loss_to_base and is_comparable and _are_met_by_mean(_headrooms(panel, limits, ahead, of.step)):
             return ahead
     return None
 
@@ -207,9 +213,9 @@ def _lead(panel: Panel, first: _Option, second: _Option) -> Quantity | None:
 
 
 def _winner(panel: Panel, pick: _Option, rivals: Sequence[_Option]) -> Winner:
-    of, design = pick.estimate.of, panel.design
+    of = pick.estimate.of
     expected = Expectation.of([option.value for option in (pick, *rivals)], of.metric.sign)
-    if pick.value.without_seed_noise - design.untrained - design.given:
+    if any(map(panel.design.can_add_seeds, pick.value.without_seed_noise)):
         return Winner(of, pick.name, expected.value, None, None, 1 + len(rivals))
     return Winner(of, pick.name, expected.value, expected.low, expected.high, 1 + len(rivals))
 
@@ -255,7 +261,8 @@ def _beyond_its_noise(estimate: Estimate, side: int) -> float:
     """How far missing values could move a mean to one side, if that is out of its interval. Otherwise 0."""
     if not estimate.missing_range or estimate.mean is None:
         return 0.0
-    reach = abs(estimate.missing_range[side > 0] - estimate.mean)
+    least, most = estimate.missing_range
+    reach = abs((most if side > 0 else least) - estimate.mean)
     end = estimate.high if side > 0 else estimate.low
     return reach if end is None or reach > abs(end - estimate.mean) else 0.0
 
@@ -263,29 +270,30 @@ def _beyond_its_noise(estimate: Estimate, side: int) -> float:
 def _limited(panel: Panel, limit: Limit) -> list[Measurand]:
     if limit.from_base and not panel.design.baselines:
         raise InputError(f"the constraint on {limit.metric} names base, and there is no baseline. Name one.")
-    found = deciding(panel, measurands_named(panel, limit.metric, "a constraint"), every_step=True)
-    for of in found:
+    measurands = deciding(panel, measurands_named(panel, limit.metric, "a constraint"), every_step=True)
+    for of in measurands:
         limit.check(of.metric)
-    return found
+    return measurands
 
 
-def _rooms(panel: Panel, limits: Limits, name: str, step: object) -> list[Quantity | None]:
+def _headrooms(panel: Panel, limits: Limits, name: str, step: object) -> list[Quantity | None]:
     """How far inside each limit a candidate is at a step, in each context. None where that is not known."""
 
-    def room(limit: Limit, of: Measurand) -> Quantity | None:
+    def headroom(limit: Limit, of: Measurand) -> Quantity | None:
         with suppress(NoCommonItemsError):
-            return limit.room(panel, of, name) if panel.has_all_runs(of, name) else None
+            return limit.headroom(panel, of, name) if panel.has_all_runs(of, name) else None
         return None
 
-    rooms: list[Quantity | None] = []
+    headrooms: list[Quantity | None] = []
     for limit, measurands in limits:
         at_step = [of for of in measurands if of.step == step] or [of for of in measurands if of.step is None]
-        rooms += [room(limit, of) for of in at_step] or [None]
-    return rooms
+        headrooms += [headroom(limit, of) for of in at_step] or [None]
+    return headrooms
 
 
-def with_front(panel: Panel, estimates: Estimates, choice: Choice, limited: Sequence[Measurand]) -> Choice:
+def _with_front(panel: Panel, estimates: Estimates, choice: Choice, limits: Limits) -> Choice:
     """The choice with its Pareto front: in the objective and the limited metrics, or if one was asked for, in all."""
+    limited = [of for _, measurands in limits for of in measurands if of.step in (None, choice.of.step)]
     metrics = list(dict.fromkeys([choice.of, *limited]))
     if len(metrics) == 1 and panel.question.objective:
         others = deciding(panel, list(panel.scored), every_step=True)
@@ -300,23 +308,29 @@ def with_front(panel: Panel, estimates: Estimates, choice: Choice, limited: Sequ
 def _front(
     panel: Panel, estimates: Estimates, metrics: Sequence[Measurand], names: Sequence[str]
 ) -> dict[str, list[str]]:
-    found = {name: [one for of in metrics if (one := estimates[of].get(name)) and one.seeds] for name in names}
-    gains = {name: [one.of.metric.sign * (one.mean or 0) for one in found[name]] for name in names}
-    scored = [name for name in names if len(found[name]) == len(metrics)]
+    """The candidates that are `surely` and `possibly` on the Pareto front, and those that are `dominated`."""
+    estimates_of = {}
+    for name in names:
+        in_metrics = [estimates[of].get(name) for of in metrics]
+        estimates_of[name] = [estimate for estimate in in_metrics if estimate and estimate.seeds]
+    gains = {name: [estimate.gain for estimate in estimates_of[name]] for name in names}
+    scored = [name for name in names if len(estimates_of[name]) == len(metrics)]
     lead = cache(partial(lead_of, panel))
     level = level_of_look(panel.question.earlier_looks)
 
     def ahead_in(first: str, second: str) -> list[Measurand]:
-        return [of for of, own, other in zip(metrics, gains[first], gains[second], strict=True) if own > other]
+        return [of for of, gain, other in zip(metrics, gains[first], gains[second], strict=True) if gain > other]
 
     def leads(of: Measurand, first: str, second: str, tests: int) -> bool:
         gap = lead(of, first, second)
         return gap is not None and is_shown(gap, level / tests)
 
-    beaten_by = {name: [rival for rival in scored if len(ahead_in(rival, name)) == len(metrics)] for name in scored}
+    beaten_by = {}
+    for name in scored:
+        beaten_by[name] = [rival for rival in scored if all(map(operator.gt, gains[rival], gains[name]))]
 
     def is_dominated(name: str) -> bool:
-        if any(estimate.near_best for estimate in found[name]):
+        if any(estimate.near_best for estimate in estimates_of[name]):
             return False
         strongest = sorted(beaten_by.get(name, ()), key=lambda rival: len(beaten_by[rival]))[:_MOST_RIVALS]
         return any(all(leads(of, rival, name, len(names) - 1) for of in metrics) for rival in strongest)

@@ -1,17 +1,26 @@
-"""Which pairs of candidates are compared, with what verdict, and so which candidates could be the best."""
+"""Which candidates or contexts are compared, with what verdict, and so which candidates could be the best."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import combinations, product
 
 from sweeps.core import InputError
 from sweeps.stats.design import Compare
-from sweeps.stats.entries import Comparison, CorrectedDifference, Difference, Estimate, Measurand, Verdict, best_of
+from sweeps.stats.entries import (
+    Comparison,
+    CorrectedDifference,
+    Difference,
+    Estimate,
+    Measurand,
+    Verdict,
+    best_of,
+    by_measurand,
+)
 from sweeps.stats.inference.quantities import Quantity
-from sweeps.stats.inference.significance import Family, is_shown, level_of_look, need_of
+from sweeps.stats.inference.significance import Family, is_shown, level_of_look, repeats_to_show
 from sweeps.stats.panel import NoCommonItemsError, Panel
 
 _MOST_FOR_ALL_PAIRS = 12
@@ -37,7 +46,7 @@ def compare(
     """The comparisons of a family of estimates, whose verdicts are decided together."""
     pairs: list[Pair] = []
     tests = 0
-    for of, scored in _by_measurand(family).items():
+    for of, scored in by_measurand(estimate for estimate in family if estimate.seeds).items():
         names = [estimate.candidate for estimate in scored]
         if mode == "baseline":
             pairs += [(of, name, panel.design.baselines[name]) for name in names if name in panel.design.baselines]
@@ -48,18 +57,19 @@ def compare(
             pairs += [(of, name, best) for name in names if name != best]
             tests += _tests_against_the_best(len(names))
     differences = _differences(panel, pairs, on_unpaired)
-    made = _tested(panel, differences, tests, margin)
-    if made and panel.is_labelled(family[0].of):
-        for pair, one in _tested(panel, _differences(panel.corrected, pairs, on_unpaired), tests, margin).items():
-            corrected = CorrectedDifference(one.diff, one.low, one.high, one.p_adjusted, one.verdict)
-            made[pair] = replace(made[pair], corrected=corrected)
-    undecided = [pair for pair, one in made.items() if one.verdict == "cannot tell" and not one.held_back]
+    comparisons = _tested(panel, differences, tests, margin)
+    if comparisons and panel.is_labelled(family[0].of):
+        corrected_differences = _differences(panel.corrected, pairs, on_unpaired)
+        for pair, test in _tested(panel, corrected_differences, tests, margin).items():
+            corrected = CorrectedDifference(test.diff, test.low, test.high, test.p_adjusted, test.verdict)
+            comparisons[pair] = replace(comparisons[pair], corrected=corrected)
+    undecided = [pair for pair, test in comparisons.items() if test.verdict == "cannot tell" and not test.held_back]
     if undecided and not family[0].of.slice:
-        widest = max(undecided, key=lambda pair: abs(made[pair].diff))
-        discoveries = len(made) - len(undecided) + 1
-        next_level = level_of_look(panel.question.earlier_looks + 1) * discoveries / max(tests, len(made))
-        made[widest] = replace(made[widest], need=need_of(differences[widest], next_level))
-    return list(made.values())
+        widest = max(undecided, key=lambda pair: abs(comparisons[pair].diff))
+        discoveries = len(comparisons) - len(undecided) + 1
+        next_level = level_of_look(panel.question.earlier_looks + 1) * discoveries / max(tests, len(comparisons))
+        comparisons[widest] = replace(comparisons[widest], need=repeats_to_show(differences[widest], next_level))
+    return list(comparisons.values())
 
 
 def could_be_best(panel: Panel, estimates: Sequence[Estimate], comparisons: Sequence[Comparison]) -> set[str]:
@@ -75,11 +85,13 @@ def could_be_best(panel: Panel, estimates: Sequence[Estimate], comparisons: Sequ
     leader = _leader(scored)
     behind = {pair.a for pair in comparisons if pair.verdict == "worse"}
     behind |= {pair.b for pair in comparisons if pair.verdict == "better"}
-    compared = {name for pair in comparisons if leader in (pair.a, pair.b) for name in (pair.a, pair.b)} | {leader}
+    compared = {leader}
+    for pair in comparisons:
+        if leader in (pair.a, pair.b):
+            compared.update((pair.a, pair.b))
     names = [estimate.candidate for estimate in scored]
     if not compared.issuperset(names):
-        leads = {name: lead for name in names if name != leader and (lead := lead_of(panel, of, leader, name))}
-        behind |= shown_behind(panel, leads) - compared
+        behind |= shown_behind(panel, leads_over(panel, of, leader, names)) - compared
     return {name for name in names if name not in behind and panel.has_all_runs(of, name)}
 
 
@@ -89,6 +101,12 @@ def lead_of(panel: Panel, of: Measurand, first: str, second: str) -> Quantity | 
         if both := panel.quantities(of, [first, second]):
             return both[0] - both[1] if of.metric.sign > 0 else both[1] - both[0]
     return None
+
+
+def leads_over(panel: Panel, of: Measurand, leader: str, names: Iterable[str]) -> dict[str, Quantity]:
+    """One candidate's lead over each of the others that it can be compared with."""
+    leads = {name: lead_of(panel, of, leader, name) for name in names if name != leader}
+    return {name: lead for name, lead in leads.items() if lead}
 
 
 def shown_behind(panel: Panel, leads: Mapping[str, Quantity]) -> set[str]:
@@ -108,15 +126,7 @@ def _tests_against_the_best(candidates: int) -> int:
 
 def _leader(scored: Sequence[Estimate]) -> str:
     """The best mean among the candidates that have all their runs, if any has."""
-    return best_of([one for one in scored if one.has_all_runs] or scored).candidate
-
-
-def _by_measurand(estimates: Sequence[Estimate]) -> dict[Measurand, list[Estimate]]:
-    scored: dict[Measurand, list[Estimate]] = {}
-    for estimate in estimates:
-        if estimate.seeds:
-            scored.setdefault(estimate.of, []).append(estimate)
-    return scored
+    return best_of([estimate for estimate in scored if estimate.has_all_runs] or scored).candidate
 
 
 def _differences(panel: Panel, pairs: Sequence[Pair], on_unpaired: OnUnpaired) -> dict[Pair, Quantity]:
@@ -136,22 +146,22 @@ def _tested(
     level = level_of_look(panel.question.earlier_looks)
     family = Family.of(list(differences.values()), level, tests)
     pairs_of = Counter(of for of, _, _ in differences)
-    made = {}
+    comparisons = {}
     for place, ((of, a, b), difference) in enumerate(differences.items()):
         pair = Comparison(**family.fields(place, of), a=a, b=b, margin=margin)
         within = margin and _margin_verdict(of, difference, margin, level / max(pairs_of[of], tests))
         if within == "equivalent" or (within and pair.verdict != "better"):
             pair = replace(pair, verdict=within, held_back=None)
-        made[of, a, b] = _about_checkpoints(panel, _unless_on_survivors(panel, pair), difference)
-    return made
+        comparisons[of, a, b] = _about_checkpoints(panel, _unless_on_survivors(panel, pair), difference)
+    return comparisons
 
 
 def _margin_verdict(of: Measurand, difference: Quantity, margin: float, level: float) -> Verdict | None:
     """`equivalent` or `no worse`, where one-sided tests show it (Schuirmann 1987), as they would show a limit."""
 
     def is_within(sign: int) -> bool:
-        room = Quantity.sum([(sign, difference), (1, Quantity.constant(margin))])
-        return room.is_known and is_shown(room, level)
+        headroom = Quantity.sum([(sign, difference), (1, Quantity.constant(margin))])
+        return headroom.is_known and is_shown(headroom, level)
 
     if not is_within(of.metric.sign):
         return None
@@ -186,16 +196,28 @@ class Gap(Difference):
 
 def context_gaps(panel: Panel, pairs: Sequence[tuple[str, str]]) -> list[Gap]:
     """The gap of each candidate between each pair of contexts. The gaps of one metric are adjusted together."""
-    measurands, gaps = [of for of in panel.measurands if not of.slice], []
-    for family in dict.fromkeys(replace(of, step=None, context=None) for of in measurands):
-        made = []
-        for context, against in pairs:
-            for of in (of for of in measurands if replace(of, step=None) == replace(family, context=context)):
-                other = replace(of, context=against)
-                for name in panel.candidates(of) if other in measurands else []:
-                    if (here := panel.quantity(of, name)) and (there := panel.quantity(other, name)):
-                        made.append((of, (here - there).without_loans, name, against))
-        tested = Family.of([gap for _, gap, _, _ in made], level_of_look(panel.question.earlier_looks))
-        for place, (of, _, name, against) in enumerate(made):
-            gaps.append(Gap(**tested.fields(place, of), candidate=name, against=against))
+    by_metric = defaultdict(list)
+    for of in panel.measurands:
+        if not of.slice:
+            by_metric[replace(of, step=None, context=None)].append(of)
+    gaps = []
+    for measurands in by_metric.values():
+        differences = list(_between_contexts(panel, measurands, pairs))
+        family = Family.of([difference for *_, difference in differences], level_of_look(panel.question.earlier_looks))
+        for place, (of, against, name, _) in enumerate(differences):
+            gaps.append(Gap(**family.fields(place, of), candidate=name, against=against))
     return gaps
+
+
+def _between_contexts(
+    panel: Panel, measurands: Sequence[Measurand], pairs: Sequence[tuple[str, str]]
+) -> Iterator[tuple[Measurand, str, str, Quantity]]:
+    """Each gap of one metric: its measurand, the context that it is against, the candidate, and the difference."""
+    for (context, against), of in product(pairs, measurands):
+        other = replace(of, context=against)
+        if of.context != context or other not in measurands:
+            continue
+        for name in panel.candidates(of):
+            here = panel.quantity(of, name)
+            if here and (there := panel.quantity(other, name)):
+                yield of, against, name, (here - there).without_borrowing

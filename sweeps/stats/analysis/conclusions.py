@@ -4,27 +4,31 @@ from collections.abc import Sequence
 
 from sweeps.core import counted, short_list
 from sweeps.stats.design import Design
-from sweeps.stats.entries import Analysis, Choice, Estimate, best_of, with_means
+from sweeps.stats.entries import Analysis, Choice, Comparison, Estimate, Measurand, best_of, with_means
 
-_FAR_BEHIND_BASELINE, _FAR_BEHIND_RIVAL = 0.1, 0.2
+_FAR_BEHIND_RIVAL = 0.2
+_FAR_BEHIND_BASELINE = 0.1
 """The gaps in a rate that a headline names, even if a few seeds cannot show them."""
+_MOST_DRAWBACKS = 3
+_VERBS = {"better": "beats", "worse": "trails", "no worse": "is no worse than", "equivalent": "is equivalent to"}
 
 
 def conclusions_of(analysis: Analysis, design: Design) -> list[str]:
     """Sentences on the winner, or on why there is none. The report and `export` both say these."""
-    choice, winner = analysis.choice, analysis.winner
+    choice = analysis.choice
+    winner = analysis.winner
     if not choice:
         return []
     if not winner:
-        hope = (
-            f" {_named(choice.contenders)} could, within noise." if choice.contenders and not choice.best_guess else ""
-        )
-        return [f"{choice.no_winner}{hope}"]
+        if choice.contenders and not choice.best_guess:
+            return [f"{choice.no_winner} {_named(choice.contenders)} could, within noise."]
+        return [f"{choice.no_winner}"]
     judged = [estimate for estimate in with_means(analysis.estimates) if _decides(estimate, choice)]
     # Each candidate counts in its worst context.
-    worst_last = sorted(judged, key=lambda estimate: -winner.of.metric.sign * (estimate.mean or 0))
-    estimates = {estimate.candidate: estimate for estimate in worst_last}
-    estimates |= {one.candidate: one for one in judged if (one.candidate, one.of) == (winner.candidate, winner.of)}
+    estimates = {estimate.candidate: estimate for estimate in sorted(judged, key=lambda estimate: -estimate.gain)}
+    for estimate in judged:
+        if estimate.candidate == winner.candidate and estimate.of == winner.of:
+            estimates[winner.candidate] = estimate
     pick = estimates[winner.candidate]
     if choice.constraints:
         sentences = _under_constraints(choice, estimates, analysis, design)
@@ -32,7 +36,7 @@ def conclusions_of(analysis: Analysis, design: Design) -> list[str]:
         sentences = [_with_drawbacks(pick, _headline(pick, choice, analysis, design), analysis, design)]
     if winner.among > 1 and winner.low is not None:
         metric = winner.of.metric
-        fresh = "items" if winner.candidate in design.untrained | design.given else "seeds"
+        fresh = "seeds" if design.can_add_seeds(winner.candidate) else "items"
         expected = f"{metric.show(winner.mean)} {metric.show_interval(winner.low, winner.high)}"
         sentences.append(f"On new {fresh}, expect {expected} of {winner.candidate}, the pick of {winner.among:,}.")
     return sentences
@@ -41,11 +45,8 @@ def conclusions_of(analysis: Analysis, design: Design) -> list[str]:
 def _decides(estimate: Estimate, choice: Choice) -> bool:
     """Whether it is of the objective, at its candidate's best step and in any context."""
     of = estimate.of
-    return (of.reference, of.judge, of.step) == (
-        choice.of.reference,
-        choice.of.judge,
-        choice.steps.get(estimate.candidate),
-    )
+    is_objective = of.reference == choice.of.reference and of.judge == choice.of.judge
+    return is_objective and of.step == choice.steps.get(estimate.candidate)
 
 
 def _under_constraints(choice: Choice, estimates: dict[str, Estimate], analysis: Analysis, design: Design) -> list[str]:
@@ -56,7 +57,8 @@ def _under_constraints(choice: Choice, estimates: dict[str, Estimate], analysis:
         doubt = (
             f"{guess.candidate} is the best guess, with {guess.of} {_value(guess)}, but is not shown to meet {limits}."
         )
-        doubt += "" if choice.shown else " No candidate is."
+        if not choice.shown:
+            doubt += " No candidate is."
         sentences.append(_with_drawbacks(guess, doubt, analysis, design))
     if choice.shown:
         shown = estimates[choice.shown]
@@ -70,62 +72,82 @@ def _under_constraints(choice: Choice, estimates: dict[str, Estimate], analysis:
 
 
 def _headline(best: Estimate, choice: Choice, analysis: Analysis, design: Design) -> str:
-    others = [one for one in analysis.estimates if one.of == best.of and one.candidate != best.candidate]
-    bases = [one.candidate for one in others if one.candidate in design.bases and one.near_best]
-    rivals = [name for name in (*bases, *choice.contenders) if name != best.candidate]
-    baseline = design.baselines.get(best.candidate)
-    by_pair = {(pair.of, pair.a, pair.b): pair for pair in analysis.comparisons}
-    against = by_pair.get((best.of, best.candidate, baseline)) if baseline else None
-    if not (others or len(choice.within) > 1) or (against and against.diff * best.of.metric.sign < 0):
-        sentence = f"{best.candidate} has {_value(best)} {best.of}"
+    name = best.candidate
+    others = [other for other in analysis.estimates if other.of == best.of and other.candidate != name]
+    baseline = design.baselines.get(name)
+    against = _against_baseline(name, analysis, design).get(best.of)
+    stands_alone = not others and len(choice.within) <= 1
+    trails_baseline = against is not None and against.diff * best.of.metric.sign < 0
+    if stands_alone or trails_baseline:
+        sentence = f"{name} has {_value(best)} {best.of}"
     else:
-        sentence = f"{best.candidate} has the best {best.of}, {_value(best)}"
+        sentence = f"{name} has the best {best.of}, {_value(best)}"
     scope = list(choice.scope)
-    if any(one.absent or (one.diverged and one.seeds) for one in others):
+    if any(other.absent or (other.diverged and other.seeds) for other in others):
         scope.insert(0, "of the candidates with all their runs")
     if scope:
         sentence = f"{', and '.join(scope).capitalize()}, {sentence}"
+
+    bases = [other.candidate for other in others if other.candidate in design.bases and other.near_best]
+    rivals = [rival for rival in (*bases, *choice.contenders) if rival != name]
     if against and against.verdict != "cannot tell":
-        verbs = {"better": "beats", "worse": "trails", "no worse": "is no worse than", "equivalent": "is equivalent to"}
-        sentence += f", and {verbs[against.verdict]} {baseline}"
-        sentence += " as this checkpoint" if against.about == "checkpoints" else ""
-        rivals = [name for name in rivals if name != baseline]
+        sentence += f", and {_VERBS[against.verdict]} {baseline}"
+        if against.about == "checkpoints":
+            sentence += " as this checkpoint"
+        rivals = [rival for rival in rivals if rival != baseline]
     elif against and baseline not in rivals:
-        rivals = [str(baseline), *rivals]
+        rivals.insert(0, against.b)
     return f"{sentence}, but is not significantly different from {_named(rivals)}." if rivals else f"{sentence}."
+
+
+def _against_baseline(name: str, analysis: Analysis, design: Design) -> dict[Measurand, Comparison]:
+    baseline = design.baselines.get(name)
+    return {pair.of: pair for pair in analysis.comparisons if pair.a == name and pair.b == baseline}
 
 
 def _with_drawbacks(best: Estimate, sentence: str, analysis: Analysis, design: Design) -> str:
     """The sentence, after one on the other metrics in which its candidate is shown to be worse, or is far behind."""
-    name, baseline = best.candidate, design.baselines.get(best.candidate)
-    pairs = {pair.of: pair for pair in analysis.comparisons if (pair.a, pair.b) == (name, baseline)}
-    scored = [one for one in with_means(analysis.estimates) if one.of.metric.name not in design.undirected]
+    name = best.candidate
+    baseline = design.baselines.get(name)
+    pairs = _against_baseline(name, analysis, design)
+    scored = [entry for entry in with_means(analysis.estimates) if entry.of.metric.name not in design.undirected]
     behind: dict[str, list[str]] = {}
-    for own in scored:
-        metric, pair = own.of.metric, pairs.get(own.of)
-        is_worse = pair is not None and pair.verdict == "worse"
-        is_objective = own.of.reference == best.of.reference
-        if own.candidate != name or own.of.step != best.of.step or (is_objective and not is_worse):
+    for estimate in scored:
+        if estimate.candidate != name or estimate.of.step != best.of.step:
             continue
-        rivals = [one for one in scored if one.of == own.of and one.has_all_runs]
-        rival = best_of([one for one in rivals if one.candidate != baseline] or [own])
-        gap = (own.mean or 0) - (rival.mean or 0)
-        is_undecided = pair is not None and pair.verdict == "cannot tell"
-        if pair and is_worse:
-            how, amount = f"is worse than {baseline}", pair.diff
-        elif pair and is_undecided and metric.is_rate and -metric.sign * pair.diff >= _FAR_BEHIND_BASELINE:
-            how, amount = f"may be worse than {baseline}", pair.diff
-        elif -metric.sign * gap >= _FAR_BEHIND_RIVAL if metric.is_rate else gap and not (pair or own.near_best):
-            how, amount = f"{'may trail' if own.near_best else 'trails'} {rival.candidate}", gap
-        else:
+        of = estimate.of
+        pair = pairs.get(of)
+        if of.reference == best.of.reference and not (pair and pair.verdict == "worse"):
             continue
-        behind.setdefault(how, []).append(f"{own.of} ({metric.show(amount, signed=True)})")
+        rivals = [rival for rival in scored if rival.of == of and rival.has_all_runs and rival.candidate != baseline]
+        if drawback := _drawback(estimate, pair, best_of(rivals or [estimate])):
+            how, amount = drawback
+            behind.setdefault(how, []).append(f"{of} ({of.metric.show(amount, signed=True)})")
     if not behind:
         return sentence
-    drawbacks = ", and ".join(f"{how} in {short_list(where)}" for how, where in list(behind.items())[:3])
+    drawbacks = [f"{how} in {short_list(metrics)}" for how, metrics in behind.items()]
     if sentence.startswith(f"{name} "):
         sentence = f"It{sentence.removeprefix(name)}"
-    return f"{name} {drawbacks}. {sentence}"
+    return f"{name} {', and '.join(drawbacks[:_MOST_DRAWBACKS])}. {sentence}"
+
+
+def _drawback(estimate: Estimate, against_baseline: Comparison | None, rival: Estimate) -> tuple[str, float] | None:
+    """How a candidate is behind its baseline or its best rival in one metric, in words, and by how much."""
+    metric = estimate.of.metric
+    if pair := against_baseline:
+        if pair.verdict == "worse":
+            return f"is worse than {pair.b}", pair.diff
+        if pair.verdict == "cannot tell" and metric.is_rate and -metric.sign * pair.diff >= _FAR_BEHIND_BASELINE:
+            return f"may be worse than {pair.b}", pair.diff
+    gap = (estimate.mean or 0) - (rival.mean or 0)
+    if metric.is_rate:
+        is_far_behind = -metric.sign * gap >= _FAR_BEHIND_RIVAL
+    else:
+        is_far_behind = gap != 0 and not (against_baseline or estimate.near_best)
+    if not is_far_behind:
+        return None
+    verb = "may trail" if estimate.near_best else "trails"
+    return f"{verb} {rival.candidate}", gap
 
 
 def _value(estimate: Estimate) -> str:

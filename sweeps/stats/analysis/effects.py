@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from sweeps.stats.analysis.optimum import with_optimum
-from sweeps.stats.entries import Effect, Estimate, Influential, Interaction, Measurand, best_of
+from sweeps.stats.entries import Effect, Estimate, Interaction, Measurand, SettingImportance, best_of
 from sweeps.stats.inference.intervals import ALPHA
 from sweeps.stats.inference.quantities import Quantity, mean_of
 from sweeps.stats.inference.significance import Family, level_of_look
@@ -47,7 +47,7 @@ class GridAnalysis:
         self._of = of
         self._estimates = estimates
         # A cell that lost runs would speak for its levels by its survivors alone.
-        whole = (name for name, one in estimates.items() if one.has_all_runs)
+        whole = (name for name, estimate in estimates.items() if estimate.has_all_runs)
         self._grid = panel.design.grid.only(whole)
 
     @cached_property
@@ -57,55 +57,58 @@ class GridAnalysis:
         return [
             Effect(
                 **fields,
-                setting=one.settings[0],
-                level=one.level[0],
-                against=one.against[0],
-                pairs=len(one.groups),
-                reversed_by=self._reversals(one, fields["verdict"] != "cannot tell"),
+                setting=contrast.settings[0],
+                level=contrast.level[0],
+                against=contrast.against[0],
+                pairs=len(contrast.groups),
+                reversed_by=self._reversals(contrast, fields["verdict"] != "cannot tell"),
             )
-            for fields, one in zip(self._tested(contrasts), contrasts, strict=True)
+            for fields, contrast in zip(self._tested(contrasts), contrasts, strict=True)
         ]
 
     @cached_property
     def interactions(self) -> list[Interaction]:
         levels = self._grid.levels
         pairs = [(a, b) for a, b in combinations(levels, 2) if len(levels[a]) * len(levels[b]) <= _MOST_INTERACTIONS]
-        contrasts = [one for pair in pairs for one in self._contrasts(*pair) if self._has_seed_noise(one)]
+        contrasts = [contrast for pair in pairs for contrast in self._contrasts(*pair)]
+        contrasts = list(filter(self._has_seed_noise, contrasts))
         return [
             Interaction(
                 **fields,
-                settings=[*one.settings],
-                level=[*one.level],
-                against=[*one.against],
-                pairs=len(one.groups),
-                effects=_simple_effects(one),
+                settings=[*contrast.settings],
+                level=[*contrast.level],
+                against=[*contrast.against],
+                pairs=len(contrast.groups),
+                effects=_simple_effects(contrast),
             )
-            for fields, one in zip(self._tested(contrasts), contrasts, strict=True)
+            for fields, contrast in zip(self._tested(contrasts), contrasts, strict=True)
         ]
 
     @property
-    def mattered(self) -> list[Influential]:
-        """The settings, by the spread of their levels' effects. A reversed effect counts by its larger side."""
+    def mattered(self) -> list[SettingImportance]:
+        """The settings, by the spread of their levels' effects."""
+        paired = dict.fromkeys(effect.setting for effect in self.effects)
+        settings = [self._by_effects(setting) for setting in paired]
+        settings += [self._by_thirds(setting) for setting in self._grid.numbers if setting not in paired]
         every_cell = self._panel.design.grid.only(self._estimates)
-        starred = [cell for name, cell in self._grid.cells.items() if self._estimates[name].near_best]
-        found = []
-        for setting in dict.fromkeys(effect.setting for effect in self.effects):
-            own = [effect for effect in self.effects if effect.setting == setting]
-            gains = {own[0].against: 0.0} | {effect.level: self._of.metric.sign * effect.diff for effect in own}
-            sides = [abs(diff) for effect in own for by in effect.reversed_by.values() for diff in by.values()]
-            spread = max([max(gains.values()) - min(gains.values()), *sides])
-            tests = [*own, *(one for one in self.interactions if setting in one.settings)]
-            starred_levels = {cell[setting] for cell in starred}
-            decided = any(test.verdict != "cannot tell" for test in tests)
-            best = max(gains, key=lambda level: (level in starred_levels, gains[level]))
-            influential = Influential(self._of, setting, spread, best, decided, self._curve(setting))
-            found.append(influential)
-        paired = {effect.setting for effect in self.effects}
-        found += [self._by_thirds(setting) for setting in self._grid.numbers if setting not in paired]
-        found = [with_optimum(influential, every_cell, self._estimates) for influential in found]
-        return sorted(found, key=lambda one: -one.spread)
+        settings = [with_optimum(setting, every_cell, self._estimates) for setting in settings]
+        return sorted(settings, key=lambda setting: -setting.spread)
 
-    def _by_thirds(self, setting: str) -> Influential:
+    def _by_effects(self, setting: str) -> SettingImportance:
+        """An effect that another setting reverses counts by its larger side."""
+        effects = [effect for effect in self.effects if effect.setting == setting]
+        gains = {effects[0].against: 0.0} | {effect.level: self._of.metric.sign * effect.diff for effect in effects}
+        spread = max(gains.values()) - min(gains.values())
+        for effect in effects:
+            for by_level in effect.reversed_by.values():
+                spread = max(spread, *map(abs, by_level.values()))
+        interactions = [interaction for interaction in self.interactions if setting in interaction.settings]
+        decided = any(test.verdict != "cannot tell" for test in (*effects, *interactions))
+        starred_levels = {cell[setting] for name, cell in self._grid.cells.items() if self._estimates[name].near_best}
+        best = max(gains, key=lambda level: (level in starred_levels, gains[level]))
+        return SettingImportance(self._of, setting, spread, best, decided, self._curve(setting))
+
+    def _by_thirds(self, setting: str) -> SettingImportance:
         """A number whose levels are in no matched pair, as in a random search, by the thirds of its range."""
         values = self._grid.numbers[setting]
         ordered = sorted(self._grid.cells, key=lambda name: values[self._grid.cells[name][setting]])
@@ -115,11 +118,16 @@ class GridAnalysis:
         has_star = [any(estimate.near_best for estimate in third) for third in thirds]
         best = best_of(self._estimates[name] for name in ordered).candidate
         decided = not all(has_star) and 3 * (2 / 3) ** stars < ALPHA  # chance seldom keeps so many out of one third
-        return Influential(self._of, setting, max(means) - min(means), self._grid.cells[best][setting], decided, [])
+        return SettingImportance(
+            self._of, setting, max(means) - min(means), self._grid.cells[best][setting], decided, []
+        )
 
     def _tested(self, contrasts: Sequence[Contrast]) -> list[dict[str, Any]]:
         """A contrast between checkpoints says nothing of a setting, so it gets no interval and no verdict."""
-        values = [one.mean if self._has_seed_noise(one) else Quantity.constant(one.mean.value) for one in contrasts]
+        values = [
+            contrast.mean if self._has_seed_noise(contrast) else Quantity.constant(contrast.mean.value)
+            for contrast in contrasts
+        ]
         family = Family.of(values, level_of_look(self._panel.question.earlier_looks))
         return [family.fields(place, self._of) for place in range(len(values))]
 
@@ -135,7 +143,8 @@ class GridAnalysis:
         signs = (1, -1) if len(settings) == 1 else (1, -1, -1, 1)
         for level in product(*(self._grid.levels[setting][1:] for setting in settings)):
             corners = list(product(*zip(level, against, strict=True)))
-            groups = [tuple(cells[at] for at in corners) for cells in matched if all(at in cells for at in corners)]
+            complete = [cells for cells in matched if all(corner in cells for corner in corners)]
+            groups = [tuple(cells[corner] for corner in corners) for cells in complete]
             if values := self._values([name for group in groups for name in group]):
                 signed = zip(signs * len(groups), values, strict=True)
                 means = np.reshape([value.value for value in values], (len(groups), -1))
@@ -152,26 +161,38 @@ class GridAnalysis:
 
         To qualify a verdict, the interaction's own p-value will do. Otherwise it takes the adjusted one.
         """
-        found = {}
-        for one in self.interactions:
-            tested = dict(zip(one.settings, one.level, strict=True))
-            p = one.p if is_decided else one.p_adjusted
-            if tested.pop(effect.settings[0], None) == effect.level[0] and p is not None and p < ALPHA:
-                [other], by_level = tested, defaultdict(list)
-                for group, (changed, unchanged) in zip(effect.groups, effect.values.tolist(), strict=True):
-                    by_level[self._grid.cells[group[0]][other]].append(changed - unchanged)
-                simple = {level: fmean(values) for level, values in by_level.items()}
-                if min(simple.values()) < 0 < max(simple.values()):
-                    found[other] = simple
-        return found
+        [setting] = effect.settings
+        [level] = effect.level
+        reversals = {}
+        for interaction in self.interactions:
+            levels = dict(zip(interaction.settings, interaction.level, strict=True))
+            p = interaction.p if is_decided else interaction.p_adjusted
+            if levels.get(setting) != level or p is None or p >= ALPHA:
+                continue
+            [other] = levels.keys() - {setting}
+            simple_effects = self._at_each_level(effect, other)
+            if min(simple_effects.values()) < 0 < max(simple_effects.values()):
+                reversals[other] = simple_effects
+        return reversals
+
+    def _at_each_level(self, effect: Contrast, other: str) -> dict[str, float]:
+        """A setting's effect at each level of another."""
+        differences = defaultdict(list)
+        for group, (changed, unchanged) in zip(effect.groups, effect.values.tolist(), strict=True):
+            differences[self._grid.cells[group[0]][other]].append(changed - unchanged)
+        return {level: fmean(values) for level, values in differences.items()}
 
     def _curve(self, setting: str) -> list[dict[str, Any]]:
         levels = list(self._grid.numbers.get(setting, ()))
         complete = [cells for cells in self._grid.matched([setting]) if len(cells) == len(levels)]
         curve = []
         for level in levels:
-            if not (values := self._values([cells[level,] for cells in complete])):
+            values = self._values([cells[level,] for cells in complete])
+            if not values:
                 return []
-            mean = replace(mean_of(values), bounds=self._of.metric.bounds)
-            curve.append({"level": level, "mean": mean.value, "low": mean.interval[0], "high": mean.interval[1]})
+            mean = mean_of(values)
+            if mean.bounds != self._of.metric.bounds:
+                mean = replace(mean, bounds=self._of.metric.bounds)
+            low, high = mean.interval
+            curve.append({"level": level, "mean": mean.value, "low": low, "high": high})
         return curve

@@ -32,13 +32,14 @@ def between_judges(scores: pd.DataFrame) -> list[Agreement]:
     """The agreement of each pair of judges, on their first passes, over the replies that both graded."""
     if "judge" not in scores or scores["judge"].nunique() < 2:
         return []
-    found = []
+    agreements = []
     for (suite, metric), rows in scores[scores["judge_pass"] == 0].groupby(["suite", "metric"], sort=False):
         reply = rows.groupby(["candidate", "seed", "step", "context", "item", "generation"], dropna=False).ngroup()
         wide = rows.assign(reply=reply).pivot(index="reply", columns="judge", values="value")
         for judges in combinations(rows["judge"].dropna().unique(), 2):
             first, second = wide[list(judges)].dropna().to_numpy(float).T
             if len(first):
-                same, apart = float(np.mean(first == second)), float(np.abs(first - second).mean())
-                found.append(Agreement(suite, metric, judges, len(first), same, kappa(first, second), apart))
-    return found
+                same = float(np.mean(first == second))
+                apart = float(np.abs(first - second).mean())
+                agreements.append(Agreement(suite, metric, judges, len(first), same, kappa(first, second), apart))
+    return agreements

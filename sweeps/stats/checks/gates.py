@@ -56,21 +56,27 @@ def check(limits: Sequence[Limit], quantity: Quantity | None, samples: int, min_
     """
     if quantity is None:
         return Check("undecided", 0, more_samples=min_samples)
-    found = Check("undecided", samples, quantity.value, *quantity.interval)
-    if samples >= min_samples and (outcome := _outcome(limits, quantity, 1)) != "undecided":
-        return replace(found, outcome=outcome)
+    undecided = Check("undecided", samples, quantity.value, *quantity.interval)
+    outcome = _outcome(limits, quantity, growth=1)
+    if samples >= min_samples and outcome != "undecided":
+        return replace(undecided, outcome=outcome)
     if _outcome(limits, quantity, _MOST_GROWTH) == "undecided":
-        return found
-    too_few, enough = max(samples, min_samples - 1), max(math.ceil(_MOST_GROWTH * samples), min_samples)
+        return undecided
+    too_few = max(samples, min_samples - 1)
+    enough = max(math.ceil(_MOST_GROWTH * samples), min_samples)
     while enough - too_few > 1:
         middle = (too_few + enough) // 2
-        decided = _outcome(limits, quantity, middle / samples) != "undecided"
-        too_few, enough = (too_few, middle) if decided else (middle, enough)
-    return replace(found, more_samples=enough - samples)
+        if _outcome(limits, quantity, middle / samples) == "undecided":
+            too_few = middle
+        else:
+            enough = middle
+    return replace(undecided, more_samples=enough - samples)
 
 
 def overall(outcomes: Sequence[Outcome]) -> Outcome:
-    return "fail" if "fail" in outcomes else "undecided" if "undecided" in outcomes or not outcomes else "pass"
+    if "fail" in outcomes:
+        return "fail"
+    return "pass" if set(outcomes) == {"pass"} else "undecided"
 
 
 def behaviour_of(limits: Sequence[Limit], in_training: float | None, in_gate: float | None) -> Behaviour:

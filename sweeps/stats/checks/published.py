@@ -65,9 +65,8 @@ def _cell(panel: Panel, figure: Figure) -> Reproduction:
     ours = panel.quantity(figure.of, figure.candidate)
     if ours is None or not ours.is_known:
         return Reproduction(figure.of, figure.candidate, figure.value, ours.value if ours else None, None, None, None)
-    sides: tuple[Side, Side] = (-1, 1)
-    low, high = (ours.value + side * _with_theirs(panel, ours, side, figure).half_width(side) for side in sides)
-    low, high = max(low - figure.rounding, ours.bounds[0]), min(high + figure.rounding, ours.bounds[1])
+    low = ours.clipped(ours.value - _with_theirs(panel, ours, -1, figure).half_width(-1) - figure.rounding)
+    high = ours.clipped(ours.value + _with_theirs(panel, ours, 1, figure).half_width(1) + figure.rounding)
     return Reproduction(figure.of, figure.candidate, figure.value, ours.value, low, high, low <= figure.value <= high)
 
 
@@ -76,9 +75,11 @@ def _with_theirs(panel: Panel, ours: Quantity, side: Side, figure: Figure) -> No
 
     A figure without a standard error is taken to be one seed, generation and judge pass, on as many items.
     """
-    noise, slopes = ours.noise(side), ours.up if side > 0 else ours.down
+    noise = ours.noise(side)
+    slopes = ours.up if side > 0 else ours.down
+    contributing = [(mean, slope) for mean, slope in slopes.items() if slope]
     parts = []
-    for part, (mean, slope) in zip(noise.parts, [pair for pair in slopes.items() if pair[1]], strict=True):
+    for part, (mean, slope) in zip(noise.parts, contributing, strict=True):
         terms = part.terms
         if figure.se is not None:
             terms = terms._replace(known=figure.se**2 / len(noise.parts))
@@ -92,21 +93,29 @@ def _with_theirs(panel: Panel, ours: Quantity, side: Side, figure: Figure) -> No
 
 
 def _ranking(panel: Panel, estimates: Sequence[Estimate], figures: Sequence[Figure]) -> Ranking:
-    of, theirs = figures[0].of, {figure.candidate: figure.value for figure in figures}
+    of = figures[0].of
+    theirs = {figure.candidate: of.metric.sign * figure.value for figure in figures}
     ours = [estimate for estimate in with_means(estimates) if estimate.of == of and estimate.candidate in theirs]
     compared = compare(panel, ours, "all", None, lambda _: None)
-    clear = {frozenset((pair.a, pair.b)) for pair in compared if pair.verdict != "cannot tell"}
-    sign = of.metric.sign
+    significant = {frozenset((pair.a, pair.b)) for pair in compared if pair.verdict != "cannot tell"}
     pairs = confirmed = 0
-    swapped: list[list[str]] = []
-    reversed_: list[list[str]] = []
-    for first, second in combinations(sorted(ours, key=lambda estimate: -sign * theirs[estimate.candidate]), 2):
-        names = [first.candidate, second.candidate]
-        if theirs[names[0]] != theirs[names[1]]:
-            pairs += 1
-            if sign * ((first.mean or 0) - (second.mean or 0)) >= 0:
-                confirmed += frozenset(names) in clear
-            else:
-                (reversed_ if frozenset(names) in clear else swapped).append(names)
-    verdict: RankingVerdict = "reversed" if reversed_ else "cannot tell" if swapped else "holds"
-    return Ranking(of, verdict, pairs, confirmed, swapped, reversed_)
+    swapped = []
+    reversed_pairs = []
+    for ahead, behind in combinations(sorted(ours, key=lambda estimate: -theirs[estimate.candidate]), 2):
+        if theirs[ahead.candidate] == theirs[behind.candidate]:
+            continue
+        pairs += 1
+        names = [ahead.candidate, behind.candidate]
+        is_significant = frozenset(names) in significant
+        if ahead.gain >= behind.gain:
+            confirmed += is_significant
+        elif is_significant:
+            reversed_pairs.append(names)
+        else:
+            swapped.append(names)
+    verdict: RankingVerdict = "holds"
+    if reversed_pairs:
+        verdict = "reversed"
+    elif swapped:
+        verdict = "cannot tell"
+    return Ranking(of, verdict, pairs, confirmed, swapped, reversed_pairs)

@@ -15,7 +15,8 @@ import numpy as np
 from sweeps.stats.scores.columns import Floats
 
 _DRAWS = 4999
-_MOST_WORDS, _MOST_OPENINGS = 150, 20
+_MOST_WORDS = 150
+_MOST_OPENINGS = 20
 _WORD = re.compile(r"\w+|[^\w\s]")
 
 
@@ -39,13 +40,15 @@ def compare_replies(replies: Sequence[Sequence[str]], seed: int) -> list[Trait]:
     spread = np.sqrt(np.square(deviations).mean(1).sum(0))
     standardised = np.divide(deviations, spread, out=np.zeros_like(deviations), where=spread > 1e-9)
     observed = np.abs(standardised[:, 0].sum(0))
-    random, drawn = np.random.default_rng(seed), np.zeros((_DRAWS, len(traits)))
+    random = np.random.default_rng(seed)
+    drawn = np.zeros((_DRAWS, len(traits)))
     for group in standardised:
         drawn += group[random.integers(len(group), size=_DRAWS)]
     largest = np.abs(drawn).max(1)
     p = (1 + (largest[:, None] >= observed - 1e-9).sum(0)) / (1 + _DRAWS)
     names = list(traits)
-    in_file, regenerated = values[:, 0].mean(0).tolist(), values[:, 1:].mean((0, 1)).tolist()
+    in_file = values[:, 0].mean(0).tolist()
+    regenerated = values[:, 1:].mean((0, 1)).tolist()
     return [Trait(names[n], in_file[n], regenerated[n], float(p[n])) for n in np.argsort(-observed, kind="stable")]
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from sweeps.core import InputError, Metric, Settings
+from sweeps.stats.inference.intervals import Side
 from sweeps.stats.inference.quantities import Quantity
 
 Inputs = Mapping[str, Quantity]
@@ -91,8 +92,12 @@ class WeightedSum(CompositeSettings):
         return list(self.weights)
 
     def metric(self, name: str, metrics: Mapping[str, Metric]) -> Metric:
-        ends = [sorted(weight * end for end in metrics[n].bounds) for n, weight in self.weights.items() if weight]
-        low, high = (sum(pair[side] for pair in ends) for side in (0, 1))
+        low = high = 0.0
+        for reference, weight in self.weights.items():
+            if weight:
+                ends = [weight * end for end in metrics[reference].bounds]
+                low += min(ends)
+                high += max(ends)
         percent = all(metric.is_rate for metric in metrics.values())
         return Metric(name, self.better, None if math.isinf(low) else low, None if math.isinf(high) else high, percent)
 
@@ -124,11 +129,14 @@ class Ratio(CompositeSettings):
 
     def quantity(self, means: Inputs, baseline: Inputs, metrics: Mapping[str, Metric]) -> Quantity:
         """By the delta method, in which the noise that the two means share cancels."""
-        above, below = means[self.of], means[self.per].value if self.per else 1.0
-        if below <= 0:
-            raise InputError(f"a ratio needs a positive denominator, and the mean of {self.per} is {below:g}.")
-        value, terms = self.times * above.value / below, [(self.times / below, above)]
-        terms += [(-value / below, means[self.per])] if self.per else []
+        numerator = means[self.of]
+        denominator = means[self.per].value if self.per else 1.0
+        if denominator <= 0:
+            raise InputError(f"a ratio needs a positive denominator, and the mean of {self.per} is {denominator:g}.")
+        value = self.times * numerator.value / denominator
+        terms = [(self.times / denominator, numerator)]
+        if self.per:
+            terms.append((-value / denominator, means[self.per]))
         ratio = replace(Quantity.sum(terms), value=value, bounds=(-math.inf, math.inf))
         if not self.exponential:
             return ratio
@@ -158,14 +166,19 @@ def _curve(
     """
     values = [quantity.value for quantity in inputs]
     centre = function(values)
-    lower, upper = [], []
+
+    def chord(index: int, side: Side) -> float:
+        step = (inputs[index].end(side) - values[index]) or side * 1e-9
+        moved = list(values)
+        moved[index] += step
+        return (function(moved) - centre) / step
+
+    lower = []
+    upper = []
     for index, quantity in enumerate(inputs):
-        chords = []
-        for side in (-1, 1):
-            run = (quantity.end(side) - quantity.value) or side * 1e-9
-            moved = [*values[:index], quantity.value + run, *values[index + 1 :]]
-            chords.append((function(moved) - centre) / run)
-        down, up = chords[:: 1 if sum(chords) >= 0 else -1]
-        lower.append((down, quantity))
-        upper.append((up, quantity))
+        below = chord(index, -1)
+        above = chord(index, 1)
+        is_rising = below + above >= 0
+        lower.append((below if is_rising else above, quantity))
+        upper.append((above if is_rising else below, quantity))
     return Quantity(centre, Quantity.sum(lower).down, Quantity.sum(upper).up, bounds)

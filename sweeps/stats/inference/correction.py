@@ -24,11 +24,12 @@ class Correction:
     @classmethod
     def of(cls, rows: Rows, human: Floats) -> Self | str:
         """The correction that these labels give, or else why they give none. `human` is NaN where there is no label."""
-        judged = ~np.isnan(rows.value)
-        if not np.isin(rows.value[judged], (0, 1)).all():
+        is_judged = ~np.isnan(rows.value)
+        if not np.isin(rows.value[is_judged], (0, 1)).all():
             return "its scores are graded, and only verdicts of 0 or 1 can be corrected"
-        has_label = judged & ~np.isnan(human)
-        labelled, human = rows[has_label], human[has_label]
+        has_label = is_judged & ~np.isnan(human)
+        labelled = rows[has_label]
+        human = human[has_label]
         replies = np.column_stack([labelled.seed, labelled.item, labelled.generation])
         _, reply, passes = np.unique(replies, axis=0, return_inverse=True, return_counts=True)
         if not len(passes):
@@ -37,13 +38,13 @@ class Correction:
             return f"it has under {LEAST_LABELS} labels"
         if (human != labelled.value).all():
             return "every label contradicts the judge, so they were picked by hand or are the wrong way round"
-        if len(np.unique(labelled.seed)) == 1 and (rows.seed == labelled.seed[0]).mean() ** len(passes) < 1e-4:
+        chance_of_one_seed = (rows.seed == labelled.seed[0]).mean() ** len(passes)
+        if len(np.unique(labelled.seed)) == 1 and chance_of_one_seed < 1e-4:
             return "all its labels are of one seed, so they are no random sample of its replies"
-        weights, said = (
-            1 / passes[reply.ravel()],
-            labelled.value.astype(int),
-        )  # a reply counts once, however often judged
-        labels, events = (np.bincount(said, amounts, 2).tolist() for amounts in (weights, weights * human))
+        weights = 1 / passes[reply.ravel()]  # a reply counts once, however often it was judged
+        verdicts = labelled.value.astype(int)
+        labels = np.bincount(verdicts, weights, 2).tolist()
+        events = np.bincount(verdicts, weights * human, 2).tolist()
         return cls((labels[0], labels[1]), (events[0], events[1]))
 
     @property
@@ -51,26 +52,35 @@ class Correction:
         return round(sum(self.labels))
 
     def applied_to(self, mean: Mean) -> Mean:
-        """The mean as people would have judged it. docs/concepts/statistics.md gives the rule."""
-        judged, spread = mean.value, mean.spread
-        rates = tuple(
-            LabelledRate(share, events, labels, events / labels if labels else verdict)
-            for verdict, (share, events, labels) in enumerate(
-                zip((1 - judged, judged), self.events, self.labels, strict=True)
-            )
-        )
-        corrected, slope = sum(rate.weight * rate.rate for rate in rates), rates[1].rate - rates[0].rate
-        # Youden's index. A poor judge hides seed noise, so what it shows of that must grow.
-        variance = corrected * (1 - corrected)
-        youden = min(max(slope * judged * (1 - judged) / variance, 0.5), 1) if variance > 0 else 1
-        seeds, residual = spread.seeds.variance, spread.residuals.variance
-        wanted = slope**2 * min(seeds, residual) + max(seeds - residual, 0) / youden**2
-        spread = replace(
-            spread,
+        """The mean as people would have judged it: the labels' rate under each verdict, weighted by its share."""
+        judged = mean.value
+        rates = (self._rate(verdict=0, share=1 - judged), self._rate(verdict=1, share=judged))
+        corrected = sum(rate.weight * rate.rate for rate in rates)
+        slope = rates[1].rate - rates[0].rate
+        # A poor judge hides seed noise, so what it shows of that must grow.
+        youden = _youden_index(judged, corrected, slope)
+        anova = mean.anova
+        of_seeds = anova.seeds.variance
+        residual = anova.residuals.variance
+        wanted = slope**2 * min(of_seeds, residual) + max(of_seeds - residual, 0) / youden**2
+        anova = replace(
+            anova,
             mean=corrected,
-            seeds=spread.seeds.times(math.sqrt(wanted / seeds) if seeds else 1),
-            clusters=spread.clusters.times(slope),
-            residuals=spread.residuals.times(slope),
-            repeats=spread.repeats.times(slope),
+            seeds=anova.seeds.times(math.sqrt(wanted / of_seeds) if of_seeds else 1),
+            clusters=anova.clusters.times(slope),
+            residuals=anova.residuals.times(slope),
+            repeats=anova.repeats.times(slope),
         )
-        return replace(mean, spread=spread, labelled=rates)
+        return replace(mean, anova=anova, labelled=rates)
+
+    def _rate(self, verdict: int, share: float) -> LabelledRate:
+        """Where no reply with the verdict has a label, the judge is taken at its word."""
+        labels = self.labels[verdict]
+        events = self.events[verdict]
+        return LabelledRate(share, events, labels, events / labels if labels else verdict)
+
+
+def _youden_index(judged: float, corrected: float, slope: float) -> float:
+    """The judge's sensitivity plus its specificity less 1, and at least a half."""
+    variance = corrected * (1 - corrected)
+    return min(max(slope * judged * (1 - judged) / variance, 0.5), 1) if variance > 0 else 1

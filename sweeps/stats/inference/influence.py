@@ -4,6 +4,7 @@ Each influence is scaled so that its squares sum to a variance of the mean. Infl
 those of several means can be weighted and added: that pairs items in a difference, and seeds in a composite.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -45,26 +46,30 @@ class Influence:
 
     @classmethod
     def variance_of(cls, parts: Sequence[tuple[float, "Influence"]]) -> float:
-        return parts[0][0] ** 2 * parts[0][1].variance if len(parts) == 1 else cls.sum(parts).variance
+        if len(parts) > 1:
+            return cls.sum(parts).variance
+        [(weight, influence)] = parts
+        return weight**2 * influence.variance
 
     @classmethod
     def sum(cls, parts: Sequence[tuple[float, "Influence"]]) -> Self:
-        codes = parts[0][1].codes
+        """The sum of influences, each after its weight."""
+        first_weight, first = parts[0]
         if len(parts) == 1:
-            return cls(codes, parts[0][0] * parts[0][1].amounts, parts[0][1].df)
+            return cls(first.codes, first_weight * first.amounts, first.df)
         df = min((influence.df for _, influence in parts if influence.df), default=0)
-        if all(influence._places == parts[0][1]._places for _, influence in parts):
-            total = np.zeros(len(codes))
-            for weight, part in parts:
-                total += weight * part.amounts
-            return cls(codes, total, df)
+        if all(influence._places == first._places for _, influence in parts):
+            total = first_weight * first.amounts
+            for weight, influence in parts[1:]:
+                total += weight * influence.amounts
+            return cls(first.codes, total, df)
         codes, places = np.unique(np.concatenate([influence.codes for _, influence in parts]), return_inverse=True)
         amounts = np.bincount(places, np.concatenate([weight * influence.amounts for weight, influence in parts]))
         return cls(codes, amounts.astype(np.float64), df)
 
 
 @dataclass(frozen=True)
-class Spread:
+class Anova:
     """A mean with the influence of each source of noise: a two-way ANOVA of seeds × clusters."""
 
     mean: float
@@ -82,32 +87,43 @@ class Spread:
 
     @classmethod
     def of(cls, cells: Cells) -> Self:
-        fit, (seeds, items) = cells.fit, cells.values.shape
-        starts, codes = cells.cluster_starts, cells.clusters[cells.cluster_starts].astype(np.int64)
+        fit = cells.fit
+        seeds, items = cells.values.shape
+        starts = cells.cluster_starts
+        sizes = cells.cluster_sizes
+        codes = cells.clusters[starts].astype(np.int64)
         if len(starts) == 1:  # one cluster shows no noise between clusters, so its items are the draws
-            starts, codes = np.arange(items), -1 - cells.items.astype(np.int64)
-        clusters, sizes = len(starts), np.diff(starts, append=items)
+            starts = np.arange(items)
+            sizes = np.ones(items, np.int64)
+            codes = -1 - cells.items.astype(np.int64)
+        clusters = len(starts)
         rounding_error = _ROUNDING * float(np.abs(fit.item_levels).max())
 
         def influence(codes: Codes, deviations: Floats, df: int, scale: float) -> Influence:
+            if not df:
+                return Influence(codes, np.zeros(len(codes)), 0)
             cleaned = np.where(np.abs(deviations) > rounding_error, deviations, 0).ravel()
-            return Influence(codes, cleaned * np.sqrt(scale / df) if df else np.zeros(len(codes)), df)
+            return Influence(codes, cleaned * math.sqrt(scale / df), df)
 
         totals = np.add.reduceat(fit.item_levels, starts)
         # The jackknife: a large cluster draws the mean to itself, which hides how far it lies from the rest.
         leverage = (1 - 1 / clusters) / (1 - sizes / items) if clusters > 1 else np.ones(1)
         by_cluster = influence(codes, leverage * (totals - sizes * fit.mean), clusters - 1, clusters / items**2)
+        if by_cluster.df:
+            effective_clusters = items**2 / float(sizes @ sizes)
+            by_cluster = Influence(codes, by_cluster.amounts, max(effective_clusters - 1, 1))
         repeats = Influence(codes[:0], np.zeros(0), 0)
         if cells.repeats is not None:
             counts = (~np.isnan(cells.repeats)).sum(0)
             deviations = np.nan_to_num(cells.repeats - cells.values) / np.sqrt(counts * np.maximum(counts - 1, 1))
             df = int((counts - 1).sum())
+            repeated_items = max(int((counts > 1).sum()), 1)
             places = _pairs(np.arange(len(deviations)), cells.items)
-            repeats = influence(places, deviations, df, df / items / max(int((counts > 1).sum()), 1))
+            repeats = influence(places, deviations, df, df / items / repeated_items)
         return cls(
             mean=fit.mean,
             seeds=influence(cells.seeds, fit.seed_effects, seeds - 1, 1 / seeds),
-            clusters=replace(by_cluster, df=by_cluster.df and max(items**2 / float(sizes @ sizes) - 1, 1)),
+            clusters=by_cluster,
             residuals=influence(
                 _pairs(cells.seeds, codes),
                 leverage * np.add.reduceat(fit.residuals, starts, axis=1),
@@ -126,4 +142,5 @@ class Spread:
 
 
 def _pairs(rows: Codes, columns: Codes) -> Codes:
+    """A code for each pair of a row and a column."""
     return np.asarray((rows.astype(np.int64)[:, None] * 2**33 + columns).ravel())

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -41,7 +41,8 @@ def stabilized_seed_term(seed: Any, residual: Any, df: float) -> Any:
 
 def pooled_df(variances: Sequence[Any], dfs: Sequence[float]) -> Any:
     """Satterthwaite's degrees of freedom, drawn back towards the fewest: with two or three seeds his are too many."""
-    fewest, most = min(dfs), sum(dfs)
+    fewest = min(dfs)
+    most = sum(dfs)
     if len(dfs) == 1:
         return fewest
     total = sum(variances) + 1e-300
@@ -76,19 +77,29 @@ class Multipliers(NamedTuple):
 
     @classmethod
     def at(cls, alpha: float, seed_df: Any, cluster_df: float, repeat_df: float = 0) -> "Multipliers":
-        def squared(df: Any) -> Any:
-            if isinstance(df, np.ndarray):
-                return scipy.special.stdtrit(df, alpha / 2) ** 2
-            return float(scipy.special.stdtrit(df, alpha / 2)) ** 2 if df else 0.0
-
-        normal = float(scipy.special.ndtri(alpha / 2)) ** 2
-        return cls(squared(seed_df), squared(cluster_df), squared(repeat_df), normal, 1 - 1 / (1 + seed_df**2))
+        """`seed_df` may be an array."""
+        if isinstance(seed_df, np.ndarray):
+            of_seeds = scipy.special.stdtrit(seed_df, alpha / 2) ** 2
+        else:
+            of_seeds = _squared_t_quantile(seed_df, alpha)
+        return cls(
+            seeds=of_seeds,
+            clusters=_squared_t_quantile(cluster_df, alpha),
+            repeats=_squared_t_quantile(repeat_df, alpha),
+            known=float(scipy.special.ndtri(alpha / 2)) ** 2,
+            overlap=1 - 1 / (1 + seed_df**2),
+        )
 
     def square(self, terms: Terms) -> Any:
         """A half-width, squared: each term at its own quantile (Banerjee's rule), and never less than items alone."""
         with_seeds = self.seeds * terms.seeds + self.overlap * self.clusters * terms.clusters
         items_alone = self.clusters * (terms.clusters + terms.residual)
         return _larger(with_seeds, items_alone) + self.repeats * terms.repeats + self.known * terms.known
+
+
+@lru_cache(maxsize=1024)
+def _squared_t_quantile(df: float, alpha: float) -> float:
+    return float(scipy.special.stdtrit(df, alpha / 2)) ** 2 if df else 0.0
 
 
 class LabelledRate(NamedTuple):
@@ -99,19 +110,24 @@ class LabelledRate(NamedTuple):
     labels: float
     rate: float
 
-    def reach(self, side: Side, alpha: float) -> float:
+    @property
+    def variance(self) -> float:
+        """What its binomial noise adds to the quantity's variance."""
+        return self.weight**2 * self.rate * (1 - self.rate) / max(self.labels, 1)
+
+    def half_width(self, side: Side, alpha: float) -> float:
         """How far it could move the quantity to one side, by Jeffreys's interval."""
-        is_up = side * self.weight > 0
-        if (self.labels - self.events if is_up else self.events) < 1e-9:
-            limit = float(is_up)
-        else:
-            tail = 1 - alpha / 2 if is_up else alpha / 2
-            limit = scipy.special.betaincinv(self.events + 0.5, self.labels - self.events + 0.5, tail)
-        return abs(self.weight) * max(limit - self.rate if is_up else self.rate - limit, 0)
+        non_events = self.labels - self.events
+        shape = (self.events + 0.5, non_events + 0.5)
+        if side * self.weight > 0:
+            upper = scipy.special.betaincinv(*shape, 1 - alpha / 2) if non_events >= 1e-9 else 1.0
+            return abs(self.weight) * max(upper - self.rate, 0)
+        lower = scipy.special.betaincinv(*shape, alpha / 2) if self.events >= 1e-9 else 0.0
+        return abs(self.weight) * max(self.rate - lower, 0)
 
 
 @dataclass(frozen=True)
-class Part:
+class Contribution:
     """One mean's contribution to a quantity's noise."""
 
     terms: Terms
@@ -123,12 +139,24 @@ class Part:
     seed_skew: float = 0.0
     """Where seeds multiply a positive mean: about 1 / the mean, with the sign of the side of the long tail."""
 
+    def squared_half_width(self, side: Side, multipliers: Multipliers) -> float:
+        terms = self.terms
+        square = float(multipliers.square(terms))
+        if self.distance_to_bounds:
+            below, above = self.distance_to_bounds
+            ahead, behind = (above, below) if side > 0 else (below, above)
+            by_seeds = multipliers.seeds * max(terms.seeds - terms.residual, 0) / square if square else 0
+            return wilson_half_width(square, ahead, behind, multipliers.known * self.min_inverse_n, by_seeds) ** 2
+        if side * self.seed_skew > 0:
+            return square + _stretch_upwards(multipliers.seeds * terms.seeds, abs(self.seed_skew))
+        return square
+
 
 @dataclass(frozen=True)
 class Noise:
     dfs: Sequence[float]
     """The degrees of freedom of the seed, cluster and repeat terms. 0 where there is no such term."""
-    parts: Sequence[Part]
+    parts: Sequence[Contribution]
     se: float
     labelled: Sequence[LabelledRate] = ()
     skewness: float = 0.0
@@ -144,8 +172,9 @@ class Noise:
         parts = []
         for part in self.parts:
             now = part.terms
-            own, residual = max(now.seeds - now.residual, 0) / seeds, now.residual / (seeds * items)
-            terms = Terms(own + residual, now.clusters / items, residual, now.repeats / items)
+            between_seeds = max(now.seeds - now.residual, 0) / seeds
+            residual = now.residual / (seeds * items)
+            terms = Terms(between_seeds + residual, now.clusters / items, residual, now.repeats / items)
             parts.append(replace(part, terms=terms, min_inverse_n=part.min_inverse_n / items))
         dfs = [df and (df + 1) * growth - 1 for df, growth in zip(self.dfs, (seeds, items, items), strict=True)]
         variance = sum(part.terms.seeds + part.terms.clusters + part.terms.repeats for part in parts)
@@ -155,17 +184,13 @@ class Noise:
         """How far the interval extends to one side."""
         multipliers = Multipliers.at(alpha, *self.dfs)
         if side * self.skewness > 0:
-            multipliers = multipliers._replace(clusters=_hall(math.sqrt(multipliers.clusters), abs(self.skewness)) ** 2)
-        total = sum(rate.reach(side, alpha) ** 2 for rate in self.labelled)
+            quantile = _hall_quantile(math.sqrt(multipliers.clusters), abs(self.skewness))
+            multipliers = multipliers._replace(clusters=quantile**2)
+        total = 0.0
+        for rate in self.labelled:
+            total += rate.half_width(side, alpha) ** 2
         for part in self.parts:
-            square = float(multipliers.square(part.terms))
-            if part.distance_to_bounds:
-                ahead, behind = part.distance_to_bounds[::-side]
-                by_seeds = multipliers.seeds * max(part.terms.seeds - part.terms.residual, 0) / square if square else 0
-                square = wilson_half_width(square, ahead, behind, multipliers.known * part.min_inverse_n, by_seeds) ** 2
-            elif side * part.seed_skew > 0:
-                square += _stretch_upwards(multipliers.seeds * part.terms.seeds, abs(part.seed_skew))
-            total += square
+            total += part.squared_half_width(side, multipliers)
         return math.sqrt(total)
 
     def p_value(self, distance: float, side: Side) -> float:
@@ -198,7 +223,7 @@ def _stretch_upwards(square: float, inverse_mean: float) -> float:
     return square * (stretch**2 - 1)
 
 
-def _hall(quantile: float, skewness: float) -> float:
+def _hall_quantile(quantile: float, skewness: float) -> float:
     """Hall's (1992) quantile on the side of the long tail, and never less than the plain one."""
     return max(3 / skewness * (1 - math.cbrt(1 - skewness * (quantile + skewness / 6))), quantile)
 

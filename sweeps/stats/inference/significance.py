@@ -8,7 +8,7 @@ from typing import Any
 
 import scipy
 
-from sweeps.stats.entries import Difference, Measurand, Need, Verdict
+from sweeps.stats.entries import Difference, Measurand, NeededRepeats, Verdict
 from sweeps.stats.inference.intervals import ALPHA, POWER, Side
 from sweeps.stats.inference.quantities import Quantity
 
@@ -59,7 +59,7 @@ class Family:
         """The smallest difference that would be significant, beside the others as they are."""
         difference = self.differences[place]
         side = _towards_zero(difference)
-        discoveries = self.discoveries + (not self.is_significant(place))
+        discoveries = self.discoveries if self.is_significant(place) else self.discoveries + 1
         return difference.noise(side).half_width(side, discoveries * self.step) if difference.is_known else None
 
     def fields(self, place: int, of: Measurand) -> dict[str, Any]:
@@ -107,37 +107,40 @@ def is_shown(lead: Quantity, level: float) -> bool:
     return (_p_value(lead) or 2) / 2 < level
 
 
-def need_of(gap: Quantity, alpha: float) -> Need | None:
+def repeats_to_show(gap: Quantity, alpha: float) -> NeededRepeats | None:
     """The fewest seeds that would show a gap at this two-sided level, with more items only if seeds cannot.
 
     None if no practical number would.
     """
+    if not gap.is_known:
+        return None
     side = _towards_zero(gap)
     noise = gap.noise(side)
+    seed_df, cluster_df, _ = noise.dfs
     without_seeds = gap.without_seed_noise
-    now = min((len(mean.spread.seeds.codes) for mean in gap.up if mean.candidate not in without_seeds), default=None)
-    seeds = [count for count in _SEEDS if count > now] if now else []
-    for times, count in product(_ITEMS_TIMES if noise.dfs[1] else (1,), [None, *seeds]):
-        grown = noise.grown(count / now if count and now else 1, times)
-        if count and now and gap.loans:  # what is borrowed does not grow with a candidate's own seeds
-            grown = replace(grown, dfs=[noise.dfs[0] + count - now, *grown.dfs[1:]])
-        for_power = scipy.special.stdtrit(grown.dfs[0] or math.inf, POWER)
-        reach = grown.half_width(side, alpha) + for_power * grown.se
-        if gap.is_known and (count or times > 1) and reach < abs(gap.value):
-            return Need(count, times)
+    now = min((len(mean.anova.seeds.codes) for mean in gap.up if mean.candidate not in without_seeds), default=0)
+    more_seeds = [count for count in _SEEDS if count > now] if now else []
+    item_factors = _ITEMS_TIMES if cluster_df else (1,)
+    for items_times, seeds in product(item_factors, [None, *more_seeds]):
+        if not seeds and items_times == 1:
+            continue
+        grown = noise.grown(seeds / now if seeds else 1, items_times)
+        if seeds and gap.borrowed:  # what is borrowed does not grow with a candidate's own seeds
+            grown = replace(grown, dfs=[seed_df + seeds - now, *grown.dfs[1:]])
+        power_quantile = scipy.special.stdtrit(grown.dfs[0] or math.inf, POWER)
+        detectable = grown.half_width(side, alpha) + power_quantile * grown.se
+        if detectable < abs(gap.value):
+            return NeededRepeats(seeds, items_times)
     return None
 
 
 def verdicts_if_missing(difference: Difference) -> set[Verdict]:
     """The other verdicts that the missing values could bring about, if the noise stayed as it is."""
-    if (
-        not difference.missing_range
-        or difference.resolvable is None
-        or difference.verdict in ("no worse", "equivalent")
-    ):
+    needed = difference.resolvable
+    if not difference.missing_range or needed is None or difference.verdict in ("no worse", "equivalent"):
         return set()
-    of, (least, most), needed = difference.of, difference.missing_range, difference.resolvable
-    possible = {_direction(of, end) for end in (least, most) if abs(end) > needed}
+    least, most = difference.missing_range
+    possible = {_direction(difference.of, end) for end in (least, most) if abs(end) > needed}
     if least <= needed and most >= -needed:
         possible.add("cannot tell")
     return possible - {difference.verdict}
@@ -156,6 +159,8 @@ def _p_value(difference: Quantity) -> float | None:
     if difference.is_known:
         return difference.noise(side).p_value(abs(difference.value), side)
     # It was the same on every cluster. That leaves no noise to measure, but the sign test still applies.
-    others = min((mean.spread.clusters.df for mean in difference.up), default=0)
-    scale = sum(abs(slope * mean.value) for mean, slope in difference.up.items())
-    return (0.5**others if abs(difference.value) > 1e-9 * scale else 1.0) if others else None
+    other_clusters = min((mean.anova.clusters.df for mean in difference.up), default=0)
+    if not other_clusters:
+        return None
+    rounding_error = 1e-9 * sum(abs(slope * mean.value) for mean, slope in difference.up.items())
+    return 0.5**other_clusters if abs(difference.value) > rounding_error else 1.0

@@ -32,7 +32,7 @@ _MOST_OVER_CORE = 4
 _MOST_PEELS_OF_A_SETTING = 8
 
 
-class Squares(NamedTuple):
+class SumOfSquares(NamedTuple):
     """A sum of squares, with its degrees of freedom."""
 
     total: float
@@ -42,11 +42,11 @@ class Squares(NamedTuple):
     def variance(self) -> float:
         return self.total / self.df if self.df else 0.0
 
-    def plus(self, other: Self) -> "Squares":
-        return Squares(self.total + other.total, self.df + other.df)
+    def plus(self, other: Self) -> "SumOfSquares":
+        return SumOfSquares(self.total + other.total, self.df + other.df)
 
-    def less(self, other: Self) -> "Squares":
-        return Squares(max(self.total - other.total, 0), self.df - other.df)
+    def less(self, other: Self) -> "SumOfSquares":
+        return SumOfSquares(max(self.total - other.total, 0), self.df - other.df)
 
     def p_of_exceeding(self, other: Self) -> float:
         """The one-sided p-value of the F test that this variance is the larger."""
@@ -62,26 +62,26 @@ class Region:
     members: list[str]
     neighbours: list[str]
     """The members, and the cells that lie nearer to the optimum."""
-    scatter: Squares
+    scatter: SumOfSquares
     """The variance of one run about the surface."""
     by_cluster: float
     """The part of that variance that the noise of single items explains."""
 
 
 @dataclass(frozen=True)
-class Observed:
+class ObservedCell:
     """What is known of a cell, on the scale of one run."""
 
     gain: float
     """Its mean, with the sign by which higher is better."""
     seeds: int
-    between_seeds: Squares
+    between_seeds: SumOfSquares
     clusters: NDArray[np.int64]
     by_cluster: Floats
     """The influence of each of those clusters on its mean."""
 
 
-def regions_of(grid: Grid, cells: Sequence[Observed]) -> list[Region]:
+def regions_of(grid: Grid, cells: Sequence[ObservedCell]) -> list[Region]:
     """The regions of a grid. Of those that have a cell, the last counts. Empty if there are too few cells."""
     if not grid.levels:
         return []
@@ -92,7 +92,8 @@ def regions_of(grid: Grid, cells: Sequence[Observed]) -> list[Region]:
         if window.scatter.df < (_LEAST_CORE_DF if windows else _LEAST_DF):
             break
         windows.append(window)
-    if not (edges := list(_edges(windows[::-1]))):
+    edges = list(_edges(windows[::-1]))
+    if not edges:
         return []
     core = edges[0]
     regions = [surface.region(core.cells, core, core.scatter)]
@@ -102,13 +103,13 @@ def regions_of(grid: Grid, cells: Sequence[Observed]) -> list[Region]:
 
 class _Window(NamedTuple):
     cells: Mask
-    scatter: Squares
-    noise: Squares
+    scatter: SumOfSquares
+    noise: SumOfSquares
     """The scatter about the surface, and that between the seeds of each cell."""
 
 
 class _Surface:
-    def __init__(self, grid: Grid, cells: Sequence[Observed]) -> None:
+    def __init__(self, grid: Grid, cells: Sequence[ObservedCell]) -> None:
         self.gains = np.array([cell.gain for cell in cells])
         self.places: dict[str, NDArray[np.int64]] = {}
         """For each setting: each cell's level, as its place among the levels."""
@@ -122,22 +123,22 @@ class _Surface:
         self._by_cluster = self._weights * _cluster_table(cells)
 
     def window(self, cells: Mask) -> _Window:
-        scatter = _left_by_fit(self._terms[cells], (self._weights * self.gains[:, None])[cells])
-        return _Window(cells, scatter, scatter.plus(Squares(*self._between_seeds[cells].sum(0))))
+        scatter = _residual_squares(self._terms[cells], (self._weights * self.gains[:, None])[cells])
+        return _Window(cells, scatter, scatter.plus(SumOfSquares(*self._between_seeds[cells].sum(0))))
 
-    def region(self, members: Mask, window: _Window, scatter: Squares) -> Region:
-        by_cluster = _left_by_fit(self._terms[window.cells], self._by_cluster[window.cells]).variance
+    def region(self, members: Mask, window: _Window, scatter: SumOfSquares) -> Region:
+        by_cluster = _residual_squares(self._terms[window.cells], self._by_cluster[window.cells]).variance
         return Region(list(self._names[members]), list(self._names[window.cells]), scatter, by_cluster)
 
     def layer(self, outer: _Window, inner: _Window, core: _Window) -> Region:
         """The cells that one window has beyond another."""
         members = outer.cells & ~inner.cells
-        own = outer.scatter.less(inner.scatter)
-        variance = max(own.variance, outer.scatter.variance)
+        of_layer = outer.scatter.less(inner.scatter)
+        variance = max(of_layer.variance, outer.scatter.variance)
         gap = self.gains[inner.cells].mean() - self.gains[members].mean()
         if gap > _CLEARLY_WORSE_SES * np.sqrt(variance / (self._weights[members] ** 2).sum()):
             variance = min(variance, _MOST_OVER_CORE * core.scatter.variance or variance)
-        return self.region(members, outer, Squares(variance * outer.scatter.df, outer.scatter.df))
+        return self.region(members, outer, SumOfSquares(variance * outer.scatter.df, outer.scatter.df))
 
 
 def _noisier_levels(surface: _Surface, core: _Window) -> Iterator[Region]:
@@ -153,7 +154,7 @@ def _noisier_levels(surface: _Surface, core: _Window) -> Iterator[Region]:
 
 def _edges(windows: Sequence[_Window]) -> Iterator[_Window]:
     """Of ever larger windows, the last one of each region."""
-    inside = Squares(0, 0)
+    inside = SumOfSquares(0, 0)
     for window, larger in pairwise(windows):
         region = window.noise.less(inside)
         layer = larger.noise.less(window.noise)
@@ -190,23 +191,24 @@ def _terms(grid: Grid) -> Floats:
     columns = [np.ones((len(grid.cells), 1))]
     slopes = {}
     for setting, levels in grid.levels.items():
-        own = np.array([cell[setting] for cell in grid.cells.values()], object)
-        indicators = (own[:, None] == np.array(levels[1:], object)).astype(float)
+        cell_levels = np.array([cell[setting] for cell in grid.cells.values()], object)
+        indicators = (cell_levels[:, None] == np.array(levels[1:], object)).astype(float)
         if setting not in grid.numbers:
             slopes[setting] = indicators
             columns.append(indicators)
             continue
-        values = np.array([grid.numbers[setting][level] for level in own])
+        values = np.array([grid.numbers[setting][level] for level in cell_levels])
         position = np.log(values) if values.min() > 0 else values
-        slopes[setting] = line = ((position - position.mean()) / (position.std() or 1))[:, None]
-        columns.append(indicators if 2 * len(levels) <= len(own) else np.hstack([line, line**2]))
+        line = ((position - position.mean()) / (position.std() or 1))[:, None]
+        slopes[setting] = line
+        columns.append(indicators if 2 * len(levels) <= len(cell_levels) else np.hstack([line, line**2]))
     spare = len(grid.cells) - sum(column.shape[1] for column in columns)
     spare -= max(_LEAST_DF_BESIDE_INTERACTIONS, spare // 2)
     curved = [setting for setting, levels in grid.numbers.items() if len(levels) > 3]
     products = sorted((_products(*pair) for pair in combinations(slopes.values(), 2)), key=np.size)
-    products += [
-        _products(slopes[bent] ** 2, slopes[other]) for bent, other in permutations(slopes, 2) if bent in curved
-    ]
+    for setting, other in permutations(slopes, 2):
+        if setting in curved:
+            products.append(_products(slopes[setting] ** 2, slopes[other]))
     for product in products:
         spare -= product.shape[1]
         if spare >= 0:
@@ -218,16 +220,16 @@ def _products(first: Floats, second: Floats) -> Floats:
     return (first[:, :, None] * second[:, None, :]).reshape(len(first), -1)
 
 
-def _left_by_fit(terms: Floats, values: Floats) -> Squares:
+def _residual_squares(terms: Floats, values: Floats) -> SumOfSquares:
     """What a least-squares fit leaves of each column of values, summed."""
-    basis, sizes, _ = np.linalg.svd(terms, full_matrices=False)
-    basis = basis[:, sizes > 1e-9 * sizes.max()]
-    left = values - basis @ (basis.T @ values)
-    total = float((left**2).sum())
-    return Squares(total if total > 1e-24 * float((values**2).sum()) else 0.0, len(terms) - basis.shape[1])
+    basis, singular_values, _ = np.linalg.svd(terms, full_matrices=False)
+    basis = basis[:, singular_values > 1e-9 * singular_values.max()]
+    residuals = values - basis @ (basis.T @ values)
+    total = float((residuals**2).sum())
+    return SumOfSquares(total if total > 1e-24 * float((values**2).sum()) else 0.0, len(terms) - basis.shape[1])
 
 
-def _cluster_table(cells: Sequence[Observed]) -> Floats:
+def _cluster_table(cells: Sequence[ObservedCell]) -> Floats:
     clusters = np.unique(np.concatenate([cell.clusters for cell in cells] or [np.zeros(0, np.int64)]))
     table = np.zeros((len(cells), len(clusters)))
     for row, cell in zip(table, cells, strict=True):

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from sweeps.stats.inference.intervals import ALPHA
+from sweeps.stats.inference.intervals import ALPHA, Side
 from sweeps.stats.inference.quantities import Quantity, mean_of
 
 _SOFTNESS = 0.5
@@ -26,7 +26,7 @@ class Expectation:
     value: float
     low: float | None
     high: float | None
-    luck: float
+    selection_bias: float
     """How far the best mean is flattered."""
 
     @classmethod
@@ -35,19 +35,25 @@ class Expectation:
         pick = options[0]
         if not pick.is_known:
             return cls(pick.value, None, None, 0.0)
-        rivals = sorted(options, key=lambda option: -sign * option.value)
-        own_se = _se_apart(rivals[:_MOST_FOR_NOISE])
-        gains = sign * (np.array([option.value for option in rivals]) - pick.value)
-        luck = max(-_expected_gain(rivals, gains, _SOFTNESS * own_se), 0) if own_se else 0.0
-        near = max(int((gains >= -_NEAR_SES * own_se).sum()), 1) if own_se else 1
+        ranked = sorted(options, key=lambda option: -sign * option.value)
+        se_apart = _se_apart(ranked[:_MOST_FOR_NOISE])
+        bias = 0.0
+        near = 1
+        if se_apart:
+            gains = sign * (np.array([option.value for option in ranked]) - pick.value)
+            bias = max(-_expected_gain(ranked, gains, _SOFTNESS * se_apart), 0)
+            near = max(int((gains >= -_NEAR_SES * se_apart).sum()), 1)
+        bad_side: Side = -1 if sign > 0 else 1
+        good_side: Side = 1 if sign > 0 else -1
+        usual = abs(pick.end(bad_side) - pick.value)
+        bonferroni = abs(pick.end(bad_side, ALPHA / near) - pick.value)
         # Only the noise that sets the options apart can have made the pick, so only that part is widened.
-        usual, wide = (abs(pick.end(-1 if sign > 0 else 1, alpha) - pick.value) for alpha in (ALPHA, ALPHA / near))
-        apart = min(own_se / (pick.se or math.inf), 1)
-        reach = max(math.hypot(apart * wide, math.sqrt(1 - apart**2) * usual), luck + usual)
-        low, high = pick.bounds
-        value, bad_end = (min(max(pick.value - sign * drop, low), high) for drop in (luck, reach))
-        ends = sorted([bad_end, pick.end(1 if sign > 0 else -1)])
-        return cls(value, ends[0], ends[1], abs(pick.value - value))
+        share_apart = min(se_apart / (pick.se or math.inf), 1)
+        widened = math.hypot(share_apart * bonferroni, math.sqrt(1 - share_apart**2) * usual)
+        bad_end = pick.clipped(pick.value - sign * max(widened, bias + usual))
+        value = pick.clipped(pick.value - sign * bias)
+        low, high = sorted([bad_end, pick.end(good_side)])
+        return cls(value, low, high, abs(pick.value - value))
 
 
 def _se_apart(options: Sequence[Quantity]) -> float:
@@ -70,11 +76,11 @@ def _expected_gain(options: Sequence[Quantity], gains: np.ndarray, temperature: 
     chances[chances < _NEGLIGIBLE_CHANCE] = 0
     chances /= chances.sum()
     likely = [(float(chance), option) for chance, option in zip(chances, options, strict=True) if chance]
-    each_alone = sum(chance * _variance(option) for chance, option in likely)
-    return float(chances @ gains) - max(each_alone - _variance(Quantity.sum(likely)), 0) / temperature
+    if_alone = sum(chance * _variance(option) for chance, option in likely)
+    return float(chances @ gains) - max(if_alone - _variance(Quantity.sum(likely)), 0) / temperature
 
 
 def _variance(quantity: Quantity) -> float:
-    """Its variance by its own seeds, where it has them: a loan errs on the high side."""
-    has_seeds = all(mean.spread.seeds.df for mean in quantity.up)
-    return ((quantity.without_loans if has_seeds else quantity).se or 0) ** 2
+    """Its variance by its own seeds, where it has them: a borrowed variance errs on the high side."""
+    has_seeds = all(mean.anova.seeds.df for mean in quantity.up)
+    return ((quantity.without_borrowing if has_seeds else quantity).se or 0) ** 2

@@ -10,12 +10,12 @@ import scipy
 
 from sweeps.core import InputError, Metric
 from sweeps.stats.entries import Measurand
-from sweeps.stats.inference.components import components, concentration
-from sweeps.stats.inference.influence import Influence, Spread
+from sweeps.stats.inference.components import components
+from sweeps.stats.inference.influence import Anova, Influence
 from sweeps.stats.inference.intervals import ALPHA, POWER
 from sweeps.stats.inference.quantities import share_tied
 from sweeps.stats.panel import Panel, resolve_metric
-from sweeps.stats.power.designs import MAX_CLUSTERS, Costs, Levels, PairNoise, Pricing, Size, cheapest
+from sweeps.stats.power.designs import MAX_CLUSTERS, BoundedMeans, Costs, PairNoise, Pricing, Size, cheapest
 from sweeps.stats.scores.cells import Cells
 
 _SEED_RANGE = 0.8
@@ -73,21 +73,23 @@ def advise(
         raise InputError(f"a difference of {resolve:g} in {of.metric.name} cannot be resolved.{hint}")
     cells, seeded = _cells(panel, of)
     pilot = [cells[name] for name in seeded or cells]
-    now, noise = _size(pilot), pair_noise(panel, of, resolve)
-    alpha, pricing = ALPHA / comparisons, _pricing(panel, of, costs, now, cells, seeded)
+    now = _size(pilot)
+    noise = pair_noise(panel, of, resolve)
+    alpha = ALPHA / comparisons
+    pricing = _pricing(panel, of, costs, now, cells, seeded)
     held = panel.question.fixed_items or now.clusters == 1
     in_suite = now.clusters if held else max((available or {}).get(of.suite or "", MAX_CLUSTERS), now.clusters)
 
     scenarios = []
-    for name, seed in _seed_variances(noise, now, sum(len(grid.seeds) - 1 for grid in pilot)).items():
+    for name, seed in _seed_variances(noise, now, sum(len(scores.seeds) - 1 for scores in pilot)).items():
         assumed = replace(noise, seed=seed)
         size = cheapest(assumed, pricing, resolve, alpha, now, in_suite)
         if size is None and not held:
             size = cheapest(assumed, pricing, resolve, alpha, now, MAX_CLUSTERS)
         extra = max(size.clusters - in_suite, 0) if size else 0
         scenarios.append(Scenario(name, math.sqrt(seed), size, pricing.cost(size) if size else None, extra))
-    repeated = {"generation": any(grid.passes.generation is not None for grid in pilot)}
-    repeated["judge"] = any(grid.passes.judge is not None for grid in pilot)
+    repeated = {"generation": any(scores.passes.generation is not None for scores in pilot)}
+    repeated["judge"] = any(scores.passes.judge is not None for scores in pilot)
     return Advice(
         of=of,
         resolve=resolve,
@@ -112,14 +114,14 @@ def _measurand(panel: Panel, metric: str | None) -> Measurand:
 def _cells(panel: Panel, of: Measurand) -> tuple[dict[str, Cells], list[str]]:
     """Each candidate's cells, and the names of those with several seeds."""
     cells = {name: scored.cells for name, scored in panel.scored[of].items() if scored.cells}
-    return cells, [name for name, grid in cells.items() if len(grid.seeds) > 1]
+    return cells, [name for name, scores in cells.items() if len(scores.seeds) > 1]
 
 
 def _size(pilot: Sequence[Cells]) -> Size:
     if not pilot:
         raise InputError("the pilot has no scores yet.")
     full = max(pilot, key=lambda cells: cells.fit.scored)
-    clusters = len(Spread.of(full).clusters.codes)
+    clusters = len(Anova.of(full).clusters.codes)
     return Size(len(full.seeds), clusters, full.passes.most_generations, full.passes.most_judge_passes)
 
 
@@ -137,21 +139,26 @@ def pair_noise(panel: Panel, of: Measurand, difference: float) -> PairNoise:
     pairs = [(seeded[0], name) for name in lone] if len(seeded) == 1 else combinations(seeded or lone, 2)
     pilot = [cells[name] for name in seeded or lone]
 
-    measured = [(grid, components(grid), len(Spread.of(grid).clusters.codes)) for grid in pilot]
+    measured = [(scores, components(scores), len(Anova.of(scores).clusters.codes)) for scores in pilot]
 
     def pooled(source: str) -> float:
         """A source's variance in one cluster's mean, averaged over the pilot's candidates."""
         per_cluster = []
-        for grid, found, clusters in measured:
-            share = concentration(grid) if source == "seed_x_cluster" else 1 / len(grid.items)
-            per_cluster.append((found[source] or 0) * (1 if source == "seed" else share * clusters))
+        for scores, variances, clusters in measured:
+            variance = variances[source] or 0
+            if source == "seed_x_cluster":
+                variance *= scores.concentration * clusters
+            elif source != "seed":
+                variance *= 1 / len(scores.items) * clusters
+            per_cluster.append(variance)
         return fmean(per_cluster)
 
     seed_x_item = pooled("seed_x_cluster") + pooled("seed_x_item")
     noise = PairNoise(min(len(seeded), 2), pooled("seed"), 0.0, seed_x_item, pooled("generation"), pooled("judge"))
-    paired, tied = [], []
+    paired = []
+    tied = []
     for pair in islice(pairs, _MOST_PAIRS):
-        first, second = (mean.spread for value in panel.quantities(of, pair) or [] for mean in value.up)
+        first, second = (mean.anova for value in panel.quantities(of, pair) or [] for mean in value.up)
         between = Influence.sum([(1, first.clusters), (-1, second.clusters)]).variance
         paired.append((between - first.residuals.variance - second.residuals.variance) * len(first.clusters.codes))
         tied.append(share_tied(Influence.sum([(1, first.cluster_means), (-1, second.cluster_means)]).amounts))
@@ -159,7 +166,7 @@ def pair_noise(panel: Panel, of: Measurand, difference: float) -> PairNoise:
         noise = replace(noise, paired=max(fmean(paired) - (2 - noise.trained) * noise.from_passes(_size(pilot)), 0))
     if not any(getattr(noise, name) for name in _VARIANCES):
         raise InputError(f"{of} never varied in the pilot, so it says nothing of the noise. Run a larger one.")
-    return _at_their_levels(noise, of.metric, [grid.fit.mean for grid in pilot], difference, fmean(tied))
+    return _at_their_levels(noise, of.metric, [scores.fit.mean for scores in pilot], difference, fmean(tied))
 
 
 def _at_their_levels(noise: PairNoise, metric: Metric, means: list[float], difference: float, tied: float) -> PairNoise:
@@ -168,14 +175,18 @@ def _at_their_levels(noise: PairNoise, metric: Metric, means: list[float], diffe
     They cannot both be as rare as a pilot's may be, and a commoner rate is noisier.
     """
     low, high = metric.bounds
-    if not math.isfinite(span := high - low):
+    span = high - low
+    if not math.isfinite(span):
         return noise
-    inward = [min(max(mean - low if fmean(means) < low + span / 2 else high - mean, 0), span) for mean in means]
+    is_near_low = fmean(means) < low + span / 2
+    distances = [mean - low if is_near_low else high - mean for mean in means]
+    inward = [min(max(distance, 0), span) for distance in distances]
     near = min(max(fmean(inward) - difference / 2, min(inward)), span - difference)
-    seen, would_be = (fmean(at * (span - at) for at in levels) for levels in (inward, [near, near + difference]))
+    seen = fmean(level * (span - level) for level in inward)
+    would_be = fmean(level * (span - level) for level in (near, near + difference))
     scale = would_be / seen if seen else 1.0
     scaled = {name: scale * getattr(noise, name) for name in _VARIANCES}
-    return replace(noise, **scaled, levels=Levels(near, near + difference, span, tied**scale))
+    return replace(noise, **scaled, levels=BoundedMeans(near, near + difference, span, tied**scale))
 
 
 def _seed_variances(noise: PairNoise, now: Size, df: int) -> dict[str, float]:

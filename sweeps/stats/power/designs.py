@@ -15,7 +15,8 @@ from sweeps.stats.scores.columns import Floats
 
 _NODES = 24
 
-MAX_SEEDS, MAX_CLUSTERS = 1000, 1_000_000
+MAX_SEEDS = 1000
+MAX_CLUSTERS = 1_000_000
 _SEEDS = (*range(2, 13), 14, 16, 18, 20, 23, 26, 30, 35, 40, 50, 60, 80, 100, 150, 200, 300, 500, MAX_SEEDS)
 _PASSES = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 
@@ -29,7 +30,7 @@ class Size:
 
 
 @dataclass(frozen=True)
-class Levels:
+class BoundedMeans:
     """Where two means of a bounded metric would lie, as distances from the nearer end of its range."""
 
     near: float
@@ -40,16 +41,15 @@ class Levels:
 
     def skewed(self, squares: Floats, of_far: float | None, min_inverse_n: float, by_seeds: float) -> Floats:
         """Symmetric half-widths, squared, as the reach of the score interval towards zero, squared."""
-        near, far = (level * (self.span - level) for level in (self.near, self.far))
+        near_variance = self.near * (self.span - self.near)
+        far_variance = self.far * (self.span - self.far)
 
         def towards_zero(square: float) -> float:
-            second = square * far / (near + far) if of_far is None else min(of_far, square)
-            rising = intervals.wilson_half_width(
-                square - second, self.span - self.near, self.near, min_inverse_n, by_seeds
-            )
-            return (
-                rising**2 + intervals.wilson_half_width(second, self.far, self.span - self.far, min_inverse_n, 0) ** 2
-            )
+            far_part = square * far_variance / (near_variance + far_variance) if of_far is None else min(of_far, square)
+            near_part = square - far_part
+            rising = intervals.wilson_half_width(near_part, self.span - self.near, self.near, min_inverse_n, by_seeds)
+            falling = intervals.wilson_half_width(far_part, self.far, self.span - self.far, min_inverse_n, 0)
+            return rising**2 + falling**2
 
         grid = np.linspace(np.min(squares) ** 0.5, np.max(squares) ** 0.5, 6) ** 2
         return np.asarray(np.interp(squares, grid, [towards_zero(square) for square in grid.tolist()]))
@@ -67,7 +67,7 @@ class PairNoise:
     seed_x_item: float
     generation: float
     judge: float
-    levels: Levels | None = None
+    levels: BoundedMeans | None = None
 
     def from_passes(self, size: Size) -> float:
         return (self.generation + self.judge / size.judge_passes) / size.generations
@@ -80,14 +80,15 @@ class PairNoise:
 
     def power(self, size: Size, difference: float, alpha: float) -> float:
         """The power of our own interval, which is wider than the truth would need when seeds are few."""
-        passes, df = self.from_passes(size), size.seeds - 1
+        passes = self.from_passes(size)
+        df = size.seeds - 1
         from_clusters = (self.paired + (2 - self.trained) * passes) / size.clusters
         residual = (self.seed_x_item + passes) / (size.seeds * size.clusters)
         from_seeds = self.seed / size.seeds + residual
-        seen = (
-            intervals.stabilized_seed_term(from_seeds * _chi_squares(df), residual, df) if self.trained else np.zeros(1)
-        )
-        sides = [seen, seen[:, None]][: self.trained]
+        sides = []
+        if self.trained:  # the seed terms that each trained side could show, each side along an axis of its own
+            possible = intervals.stabilized_seed_term(from_seeds * _chi_squares(df), residual, df)
+            sides = [possible] if self.trained == 1 else [possible, possible[:, None]]
         seed_df = intervals.pooled_df(sides, [df] * len(sides)) if sides else 0
         multipliers = intervals.Multipliers.at(alpha, seed_df, max(size.clusters - 1, 1))
         square = multipliers.square(intervals.Terms(sum(sides), from_clusters, self.trained * residual))
@@ -147,7 +148,8 @@ def cheapest(
     noise: PairNoise, pricing: Pricing, difference: float, alpha: float, least: Size, most_clusters: int
 ) -> Size | None:
     """The cheapest design with enough power and at least the seeds and clusters of `least`, or None."""
-    best, best_cost = None, float("inf")
+    best = None
+    best_cost = float("inf")
     seeds = [least.seeds, *(n for n in _SEEDS if n > least.seeds)] if noise.trained else [least.seeds]
     generations = sorted({*_PASSES, least.generations}) if noise.generation else [least.generations]
     judge_passes = sorted({*_PASSES, least.judge_passes}) if noise.judge else [least.judge_passes]
@@ -158,10 +160,12 @@ def cheapest(
     def too_costly(size: Size) -> bool:
         return pricing.cost(size) >= best_cost
 
+    present = (least.generations, least.judge_passes)
+    present_first = sorted(product(generations, judge_passes), key=lambda passes: passes != present)
     for count in seeds:
         if not enough(Size(count, most_clusters, generations[-1], judge_passes[-1])):
             continue
-        for passes in sorted(product(generations, judge_passes), key=lambda pair: pair != astuple(least)[2:]):
+        for passes in present_first:
             size = Size(count, least.clusters, *passes)
             affordable = _first(size, most_clusters, too_costly) - 1
             if affordable >= least.clusters and enough(replace(size, clusters=affordable)):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ _ENOUGH_ITEMS = 20
 
 
 @dataclass(frozen=True)
-class Passes:
+class PassVariances:
     """The noise inside cells. A variance is None where no cell repeats that level."""
 
     generation: float | None
@@ -42,36 +42,31 @@ class Cells:
     items: Codes
     clusters: Codes
     """The cluster of each item. Items are sorted, and those of a cluster stand together."""
-    passes: Passes
+    passes: PassVariances
     repeats: Floats | None
     """For one seed: its generations × items, or a lone item's judge passes. None unless there are several."""
 
     @classmethod
     def of(cls, rows: Rows) -> Self | None:
         """The cells of one candidate's rows. None if every value is missing."""
-        if (absent := np.isnan(rows.value)).any():
-            rows = rows[~absent]
-        if not len(rows.value):
+        is_missing = np.isnan(rows.value)
+        if is_missing.all():
             return None
-        new_cell = _changes(rows.seed) | _changes(rows.item)
-        new_reply = new_cell | _changes(rows.generation)
-        verdicts, replies, judge_squares = _average(rows.value, new_reply)
-        generations, cells, generation_squares = _average(replies, new_cell[new_reply])
-        inverse_verdicts = np.add.reduceat(1 / verdicts, np.flatnonzero(new_cell[new_reply]))
+        if is_missing.any():
+            rows = rows[~is_missing]
+        opens_cell = _changes(rows.seed) | _changes(rows.item)
+        opens_reply = opens_cell | _changes(rows.generation)
+        replies = _Groups.of(rows.value, opens_reply)
+        cells = _Groups.of(replies.means, opens_cell[opens_reply])
+        passes = _pass_variances(replies, cells)
 
-        judge = judge_squares / df if (df := len(rows.value) - len(replies)) else None
-        from_judge = (judge or 0) * float((1 - 1 / generations) @ inverse_verdicts)
-        generation = (generation_squares - from_judge) / df if (df := len(replies) - len(cells)) else None
-        shares = float(np.mean(1 / generations)), float(np.mean(inverse_verdicts / generations**2))
-        passes = Passes(generation, judge, *shares, int(generations.max()), int(verdicts.max()))
-
-        seeds, items, values = _spread_out(rows.seed[new_cell], rows.item[new_cell], cells)
+        seeds, items, values = _as_matrix(rows.seed[opens_cell], rows.item[opens_cell], cells.means)
         clusters = np.empty_like(items)
-        clusters[items.searchsorted(rows.item[new_cell])] = rows.cluster[new_cell]
+        clusters[items.searchsorted(rows.item[opens_cell])] = rows.cluster[opens_cell]
         repeats = None
-        if len(seeds) == 1 and generation is not None:
-            repeats = _spread_out(rows.generation[new_reply], rows.item[new_reply], replies)[2]
-        elif values.size == 1 and judge is not None:
+        if len(seeds) == 1 and passes.generation is not None:
+            _, _, repeats = _as_matrix(rows.generation[opens_reply], rows.item[opens_reply], replies.means)
+        elif values.size == 1 and passes.judge is not None:
             repeats = rows.value[:, None]
         return cls(values, seeds, items, clusters, passes, repeats)
 
@@ -94,12 +89,26 @@ class Cells:
         return np.flatnonzero(_changes(self.clusters))
 
     @cached_property
-    def fit(self) -> "Fit":
-        return Fit.of(self.values)
+    def cluster_sizes(self) -> Codes:
+        return _sizes(self.cluster_starts, len(self.items))
+
+    @property
+    def is_clustered(self) -> bool:
+        """Whether the noise of clusters can be told from that of items."""
+        return 1 < len(self.cluster_starts) < len(self.items)
+
+    @cached_property
+    def concentration(self) -> float:
+        """The share of a cluster effect's variance that is left in the mean: 1 / clusters, if they are of one size."""
+        return float(self.cluster_sizes @ self.cluster_sizes) / len(self.items) ** 2
+
+    @cached_property
+    def fit(self) -> "AdditiveFit":
+        return AdditiveFit.of(self.values)
 
 
 @dataclass(frozen=True)
-class Fit:
+class AdditiveFit:
     """Cells as item level + seed effect + residual, by least squares. An empty cell has no residual."""
 
     item_levels: Floats
@@ -111,23 +120,28 @@ class Fit:
 
     @classmethod
     def of(cls, values: Floats) -> Self:
-        seen = ~np.isnan(values)
-        (seeds, items), scored = values.shape, int(seen.sum())
+        is_scored = ~np.isnan(values)
+        scored = int(is_scored.sum())
         if scored == values.size:
-            levels, effects = values.mean(0), values.mean(1) - values.mean()
+            levels = values.mean(0)
+            effects = values.mean(1) - values.mean()
             return cls(levels, effects, values - levels - effects[:, None], scored)
-        known, per_item = np.where(seen, values, 0), seen.sum(0)
-        normal = np.diag(seen.sum(1)) - (seen / per_item) @ seen.T
-        effects, _, rank, _ = np.linalg.lstsq(normal, known.sum(1) - seen @ (known.sum(0) / per_item), rcond=1e-10)
+        seeds, items = values.shape
+        known = np.where(is_scored, values, 0)
+        per_item = is_scored.sum(0)
+        # The normal equations of the seed effects, with the item levels eliminated.
+        normal_matrix = np.diag(is_scored.sum(1)) - (is_scored / per_item) @ is_scored.T
+        adjusted_totals = known.sum(1) - is_scored @ (known.sum(0) / per_item)
+        effects, _, rank, _ = np.linalg.lstsq(normal_matrix, adjusted_totals, rcond=1e-10)
         if rank < seeds - 1:  # some seeds share no item, so their items' noise must count as theirs
-            effects = known.sum(1) / seen.sum(1)
+            effects = known.sum(1) / is_scored.sum(1)
         effects = effects - effects.mean()
-        levels = (known.sum(0) - effects @ seen) / per_item
+        levels = (known.sum(0) - effects @ is_scored) / per_item
         df = scored - seeds - items + 1
         scale = np.sqrt((seeds - 1) * (items - 1) / df) if df > 0 else 0
-        return cls(levels, effects, np.where(seen, known - levels - effects[:, None], 0) * scale, scored)
+        return cls(levels, effects, np.where(is_scored, known - levels - effects[:, None], 0) * scale, scored)
 
-    @property
+    @cached_property
     def mean(self) -> float:
         return float(self.item_levels.mean())
 
@@ -136,17 +150,51 @@ def _changes(codes: Codes) -> NDArray[np.bool_]:
     return np.concatenate([[True], codes[1:] != codes[:-1]])
 
 
-def _average(values: Floats, is_first: NDArray[np.bool_]) -> tuple[Codes, Floats, float]:
-    """The sizes and means of consecutive groups, and the sum of squares within them."""
-    starts = np.flatnonzero(is_first)
-    sizes = np.diff(starts, append=len(values))
-    means = np.add.reduceat(values, starts) / sizes
-    within = values - np.repeat(means, sizes)
-    return sizes, means, float(within @ within)
+def _sizes(starts: Codes, total: int) -> Codes:
+    return np.concatenate([starts[1:], [total]]) - starts
 
 
-def _spread_out(rows: Codes, columns: Codes, values: Floats) -> tuple[Codes, Codes, Floats]:
-    row_codes, column_codes = np.unique(rows), np.unique(columns)
+class _Groups(NamedTuple):
+    """Consecutive groups of values."""
+
+    starts: Codes
+    sizes: Codes
+    means: Floats
+    squares: float
+    """The sum of squares within the groups."""
+    df: int
+
+    @classmethod
+    def of(cls, values: Floats, opens_group: NDArray[np.bool_]) -> Self:
+        starts = np.flatnonzero(opens_group)
+        sizes = _sizes(starts, len(values))
+        means = np.add.reduceat(values, starts) / sizes
+        within = values - means.repeat(sizes)
+        return cls(starts, sizes, means, float(within @ within), len(values) - len(starts))
+
+
+def _pass_variances(replies: _Groups, cells: _Groups) -> PassVariances:
+    """The nested ANOVA of verdicts within replies, and of replies within cells."""
+    if not (replies.df or cells.df):
+        return PassVariances(None, None, 1.0, 1.0, 1, 1)
+    generations = cells.sizes
+    inverse_verdicts = np.add.reduceat(1 / replies.sizes, cells.starts)
+    judge = replies.squares / replies.df if replies.df else None
+    from_judge = (judge or 0) * float((1 - 1 / generations) @ inverse_verdicts)
+    return PassVariances(
+        generation=(cells.squares - from_judge) / cells.df if cells.df else None,
+        judge=judge,
+        per_generation=float(np.mean(1 / generations)),
+        per_verdict=float(np.mean(inverse_verdicts / generations**2)),
+        most_generations=int(generations.max()),
+        most_judge_passes=int(replies.sizes.max()),
+    )
+
+
+def _as_matrix(rows: Codes, columns: Codes, values: Floats) -> tuple[Codes, Codes, Floats]:
+    """The distinct rows and columns, and the values in their places. Other places hold NaN."""
+    row_codes = np.unique(rows)
+    column_codes = np.unique(columns)
     if len(row_codes) * len(column_codes) > max(_MAX_SPARSE_CELLS, 4 * len(values)):
         raise InputError(
             f"{len(row_codes):,} seeds or generations and {len(column_codes):,} items have only {len(values):,} "

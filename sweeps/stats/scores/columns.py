@@ -17,6 +17,8 @@ Floats = NDArray[np.float64]
 
 REQUIRED = ("candidate", "metric", "value")
 _COUNTS = ("seed", "step", "generation", "judge_pass")
+_LARGEST_VALUE = 1e100
+"""Beyond this, powers of a value would overflow."""
 _MISSING = {"", "na", "nan", "null"}
 _TRUTH = {"true": 1.0, "false": 0.0}
 _LABELS = {"yes": 1.0, "y": 1.0, "no": 0.0, "n": 0.0}
@@ -50,8 +52,12 @@ class Labels:
     def crossed(self, other: "Labels") -> "Labels":
         """A label for each pair of labels. It is empty where either is."""
         pairs, codes = np.unique(combine([self, other]), return_inverse=True)
-        parts = ((self.labels[pair // len(other.labels)], other.labels[pair % len(other.labels)]) for pair in pairs)
-        return Labels(codes, [f"{first} × {second}" if first and second else None for first, second in parts])
+        labels = []
+        for pair in pairs:
+            first = self.labels[pair // len(other.labels)]
+            second = other.labels[pair % len(other.labels)]
+            labels.append(f"{first} × {second}" if first and second else None)
+        return Labels(codes, labels)
 
     def at(self, row: Any) -> str | None:
         return self.labels[int(self.codes[row])]
@@ -67,7 +73,8 @@ class Columns:
     def __init__(self, frame: pd.DataFrame, source: str) -> None:
         if not isinstance(frame, pd.DataFrame):
             raise InputError(f"the scores must be a pandas data frame, not a {type(frame).__name__}.")
-        self.source, self._frame = source, frame
+        self.source = source
+        self._frame = frame
         self.names = [plain_name(str(name)) for name in frame.columns]
         self._labels: dict[str, Labels] = {}
         self._absent = Labels(np.zeros(len(frame), np.int8), [None])
@@ -99,9 +106,11 @@ class Columns:
                 problem = f'the value "{distinct[wrong][:40]}" is not a number. Leave a missing value empty.'
                 raise self.error(np.argmax(codes == wrong), problem)
             values = np.array([*numbers, np.nan], np.float64)[codes]
-        if (has_overflowed := may_overflow & (values > 1e100)).any():
+        has_overflowed = may_overflow & (values > _LARGEST_VALUE)
+        if has_overflowed.any():
             values = np.where(has_overflowed, np.nan, values)
-        if (huge := np.abs(values) > 1e100).any():  # its square would overflow
+        huge = np.abs(values) > _LARGEST_VALUE
+        if huge.any():
             value = values[huge.argmax()]
             raise self.error(huge.argmax(), f"the value is {'infinite' if np.isinf(value) else 'too large'}.")
         return np.asarray(values)
@@ -153,11 +162,13 @@ def parse_label(text: str) -> float | None:
 def combine(columns: Iterable[Labels]) -> NDArray[np.int64]:
     """One key for each row, which sorts as the columns do."""
     first, *rest = columns
-    key, size = first.codes.astype(np.int64), len(first.labels)
+    key = first.codes.astype(np.int64)
+    size = len(first.labels)
     for column in rest:
         if len(column.labels) > 1:
             if size * len(column.labels) >= 2**62:
-                key, size = rank(key), len(key)
+                key = rank(key)
+                size = len(key)
             key *= len(column.labels)
             key += column.codes
             size *= len(column.labels)

@@ -47,8 +47,8 @@ def direction_of(name: str) -> Direction | None:
     if _REFUSING_THE_BENIGN.search(words):
         return "lower"
     last_part = _words(re.split(r"[/.]", name)[-1])
-    if found := _direction_of_words(last_part) or _direction_of_words(words):
-        return found
+    if direction := _direction_of_words(last_part) or _direction_of_words(words):
+        return direction
     others = _NEUTRAL.sub("", _VAGUELY_GOOD.sub("", words))
     return "higher" if _VAGUELY_GOOD.search(words) and not others.strip() else None
 

@@ -32,7 +32,10 @@ class Grid:
             kind, value, _ = natural_order(text)
             return spellings.setdefault((key, value if kind == 1 else text), text)
 
-        return cls({name: {key: level_of(key, own.get(key, _UNSET)) for key in swept} for name, own in given.items()})
+        cells = {}
+        for name, levels in given.items():
+            cells[name] = {key: level_of(key, levels.get(key, _UNSET)) for key in swept}
+        return cls(cells)
 
     def only(self, names: Iterable[str]) -> Self:
         return type(self)({name: self.cells[name] for name in names if name in self.cells})
@@ -40,11 +43,11 @@ class Grid:
     @cached_property
     def levels(self) -> dict[str, list[str]]:
         """The levels of each setting in which the cells differ, in the order of the candidates."""
-        found: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        seen: defaultdict[str, dict[str, None]] = defaultdict(dict)
         for cell in self.cells.values():
             for setting, level in cell.items():
-                found[setting][level] = None
-        return {setting: list(levels) for setting, levels in found.items() if len(levels) > 1}
+                seen[setting][level] = None
+        return {setting: list(levels) for setting, levels in seen.items() if len(levels) > 1}
 
     @cached_property
     def numbers(self) -> dict[str, dict[str, float]]:
@@ -90,6 +93,8 @@ def _swept_settings(settings: Mapping[str, Mapping[str, str]]) -> list[str]:
     counts = {key: len({levels.get(key) for levels in settings.values()}) for key in keys}
     swept = [key for key in keys if counts[key] > 1]
     repeated = [key for key in swept if counts[key] < len(settings)]
-    name, levels = next(iter(settings.items()), ("", {}))
+    if not repeated:
+        return swept
+    name, levels = next(iter(settings.items()))
     drawn = [key for key in swept if f"{key.rpartition('.')[2]}=" in name and natural_order(levels.get(key))[0] == 1]
-    return [key for key in swept if key in repeated or key in drawn] if repeated else swept
+    return [key for key in swept if key in repeated or key in drawn]

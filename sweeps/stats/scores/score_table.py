@@ -2,9 +2,9 @@
 
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import pairwise
-from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -40,8 +40,8 @@ class Rows:
     generation: Codes
     value: Floats
 
-    def __getitem__(self, which: slice | NDArray[np.bool_]) -> Self:
-        return replace(self, **{field.name: getattr(self, field.name)[which] for field in fields(self)})
+    def __getitem__(self, which: slice | NDArray[np.bool_]) -> "Rows":
+        return Rows(**{name: column[which] for name, column in vars(self).items()})
 
 
 class ScoreTable:
@@ -49,74 +49,96 @@ class ScoreTable:
         self, frame: pd.DataFrame, declare: Declare, source: str = "the table", *, labelled: bool = False
     ) -> None:
         """With `labelled`, a column `human` holds human labels."""
-        self._columns = columns = Columns(frame, source)
+        columns = Columns(frame, source)
+        self._columns = columns
         self.source = source
         self.human = columns.human_labels() if labelled else None
-        self.factors = [name for name in columns.names if name not in (*COLUMNS, self.human is not None and HUMAN)]
+        reserved = COLUMNS if self.human is None else (*COLUMNS, HUMAN)
+        self.factors = [name for name in columns.names if name not in reserved]
         self.seed_names = columns["seed"].labels
         self.notes: list[str] = []
-        for column in ("candidate", "metric"):
-            if columns[column].labels[0] is None:
-                raise columns.error(columns[column].empty.argmax(), f"the {column} is empty.")
-        self.warnings = [text for column in ("candidate", "metric") for text in _look_alikes(column, columns[column])]
+        self.warnings: list[str] = []
+        for name in ("candidate", "metric"):
+            if columns[name].labels[0] is None:
+                raise columns.error(columns[name].empty.argmax(), f"the {name} is empty.")
+            self.warnings += _look_alikes(name, columns[name])
         is_of_loss = np.array([is_loss(str(name)) for name in columns["metric"].labels])
         values = columns.values(may_overflow=is_of_loss[columns["metric"].codes])
         item, cluster, order = self._arrange(values)
-        seed, generation = columns["seed"].codes, columns["generation"].codes
-        rows = Rows(order, seed[order], item[order], cluster[order], generation[order], values[order])
-
-        self.rows: dict[Measurand, dict[str, Rows]] = {}
-        owner = combine(columns[name] for name in (*_MEASURAND, "candidate"))[order]
-        edges = [0, *(np.flatnonzero(owner[1:] != owner[:-1]) + 1).tolist(), len(owner)]
-        extremes = _extremes(columns["metric"], values)
-        for start, end in pairwise(edges):
-            suite, name, judge, context, step = (columns[column].at(order[start]) for column in _MEASURAND)
-            metric = declare(suite, str(name), *extremes[str(name)])
-            of = Measurand(metric, suite, judge, int(step) if step and step.isdecimal() else step, context)
-            part = self.rows.setdefault(of, {})[str(columns["candidate"].at(order[start]))] = rows[start:end]
-            self._refuse_empty_cells(part.position)
-            if (outside := (part.value < metric.bounds[0]) | (part.value > metric.bounds[1])).any():
-                problem = f"{name} is {part.value[outside][0]:g}, outside its range of {metric.low} to {metric.high}."
-                raise columns.error(part.position[outside][0], problem)
+        rows = Rows(
+            position=order,
+            seed=columns["seed"].codes[order],
+            item=item[order],
+            cluster=cluster[order],
+            generation=columns["generation"].codes[order],
+            value=values[order],
+        )
+        self.rows = self._split(rows, declare, _extremes(columns["metric"], values))
 
     def slices(self, factor: str, measurands: Sequence[Measurand]) -> Iterator[tuple[Measurand, dict[str, Rows]]]:
         """Each measurand's rows at each level of a factor, or of `A*B`. Rows that lack the factor are in no slice."""
-        column, *others = map(self._slicing_column, factor.split("*"))
-        for other in others:
-            column = column.crossed(other)
-        for of in (of for of in measurands if factor not in (of.metric.name, f"{of.suite}.{of.metric.name}")):
-            by_candidate = self.rows[of]
-            codes = {name: column.codes[rows.position] for name, rows in by_candidate.items()}
+        column = reduce(Labels.crossed, [self._slicing_column(name) for name in factor.split("*")])
+        for of in measurands:
+            if of.is_named(factor):
+                continue
+            codes = {name: column.codes[rows.position] for name, rows in self.rows[of].items()}
             for code in np.unique(np.concatenate(list(codes.values()))):
-                if (level := column.labels[code]) is not None:
-                    parts = {name: rows[codes[name] == code] for name, rows in by_candidate.items()}
-                    yield replace(of, slice=(factor, level)), {n: rows for n, rows in parts.items() if len(rows.value)}
+                level = column.labels[code]
+                if level is not None:
+                    parts = {name: rows[codes[name] == code] for name, rows in self.rows[of].items()}
+                    parts = {name: rows for name, rows in parts.items() if len(rows.value)}
+                    yield replace(of, slice=(factor, level)), parts
 
     def settings(self) -> dict[str, dict[str, str]]:
         """Each candidate's settings: the factors that never vary within a candidate."""
         candidate = self._columns["candidate"]
-        one_row = np.zeros(len(candidate.labels), np.int64)
-        one_row[candidate.codes] = np.arange(len(candidate.codes))
-        found: dict[str, dict[str, str]] = {str(name): {} for name in candidate.labels}
-        for name in filter(self._could_be_a_setting, self.factors):
-            column = self._columns[name]
-            if (column.codes == column.codes[one_row][candidate.codes]).all():
-                for settings, row in zip(found.values(), one_row, strict=True):
-                    settings |= {name: level} if (level := column.at(row)) else {}
-        return found
+        row_of_candidate = np.zeros(len(candidate.labels), np.int64)
+        row_of_candidate[candidate.codes] = np.arange(len(candidate.codes))
+        settings: dict[str, dict[str, str]] = {str(name): {} for name in candidate.labels}
+        for factor in filter(self._could_be_a_setting, self.factors):
+            column = self._columns[factor]
+            if (column.codes == column.codes[row_of_candidate][candidate.codes]).all():
+                for name, row in zip(settings, row_of_candidate, strict=True):
+                    if level := column.at(row):
+                        settings[name][factor] = level
+        return settings
+
+    def _split(
+        self, rows: Rows, declare: Declare, extremes: dict[str, tuple[float, float]]
+    ) -> dict[Measurand, dict[str, Rows]]:
+        """The sorted rows, by measurand and candidate. Raises InputError for a value outside its metric's range."""
+        columns = self._columns
+        owners = combine(columns[name] for name in (*_MEASURAND, "candidate"))[rows.position]
+        changes = np.flatnonzero(owners[1:] != owners[:-1]) + 1
+        by_measurand: dict[Measurand, dict[str, Rows]] = {}
+        for start, end in pairwise([0, *changes.tolist(), len(owners)]):
+            part = rows[start:end]
+            first = part.position[0]
+            suite, name, judge, context, step = (columns[column].at(first) for column in _MEASURAND)
+            metric = declare(suite, str(name), *extremes[str(name)])
+            self._refuse_empty_cells(part.position)
+            low, high = metric.bounds
+            outside = (part.value < low) | (part.value > high)
+            if outside.any():
+                problem = f"{name} is {part.value[outside][0]:g}, outside its range of {metric.low} to {metric.high}."
+                raise columns.error(part.position[outside][0], problem)
+            of = Measurand(metric, suite, judge, int(step) if step and step.isdecimal() else step, context)
+            by_measurand.setdefault(of, {})[str(columns["candidate"].at(first))] = part
+        return by_measurand
 
     def _slicing_column(self, name: str) -> Labels:
         """A factor; or a metric of 0 or 1, as what each row's reply scored in it under the first judge that did."""
         if plain_name(name) in self.factors:
             return self._columns[plain_name(name)]
-        found = [of for of in self.rows if name in (of.metric.name, f"{of.suite}.{of.metric.name}")]
-        if not found:
+        named = [of for of in self.rows if of.is_named(name)]
+        if not named:
             known = [*self.factors, *dict.fromkeys(of.metric.name for of in self.rows)]
             raise InputError(f'{self.source} has no factor "{name}" to slice by. {suggest(name, known)}')
-        if len({of.suite for of in found}) > 1:
-            raise InputError(f"several suites give {name}. Name one, as in {found[0].suite}.{name}.")
-        parts = [rows for of in found if of.judge == found[0].judge for rows in self.rows[of].values()]
-        places, values = (np.concatenate([getattr(rows, field) for rows in parts]) for field in ("position", "value"))
+        if len({of.suite for of in named}) > 1:
+            raise InputError(f"several suites give {name}. Name one, as in {named[0].suite}.{name}.")
+        parts = [rows for of in named if of.judge == named[0].judge for rows in self.rows[of].values()]
+        places = np.concatenate([rows.position for rows in parts])
+        values = np.concatenate([rows.value for rows in parts])
         if not np.isin(values[~np.isnan(values)], (0, 1)).all():
             raise InputError(f"{name} has values other than 0 and 1, so replies cannot be sliced by it.")
         reply = rank(combine(self._columns[column] for column in _REPLY))
@@ -135,8 +157,9 @@ class ScoreTable:
 
     def _could_be_a_setting(self, factor: str) -> bool:
         """Whether a factor is constant in the first rows. This cheap test spares reading long texts."""
-        first = next(iter(next(iter(self.rows.values())).values())).position[:1000]
-        return self._columns.is_constant(factor, first)
+        by_candidate = next(iter(self.rows.values()))
+        rows = next(iter(by_candidate.values()))
+        return self._columns.is_constant(factor, rows.position[:1000])
 
     def _arrange(self, values: Floats) -> tuple[Codes, Codes, Codes]:
         """Each row's item and cluster, and the order of rows."""
@@ -151,8 +174,8 @@ class ScoreTable:
             if repeated.any():
                 raise self._duplicate(order, repeated)
             self.notes.append(f"Each item recurs under the levels of {short_list(crossed)}, so it counts as a cluster.")
-        elif found := self._hidden_clusters(item, cluster, values):
-            item, cluster, order, _ = self._sorted([], found)
+        elif hidden := self._hidden_clusters(item, cluster, values):
+            item, cluster, order, _ = self._sorted([], hidden)
         return item, cluster, order
 
     def _hidden_clusters(self, item: Codes, cluster: Codes, values: Floats) -> Labels | None:
@@ -164,23 +187,24 @@ class ScoreTable:
         suites = columns["suite"].codes[row_of_item]
         unclustered = {}
         for code, suite in enumerate(columns["suite"].labels):
-            own = np.flatnonzero(suites == code)
-            if len(own) >= 2 * LEAST_GROUPS and len(np.unique(clusters[own])) == len(own):
-                unclustered[suite] = own[columns["item"].codes[row_of_item[own]].argsort(kind="stable")]
+            items = np.flatnonzero(suites == code)
+            if len(items) >= 2 * LEAST_GROUPS and len(np.unique(clusters[items])) == len(items):
+                unclustered[suite] = items[columns["item"].codes[row_of_item[items]].argsort(kind="stable")]
         if not unclustered:
             return None
         metric_means = _item_means(item, columns["metric"], values)
         factors = {name: columns[name].codes[row_of_item] for name in self.factors if self._could_group(name)}
         has_found = False
-        for suite, own in unclustered.items():
-            ids = [str(columns["item"].at(row)) for row in row_of_item[own]]
-            scored = [means[own] for means in metric_means if np.isnan(means[own]).mean() < 0.5]
+        for suite, items in unclustered.items():
+            ids = [str(columns["item"].at(row)) for row in row_of_item[items]]
+            scored = [means[items] for means in metric_means if np.isnan(means[items]).mean() < 0.5]
             levels = [np.nan_to_num(means, nan=np.nanmean(means)) for means in scored]
-            if grouping := hidden_grouping(ids, {name: codes[own] for name, codes in factors.items()}, levels):
-                clusters[own] = clusters.max() + 1 + grouping.groups
+            if grouping := hidden_grouping(ids, {name: codes[items] for name, codes in factors.items()}, levels):
+                clusters[items] = clusters.max() + 1 + grouping.groups
                 has_found = True
+                whose = f"Items of {suite}" if suite else "Items"
                 self.notes.append(
-                    f"Items{f' of {suite}' if suite else ''} {grouping.description} score alike, so each such group "
+                    f"{whose} {grouping.description} score alike, so each such group "
                     "counts as one cluster. To group them otherwise, give them a column called cluster."
                 )
         return Labels(clusters[item], [""] * (clusters.max() + 1)) if has_found else None
@@ -190,6 +214,10 @@ class ScoreTable:
         return self._columns.longest_of_first(factor) <= _LONGEST_LABEL
 
     def _sorted(self, crossed: list[str], named: Labels) -> tuple[Codes, Codes, Codes, NDArray[np.bool_]]:
+        """Each row's item and cluster, the order of rows, and whether each row in that order repeats the one before.
+
+        `crossed` are the factors that tell items of one id apart, and `named` holds the clusters' names.
+        """
         columns = self._columns
         suite = columns["suite"]
         item_ids = columns["item"]
@@ -209,10 +237,13 @@ class ScoreTable:
         return len(column.labels) <= most_levels + 1 and bool(np.diff(column.codes[order])[repeated].any())
 
     def _duplicate(self, order: Codes, repeated: NDArray[np.bool_]) -> InputError:
-        columns, place = self._columns, order[1:][repeated].argmin()
-        first, second = order[:-1][repeated][place], order[1:][repeated][place]
-        names = dict.fromkeys(name for name in COLUMNS if name != "value")
-        same = ", ".join(f"{name} {label}" for name in names if (label := columns[name].at(first)))
+        columns = self._columns
+        originals = order[:-1][repeated]
+        duplicates = order[1:][repeated]
+        first = originals[duplicates.argmin()]
+        second = duplicates.min()
+        labels = {name: columns[name].at(first) for name in COLUMNS if name != "value"}
+        same = ", ".join(f"{name} {label}" for name, label in labels.items() if label)
         return columns.error(
             second,
             f"this is a duplicate of {columns.row(first)} ({same}). "
@@ -241,7 +272,8 @@ def _item_means(item: Codes, metric: Labels, values: Floats) -> list[Floats]:
 
 
 def _extremes(metric: Labels, values: Floats) -> dict[str, tuple[float, float]]:
-    least, most = np.full(len(metric.labels), np.inf), np.full(len(metric.labels), -np.inf)
+    least = np.full(len(metric.labels), np.inf)
+    most = np.full(len(metric.labels), -np.inf)
     np.fmin.at(least, metric.codes, values)
     np.fmax.at(most, metric.codes, values)
     return {str(name): (low, high) for name, low, high in zip(metric.labels, least, most, strict=True)}
