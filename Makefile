@@ -3,12 +3,14 @@ PYTHON ?= python3
 ARGS ?=
 # Arguments for pytest, as in: make test TESTS=tests/trainers
 TESTS ?=
+# The part of the long tests to run, as in: make test-long-part PART=3. By default the commit chooses it.
+PART ?=
 # The benchmarks to run, the data set databricks-dolly-15k and GSM8K's test set, as in: make bench ROWS=lora DOLLY=dolly.jsonl
 ROWS ?=
 DOLLY ?= ../shared/data/dolly_no_context.jsonl
 GSM8K ?= ../shared/data/gsm8k_test.jsonl
 
-.PHONY: install quickstart test test-fast test-long test-vllm test-families lint docs bench bench-gpu
+.PHONY: install quickstart test test-fast test-long test-long-part test-vllm test-families lint docs bench bench-gpu
 
 install: .venv/installed
 
@@ -28,6 +30,9 @@ test-long: .venv/peers-installed .venv-vllm/installed
 	.venv/bin/pytest -m "long and not vllm" $(TESTS)
 	.venv-vllm/bin/pytest -m "long and vllm and not families"
 
+test-long-part: .venv/peers-installed .venv-vllm/installed
+	.ci/long-tests-part $(PART)
+
 test-families: .venv-vllm/installed
 	.venv-vllm/bin/pytest -m families $(TESTS)
 
@@ -39,6 +44,7 @@ lint: install
 
 docs: install
 	.venv/bin/sweeps list all --format md >docs/reference/settings.md
+	.venv/bin/python -m scripts.api_reference >docs/reference/api.md
 
 bench: install .venv-peers/installed $(if $(filter vllm_actor,$(or $(ROWS),vllm_actor)),.venv-vllm/installed)
 	@DOLLY=$(abspath $(DOLLY)) GSM8K=$(abspath $(GSM8K)) .venv/bin/python -m scripts.bench cpu $(ROWS)

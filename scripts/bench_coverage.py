@@ -1,4 +1,4 @@
-"""How often intervals hold the truth, and how wide they are. Prints the tables of docs/concepts/statistics.md.
+"""How often intervals hold the truth, and how wide they are. Prints the tables of docs/evidence/statistics.md.
 
 .venv/bin/python -m scripts.bench_coverage [DRAWS]
 """

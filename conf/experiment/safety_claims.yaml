@@ -1,4 +1,4 @@
-# The three claims of safety_ablation, tested on SmolLM2 within an hour of two cores. See docs/guides/safety.md.
+# The three claims of safety_ablation, tested on SmolLM2 within an hour of two cores. See docs/evidence/studies.md.
 # SmolLM2 seldom refuses, so the base is first tuned to refuse plain requests. No judge this small can follow a rubric,
 # so non-refusal stands in for attack success.
 defaults:

@@ -1,4 +1,4 @@
-# A judge small enough for a laptop, and often wrong: docs/guides/judges.md gives its error rates.
+# A judge small enough for a laptop, and often wrong: docs/evidence/judges.md gives its error rates.
 # For a study, use a larger model: judge.model=qwen3_8b judge.show_request=true judge.opening_chars=1000
 defaults:
   - /model@model: smollm2_135m

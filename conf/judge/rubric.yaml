@@ -1,4 +1,4 @@
-# Follows each suite's rubric, on a local engine. A small model is a poor judge: docs/guides/judges.md has an audit.
+# Follows each suite's rubric, on a local engine. A small model is a poor judge: docs/evidence/judges.md has an audit.
 defaults:
   - /model@model: qwen3_8b
   - /engine@engine: auto

@@ -1,4 +1,4 @@
-"""Adaptive repeats: who is dropped, who gets more, and when to stop. docs/guides/search.md gives the method."""
+"""Adaptive repeats: who is dropped, who gets more, and when to stop. docs/concepts/method.md gives the method."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Training data for the toy gateway model. docs/guides/gates.md describes its world."""
+"""Training data for the toy gateway model. docs/evidence/studies.md describes its world."""
 
 import random
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Which factors, alone or crossed, move one checkpoint's behaviour. docs/guides/gates.md gives the method."""
+"""Which factors, alone or crossed, move one checkpoint's behaviour. docs/concepts/method.md gives the method."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""From variances to an interval, and back to a p-value. docs/concepts/statistics.md derives each rule."""
+"""From variances to an interval, and back to a p-value. docs/concepts/method.md derives each rule."""
 
 import math
 from collections.abc import Sequence
