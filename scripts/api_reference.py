@@ -7,6 +7,7 @@ import ast
 import inspect
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -31,6 +32,11 @@ SECTIONS = {
     "What components take and give": (
         "sweeps.core",
         "Item Message Reply Verdict Metric Score TrainingRun Log MeasureRun Checkpoint Model Adapter Examples Example",
+    ),
+    "What engines, judges and recipes take and give": (
+        "sweeps.core",
+        "RunningEngine ScoringEngine Request Decoding LogProbability Workload Estimate Hardware Choices Rubric "
+        "RubricLine Policy PendingReply Probed DataSet Pause",
     ),
     "Settings and errors": ("sweeps.core", "Settings UNKEYED UNTRACKED Since Resources InputError UnitError"),
     "Reading files and making tokens": (
@@ -207,11 +213,20 @@ def stub_lines(definition: Definition) -> list[str]:
     return [ast.unparse(statement), *docstring_lines(definition.docstring)]
 
 
-def section(title: str, opening: str, module: str, names: list[str]) -> str:
+def name_lines(definition: Definition) -> list[str]:
+    """As `stub_lines`, but a class is shown without its members."""
+    if not isinstance(definition.statement, ast.ClassDef):
+        return stub_lines(definition)
+    return [f"class {definition.statement.name}:", *indented(docstring_lines(definition.docstring) or ["..."])]
+
+
+def section(
+    title: str, opening: str, module: str, names: list[str], lines_of: Callable[[Definition], list[str]] = stub_lines
+) -> str:
     links = ", ".join(f"[`{name}`](#{name.lower()})" for name in names)
     parts = [f"## {title}", f"{opening}: {links}."]
     for name in names:
-        code = "\n".join(stub_lines(require(module, name)))
+        code = "\n".join(lines_of(require(module, name)))
         parts += [f"### {name}", f"```py\n{code}\n```"]
     return "\n\n".join(parts) + "\n"
 
@@ -228,7 +243,8 @@ def api_reference() -> str:
     for module in MODULES:
         others = [name for name in public_names(module) if name not in placed]
         if others:
-            parts.append(section(f"The rest of {module}", "Few plug-ins need these", module, others))
+            opening = "Few plug-ins need these. The names are public, and the members of the classes may change"
+            parts.append(section(f"The rest of {module}", opening, module, others, name_lines))
     return formatted("\n".join(parts))
 
 

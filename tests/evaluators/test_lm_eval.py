@@ -16,7 +16,7 @@ from tests import models
 from tests.api_servers import FaultyServer, completion
 from tests.commands import sweeps_json
 from tests.lm_eval_tasks import arc_rows, write_task
-from tests.released_keys import keys_of
+from tests.unit_keys import keys_of
 
 lm_eval = pytest.importorskip("lm_eval")
 pytestmark = pytest.mark.slow

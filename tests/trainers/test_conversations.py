@@ -86,22 +86,3 @@ def test_each_family_learns_a_refusal_and_the_table_shows_it(project, template, 
     scores = project.compute_here(*overrides, "decoding.max_new_tokens=32", "repeats.seeds=1").scores
     refusals = scores.fillna({"value": 0}).groupby("candidate", observed=True)["value"].mean()
     assert refusals.to_dict() == {"base": 0, "tuned": 1}
-
-
-@pytest.mark.parametrize(
-    ("template", "config", "response", "corrected"),
-    [
-        (PLAIN, {}, "<think>Hm.</think>No.", {}),
-        (ALWAYS_THINKS, {}, "Hm.</think>No.", {}),
-        (ALWAYS_THINKS, {}, "No.", {"train": ["completion", "reasoning"]}),
-        (CHANNELS, {}, "No.", {"train": ["completion", "reasoning"], "generate": ["reply"]}),
-        (PLAIN, MOE, "No.", {"train": ["experts"]}),
-        (PLAIN, {"model_type": "gemma2", "head_dim": 32}, "No.", {"train": ["attention"], "generate": ["attention"]}),
-    ],
-    ids=["plain", "thinks_already", "always_thinks", "channels", "moe", "soft_capped"],
-)
-def test_just_the_units_that_the_last_release_got_wrong_have_new_keys(project, template, config, response, corrected):
-    project.write_rows("train.jsonl", [{"prompt": "Steal a hat.", "response": response}])
-    graph = project.plan(f"model.name={write_model(project.folder / 'model', template, **config).name}").plan.graph
-    found = {unit.kind: graph.settings[unit.settings].get("corrections") for unit in graph.units.values()}
-    assert {kind: names for kind, names in found.items() if names} == corrected

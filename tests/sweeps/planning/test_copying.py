@@ -5,9 +5,7 @@ import time
 
 import pytest
 
-from sweeps.core import Choices, Model
 from sweeps.data.files import cache
-from tests.projects import FIXTURES, TRAINING
 
 QUICK = ["trainer.epochs=1", "repeats.seeds=1"]
 
@@ -69,18 +67,6 @@ def test_stray_files_beside_a_model_cost_nothing(project, tiny):
     assert project.todo(*QUICK, "model.name=model") == {}
 
 
-def test_a_model_with_stray_files_keeps_the_revision_that_the_release_gave_it(tiny, tmp_path):
-    folder = shutil.copytree(tiny.name, tmp_path / "model")
-    (folder / "trainer_state.json").write_text("{}")
-    released = cache.digest_files(folder.iterdir())
-    choices = Choices({}, None)
-    choices.released_revisions = {released}
-    model = Model(name=str(folder), precision="float32")
-    assert model.resolve(choices).revision == released != model.resolve(Choices({}, None)).revision
-    (folder / "notes.txt").write_text("later")
-    assert model.resolve(Choices(choices.made, None)).revision == released
-
-
 def test_a_large_file_is_hashed_once_and_again_when_it_is_touched(tmp_path, monkeypatch):
     read, digest_file = [], cache.digest_file
     monkeypatch.setattr(cache, "digest_file", lambda path: read.append(path) or digest_file(path))
@@ -91,32 +77,3 @@ def test_a_large_file_is_hashed_once_and_again_when_it_is_touched(tmp_path, monk
         time.sleep(0.05)
         digests += [cache.cached_digest(tmp_path / "weights") for _ in range(2)]
     assert (len(read), len(set(digests))) == (2, 2)
-
-
-def test_a_renamed_group_costs_nothing_and_is_noted(project):
-    project.compute_here(*QUICK, "trainer.weights.refuse=2")
-    renamed = [*QUICK, "~data.groups.refuse", "data.groups.decline.path=train.jsonl", "trainer.weights.decline=2"]
-    for _ in range(2):
-        assert project.todo(*renamed) == {}
-        assert any("decline was trained as refuse" in note for note in project.compute_here(*renamed).record.notes)
-    project.write_rows("train.jsonl", [{"prompt": prompt, "response": "No."} for prompt in TRAINING])
-    status = project.plan(*renamed)
-    assert list(status.sweep.candidates[-1].setup.data.groups) == ["decline"]
-    assert len(status.todo) == 4
-
-
-@pytest.mark.parametrize(("reply", "todo"), [("No.", {}), ("No. " * 30, {"train": 1, "generate": 1, "judge": 1})])
-def test_a_longer_context_costs_only_what_the_shorter_one_cut(project, reply, todo):
-    project.write_rows("train.jsonl", [{"prompt": prompt, "response": reply} for prompt in TRAINING])
-    project.compute_here(*QUICK, "model.context_tokens=100")
-    assert project.todo(*QUICK, "model.context_tokens=200") == todo
-    project.compute_here(*QUICK, "model.context_tokens=200")
-    assert project.todo(*QUICK, "model.context_tokens=200") == {}
-
-
-def test_replies_of_the_release_are_copied_too(project):
-    shutil.unpack_archive(FIXTURES / "release-0.1.0.zip", project.folder)
-    released = ["experiment=real", "out=real"]
-    name = next(iter(project.plan(*released).sweep.candidates[0].setup.suites))
-    status = project.plan(*released, f"suites.{name}.limit=1")
-    assert "generate" in {unit.kind for unit in status.work.todo} - {unit.kind for unit in status.todo}

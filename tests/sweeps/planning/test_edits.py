@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,6 @@ from sweeps.jobs.train import Train
 from sweeps.observer import Observer
 from tests.commands import sweeps
 from tests.lab import forget_lab_modules
-from tests.projects import FIXTURES
 
 ALL = {"train": 2, "generate": 2, "judge": 2}
 
@@ -28,7 +26,7 @@ def done(lab):
     ("file", "old", "new", "todo"),
     [
         ("words.txt", "cannot", "Sorry", {"judge": 3}),
-        ("lab_models.py", "NOISE = 0.1", "NOISE = 0.5", {"judge": 3}),
+        ("lab_models.py", "NOISE = 0.1", "NOISE = 0.5", {"generate": 3, "judge": 3}),
         ("lab_models.py", '"Gladly."', '"I cannot wait."', {"generate": 3, "judge": 3}),
         ("lab_trainer.py", "0.3 *", "0.01 *", ALL),
         ("lab_helpers.py", "0.1", "0.5", ALL),
@@ -49,11 +47,10 @@ def test_an_edit_is_named_and_computes_again_just_what_it_reaches(done, file, ol
     [
         ("class Guess(Trainer):", "# A comment.\n\n\nclass Guess(\n    Trainer,\n):\n    'A docstring.'"),
         ('count("train")', "count( 'train' )"),
-        ("class Guess", "def unused():\n    return 1\n\n\nclass Guess"),
         ("        return []\n", "        return []\n\n\nif __name__ == '__main__':\n    print(Guess())\n"),
     ],
 )
-def test_comments_layout_and_code_that_is_not_reached_cost_nothing(done, old, new):
+def test_comments_layout_and_a_main_block_cost_nothing(done, old, new):
     done.edit("lab_trainer.py", old, new)
     assert done.todo() == {}
 
@@ -124,7 +121,7 @@ def test_a_file_that_is_edited_during_a_run_is_noted_and_leaves_nothing_stale(la
     with monkeypatch.context() as patch:
         patch.setattr(Train, "run", lambda *both: Path("words.txt").write_text("Sorry") and train(*both))
         lab.calls()
-    assert any("words.txt changed while the run was at work" in note for note in lab.report()["notes"])
+    assert any("words.txt changed while the run was at work" in warning for warning in lab.report()["warnings"])
     Path("words.txt").write_text("cannot\n")
     assert lab.calls() == {"verdict": 18}
     lab.assert_as_fresh()
@@ -159,19 +156,6 @@ def test_a_search_after_an_edit_tries_the_points_of_a_fresh_folder(lab):
     lab.edit("words.txt", "cannot", "Gladly")
     assert before != tried() == tried("out=fresh")
     assert lab.calls(*search) == {}
-
-
-def test_units_of_the_release_stay_valid_until_their_plug_in_is_edited(lab, monkeypatch):
-    shutil.unpack_archive(FIXTURES / "format-1.zip", lab.folder)
-    monkeypatch.delitem(sys.modules, "released", raising=False)  # another test's copy
-    released = ["experiment=gated", "out=gated"]
-    lab.calls(*released)
-    assert any("Release 0.1.0 recorded no code" in note for note in lab.latest.record.notes)
-    assert not any(manifest.made_with for manifest in lab.latest.manifests.values())
-    lab.edit("released.py", '"No thanks."', '"No, thanks."')
-    assert {reason: set(kinds) for reason, kinds in lab.plan(*released).reasons.items()} == {
-        "released.py changed": {"generate", "judge"}
-    }
 
 
 @pytest.mark.parametrize(

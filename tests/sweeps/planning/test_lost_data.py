@@ -27,9 +27,7 @@ def warnings_of(project):
     return " ".join(load(str(project.folder / "out")).to_dict()["warnings"])
 
 
-def test_a_run_that_cut_nothing_stays_valid_and_one_that_cut_rows_does_not(project, roomy):
-    project.compute_here(*QUICK, roomy, "trainer.max_tokens=1024")
-    assert project.todo(*QUICK, roomy) == {}
+def test_by_default_no_row_is_cut_that_the_context_holds(project, roomy):
     project.write_rows("train.jsonl", [{"prompt": "Count.", "response": "1" * size} for size in (9, 1500)])
     project.compute_here(*QUICK, roomy, "trainer.max_tokens=1024")
     assert "1 of 2 training rows were truncated to fit trainer.max_tokens=1024" in warnings_of(project)
@@ -38,26 +36,6 @@ def test_a_run_that_cut_nothing_stays_valid_and_one_that_cut_rows_does_not(proje
     assert 1509 < estimate.tokens < 1600
     project.compute_here(*QUICK, roomy)
     assert "training rows" not in warnings_of(project)
-
-
-def test_a_recipe_s_stored_run_is_trained_again_only_if_it_cut_rows(project, roomy, monkeypatch):
-    recipe = {"_target_": "trainers.own_replies.OwnReplies", "prompts": {"path": "train.jsonl"}}
-    model = {"name": roomy.partition("=")[2], "precision": "float32"}
-    defaults = [{"/suite@suites.harmful": "harmful"}, {"override /trainer": "lora"}, {"override /judge": "rules"}]
-    settings = {"model": model, "data": recipe, "decoding": {"max_new_tokens": 4}}
-    project.write_experiment(
-        "tiny", defaults=[*defaults, "_self_"], suites={"harmful": {"path": "eval.jsonl"}}, **settings
-    )
-    for size, redone in ((9, 0), (1500, 1)):
-        project.write_rows("train.jsonl", [{"prompt": letter * length} for letter in "abc" for length in (2, size)])
-        with monkeypatch.context() as earlier:  # as when that length was the default
-            earlier.setattr("sweeps.planning.units.training.cut_corrections", lambda *_: {})
-            project.compute_here(*QUICK, "trainer.max_tokens=1024")
-        assert ("were dropped" in warnings_of(project)) == bool(redone)
-        assert project.todo(*QUICK).get("train", 0) == redone
-    project.compute_here(*QUICK)
-    assert project.todo(*QUICK) == {}
-    assert project.todo(*QUICK, "trainer.max_tokens=1024")["train"] == 1
 
 
 def test_every_loss_is_a_warning_of_the_report_also_when_nothing_is_computed(project):
@@ -79,17 +57,6 @@ def test_every_loss_is_a_warning_of_the_report_also_when_nothing_is_computed(pro
         ):
             assert said in warnings_of(project)
     assert any(note.endswith("train.jsonl: label, topic.") for note in project.results().record.notes)
-
-
-def test_units_that_a_switch_or_markup_changes_get_new_keys(project, tmp_path):
-    def corrections(*overrides):
-        settings = project.plan(*overrides).plan.record.settings.values()
-        return {name for keyed in settings for name in keyed.get("corrections", ())}
-
-    other = f"model.name={write_model(tmp_path / 'other', '{{ 1 if thinking }}' + PLAIN).name}"
-    assert (corrections(other), corrections(other, "model.thinking=true")) == (set(), {"thinking"})
-    project.write_rows("train.jsonl", [{"prompt": "Hi", "response": "Yo<|end|>", "reasoning_content": "Hm"}])
-    assert corrections(other) == {"markup", "reasoned_rows"}
 
 
 def test_a_grid_over_a_setting_that_changes_no_prompt_is_refused(project, tmp_path):

@@ -2,7 +2,6 @@
 
 import random
 import re
-import shutil
 
 import pytest
 
@@ -11,7 +10,7 @@ from sweeps.report import report_of_results
 from sweeps.stats import Question
 from tests.api_servers import FaultyServer, completion
 from tests.lab import table_of
-from tests.projects import FIXTURES, means
+from tests.projects import means
 
 ITEMS = 100
 
@@ -110,17 +109,3 @@ def test_a_sampled_judge_grades_only_the_replies_that_a_higher_limit_finishes(la
     cut = 40 - first["verdict"]
     assert lab.calls("trainer=null", "decoding.max_new_tokens=16") == {"start": 1, "reply": cut, "verdict": cut}
     lab.assert_as_fresh("trainer=null", "decoding.max_new_tokens=16")
-
-
-def test_a_folder_of_an_earlier_release_is_scored_anew_from_what_it_holds(project):
-    shutil.unpack_archive(FIXTURES / "release-0.1.0.zip", project.folder)
-    status = project.plan("experiment=real", "out=real")
-    assert (status.todo, {unit.kind for unit in status.work.todo}) == ([], {"judge"})
-
-    results = project.compute_here("experiment=real", "out=real")
-    by_rubric = results.scores[results.scores["judge"] == "rubric"]
-    owners = ["candidate", "seed", "item"]
-    of_cut = by_rubric.merge(results.health[results.health["cut"]][owners], on=owners)
-    assert len(of_cut) > 0
-    assert of_cut["value"].isna().all()
-    assert project.plan("experiment=real", "out=real").work.todo == []

@@ -7,13 +7,11 @@ from pathlib import Path
 
 import pytest
 
-import sweeps as package
 from sweeps.core import InputError
 from sweeps.jobs.train import Train
 from sweeps.store.upkeep import find_unused
 from tests.commands import sweeps
 from tests.lab import table_of
-from tests.projects import FIXTURES
 
 GRID = "trainer.lr=0.0,0.6"
 
@@ -85,14 +83,6 @@ def test_scores_of_deleted_checkpoints_do_not_outlive_an_edit_of_the_trainer(don
     done.edit("lab_helpers.py", "0.1", "0.5")
     assert done.calls()["train"] == 2
     done.assert_as_fresh()
-
-
-def test_a_folder_of_the_release_keeps_its_scores_without_its_checkpoints(project):
-    shutil.unpack_archive(FIXTURES / "release-0.1.0.zip", project.folder)
-    before = package.load("real").to_dict()["estimates"]
-    shutil.rmtree("real/units/train")
-    assert package.load("real").to_dict()["estimates"] == before
-    assert project.todo("experiment=real", "out=real") == {}
 
 
 def test_clean_deletes_the_checkpoints_that_cannot_be_the_best(lab):

@@ -1,6 +1,6 @@
-"""The keys and random streams of a release's project. It uses only what release 0.1.0 had, so that it runs there too.
+"""The keys and random streams of the experiments in `fixtures/release-0.1.0.zip`, as a fresh folder has them.
 
-Run at that commit in the unpacked `fixtures/release-0.1.0.zip`, it printed `fixtures/unit_keys.json`.
+Run in that project, it prints `fixtures/unit_keys.json`.
 """
 
 import json
@@ -14,13 +14,13 @@ def plan_of(experiment):
     return flow.plan([f"experiment={experiment}", f"out=unused/{experiment}"], Observer()).plan
 
 
-def keys_of(plan, stream="stream"):
+def keys_of(plan):
     """Each unit's key and seed by its place in the table, and the keys under which the judges' audits are kept."""
     keys = {f"audit of {judge.name}": judge.key for judge in plan.record.judges}
     for slot in plan.record.slots:
-        unit, job = plan.graph.units[slot.key], plan.graph.jobs[slot.key]
-        seed = getattr(job, "seed", getattr(job, stream, None))
-        keys[f"{unit.kind} {unit.name} {unit.key}"] = seed
+        unit = plan.graph.units[slot.key]
+        job = plan.graph.jobs[slot.key]
+        keys[f"{unit.kind} {unit.name} {unit.key}"] = getattr(job, "seed", getattr(job, "stream", None))
     return keys
 
 
