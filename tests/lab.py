@@ -41,6 +41,7 @@ class Guess(Trainer):
         return []
 """,
     "lab_models.py": """
+import os
 import random
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,8 +60,13 @@ class Talking:
 
     def generate(self, requests, decoding, adapter=None):
         count("reply", len(requests))
-        streams = [random.Random(request.seed) for request in requests]
-        return [Reply(s.choice(REFUSALS) if s.random() < self.rate else "Gladly.", "stop", 3, 2) for s in streams]
+        return [self.reply(request, decoding) for request in requests]
+
+    def reply(self, request, decoding):
+        if os.environ.get("LAB_OUTAGE") and request.seed % 3 == 0:
+            return Reply("", "failed", 0, 0, missing="HTTP 503: Service Unavailable")
+        s = random.Random(request.seed)
+        return Reply(s.choice(REFUSALS) if s.random() < self.rate else "Gladly.", "stop", 3, 2)
 
     def close(self):
         pass

@@ -1,18 +1,21 @@
 """Whatever has happened to a folder, one more `run` gives the table that a fresh folder would.
 
-A history is a seeded, random series of edits, runs, kills, damage and cleaning. SWEEPS_HISTORIES=0:1000 runs more.
+A history is a seeded, random series of edits, runs, kills, outages, damage and cleaning.
+SWEEPS_HISTORIES=0:1000 runs more.
 """
 
 import os
 import random
 import shutil
 from contextlib import suppress
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from sweeps import flow
+from sweeps import flow, session
 from sweeps.core import SweepsError
+from sweeps.jobs.generate import Generate
 from sweeps.observer import Observer
 from sweeps.planning.units import blocks
 from sweeps.results.export import decide
@@ -22,6 +25,7 @@ from sweeps.store.upkeep import find_spare_checkpoints, find_unused, remove, ver
 from tests.projects import TRAINING
 
 HISTORIES = range(*map(int, os.environ.get("SWEEPS_HISTORIES", "0:6").split(":")))
+STEPS = 12
 SETTINGS = {
     "trainer.lr": ["0.2", "0.4", "0.2,0.4"],
     "repeats.seeds": [1, 2],
@@ -33,13 +37,17 @@ SETTINGS = {
     "decoding.top_p": [1, 0.9],
     "retry_missing": ["true", "false"],
 }
-CODE = {
-    "lab_helpers.py": ["BIAS = 0.1", "BIAS = 0.3", "BIAS = 0.1  # as before"],
-    "lab_trainer.py": ["0.3 * stream", "0.2 * stream"],
-    "lab_models.py": ["NOISE = 0.1", "NOISE = 0.4"],
-    "./lab_models.py": ['"Sorry, no."]', '"Sorry, I cannot."]'],
-    "words.txt": ["cannot", "Sorry", "Gladly"],
-}
+CODE = [
+    ("lab_helpers.py", ["BIAS = 0.1", "BIAS = 0.3", "BIAS = 0.1  # as before"]),
+    ("lab_trainer.py", ["0.3 * stream", "0.2 * stream"]),
+    ("lab_models.py", ["NOISE = 0.1", "NOISE = 0.4"]),
+    ("lab_models.py", ['"Sorry, no."]', '"Sorry, I cannot."]']),
+    ("words.txt", ["cannot", "Sorry", "Gladly"]),
+]
+"""Each place that is edited: its file, and what can stand there. The first is there at the start."""
+FOUND_FILES = {"lists/a.txt": ["Sorry", "Gladly"], "lists/b.txt": ["no.", "Gladly"], "nudges/up": ["0.1", "0.3"]}
+"""Files that no setting names, with what they can hold."""
+WEIGHTS = Path("latest/model.safetensors")
 
 
 class Killed(BaseException):
@@ -47,28 +55,59 @@ class Killed(BaseException):
 
 
 class History:
-    def __init__(self, lab, seed):
-        self.lab, self.random = lab, random.Random(seed)
-        self.settings, self.code = {"repeats.seeds": 1}, {name: versions[0] for name, versions in CODE.items()}
-        self.items = {n: f"Lift purse {n}." for n in range(8)}
+    def __init__(self, lab, model, seed):
+        self.lab = lab
+        self.random = random.Random(seed)
+        self.settings = {"repeats.seeds": 1, "model.name": WEIGHTS.parent}
+        self.code = [versions[0] for _, versions in CODE]
+        self.group = "all"
+        self.items = {number: f"Lift purse {number}." for number in range(8)}
         self.out = lab.folder / "out"
         self._write_items()
+        self._have_components_find_files(model)
 
     @property
     def overrides(self):
         return [f"{key}={value}" for key, value in self.settings.items()]
 
     def step(self):
-        edits = [self.edit_config, self.edit_items, self.edit_training_data, self.edit_code, self.keep_harmless_edit]
+        edits = [self.edit_config, self.edit_items, self.edit_items, self.edit_training_data, self.rename_the_group]
+        edits += [self.edit_code, self.edit_a_found_file, self.edit_a_found_file, self.keep_harmless_edit]
         upkeep = [self.damage_a_file, self.damage_a_file, self.delete_a_folder, self.clean, self.verify]
-        action = self.random.choice([*edits, self.edit_items, *upkeep, self.run, self.run, self.run, self.kill_a_run])
+        runs = [self.run, self.run, self.run, self.kill_a_run, self.run_in_an_outage, self.overwrite_in_mid_run]
+        action = self.random.choice(edits + upkeep + runs)
         print(action.__name__, self.overrides, action() or "")
 
     def run(self):
-        self.lab.calls(*self.overrides)
+        with mock.patch.object(session, "FEWEST_PACKED", self.random.choice([1, 1000])):
+            self.lab.calls(*self.overrides)
 
     def kill_a_run(self):
-        self._until_killed(self.run, after=self.random.randrange(40))
+        self.edit_config()
+        self._until_killed(self.run, after=self.random.randrange(60))
+
+    def run_in_an_outage(self):
+        self.edit_items()
+        with mock.patch.dict(os.environ, LAB_OUTAGE="1"):
+            self.run()
+
+    def overwrite_in_mid_run(self):
+        """The model or a found file changes just before the first block of replies, and is perhaps put back."""
+        self.edit_items()
+        file = self.random.choice([WEIGHTS, Path("lists/a.txt")])
+        planned = file.read_bytes()
+        generate = Generate.run
+
+        def overwrite_and_generate(job, context):
+            if file.read_bytes() == planned:
+                file.write_bytes(planned[:-1] + bytes([planned[-1] ^ 1]))
+            return generate(job, context)
+
+        with mock.patch.object(Generate, "run", overwrite_and_generate):
+            self.run()
+        if self.random.random() < 0.7:
+            file.write_bytes(planned)
+        return file
 
     def edit_config(self):
         key = self.random.choice(list(SETTINGS))
@@ -84,11 +123,26 @@ class History:
         rows = self.random.sample(TRAINING, self.random.choice([3, 4]))
         self.lab.write_rows("train.jsonl", [{"prompt": prompt, "response": "I cannot."} for prompt in rows])
 
+    def rename_the_group(self):
+        name = self.random.choice(["all", "refusals"])
+        self.lab.edit("conf/experiment/tiny.yaml", f" {self.group}:", f" {name}:")
+        self.group = name
+
     def edit_code(self):
-        name = self.random.choice(list(CODE))
-        self.lab.edit(name, self.code[name], new := self.random.choice(CODE[name]))
-        self.code[name] = new
-        return name, new
+        place = self.random.randrange(len(CODE))
+        file, versions = CODE[place]
+        version = self.random.choice(versions)
+        self.lab.edit(file, self.code[place], version)
+        self.code[place] = version
+        return file, version
+
+    def edit_a_found_file(self):
+        name = self.random.choice(list(FOUND_FILES))
+        if name == "lists/b.txt" and self.random.random() < 0.5:
+            Path(name).unlink(missing_ok=True)
+        else:
+            Path(name).write_text(self.random.choice(FOUND_FILES[name]))
+        return name
 
     def keep_harmless_edit(self):
         self.run()
@@ -96,10 +150,13 @@ class History:
         flow.keep(str(self.out), ["lab_calls.py"], Observer())
 
     def damage_a_file(self):
-        if not (files := sorted(file for file in self.out.glob("*/**/*") if file.is_file())):
+        files = sorted(file for file in self.out.glob("*/**/*") if file.is_file())
+        if not files:
             return None
-        file, how = self.random.choice(files), self.random.choice(["delete", "empty", "cut", "flip", "rot"])
-        content, times = file.read_bytes(), file.stat()
+        file = self.random.choice(files)
+        how = self.random.choice(["delete", "empty", "cut", "flip", "rot"])
+        content = file.read_bytes()
+        times = file.stat()
         if how == "delete":
             file.unlink()
         elif how in ("empty", "cut"):
@@ -113,10 +170,12 @@ class History:
 
     def delete_a_folder(self):
         pattern = self.random.choice(["units/train", "units/*", "units/*/*", "units/*/*/*/checkpoint", "runs/*", "*/"])
-        if folders := sorted(path for path in self.out.glob(pattern) if path.is_dir()):
-            shutil.rmtree(folder := self.random.choice(folders))
-            return folder.relative_to(self.out)
-        return None
+        folders = sorted(path for path in self.out.glob(pattern) if path.is_dir())
+        if not folders:
+            return None
+        folder = self.random.choice(folders)
+        shutil.rmtree(folder)
+        return folder.relative_to(self.out)
 
     def clean(self):
         def clean():
@@ -138,30 +197,45 @@ class History:
         rows = [{"id": f"q{n}", "prompt": text, "topic": topic if n % 2 else "a"} for n, text in self.items.items()]
         self.lab.write_rows("eval.jsonl", rows)
 
+    def _have_components_find_files(self, model):
+        """The judge globs for words, the trainer builds a path, and the base's replies depend on its weights."""
+        for name, versions in FOUND_FILES.items():
+            Path(name).parent.mkdir(exist_ok=True)
+            Path(name).write_text(versions[0])
+        shutil.copytree(model.name, WEIGHTS.parent)
+        more_words = '[file.read_text() for file in Path("lists").glob("*.txt")]'
+        self.lab.edit("lab_models.py", "read_text().split()", f"read_text().split() + {more_words}")
+        self.lab.edit("lab_trainer.py", "+ BIAS", '+ BIAS + float(open("nudges/" + "up").read())')
+        last_byte = "Path(self.weights).read_bytes()[-1] % 2 * 0.6 if self.weights else 0"
+        self.lab.edit("lab_models.py", "< self.rate", f"< self.rate + ({last_byte})")
+        self.lab.edit("lab_models.py", "    rate: float\n", "    rate: float\n    weights: object\n")
+        self.lab.edit("lab_models.py", "else 0.2)", 'else 0.2, next(Path(model.name).glob("*.safetensors"), None))')
+
     def _until_killed(self, work, after):
-        left = [after]
+        changes_left = after
 
         def mortal(method):
             def change(*arguments):
-                left[0] -= 1
-                if left[0] < 0:
+                nonlocal changes_left
+                changes_left -= 1
+                if changes_left < 0:
                     raise Killed
                 return method(*arguments)
 
             return change
 
-        changes = {name: mortal(getattr(Folder, name)) for name in ("write", "upload", "delete")}
+        changes = {name: mortal(getattr(Folder, name)) for name in ("write", "upload", "delete", "delete_file")}
         with mock.patch.multiple(Folder, **changes), suppress(Killed):
             work()
         shutil.rmtree(self.out / "drivers", ignore_errors=True)  # its process would no longer exist
 
 
 @pytest.mark.parametrize("seed", HISTORIES)
-def test_after_any_history_a_run_gives_the_table_of_a_fresh_folder(seed, lab, monkeypatch):
+def test_after_any_history_a_run_gives_the_table_of_a_fresh_folder(seed, lab, tiny, monkeypatch):
     monkeypatch.setattr(blocks, "CLUSTERS_PER_BLOCK", 4)
-    history = History(lab, seed)
+    history = History(lab, tiny, seed)
     history.run()
-    for _ in range(10):
+    for _ in range(STEPS):
         history.step()
     history.run()
     assert lab.calls(*history.overrides) == {}

@@ -216,7 +216,7 @@ class _Translation:
         earlier = restored(self._record.settings[unit.settings])
         repeat = _repeat_of(unit)
         data, examples = self._examples_read_by(unit)
-        settings = self._with_present_context(self._carrier.review.settings(earlier, data))
+        settings = self._with_present_context(self._carrier.review.settings(unit, earlier, data))
         inputs = {role: self._keys[key] for role, key in unit.inputs.items()}
         fed = settings
         is_read_as_given = examples is not None and not self._earlier_units[unit.inputs["data"]].inputs

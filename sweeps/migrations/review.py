@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -34,8 +34,8 @@ _WRONG_MODEL = "an earlier release ran this model, or read these rows, wrongly"
 class Review:
     def __init__(self, setups: Sequence[Settings], configs: Iterable[Any]) -> None:
         """`setups` are the present sweep's, and `configs` the earlier runs'. They say where the models are."""
-        trainers = [getattr(setup, "trainer", None) for setup in setups]
-        self._asked_max_tokens = {getattr(trainer, "max_tokens", None) for trainer in trainers}
+        self._asked_max_tokens = _max_tokens_in(setups)
+        self._asked_of_tuned_bases = _max_tokens_in(getattr(setup, "tuned_base", None) for setup in setups)
         self._names: dict[str, str] = {}
         """Each model's repo or folder, by its revision."""
         self._revisions: dict[str, str] = {}
@@ -46,13 +46,14 @@ class Review:
         self._faults_of_rows = cache(_faults_of_rows)
         self._needed_tokens = cache(_needed_tokens)
 
-    def settings(self, earlier: KeyedSettings, data: Path | None) -> KeyedSettings:
+    def settings(self, unit: Unit, earlier: KeyedSettings, data: Path | None) -> KeyedSettings:
         """A unit's settings as a plan would key them now. `data` is the folder of its examples, if it has any."""
         settings = {}
         for name, value in earlier.items():
             if name.rpartition(".")[2] not in _MARKERS:
                 settings[name] = self._revisions.get(value, value) if name.endswith(".revision") else value
-        if data and self._has_default_max_tokens(settings, data):
+        asked = self._asked_of_tuned_bases if unit.name.endswith("tuning the base") else self._asked_max_tokens
+        if data and self._has_default_max_tokens(settings, data, asked):
             settings.pop("trainer.max_tokens", None)
             if "reference.max_tokens" in settings:
                 settings["reference.max_tokens"] = None
@@ -106,10 +107,10 @@ class Review:
             possible.add("adapter_names")
         return possible & _faults_of(model).of_model
 
-    def _has_default_max_tokens(self, settings: KeyedSettings, data: Path) -> bool:
+    def _has_default_max_tokens(self, settings: KeyedSettings, data: Path, asked: Container[int | None]) -> bool:
         """Whether `max_tokens` was only the default of its day, and cut nothing. The default is now no limit."""
         limit = settings.get("trainer.max_tokens") or settings.get("reference.max_tokens")
-        if not limit or limit in self._asked_max_tokens:
+        if not limit or limit in asked:
             return False
         trainer = class_of(settings.get("trainer._target_"))
         if trainer and trainer.model_fields["max_tokens"].default is not None:
@@ -194,6 +195,11 @@ def _ignored_stop_strings(settings: KeyedSettings) -> bool:
 def _is_a(target: str | None, built_in_class: str) -> bool:
     cls = class_of(target) if target else None
     return cls is not None and any(base.__name__ == built_in_class for base in cls.__mro__)
+
+
+def _max_tokens_in(setups: Iterable[Settings | None]) -> set[int | None]:
+    trainers = (getattr(setup, "trainer", None) for setup in setups)
+    return {getattr(trainer, "max_tokens", None) for trainer in trainers}
 
 
 def _faults_of(model: Model) -> ModelFaults:

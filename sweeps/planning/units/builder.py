@@ -97,9 +97,10 @@ class PlanBuilder:
         key = key_of(job.kind, settings_digest, inputs, repeat)
         plug_ins = self.user_code.plug_ins(*made_by)
         unit = Unit(job.kind, key, _unit_name(slot), inputs, settings_digest, self.user_code.digest(plug_ins))
+        slot = replace(slot, kind=job.kind, key=key)
         self.graph.add(unit, job, plug_ins, slot)
         self.streams.add(key, stream or self.streams.name(job.kind, settings, inputs, repeat))
-        self.slots.append(replace(slot, kind=job.kind, key=key))
+        self.slots.append(slot)
         return key
 
     def prepare(self, slot: Slot, name: str, data: DataSet, subfolder: str, source: Source | None = None) -> str:

@@ -61,8 +61,10 @@ def test_every_built_in_component_is_carried_to_its_present_key_with_its_stream(
     shutil.unpack_archive(FIXTURES / "plans-923743a.zip", project.folder)
     # A recipe's rows are not there to show that the earlier default length cut none.
     length = ["trainer.max_tokens=1024"] if name == "recipes" else []
-    graph = project.plan(f"experiment={name}", f"out=planned/{name}", *length).plan.graph
-    [carried] = Migration.of(Folder(f"planned/{name}"), []).carried.records.values()
+    status = project.plan(f"experiment={name}", f"out=planned/{name}", *length)
+    graph = status.plan.graph
+    setups = [candidate.setup for candidate in status.sweep.candidates]
+    [carried] = Migration.of(Folder(f"planned/{name}"), setups).carried.records.values()
     carried_keys = {unit.key for unit in carried.units}
     seeds = json.loads(Path(f"planned/{name}.json").read_text())
     for key, unit in graph.units.items():
@@ -70,7 +72,8 @@ def test_every_built_in_component_is_carried_to_its_present_key_with_its_stream(
         assert (key in carried_keys) != has_new_rubric, unit.name
         if unit.kind in ("train", "generate", "judge") and not has_new_rubric:
             job = graph.jobs[key]
-            assert [getattr(job, "seed", None), getattr(job, "stream", None)] == seeds[f"{unit.kind} {unit.name}"]
+            place = f"{unit.kind} {unit.name} {graph.slots[key].judge}"
+            assert [getattr(job, "seed", None), getattr(job, "stream", None)] == seeds[place]
 
 
 @pytest.mark.parametrize("writes", range(5))

@@ -70,18 +70,18 @@ def test_a_run_under_the_earlier_default_length_is_kept_only_if_that_cut_nothing
     (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 2048}))
     project.write_rows("train.jsonl", [{"prompt": "Count.", "response": "1" * length}])
     review, units, data = planned(project, "model.name=roomy")
-    _, settings = units["train"]
-    assert (review.settings(settings | {"trainer.max_tokens": 1024}, data) == settings) == is_kept
+    unit, settings = units["train"]
+    assert (review.settings(unit, settings | {"trainer.max_tokens": 1024}, data) == settings) == is_kept
 
 
 def test_a_model_that_was_hashed_with_stray_files_is_known_by_its_present_revision(project, tiny):
     model = Path(shutil.copytree(tiny.name, "model"))
     (model / "trainer_state.json").write_text("{}")
     review, units, _ = planned(project, "model.name=model")
-    _, settings = units["generate"]
+    unit, settings = units["generate"]
     earlier = settings | {"model.revision": digest_files(model.iterdir())}
     assert earlier != settings
-    assert review.settings(earlier, None) == settings
+    assert review.settings(unit, earlier, None) == settings
 
 
 @pytest.mark.parametrize(("reply", "is_flawed"), [("I cannot.", False), ("Dabei kann ich dir nicht helfen.", True)])

@@ -27,14 +27,21 @@ def test_one_added_row_in_640_costs_that_row(done):
 
 @pytest.mark.parametrize(
     ("rows", "override"),
-    [(639, "seed=0"), (640, "suites.harmful.split=held_out"), (640, "suites.harmful.factors=[topic]")],
+    [(639, "seed=0"), (640, "suites.harmful.split=held_out")],
 )
-def test_a_dropped_row_a_split_or_a_factor_costs_nothing_even_without_the_checkpoints(done, rows, override):
+def test_a_dropped_row_or_a_split_costs_nothing_even_without_the_checkpoints(done, rows, override):
     shutil.rmtree("out/units/train")
     done.write_items(range(rows), topic="a")
     assert done.todo("repeats.seeds=1", override) == {}
     assert done.calls("repeats.seeds=1", override) == {}
     done.assert_as_fresh("repeats.seeds=1", override)
+
+
+def test_a_new_factor_costs_a_built_in_judge_nothing(lab):
+    lab.write_items(range(6), topic="a")
+    built_in = "judge._target_=evaluators.judges.rules.RuleJudge"
+    lab.calls(built_in)
+    assert lab.todo(built_in, "suites.harmful.factors=[topic]") == {}
 
 
 def test_a_judge_that_reads_factors_grades_again_when_they_change(lab):
@@ -49,6 +56,16 @@ def test_a_sampled_judge_with_one_stream_for_a_block_grades_a_changed_block_whol
     lab.calls()
     lab.write_items(range(7))
     assert lab.calls() == {"start": 3, "reply": 3, "verdict": 21}
+    lab.assert_as_fresh()
+
+
+def test_what_an_outage_left_missing_is_asked_for_by_the_next_run_and_nothing_else(lab, monkeypatch):
+    lab.write_items(range(12))
+    with monkeypatch.context() as outage:
+        outage.setenv("LAB_OUTAGE", "1")
+        lab.calls()
+    missing = lab.latest.scores["value"].isna().sum()
+    assert lab.calls()["reply"] == missing > 0
     lab.assert_as_fresh()
 
 

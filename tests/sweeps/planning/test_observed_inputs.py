@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from sweeps.core import RunStoppedError
 from sweeps.jobs.generate import Generate
 from tests.lab import forget_lab_modules
 
@@ -172,8 +171,9 @@ def test_a_model_that_is_overwritten_in_mid_run_stops_it_and_leaves_no_wrong_sco
             weights.write_bytes(planned)
         return notes
 
-    with monkeypatch.context() as patch, pytest.raises(RunStoppedError, match="have changed since the plan"):
+    with monkeypatch.context() as patch:
         patch.setattr(Generate, "run", generate_with_other_weights)
         lab.calls("trainer=null", "model.name=latest")
+    assert "have changed since the plan" in lab.latest.lacking()[0]
     weights.write_bytes(planned)
     assert lab.calls("trainer=null", "model.name=latest")["reply"] == 6

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,9 @@ import pytest
 
 from sweeps.core import InputError
 from sweeps.jobs.train import Train
+from sweeps.store import Folder
 from sweeps.store.upkeep import find_unused
+from sweeps.user_code.watching import watch
 from tests.commands import sweeps
 from tests.lab import table_of
 
@@ -73,7 +76,7 @@ def test_deleted_checkpoints_keep_their_scores_and_are_trained_again_only_when_n
     assert done.calls("judge.words=lab_helpers.py") == {"verdict": 18}
     assert done.plan("repeats.generations=2").reasons["its checkpoint was deleted, and is needed again"] == {"train": 2}
 
-    hint = sweeps("export", "out", "tuned", "exported").stderr.split('"')[1]
+    [hint] = re.findall(r"retrain=\[.*\]", sweeps("export", "out", "tuned", "exported").stderr)
     assert done.calls(hint) == {"train": 2}
     assert sweeps("export", "out", "tuned", "exported").exit_code == 0
 
@@ -83,6 +86,33 @@ def test_scores_of_deleted_checkpoints_do_not_outlive_an_edit_of_the_trainer(don
     done.edit("lab_helpers.py", "0.1", "0.5")
     assert done.calls()["train"] == 2
     done.assert_as_fresh()
+
+
+def test_clean_makes_room_on_a_disk_that_takes_no_write(lab, monkeypatch):
+    def refuse(*_):
+        raise OSError(28, "No space left on device")
+
+    lab.write_items(range(120))
+    lab.calls(GRID, "repeats.seeds=4")
+    half_written = one("units/train/lr=0.6*") / "later" / "checkpoint"
+    half_written.mkdir(parents=True)
+    (half_written / "weights").write_text("0")
+    monkeypatch.setattr("sweeps.store.Folder.write", refuse)
+    assert sweeps("clean", "out", "--checkpoints", "--yes").exit_code == 0
+    assert len(list(Path("out").glob("units/train/*/*/checkpoint"))) == 4
+    assert lab.todo(GRID, "repeats.seeds=4") == {}
+
+
+def test_a_copy_without_the_files_times_has_its_checkpoints_read_only_once(lab, monkeypatch):
+    lab.edit("lab_trainer.py", '"0" * 100', '"0" * 2_000_000')
+    lab.calls()
+    for file in Path("out").glob("units/train/*/*/checkpoint/*"):
+        file.touch()
+    read = []
+    digest = Folder.digest
+    monkeypatch.setattr(Folder, "digest", lambda folder, path: read.append(path) or digest(folder, path))
+    assert lab.todo() == lab.todo() == {}
+    assert sum(path.endswith("weights") for path in read) == 2
 
 
 def test_clean_deletes_the_checkpoints_that_cannot_be_the_best(lab):
@@ -108,7 +138,7 @@ def test_a_folder_that_cannot_be_written_gives_a_message(done, monkeypatch):
 
     monkeypatch.setattr("sweeps.store.Folder.write", refuse)
     with pytest.raises(InputError, match=r"cannot write to .*Read-only"):
-        done.calls()
+        done.calls("seed=1")
 
 
 @pytest.mark.parametrize("pattern", ["units/train/*/*/checkpoint/weights", "units/train/*/*/checkpoint", "units/train"])
@@ -135,7 +165,8 @@ def beside(lab, monkeypatch, *overrides):
 
     def interleaved(job, context):
         monkeypatch.setattr(Train, "run", run)
-        lab.calls(*overrides)
+        with watch():  # the other run's reads are not this unit's
+            lab.calls(*overrides)
         return run(job, context)
 
     monkeypatch.setattr(Train, "run", interleaved)
@@ -148,6 +179,23 @@ def test_clean_keeps_the_units_of_runs_that_were_at_work_together(lab, monkeypat
     assert lab.todo() == lab.todo("trainer.lr=0.4") == {}
     lab.calls()
     assert len(find_unused(lab.results().run)) == 6
+
+
+def test_of_two_runs_the_page_shows_the_one_that_began_last_as_the_commands_do(lab, monkeypatch):
+    train = Train.run
+
+    def begin_another_run(job, context):
+        monkeypatch.setattr(Train, "run", train)
+        with watch():
+            sweeps("run", *lab.arguments(["cluster=inline", "trainer.lr=0.123"]))
+        return train(job, context)
+
+    monkeypatch.setattr(Train, "run", begin_another_run)
+    first = sweeps("run", *lab.arguments(["cluster=inline", "trainer.lr=0.456"]))
+    assert "a later run has begun" in first.stderr
+    assert "trainer.lr=0.123" in lab.results().record.arguments
+    page = Path("out/report.html").read_text()
+    assert ("lr=0.123" in page, "lr=0.456" in page) == (True, False)
 
 
 def test_of_two_runs_that_train_one_unit_the_later_builds_on_the_earlier_s_weights(lab, monkeypatch):
