@@ -14,11 +14,9 @@ from tests.projects import means
 def test_a_new_project_runs_and_is_never_overwritten(project, tiny):
     assert "sweeps run experiment=mine" in sweeps("init").stderr
     results = project.compute_here("experiment=mine", f"model.name={tiny.name}", "repeats.seeds=1", "trainer.epochs=1")
-    assert list(means(report_of_results(results, Question()).data, "brevity")) == [
-        "base",
-        "most_words=4",
-        "most_words=16",
-    ]
+    report = report_of_results(results, Question()).data
+    assert list(means(report, "brevity")) == ["base", "most_words=4", "most_words=16"]
+    assert not any(estimate["missing"] for estimate in report["estimates"])  # though the tiny model ends few replies
     assert len({attempt.outputs for key, attempt in results.done.items() if "/train/" in attempt.path}) == 2
     Path("data/eval.jsonl").unlink()
     assert (sweeps("init").exit_code, Path("data/eval.jsonl").exists()) == (2, False)
