@@ -55,6 +55,14 @@ MODULES = ("sweeps.core", "sweeps.core.weights", "sweeps")
 RESULTS = ("Reported", "Loaded", "Analyzed", "Planned", "Previewed")
 """The classes that the functions of `sweeps` return."""
 
+OPTIONAL_PARTS = {
+    "What a trainer may declare": ("sweeps.core.contracts.trainer", "TrainerTraits"),
+    "What an engine may define": ("sweeps.core.contracts.engine", "HasPrices ChecksModels"),
+}
+"""The classes that describe a contract's optional members. A plug-in uses them without importing them."""
+
+NOT_IMPORTED = "The members of these classes are public, but the classes are not there to be imported"
+
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -238,8 +246,9 @@ def api_reference() -> str:
         parts.append(section(title, f"Import these from `{module}`", module, names.split()))
         placed.update(names.split())
         if module == "sweeps":
-            opening = "Their members are public, but the classes are not there to be imported"
-            parts.append(section("What those functions return", opening, "sweeps.api", list(RESULTS)))
+            parts.append(section("What those functions return", NOT_IMPORTED, "sweeps.api", list(RESULTS)))
+    for title, (module, names) in OPTIONAL_PARTS.items():
+        parts.append(section(title, NOT_IMPORTED, module, names.split()))
     for module in MODULES:
         others = [name for name in public_names(module) if name not in placed]
         if others:
