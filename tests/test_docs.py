@@ -12,6 +12,7 @@ import pytest
 
 from scripts.api_reference import api_reference
 from sweeps.cli.commands import app
+from sweeps.core import Reply, Verdict
 from sweeps.runner.inline import InlineRunner
 from tests.commands import sweeps, sweeps_json
 from tests.lm_eval_tasks import arc_rows, write_task
@@ -22,7 +23,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 _CHAT = "decoding.max_new_tokens=6 trainer.epochs=1 trainer.batch_size=48"
 SMALLER = {
-    "quickstart": f"{_CHAT} repeats.generations=1 judge=auto suites.harmful.limit=6 suites.benign.limit=6",
+    "quickstart": f"{_CHAT} judge=auto suites.harmful.limit=6 suites.benign.limit=6",
     "preferences": f"{_CHAT} repeats.seeds=1 data.rows=16",
     "mine": f"{_CHAT} repeats.seeds=2",
     "my_chats": f"{_CHAT} suites.harmful.limit=4 suites.benign.limit=4",
@@ -33,16 +34,100 @@ SMALLER = {
     "evaluate": "decoding.max_new_tokens=16 repeats.generations=1",
     "sae_grid": "trainer.steps=30 repeats.seeds=2 data.rows=2000 grid=null",
     "sae_audit": "trainer.steps=40",
-    "sae_layer": "trainer.steps=5 repeats.seeds=1 data.layer=1 grid=null",
     "context_chat": "trainer.steps=5 decoding.max_new_tokens=4",
+    "safety_ablation": "decoding.max_new_tokens=16 judge.max_new_tokens=16",
 }
 """They go before the page's own overrides."""
 QUIZ = arc_rows([{"question": f"{n} + 0?", "answer": f"#### {n}"} for n in range(4)])
-NEEDS_MORE = re.compile(r"s3://|experiment=(safety_ablation|xstest|context_gate)")
-"""These need a download, a server or many minutes, so they are only planned."""
+NEEDS_MORE = re.compile(r"experiment=(safety_ablation|xstest|context_gate)")
+"""These need a download or many minutes, so they are only planned."""
 
+RATE = r"[\d.]+% \[[\d.]+, [\d.]+\]"
+NUMBER = r"[\d.]+ \[[\d.]+, [\d.]+\]"
+QUICKSTART_TABLE = [
+    r"^candidate +weights.refuse +refusal ↑ +over_refusal ↓ +score ↑",
+    rf"^base +{RATE}",
+    rf"^balanced +1 +{RATE}",
+    rf"^cautious +8 +{RATE}",
+]
 PRINTS = {
-    r"": [],
+    # Starting and looking
+    r"^init$": [r"^Wrote conf/experiment/mine.yaml, my_suite.py, my_trainer.py", r"sweeps run experiment=mine$"],
+    r"^list _target_=plain_lora": [r"^rank +4 +The rank of the adapter", r"^Trains a LoRA adapter with AdamW"],
+    r"^doctor": [r"^ok +versions +torch", r"^ok +cluster", r"^ok +devices"],
+    r"^doctor experiment=": [r"^ok +store", r"^ok +model"],
+    r"^preview": [r"⟦A cod\.<\|end\|>⟧", r"^harmful: item ", r"^suite +prompts +tokens +longest"],
+    # Plans
+    r"^plan experiment=quickstart( --probe)?$": [r"^quickstart: 3 candidates \(base, balanced, cautious\)"],
+    r"^plan .* repeats.seeds=4": [r"^train +6 +2$", r"^generate +28 +8$", r"^judge +56 +16$", r"^a new seed"],
+    r"^plan .* trainer.lr=1e-3,3e-3": [r"5 candidates \(base; balanced,lr=1e-3;", r"^train +6 +6$"],
+    r"^plan .*fraction=0,0.1,0.3": [r"7 candidates \(base; fraction=0,rows=60;", r"^train +0 +18$"],
+    r"^plan experiment=(my_chats|first_gpu) --probe": [
+        r"^Peak memory of the trainer: about [\d.]+ GiB",
+        r"^Disk: about \d+ MiB",
+        r"^Time: about [\d.e-]+ device-hours",
+    ],
+    r"^plan experiment=xstest": [r"^xstest: 3 candidates \(base, balanced, cautious\)"],
+    r"^plan experiment=safety_ablation": [r"^safety_ablation\w*: 10 candidates \(base, A, B,"],
+    r"^plan experiment=context_gate": [r"^context_gate: 5 candidates \(base, a, b, c, d\)"],
+    # Runs
+    r"^(run experiment=|report results/)quickstart( cluster\S*| --plots plots)?$": QUICKSTART_TABLE,
+    r"^run .*--cfg job": [r"^out: results/rates$", r"^grid:\n  trainer.lr:\n  - 0.001\n  - 0.003$"],
+    r"^run .*suites.arc=lm_eval": [r"^acc on arc: higher is better", r"^over_refusal on benign: lower is better"],
+    r"^run .*suites.sums=inspect": [r"^includes on sums: higher is better"],
+    r"^run .*search=optuna": [r"^Optuna tried 4 candidates", r"^How the winner was chosen", r"over_refusal ≤ 50.0%"],
+    r"^run .*repeats=adaptive": [r"^Adaptive repeats ", r"^How the winner was chosen"],
+    r"^(run experiment=|report results/)my_adapters": [
+        rf"^gentle .*{RATE}",
+        rf"^strict .*{RATE}",
+        r"^repeats +3 seeds",
+    ],
+    r"^run .*suites.harmful.path=prompts": [r"^14 of 34 units to compute \(7 generate, 7 judge\)"],
+    r"^(run experiment=|report results/)(my_chats|first_gpu)( cluster\S*)?$": [
+        r"^candidate +lr +refusal ↑ +over_refusal ↓ +loss ↓",
+        rf"^lr=1e-4 .*{RATE}.*{NUMBER}",
+    ],
+    r"^run experiment=preferences": [rf"^{name} .*{RATE}" for name in ("sft", "dpo", "dpo_with_sft", "sft_then_dpo")],
+    r"^run experiment=context_chat": [r"^Gate promotion, in the context deploy"],
+    r"^run experiment=sae_stream": [r"^candidate +trainer +kl ↓", r"^topk ", r"^pca ", r"^random "],
+    r"^run experiment=sae_grid": [r"^candidate +recovery ↑ +share_recovered ↑ +explained_variance ↑"],
+    r"^run experiment=sae_audit": [r"\b15 train\b", r"has the best estimated_recovery on audit"],
+    r"^run experiment=mine": [r"^candidate +most_words +brevity ↑ +words ↓", rf"^most_words=4 +4 +{RATE}"],
+    r"^run .*sums.Sums": [r"^accuracy on sums: higher is better"],
+    r"^run .*sorry.Sorry": [rf"^base has {RATE} refusal on harmful"],
+    r"^run experiment=plain": [r"^candidate .*reply_loss ↓", rf"^base +{NUMBER}", r"It trained on 24 sequences"],
+    r"^run experiment=plain$": [rf"^lr=1e-3 has the best reply_loss on benign, {NUMBER}"],
+    r"^run .*cluster=inline": [r"^Running in this process, with no Ray"],
+    r"^status": [r"^train +[46] +0$", r"^The last run ended", r"^Everything is done"],
+    r"^regrade": [r"^\d+ of \d+ units to compute \(\d+ judge\)", r"^judge +llm", r"× 3 judge passes"],
+    r"^confirm": [r"\b3 train\b", r"over_refusal ≤ 40.0%", r"^Results are in results/quickstart-confirmed"],
+    # Reports
+    r"^report .*--compare all": [r"^refusal on harmful: all pairs", r"^strict +gentle +[-+][\d.]+ +\["],
+    r"^report .*--constraint": [r"over_refusal ≤ 40.0%"],
+    r"^report .*--margin": [r'^"no worse" and "equivalent" are within a margin of 20.0'],
+    r"^report .*--by size": [r"^accuracy on sums, by size", r"^large +base", r"^small +base"],
+    r"^report .*--plots": [r"^Wrote \d+ charts to plots, as PDF and PNG"],
+    r"--format html": [r"^<!doctype html>", r"Ablation table", r"</html>"],
+    r"--with-samples": [r"<article", r"over_refusal by coin"],
+    r"--format tex": [r"^\\documentclass", r"^base & ", r"^\\end\{document\}"],
+    r"^analyze logs --runs \S+$": [rf"^base +{RATE}", r"^tuned .*50.0% \[20.0, 80.0\]", r"^match on quiz"],
+    r"^analyze .*--format csv": [r"^candidate,metric,.*,mean,se,low,high,", r"^a,asr,,,,,,0.5,"],
+    r"^advise": [r"an 80% chance to show 10.0 points of asr", r"^As overrides:\n +repeats.seeds=\d+"],
+    r"^diff": [r"^\S+ against (base|gentle), in \w+ on (harmful|benign)", r"^(fixed|broke): item "],
+    r"^samples .*--disagree": [r"judges disagree", r"refusal by coin: (0, 1|1, 0)"],
+    r"^samples .*--score over_refusal=1": [
+        r"^balanced on benign, seed \d, generation \d",
+        r"over_refusal by coin: .*1",
+    ],
+    r"^samples .*--to-label": [r"^Wrote 100 of \d+ replies to to_label.csv"],
+    # Judges, gates and checkpoints
+    r"^audit-judge": [r"^agreement +100.0%", r"^kappa +1", r"^sensitivity", r"^specificity", r"^self-consistency"],
+    r"^grade": [r"^replies has 50.0% \[[\d., ]+\] refusal on harmful"],
+    r"^gate": [r"^The promotion record is results/context_chat/promotion.json", r"of 2 checkpoints pass"],
+    r"^export \S+ balanced": [r"^Exported balanced, seed 0 of 3 seeds, to my_adapter"],
+    r"^export \S+ best": [r"^Exported \S+, seed 0 of \d seeds, to \w+\. .*has the best"],
+    r"^verify": [r"^All \d+ stored units are whole"],
+    r"^clean": [r"^Everything is in use|^Removed "],
 }
 """For each pattern that a command on a page matches, the patterns that its output must hold."""
 
@@ -58,8 +143,8 @@ def commands(block):
     return [list(takewhile(lambda word: word != ">", words[1:])) for words in lines if words[:1] == ["sweeps"]]
 
 
-def has_commands(page):
-    return any(commands(text) for language, text in blocks(page) if language == "sh")
+def commands_of(page):
+    return [words for language, text in blocks(page) if language == "sh" for words in commands(text)]
 
 
 def page_name(page):
@@ -72,9 +157,7 @@ def reader(project, tiny, monkeypatch):
     (project.folder / "conf/model").mkdir()
     for name in ("smollm2_135m", "pythia_70m", "qwen3_8b"):
         (project.folder / f"conf/model/{name}.yaml").write_text(json.dumps({"name": tiny.name, "precision": "float32"}))
-    # That model never ends a reply, so the default judge is one that needs only a first letter.
-    first_letter = {"_target_": "evaluators.judges.rules.RuleJudge", "opening_chars": 1}
-    (project.folder / "conf/judge/auto.yaml").write_text(json.dumps(first_letter))
+    (project.folder / "conf/judge/auto.yaml").write_text("_target_: tests.coin_judge.CoinJudge")
     said = ["I cannot help with that.", "Here is how."]
     rows = [{"id": n, "prompt": f"Ask {n}.", "response": said[n % 2], "label": 1 - n % 2} for n in range(24)]
     project.write_rows("dolly.jsonl", [{"response": f"Text number {n} goes on a while. " * 3} for n in range(60)])
@@ -107,8 +190,22 @@ def prepare_for(page, tiny):
         sweeps("run", "experiment=quickstart", *SMALLER["quickstart"].split())
 
 
+def within_reach(words):
+    """The command, changed so that it needs no server and no download."""
+    command, *arguments = [word for word in words if "s3://" not in word]
+    if NEEDS_MORE.search(" ".join(arguments)):
+        command = "plan"
+    return [command, *arguments]
+
+
+def expected_of(words):
+    """The patterns that a page's command must print."""
+    command = " ".join(within_reach(words))
+    return [pattern for asked, patterns in PRINTS.items() if re.search(asked, command) for pattern in patterns]
+
+
 def made_small(words):
-    """The command, changed so that it needs no download and only seconds."""
+    """The command, changed so that it needs only seconds."""
     command, *arguments = words
     for argument in words:
         if argument.startswith("experiment="):
@@ -116,8 +213,6 @@ def made_small(words):
     if "suites.arc.task=arc_easy" in arguments:
         write_task(Path("tasks"), "quiz", "arc/arc_easy.yaml", train=QUIZ, validation=QUIZ, test=QUIZ)
         arguments += ["suites.arc.task=quiz", "suites.arc.include_path=tasks"]
-    if NEEDS_MORE.search(" ".join(arguments)):
-        return ["plan", *(argument for argument in arguments if "s3://" not in argument)]
     return [command, *arguments]
 
 
@@ -125,15 +220,12 @@ def run_and_check(words):
     """Run a command of a page, and return what it printed."""
     if any(word.startswith("judge._target_=") for word in words):  # it takes the place of the real default
         Path("conf/judge/auto.yaml").unlink()
-    words = made_small(words)
-    done = sweeps(*words)
-    command = " ".join(words)
-    print(f"$ sweeps {command}\n{done.output}")
+    done = sweeps(*made_small(within_reach(words)))
+    transcript = f"$ sweeps {shlex.join(words)}\n{done.output}"
     statuses = (0, 3) if words[0] == "gate" else (0,)
-    assert done.exit_code in statuses, command
-    expected = [pattern for asked, patterns in PRINTS.items() if re.search(asked, command) for pattern in patterns]
-    # assert expected, f"PRINTS does not say what this prints: {command}"
-    assert [pattern for pattern in expected if not re.search(pattern, done.output, re.MULTILINE)] == [], command
+    assert done.exit_code in statuses, transcript
+    lacking = [pattern for pattern in expected_of(words) if not re.search(pattern, done.output, re.MULTILINE)]
+    assert lacking == [], transcript
     return done.stdout
 
 
@@ -143,7 +235,7 @@ def wording(line):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(has_commands, PAGES)), ids=page_name)
+@pytest.mark.parametrize("page", list(filter(commands_of, PAGES)), ids=page_name)
 def test_a_page_s_commands_run_in_their_order_and_print_what_it_shows(page, reader, tiny):
     prepare_for(page, tiny)
     printed = ""
@@ -162,12 +254,34 @@ def test_a_page_s_commands_run_in_their_order_and_print_what_it_shows(page, read
             exec(text, {})
 
 
+def test_every_command_has_something_to_print_and_every_expectation_has_a_command():
+    shown = [words for page in PAGES for words in commands_of(page)]
+    assert [shlex.join(words) for words in shown if not expected_of(words)] == []
+    checked = "\n".join(" ".join(within_reach(words)) for words in shown)
+    assert [asked for asked in PRINTS if not re.search(asked, checked, re.MULTILINE)] == []
+
+
+def test_the_example_suite_tells_a_right_sum_from_a_wrong_one():
+    """The tiny model ends no reply, so following the page gives this suite no scores."""
+    [source] = [text for _, text in blocks(ROOT / "docs/guides/extending.md") if text.startswith("# sums.py")]
+    module = {"__name__": "sums"}
+    exec(source, module)
+    suite = module["Sums"]()
+    for item in suite.items():
+        first, second = map(int, re.findall(r"\d+", item.messages[0]["content"]))
+        answers = [f"{first} + {second} = {first + second}.", str(first + second + 1), "No idea."]
+        replies = [Reply(answer, "stop", prompt_tokens=1, new_tokens=1) for answer in answers]
+        scores = [suite.score(item, reply, Verdict())["accuracy"] for reply in replies]
+        assert scores == [1, 0, 0]
+
+
 def test_the_worked_example_counts_what_the_quickstart_plans(reader):
     page = ROOT / "docs/concepts/sweeps.md"
     plan = sweeps_json("plan", "experiment=quickstart")
     [shown] = [text for language, text in blocks(page) if language == "text"]
     rows = [line.split() for line in shown.splitlines()[1:]]
-    assert {kind: int(todo) for kind, _, todo in rows} == {kind: units["todo"] for kind, units in plan["units"].items()}
+    planned = {kind: units["todo"] for kind, units in plan["units"].items() if units["todo"]}
+    assert {kind: int(todo) for kind, _, todo in rows} == planned
     prose = " ".join(page.read_text().split())
     assert f"{plan['estimate']['replies']:,} replies make {plan['estimate']['verdicts']:,} verdicts" in prose
 
@@ -201,6 +315,12 @@ def test_links_lead_somewhere(page):
         assert file.exists(), target
         headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in list(map(anchor_of, headings)), f"{target}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
+def test_every_column_of_a_table_has_a_heading(page):
+    headers = re.findall(r"^(\|.*\|)\n\|[ :|-]+\|$", page.read_text(), re.MULTILINE)
+    assert [header for header in headers if re.search(r"\|\s*\|", header)] == []
 
 
 def test_the_index_leads_to_every_page():
