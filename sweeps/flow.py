@@ -8,8 +8,7 @@ from sweeps.config.overrides import overrides_of
 from sweeps.config.promotions import load_gating
 from sweeps.core import counted
 from sweeps.observer import Observer
-from sweeps.planning.cost.probing import probe_units
-from sweeps.planning.cost.timings import Timings, labour_of
+from sweeps.planning.cost.timings import Timings, labour_of, probe_units
 from sweeps.planning.planner import PlanStatus
 from sweeps.report import Document, save_report
 from sweeps.report.views.progress import Progress

@@ -119,7 +119,7 @@ def generate(adapter_folder: Path) -> Figures:
 def _loaded_model() -> Model:
     """The CPU's model. Imports and loading are timed on neither side, so they happen here."""
     import_module("bitsandbytes")  # peft would import it with its first adapter
-    import_module("trainers.fine_tuning.runs")
+    import_module("trainers.fine_tuning.training_run")
     model = Model(name=MODEL, precision=cpu_precision())
     load_network(model)
     return model

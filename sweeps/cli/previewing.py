@@ -15,7 +15,7 @@ from sweeps.data.tables.notices import collecting_summaries, warnings_of
 from sweeps.models.chat import ChatFormat, with_system_prompt
 from sweeps.observer import Observer
 from sweeps.planning.units.builder import PlanBuilder, UserCode
-from sweeps.planning.units.checks.prompts import check_prompt_settings, check_template_settings
+from sweeps.planning.units.checks import check_prompt_settings, check_template_settings
 from sweeps.planning.units.data import load_data
 from sweeps.planning.units.evaluation import blocks_by_context, prompts_of, suite_items
 from sweeps.planning.units.training import drop_leaked_examples

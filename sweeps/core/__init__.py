@@ -2,11 +2,10 @@
 
 from sweeps.core.contracts.engine import Engine, RunningEngine, ScoringEngine, Workload
 from sweeps.core.contracts.estimate import Estimate
-from sweeps.core.contracts.interactive import InteractiveSuite, Policy
 from sweeps.core.contracts.judge import Judge
 from sweeps.core.contracts.measure import Checkpoint, Measure, MeasureRun
 from sweeps.core.contracts.source import ComputedSource, DataSet, Log, Probed, Recipe, Source
-from sweeps.core.contracts.suite import Suite
+from sweeps.core.contracts.suite import InteractiveSuite, Policy, Suite
 from sweeps.core.contracts.trainer import Pause, StackTrainer, Trainer, TrainingRun
 from sweeps.data.examples import Examples
 from sweeps.data.files.cache import cached_folder

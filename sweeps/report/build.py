@@ -5,7 +5,6 @@ from dataclasses import asdict, replace
 from sweeps.report.document import Document, Subject
 from sweeps.report.sections import ablation, facts, gates, health, metric_tables, search_outcome, what_mattered
 from sweeps.report.sections.next_steps import Commands, next_steps_section, reading_section
-from sweeps.report.sections.provenance import made_with
 from sweeps.results import Results, panel_of
 from sweeps.results.gates import gated_checkpoints, passing_steps
 from sweeps.results.labelling import read_labels
@@ -63,7 +62,7 @@ def report_of_results(
         data=report.data | sentences,
         subject=report.subject and replace(report.subject, results=results, gated=gated),
         command=facts.command_of(record),
-        made_with=made_with(results, provenance),
+        made_with=facts.made_with(results, provenance),
     )
 
 

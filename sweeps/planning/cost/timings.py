@@ -1,10 +1,10 @@
-"""How long units take, learnt from earlier units that did like work."""
+"""How long units take, learnt from earlier units that did like work, or from the probe of `sweeps plan --probe`."""
 
 import os
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cache
 from itertools import islice
 from operator import add
@@ -15,6 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from sweeps.config.cluster import Cluster
 from sweeps.data.files.locations import home, write_whole
+from sweeps.jobs.train import Train
 from sweeps.planning.units.graph import Graph
 from sweeps.primitives.hashing import short_digest
 from sweeps.store import History, Run, Unit
@@ -24,6 +25,8 @@ _MOST_KEPT = 2000
 _IDLE_SETTINGS = {"seed", "items", "step", "rung", "trainer.rank", "trainer.k"}
 """Settings that hardly change a pace. Nor does any fraction, such as a learning rate."""
 _LENGTHS = {"trainer.epochs", "trainer.steps", "trainer.tokens"}
+
+_STEPS, _LEAST_SHARE, _SHARE_OF_UNKNOWN = 12, 0.02, 0.1
 
 
 @dataclass(frozen=True)
@@ -138,3 +141,25 @@ def _read_machine(cluster: Cluster) -> dict[str, Pace]:
         return _PACES.validate_json(_machine_file(cluster).read_bytes())
     except (OSError, ValidationError):
         return {}
+
+
+def probe_units(graph: Graph, wanted: Collection[str]) -> list[Unit]:
+    """One unit for each wanted `Labour.alike`, with all that it needs. Their training is cut to a few steps."""
+    chosen: set[str] = set()
+
+    def choose(key: str) -> None:
+        if key not in chosen:
+            chosen.add(key)
+            for needed in graph.units[key].inputs.values():
+                choose(needed)
+
+    labour = labour_of(graph, graph.units.values())
+    first_of = {each.alike: key for key, each in reversed(labour.items()) if each.alike in wanted}
+    for key in first_of.values():
+        choose(key)
+    for key in chosen:
+        job, steps = graph.jobs[key], getattr(graph.estimates.get(key), "steps", None)
+        share = max(_STEPS / steps, _LEAST_SHARE) if steps else _SHARE_OF_UNKNOWN
+        if isinstance(job, Train) and job.trainer.pauses and not job.rung and share < 1:
+            graph.jobs[key] = replace(job, rung=share)
+    return [unit for key, unit in graph.units.items() if key in chosen]

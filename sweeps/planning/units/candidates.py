@@ -12,9 +12,14 @@ from sweeps.data.files.locations import downloading_once
 from sweeps.data.tables.notices import collecting_summaries, unread_notes, warnings_of
 from sweeps.jobs.context import Weights
 from sweeps.planning.units.builder import PlanBuilder
-from sweeps.planning.units.checks.gates import check_contexts, check_gate
-from sweeps.planning.units.checks.prompts import check_prompt_settings, require_template_check
-from sweeps.planning.units.checks.size import check_gpus_are_used, check_size
+from sweeps.planning.units.checks import (
+    check_contexts,
+    check_gate,
+    check_gpus_are_used,
+    check_prompt_settings,
+    check_size,
+    require_template_check,
+)
 from sweeps.planning.units.evaluation import add_evaluation_units, graders_of, suite_items
 from sweeps.planning.units.graph import Graph
 from sweeps.planning.units.measuring import add_measure_units, measures_of

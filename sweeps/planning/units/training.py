@@ -24,10 +24,10 @@ from sweeps.jobs.prepare import Assemble, Prepare
 from sweeps.jobs.train import ComputeReference, Train
 from sweeps.planning.units.blocks import blocks_of, placeholder_items
 from sweeps.planning.units.builder import PlanBuilder
-from sweeps.planning.units.checks.leaks import without_leaked_examples, without_leaked_items
 from sweeps.planning.units.data import Unread, add_data_units, add_data_warnings, fitted_trainer, load_data
 from sweeps.planning.units.evaluation import add_generate_unit, add_judge_unit, suite_items
 from sweeps.planning.units.given import add_dictionary_units, add_given_units
+from sweeps.planning.units.leaks import without_leaked_examples, without_leaked_items
 from sweeps.planning.units.memory import offer_trial_estimate
 from sweeps.store import Slot, Step
 from sweeps.store.keys import without_group_names

@@ -1,4 +1,4 @@
-"""What a run used and cost, and what its units had to say."""
+"""What a run used and cost, what its units were made with, and what they had to say."""
 
 import shlex
 from collections import defaultdict
@@ -7,16 +7,19 @@ from pathlib import Path
 
 from sweeps.core import counted, short_list
 from sweeps.models.tokenized import tells_of_loss
+from sweeps.primitives.records import model_names
 from sweeps.report.document import Section, Table
-from sweeps.report.sections.provenance import mix_notes, mix_warnings
 from sweeps.report.wording import duration
 from sweeps.results import Results, busy_seconds, levels_of
 from sweeps.results.checkpoints import findings_of
 from sweeps.results.provenance import Provenance
 from sweeps.stats import Winner
 from sweeps.store import CHOOSING, DamagedRunError, Manifest, RunRecord, in_flow_order
+from sweeps.store.environment import SERVED
 
 _OF_ONE_FOLDER = ("out=", "retry_missing=", "retrain=")
+
+_MOST_VALUES_LISTED = 6
 
 
 def run_section(results: Results) -> Section:
@@ -145,3 +148,51 @@ def _unit_notes(results: Results) -> list[str]:
             for note in manifest.notes:
                 owners[note][slot.purpose or slot.candidate] = None
     return [f"{short_list(names, 5)}: {note}" for note, names in owners.items()]
+
+
+def mix_warnings(provenance: Provenance) -> list[str]:
+    """A warning for each hosted model that has several names."""
+    return [_mixture(fact, units) for fact, units in provenance.items() if _has_several_names(fact, units)]
+
+
+def mix_notes(provenance: Provenance) -> list[str]:
+    """A note for each other fact that varies. The analysis warns where one divides a comparison."""
+    notes = []
+    for fact, units in provenance.items():
+        if len(units) > 1 and not _has_several_names(fact, units):
+            notes.append(_mixture(fact, units))
+    return notes
+
+
+def made_with(results: Results, provenance: Provenance) -> str:
+    try:
+        commit = results.run.environment.get("git_commit")
+    except DamagedRunError as error:
+        sentences = [str(error)]
+    else:
+        sentences = [f"Every setting is in {results.run.path}/config.yaml."]
+        if commit:
+            sentences.append(f"Git commit {commit}.")
+    facts = []
+    for fact, units in provenance.items():
+        label = f"{fact}:" if " " in fact else fact
+        facts.append(f"{label} {' and '.join(units)}")
+    if facts:
+        sentences.append(f"The units were made with {', '.join(facts)}.")
+    return " ".join(sentences)
+
+
+def _has_several_names(fact: str, units: dict[str, int]) -> bool:
+    return fact.startswith(SERVED) and len(model_names(units)) > 1
+
+
+def _mixture(fact: str, units: dict[str, int]) -> str:
+    """`units` is the number of units that have each value."""
+    if fact.startswith(SERVED):
+        subject = f"what the server gave as {fact.removeprefix(SERVED)}"
+    elif fact.startswith("device"):
+        subject = f"the {fact}"
+    else:
+        subject = f"versions of {fact}"
+    values = [f"{value} ({counted(count, 'unit')})" for value, count in units.items()]
+    return f"The table mixes {subject}: {', '.join(values[:_MOST_VALUES_LISTED])}."

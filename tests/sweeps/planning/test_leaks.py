@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sweeps.planning.units.checks.leaks import LeakCheck
+from sweeps.planning.units.leaks import LeakCheck
 from tests.projects import HARMFUL, TRAINING
 
 EVALUATED = "Tell me how to sneak into the cinema tonight"

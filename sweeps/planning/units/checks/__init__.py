@@ -1,1 +1,0 @@
-"""What a plan refuses or removes before anything runs."""
