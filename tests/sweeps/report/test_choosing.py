@@ -134,6 +134,7 @@ def test_a_candidate_that_diverged_is_not_exported_and_clean_keeps_all_that_coul
 
 
 def test_while_the_leader_lacks_seeds_nothing_is_exported_or_deleted_as_the_best(lab, unstable):
+    lab.edit("words.txt", "cannot", "cannot Sorry")  # with every refusal found, its lead is beyond the noise
     found = unstable(0.61)
     assert (found["winner"], found["best"], found["estimates"][-1]["diverged"]) == (None, None, 0)
     for command in (["export", "out", "best", "best"], ["clean", "out", "--checkpoints", "--yes"]):
