@@ -8,7 +8,7 @@ from sweeps.config.overrides import overrides_of
 from sweeps.config.promotions import load_gating
 from sweeps.core import counted
 from sweeps.observer import Observer
-from sweeps.planning.cost.timings import Timings, labour_of, probe_units
+from sweeps.planning.cost.timings import Timings, probe_units, profiles_of
 from sweeps.planning.planner import PlanStatus
 from sweeps.report import Document, save_report
 from sweeps.report.views.progress import Progress
@@ -34,21 +34,25 @@ def run(arguments: Sequence[str], observer: Observer, *, only: str | None = None
 def plan(arguments: Sequence[str], observer: Observer, *, probe: bool = False) -> PlanStatus:
     """`sweeps plan`: what `run` would do, or for a search what it would do in its next round. Writes no results.
 
-    With `probe`, work that has no pace yet is timed first.
+    With `probe`, work that has no timing yet is timed first.
     """
     sweep = load(arguments, observer)
     with RunSession(sweep, observer, may_guess=not probe) as session:
         status = search(session, dry_run=True) if sweep.selects else session.planner.plan(sweep.candidates)
-    labour = labour_of(status.plan.graph, status.todo).values() if probe else ()
-    if untimed := {each.alike for each in labour if not status.timings.of(each)}:
-        timings = _probe(status.sweep, untimed, observer)
-        return replace(status, timings=Timings(timings.paces | status.timings.paces))
-    return status
+    if not probe:
+        return status
+    profiles = profiles_of(status.plan.graph, status.todo).values()
+    untimed = {work.similar_digest for work in profiles if not status.timings.of(work)}
+    if not untimed:
+        return status
+    probed = _probe(status.sweep, untimed, observer)
+    return replace(status, timings=Timings(probed.by_digest | status.timings.by_digest))
 
 
 def progress_of(status: PlanStatus) -> Progress:
     """A plan, as `sweeps plan` shows it."""
-    record, done = status.plan.record, status.ledger.done
+    record = status.plan.record
+    done = status.ledger.done
     return Progress(record, done, reasons=status.reasons, copies=status.work.copies, estimate=status.estimate)
 
 
@@ -112,8 +116,8 @@ def regrade(location: str, overrides: Sequence[str], observer: Observer) -> tupl
 def confirm(location: str, candidate: str, overrides: Sequence[str], observer: Observer) -> tuple[Results, Document]:
     """`sweeps confirm`: a folder's last command for one candidate, on fresh seeds and in a folder of its own."""
     results = Results.open(location)
-    own = overrides_of({"confirm": candidate, "out": f"{results.run.folder.location.rstrip('/')}-confirmed"})
-    return run([*_repeatable(results.record.arguments), *own, *overrides], observer)
+    confirming = overrides_of({"confirm": candidate, "out": f"{results.run.folder.location.rstrip('/')}-confirmed"})
+    return run([*_repeatable(results.record.arguments), *confirming, *overrides], observer)
 
 
 def keep(location: str, files: Sequence[str], observer: Observer) -> list[str]:

@@ -47,7 +47,7 @@ class Monitor:
             self._is_over = True
             self._write_state("ended" if has_ended else "stopped")
             learnt = self._activity.learnt
-            if learnt.paces:
+            if learnt.by_digest:
                 learnt.save_on_machine(cluster)
                 with suppress(OSError, SweepsError):
                     learnt.save_in(self.run)

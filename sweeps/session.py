@@ -90,7 +90,7 @@ class RunSession(ExitStack):
         return results
 
     def time_units(self, graph: Graph, work: Work) -> Timings:
-        """Compute these units with no record of a run, and return their paces. It stops at the first failure."""
+        """Compute these units with no record of a run, and return their timings. It stops at the first failure."""
 
         def on_failure(failure: Failure) -> None:
             raise RunStoppedError(f"the probe failed at {failure.name}: {failure.message}")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from sweeps.core import Estimate
 from sweeps.jobs.events import Logged
-from sweeps.planning.cost.timings import Labour, Pace, Timings, labour_of
+from sweeps.planning.cost.timings import Timing, Timings, WorkProfile, profiles_of
 from sweeps.planning.units.graph import Graph
 from sweeps.store import Manifest, Unit
 from sweeps.store.live import Outlook, RunningUnit
@@ -32,7 +32,7 @@ class _Underway:
     """A unit that is being computed."""
 
     unit: Unit
-    work: Labour
+    work: WorkProfile
     estimate: Estimate | None
     worker: _Worker
     stack_size: int
@@ -76,13 +76,13 @@ class _Underway:
         seen_steps = self.logged_steps * self.logs / (self.logs - 1)
         return max(self.total_steps - seen_steps, 0) * self.step_s / self.stack_size
 
-    def cost(self, manifest: Manifest | None = None) -> Pace:
+    def cost(self, manifest: Manifest | None = None) -> Timing:
         """What all of its work takes. A manifest tells what it copied, wrote and asked of an engine."""
         seconds = self.seconds + (self.unseen_s or 0)
         device_seconds = seconds * self.worker.devices
         if manifest is None:
-            return Pace(self.work.amount, seconds, device_seconds)
-        return Pace(
+            return Timing(self.work.amount, seconds, device_seconds)
+        return Timing(
             self.work.amount - manifest.copied,
             seconds,
             device_seconds,
@@ -122,7 +122,7 @@ class Activity:
         self._learnt = Timings()
         self._lock = threading.RLock()
         self._graph = Graph()
-        self._todo: dict[str, Labour] = {}
+        self._todo: dict[str, WorkProfile] = {}
         self._underway: dict[str, _Underway] = {}
         self._reserved: set[str] = set()
         self._first_closed_seed = math.inf
@@ -135,7 +135,7 @@ class Activity:
 
     def expect(self, graph: Graph, todo: Sequence[Unit]) -> None:
         """These are the units that the run still has to compute."""
-        work = labour_of(graph, todo)
+        work = profiles_of(graph, todo)
         with self._lock:
             self._graph = graph
             self._todo = work
@@ -199,7 +199,7 @@ class Activity:
     def learnt(self) -> Timings:
         """The timings of the units that this run has finished."""
         with self._lock:
-            return Timings(self._learnt.paces)
+            return Timings(self._learnt.by_digest)
 
     @property
     def device_s_left(self) -> float | None:
@@ -297,7 +297,7 @@ class Activity:
         for underway in self._underway.values():
             if underway.unseen_s is not None:
                 expected.learn(underway.work, underway.cost())
-        return Timings(self.known.paces | expected.paces | self._learnt.paces)
+        return Timings(self.known.by_digest | expected.by_digest | self._learnt.by_digest)
 
     def _count_time(self) -> float:
         """Share the time since the last call among the units that are running, and return the present time."""

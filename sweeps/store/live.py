@@ -48,7 +48,7 @@ class Outlook:
     device_hours: float = 0.0
     """What this run has spent so far."""
     left_s: float | None = None
-    """The time until it ends, counting the units that have a pace to go by. None if none has."""
+    """The time until it ends, counting the units that have a timing to go by. None if none has."""
     untimed: int = 0
     """The number of units that `left_s` leaves out."""
 

@@ -14,6 +14,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from sweeps.config.cluster import Cluster
+from sweeps.core import Estimate
 from sweeps.data.files.locations import home, write_whole
 from sweeps.jobs.train import Train
 from sweeps.planning.units.graph import Graph
@@ -22,15 +23,17 @@ from sweeps.store import History, Run, Unit
 
 _FILE = "timings.json"
 _MOST_KEPT = 2000
-_IDLE_SETTINGS = {"seed", "items", "step", "rung", "trainer.rank", "trainer.k"}
-"""Settings that hardly change a pace. Nor does any fraction, such as a learning rate."""
-_LENGTHS = {"trainer.epochs", "trainer.steps", "trainer.tokens"}
+_COST_NEUTRAL_SETTINGS = {"seed", "items", "step", "rung", "trainer.rank", "trainer.k"}
+"""Settings that hardly change the speed of a unit. Nor does any fraction, such as a learning rate."""
+_LENGTH_SETTINGS = {"trainer.epochs", "trainer.steps", "trainer.tokens"}
 
-_STEPS, _LEAST_SHARE, _SHARE_OF_UNKNOWN = 12, 0.02, 0.1
+_PROBE_STEPS = 12
+_LEAST_PROBE_SHARE = 0.02
+_PROBE_SHARE_OF_UNKNOWN_STEPS = 0.1
 
 
 @dataclass(frozen=True)
-class Pace:
+class Timing:
     """What an amount of work took. The amount is in tokens for training, in items for a block, and else in units."""
 
     amount: float
@@ -41,93 +44,114 @@ class Pace:
     prompt_tokens: float = 0
     new_tokens: float = 0
 
-    def __add__(self, other: "Pace") -> "Pace":
-        return Pace(*map(add, astuple(self), astuple(other)))
+    def __add__(self, other: "Timing") -> "Timing":
+        return Timing(*map(add, astuple(self), astuple(other)))
 
-    def scaled_to(self, amount: float) -> "Pace":
-        return Pace(*(value * amount / self.amount for value in vars(self).values()))
+    def scaled_to(self, amount: float) -> "Timing":
+        return Timing(*(value * amount / self.amount for value in vars(self).values()))
 
 
 @dataclass(frozen=True)
-class Labour:
+class WorkProfile:
     """The kind and the amount of one unit's work."""
 
-    same: str
-    """A digest that it shares with the units that differ only in their seed, repeat or block."""
-    alike: str
-    """A digest that it also shares with other candidates' units, where their settings cost about the same."""
+    exact_digest: str
+    """Shared with the units that differ only in their seed, repeat or block."""
+    similar_digest: str
+    """Also shared with other candidates' units, where their settings cost about the same."""
     amount: float
 
 
-_PACES = TypeAdapter(dict[str, Pace])
+_STORED_TIMINGS = TypeAdapter(dict[str, Timing])
 
 
 class Timings:
-    """Paces, by the digests of `Labour`."""
+    """The total timing of each kind of work, under the digests of its `WorkProfile`."""
 
-    def __init__(self, paces: Mapping[str, Pace] = {}) -> None:
-        self.paces = dict(paces)
+    def __init__(self, by_digest: Mapping[str, Timing] = {}) -> None:
+        self.by_digest = dict(by_digest)
 
     @classmethod
     def known(cls, history: History, cluster: Cluster) -> "Timings":
-        """The paces of a folder's runs, and where those have none, the paces of this machine's other folders."""
-        own = cls()
+        """The timings of a folder's runs, and where those have none, the timings of this machine's other folders."""
+        of_folder = cls()
         for run in history.runs():
             with suppress(FileNotFoundError, ValidationError):
-                for name, pace in _PACES.validate_json(run.folder.read(f"{run.path}/{_FILE}")).items():
-                    own._add(name, pace)
-        return cls(_read_machine(cluster) | own.paces)
+                stored = _STORED_TIMINGS.validate_json(run.folder.read(f"{run.path}/{_FILE}"))
+                for digest, timing in stored.items():
+                    of_folder._add(digest, timing)
+        return cls(_read_machine(cluster) | of_folder.by_digest)
 
-    def of(self, labour: Labour) -> Pace | None:
+    def of(self, work: WorkProfile) -> Timing | None:
         """What this work should take. None if nothing like it was timed."""
-        pace = self.paces.get(labour.same) or self.paces.get(labour.alike)
-        return pace.scaled_to(labour.amount) if pace and pace.amount > 0 else None
+        timing = self.by_digest.get(work.exact_digest) or self.by_digest.get(work.similar_digest)
+        if timing is None or timing.amount <= 0:
+            return None
+        return timing.scaled_to(work.amount)
 
-    def learn(self, labour: Labour, pace: Pace) -> None:
-        for name in (labour.same, labour.alike):
-            self._add(name, pace)
+    def learn(self, work: WorkProfile, timing: Timing) -> None:
+        self._add(work.exact_digest, timing)
+        self._add(work.similar_digest, timing)
 
     def save_in(self, run: Run) -> None:
-        run.write(_FILE, _PACES.dump_json(self.paces))
+        run.write(_FILE, _STORED_TIMINGS.dump_json(self.by_digest))
 
     def save_on_machine(self, cluster: Cluster) -> None:
-        """Keep these paces for other folders, in place of older ones."""
-        older = {name: pace for name, pace in _read_machine(cluster).items() if name not in self.paces}
-        kept = dict(islice((self.paces | older).items(), _MOST_KEPT))
+        """Keep these timings for other folders, in place of older ones."""
+        newest_first = dict(self.by_digest)
+        for digest, timing in _read_machine(cluster).items():
+            newest_first.setdefault(digest, timing)
+        kept = dict(islice(newest_first.items(), _MOST_KEPT))
         with suppress(OSError):  # a home may be read-only
-            write_whole(_machine_file(cluster), _PACES.dump_json(kept))
+            write_whole(_machine_file(cluster), _STORED_TIMINGS.dump_json(kept))
 
-    def _add(self, name: str, pace: Pace) -> None:
-        self.paces[name] = self.paces[name] + pace if name in self.paces else pace
+    def _add(self, digest: str, timing: Timing) -> None:
+        if digest in self.by_digest:
+            self.by_digest[digest] += timing
+        else:
+            self.by_digest[digest] = timing
 
 
-def labour_of(graph: Graph, units: Iterable[Unit]) -> dict[str, Labour]:
-    """The labour of each unit that a worker computes, by the unit's key. The driver's units take next to no time."""
+def profiles_of(graph: Graph, units: Iterable[Unit]) -> dict[str, WorkProfile]:
+    """The work of each unit that a worker computes, by the unit's key. The driver's units take next to no time."""
 
     @cache
-    def digests(settings: str, candidate: str, is_in_tokens: bool, *rest: str | None) -> tuple[str, str]:
-        every = {name: value for name, value in graph.settings[settings].items() if name != "items"}
-        idle = _IDLE_SETTINGS | _LENGTHS if is_in_tokens else _IDLE_SETTINGS
-        costly = {name: value for name, value in every.items() if name not in idle and not _is_fraction(value)}
-        return short_digest([every, candidate, rest]), short_digest([costly, rest])
+    def digests(settings_digest: str, candidate: str, is_in_tokens: bool, *about: str | None) -> tuple[str, str]:
+        settings = {name: value for name, value in graph.settings[settings_digest].items() if name != "items"}
+        costly = _costly_settings(settings, is_in_tokens=is_in_tokens)
+        return short_digest([settings, candidate, about]), short_digest([costly, about])
 
-    found = {}
+    profiles = {}
     for unit in units:
-        job, slot, estimate = graph.jobs[unit.key], graph.slots[unit.key], graph.estimates.get(unit.key)
+        job = graph.jobs[unit.key]
         needs = job.needs
-        if needs.resources or needs.service:
-            tokens = estimate.tokens if estimate and needs.trains else None
-            is_any_text = tokens and getattr(getattr(job, "trainer", None), "tunes_model", False)
-            data = None if is_any_text else unit.inputs.get("data")
-            share = None if tokens else str(slot.rung)
-            about = (unit.kind, unit.code, slot.suite or slot.purpose, data, share)
-            same, alike = digests(unit.settings, slot.candidate, bool(tokens), *about)
-            found[unit.key] = Labour(same, alike, tokens or slot.items or 1)
-    return found
+        if not (needs.resources or needs.service):
+            continue
+        slot = graph.slots[unit.key]
+        estimate = graph.estimates.get(unit.key)
+        tokens = estimate.tokens if estimate and needs.trains else None
+        # A language model trains as fast on the tokens of any text.
+        is_fine_tune = tokens and isinstance(job, Train) and job.trainer.tunes_model
+        data = None if is_fine_tune else unit.inputs.get("data")
+        rung = None if tokens else str(slot.rung)
+        about = (unit.kind, unit.code, slot.suite or slot.purpose, data, rung)
+        exact_digest, similar_digest = digests(unit.settings, slot.candidate, bool(tokens), *about)
+        profiles[unit.key] = WorkProfile(exact_digest, similar_digest, amount=tokens or slot.items or 1)
+    return profiles
+
+
+def _costly_settings(settings: Mapping[str, Any], *, is_in_tokens: bool) -> dict[str, Any]:
+    """The settings that change how long an amount of work takes."""
+    neutral = set(_COST_NEUTRAL_SETTINGS)
+    if is_in_tokens:
+        neutral |= _LENGTH_SETTINGS
+    return {name: value for name, value in settings.items() if name not in neutral and not _is_fraction(value)}
 
 
 def _is_fraction(value: Any) -> bool:
-    return any(map(_is_fraction, value)) if isinstance(value, list) else isinstance(value, float) and abs(value) < 1
+    if isinstance(value, list):
+        return any(map(_is_fraction, value))
+    return isinstance(value, float) and abs(value) < 1
 
 
 def _machine_file(cluster: Cluster) -> Path:
@@ -136,15 +160,15 @@ def _machine_file(cluster: Cluster) -> Path:
     return home() / "timings" / f"{short_digest(machine)}.json"
 
 
-def _read_machine(cluster: Cluster) -> dict[str, Pace]:
+def _read_machine(cluster: Cluster) -> dict[str, Timing]:
     try:
-        return _PACES.validate_json(_machine_file(cluster).read_bytes())
+        return _STORED_TIMINGS.validate_json(_machine_file(cluster).read_bytes())
     except (OSError, ValidationError):
         return {}
 
 
-def probe_units(graph: Graph, wanted: Collection[str]) -> list[Unit]:
-    """One unit for each wanted `Labour.alike`, with all that it needs. Their training is cut to a few steps."""
+def probe_units(graph: Graph, similar_digests: Collection[str]) -> list[Unit]:
+    """The first unit of each of these kinds of work, with all that it needs. Their training is cut to a few steps."""
     chosen: set[str] = set()
 
     def choose(key: str) -> None:
@@ -153,13 +177,21 @@ def probe_units(graph: Graph, wanted: Collection[str]) -> list[Unit]:
             for needed in graph.units[key].inputs.values():
                 choose(needed)
 
-    labour = labour_of(graph, graph.units.values())
-    first_of = {each.alike: key for key, each in reversed(labour.items()) if each.alike in wanted}
-    for key in first_of.values():
-        choose(key)
+    lacking = set(similar_digests)
+    for key, work in profiles_of(graph, graph.units.values()).items():
+        if work.similar_digest in lacking:
+            lacking.remove(work.similar_digest)
+            choose(key)
     for key in chosen:
-        job, steps = graph.jobs[key], getattr(graph.estimates.get(key), "steps", None)
-        share = max(_STEPS / steps, _LEAST_SHARE) if steps else _SHARE_OF_UNKNOWN
+        job = graph.jobs[key]
+        share = _probed_share(graph.estimates.get(key))
         if isinstance(job, Train) and job.trainer.pauses and not job.rung and share < 1:
             graph.jobs[key] = replace(job, rung=share)
     return [unit for key, unit in graph.units.items() if key in chosen]
+
+
+def _probed_share(estimate: Estimate | None) -> float:
+    """The fraction of a run's steps that a probe takes."""
+    if estimate and estimate.steps:
+        return max(_PROBE_STEPS / estimate.steps, _LEAST_PROBE_SHARE)
+    return _PROBE_SHARE_OF_UNKNOWN_STEPS

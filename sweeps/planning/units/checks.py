@@ -44,7 +44,8 @@ def check_size(builder: PlanBuilder, sweep: Sweep) -> None:
     for candidate in sweep.candidates:
         setup = candidate.setup
         runs = setup.repeats.seeds if setup.trains else 1
-        checkpoints = runs * (1 + len(setup.trainer.traits.earlier_steps) if setup.trainer else 1)
+        earlier_steps = setup.trainer.traits.earlier_steps if setup.trainer else ()
+        checkpoints = runs * (1 + len(earlier_steps))
         units += runs + checkpoints * len(setup.measures)
         for name, suite in setup.suites.items():
             items = suite_items(builder, name, suite)

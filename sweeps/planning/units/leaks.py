@@ -1,4 +1,7 @@
-"""The leak check (decontamination): finds the training prompts that equal, or nearly equal, an evaluated prompt."""
+"""The leak check (decontamination): finds the training prompts that equal, or nearly equal, an evaluated prompt.
+
+Text that evaluated prompts share, such as an instruction or few-shot examples, is boilerplate, and no sign of a leak.
+"""
 
 import json
 import re
@@ -29,22 +32,27 @@ Places = NDArray[np.int32]
 _NEAR = 0.7
 """The Jaccard similarity of words and word pairs from which a prompt is near.
  One word changed in eight reaches it; one in six does not."""
-_CONTAINED, _LEAST_WORDS_TO_CONTAIN = 0.9, 8
+_CONTAINED = 0.9
+_LEAST_WORDS_TO_CONTAIN = 8
 _LEAST_WORDS_TO_TELL = 4
 """Fewer words of their own, such as two numbers, make two prompts near only if their boilerplate is alike too."""
-_CHUNK_PAIRS, _PAIRS_AT_ONCE = 20_000_000, 50_000
+_CHUNK_PAIRS = 20_000_000
+_PAIRS_AT_ONCE = 50_000
 _ROWS_AT_ONCE = 1000
 _CODES: dict[Leak | None, int] = {None: 0, "near": 1, "equal": 2}
 _WORD = re.compile(r"[\u2e80-\u9fff]|[^\W_\u2e80-\u9fff]+")  # each CJK character counts as a word
 
 Words = tuple[str, ...]
 
-_PAIR, _PHRASE, _PASSAGE = 2, 8, 16
-"""The lengths of the runs of words that are counted."""
+# The lengths of the runs of words that are counted to find boilerplate.
+_PAIR = 2
+_PHRASE = 8
+_PASSAGE = 16
 _MANY_PROMPTS = 5
 _FRACTION_WITH_A_PHRASE = 0.05
 """Requests that were written one by one share phrases too, but each is in few of them."""
-_FRACTION_WITH_A_PAIR, _LEAST_PROMPTS_FOR_PAIRS = 0.8, 10
+_FRACTION_WITH_A_PAIR = 0.8
+_LEAST_PROMPTS_FOR_PAIRS = 10
 
 
 @dataclass(frozen=True)
@@ -76,7 +84,7 @@ class _Features:
 @dataclass(frozen=True)
 class _Prompts:
     whole: _Features
-    own: _Features
+    distinctive: _Features
     """Without the boilerplate."""
 
 
@@ -94,10 +102,10 @@ class LeakCheck:
         counts = Counter(feature for words in self._exact for feature in _features(words))
         self._column = {feature: column for column, feature in enumerate(sorted(counts, key=counts.__getitem__))}
         self._evaluated = self._prompts(list(self._exact))
-        own = self._evaluated.own
+        distinctive = self._evaluated.distinctive
         self._by_feature = self._evaluated.whole.matrix.T.tocsr()
-        self._to_be_near = own.rarest(_NEAR).T.tocsr()
-        self._to_be_contained = own.rarest(_CONTAINED, own.is_long).T.tocsr()
+        self._to_be_near = distinctive.rarest(_NEAR).T.tocsr()
+        self._to_be_contained = distinctive.rarest(_CONTAINED, distinctive.is_long).T.tocsr()
 
     def of(self, prompts: Sequence[str]) -> list[Leak | None]:
         """How each prompt leaks, if it does. Case, spacing and punctuation are ignored. A contained prompt is near."""
@@ -112,8 +120,8 @@ class LeakCheck:
         return leaks
 
     def _near(self, ours: _Prompts) -> set[int]:
-        pairs = ours.own.rarest(_NEAR) @ self._to_be_near
-        pairs += ours.own.rarest(_CONTAINED, ours.own.is_long) @ self._by_feature
+        pairs = ours.distinctive.rarest(_NEAR) @ self._to_be_near
+        pairs += ours.distinctive.rarest(_CONTAINED, ours.distinctive.is_long) @ self._by_feature
         pairs += ours.whole.matrix @ self._to_be_contained
         pairs = pairs.tocoo()
         near: set[int] = set()
@@ -128,8 +136,8 @@ class LeakCheck:
         shared = [self._boilerplate.in_prompt(words) for words in prompts]
         if not any(map(any, shared)):
             return _Prompts(whole, whole)
-        own = [_own_features(words, is_shared) for words, is_shared in zip(prompts, shared, strict=True)]
-        return _Prompts(whole, self._table(own, [is_shared.count(False) for is_shared in shared]))
+        distinctive = list(map(_distinctive_features, prompts, shared))
+        return _Prompts(whole, self._table(distinctive, [is_shared.count(False) for is_shared in shared]))
 
     def _table(self, features: Sequence[set[object]], words: Sequence[int]) -> _Features:
         rows = [sorted(self._column[feature] for feature in row if feature in self._column) for row in features]
@@ -149,11 +157,14 @@ def _are_near(ours: _Prompts, rows: Places, theirs: _Prompts, columns: Places) -
         both = shared(our, their)
         return both >= _NEAR * (our.sizes[rows] + their.sizes[columns] - both) - 1e-9
 
-    is_telling = ours.own.words[rows] >= _LEAST_WORDS_TO_TELL
-    is_similar = are_similar(ours.own, theirs.own) & (is_telling | are_similar(ours.whole, theirs.whole))
-    is_in_theirs = shared(ours.own, theirs.whole) >= _CONTAINED * ours.own.sizes[rows]
-    holds_theirs = shared(ours.whole, theirs.own) >= _CONTAINED * theirs.own.sizes[columns]
-    return is_similar | (is_in_theirs & ours.own.is_long[rows]) | (holds_theirs & theirs.own.is_long[columns])
+    is_telling = ours.distinctive.words[rows] >= _LEAST_WORDS_TO_TELL
+    is_similar = are_similar(ours.distinctive, theirs.distinctive)
+    is_similar &= is_telling | are_similar(ours.whole, theirs.whole)
+    is_in_theirs = shared(ours.distinctive, theirs.whole) >= _CONTAINED * ours.distinctive.sizes[rows]
+    is_in_theirs &= ours.distinctive.is_long[rows]
+    holds_theirs = shared(ours.whole, theirs.distinctive) >= _CONTAINED * theirs.distinctive.sizes[columns]
+    holds_theirs &= theirs.distinctive.is_long[columns]
+    return is_similar | is_in_theirs | holds_theirs
 
 
 def without_leaked_items(items: Sequence[Item], evaluated: Evaluated, what: str) -> tuple[list[Item], list[str]]:
@@ -175,7 +186,9 @@ def _find_leaks(
     """Which rows to keep, and a note. `requests` holds each row's prompts, and is read only on a cache miss."""
 
     def fill(folder: Path) -> None:
-        check, codes, first = LeakCheck(*evaluated), bytearray(), ""
+        check = LeakCheck(*evaluated)
+        codes = bytearray()
+        first = ""
         for rows in chunks_of(requests, _ROWS_AT_ONCE):
             leaks = iter(check.of([prompt for prompts in rows for prompt in prompts]))
             for prompts in rows:
@@ -214,13 +227,13 @@ def _features(words: Words) -> set[object]:
     return {*words, *pairwise(words)}
 
 
-def _own_features(words: Words, is_shared: Sequence[bool]) -> set[object]:
-    own = [None if shared else word for word, shared in zip(words, is_shared, strict=True)]
-    return {*filter(None, own), *filter(all, pairwise(own))}
+def _distinctive_features(words: Words, is_shared: Sequence[bool]) -> set[object]:
+    kept_words = [None if shared else word for word, shared in zip(words, is_shared, strict=True)]
+    return {*filter(None, kept_words), *filter(all, pairwise(kept_words))}
 
 
 class Boilerplate:
-    """Finds it by the runs of words (n-grams) that recur in a suite. The shorter a run, the more prompts need it."""
+    """The runs of words (n-grams) that recur in a suite. The shorter a run, the more prompts must have it."""
 
     def __init__(self, suites: Sequence[Collection[Words]]) -> None:
         """Each suite is given as its distinct prompts."""
@@ -234,7 +247,7 @@ class Boilerplate:
     def in_prompt(self, words: Words) -> list[bool]:
         """For each word, whether it is boilerplate.
 
-        The part of a prompt that recurs least is its own, even if it does recur, as a request does in many wrappers.
+        The part of a prompt that recurs least is distinctive, even if it recurs, as a request does in many wrappers.
         """
         if not any(self._recurring.values()) and not any(self._usual.values()):
             return [False] * len(words)

@@ -13,7 +13,7 @@ from sweeps.cli.console import Terminal
 from sweeps.core import Estimate
 from sweeps.jobs.events import Logged
 from sweeps.observer import Observer
-from sweeps.planning.cost.timings import labour_of
+from sweeps.planning.cost.timings import profiles_of
 from sweeps.report.views.progress import forecast_lines
 from sweeps.runner.activity import Activity
 from sweeps.store.live import read_live
@@ -132,7 +132,7 @@ def test_a_stack_shares_its_time_and_its_steps_give_the_time_left(lab, monkeypat
     assert {(one.worker, one.step, one.loss, one.tokens_per_s) for one in outlook.running} == {
         ("trainer #1", 10, 0.5, 50)
     }
-    assert len({labour.same for labour in labour_of(graph, runs).values()}) == 1
+    assert len({work.exact_digest for work in profiles_of(graph, runs).values()}) == 1
 
 
 def test_status_tells_a_slow_run_from_one_that_died_and_the_page_is_partial_meanwhile(lab):
