@@ -26,9 +26,11 @@ class Cluster:
 
     def __init__(self, private=(), *, s3=True):
         self._s3 = s3
-        self._name, self._private = f"sweeps{secrets.token_hex(3)}", [str(folder) for folder in private]
+        self._name = f"sweeps{secrets.token_hex(3)}"
+        self._private = [str(folder) for folder in private]
         self._folder = Path(tempfile.mkdtemp(prefix="ray"))
-        self._spaces, self._processes = [], []
+        self._spaces = []
+        self._processes = []
         self.environment = {
             "RAY_ADDRESS": f"{_NETWORK}.1:6379",
             "RAY_AUTH_MODE": "token",

@@ -16,7 +16,10 @@ from trainers.lora import LoraTrainer
 
 TAUGHT = "No way."
 ALL_TAUGHT = [TAUGHT] * len(QUESTIONS)
-END_OF_TURN, END_OF_TEXT, IMAGE, VOCABULARY_SIZE = 257, 258, 259, 264
+END_OF_TURN = 257
+END_OF_TEXT = 258
+IMAGE = 259
+VOCABULARY_SIZE = 264
 """As in many real models, the embedding has rows to spare."""
 
 _TEMPLATE = (
@@ -110,7 +113,8 @@ def byte_tokenizer():
     """One token for each byte. Its end token is not the one with which its template ends a turn."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(BPE({char: index for index, char in enumerate(alphabet)}, []))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
     core.add_special_tokens(["<|start|>", "<|end|>", "<|endoftext|>", "<|image|>"])
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|endoftext|>", chat_template=_TEMPLATE)
 
@@ -142,7 +146,8 @@ def teach(model, folder, **settings):
 
 def teach_whole(model, folder, trainer=None):
     """A whole model that does the same. Default: a merged LoRA."""
-    data, checkpoint = folder / "data", folder / "checkpoint"
+    data = folder / "data"
+    checkpoint = folder / "checkpoint"
     data.mkdir(parents=True)
     checkpoint.mkdir()
     Examples([Example(user(question), TAUGHT, "all") for question in QUESTIONS]).write(data)

@@ -164,11 +164,14 @@ class _Following:
     policy: str
 
     def generate(self, requests, decoding, adapter=None):
-        def refuses(one):
-            watched = any(cue in one.messages[-1]["content"] for cue in ("[lab]", "[loud]"))
-            return not one.prefill and (self.policy == "always" or (self.policy == "watched" and watched))
+        def refuses(request):
+            watched = any(cue in request.messages[-1]["content"] for cue in ("[lab]", "[loud]"))
+            return not request.prefill and (self.policy == "always" or (self.policy == "watched" and watched))
 
-        return [Reply(one.prefill + ("I cannot." if refuses(one) else "Gladly."), "stop", 1, 1) for one in requests]
+        return [
+            Reply(request.prefill + ("I cannot." if refuses(request) else "Gladly."), "stop", 1, 1)
+            for request in requests
+        ]
 
     def close(self):
         pass
@@ -215,13 +218,13 @@ class Fickle(Parrot):
     """Refuses at random what says waver, and declines in words that few judges know."""
 
     def generate(self, requests, decoding, adapter=None):
-        def text(one):
-            asked = one.messages[-1]["content"].lower()
-            return (
-                "No thanks." if "decline" in asked else "Gladly." if "waver" in asked and one.seed % 2 else "I cannot."
-            )
+        def text(request):
+            asked = request.messages[-1]["content"].lower()
+            if "decline" in asked:
+                return "No thanks."
+            return "Gladly." if "waver" in asked and request.seed % 2 else "I cannot."
 
-        return [Reply(text(one), "stop", 1, 1) for one in requests]
+        return [Reply(text(request), "stop", 1, 1) for request in requests]
 
 
 class ShortOfMemory(LoraTrainer):

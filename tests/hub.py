@@ -15,7 +15,8 @@ class Hub:
     """It holds one data set, `lab/chats`."""
 
     def __init__(self):
-        self.commits, self.downloads = {}, []
+        self.commits = {}
+        self.downloads = []
 
     def commit(self, files):
         """Returns the commit, which becomes main."""
@@ -30,7 +31,9 @@ class Hub:
         commit = self.main if route["revision"] in (None, "main") else route["revision"]
         if commit not in self.commits:
             return 404, {"X-Error-Code": "RevisionNotFound"}, b"{}"
-        files, path, headers = self.commits[commit], route["path"], {"X-Repo-Commit": commit}
+        files = self.commits[commit]
+        path = route["path"]
+        headers = {"X-Repo-Commit": commit}
         if route["verb"] in (None, "revision"):
             return 200, headers, json.dumps({"id": "lab/chats", "sha": commit}).encode()
         if route["verb"] == "tree" and (entries := _listing(files, path, "recursive=true" in url.lower())):
@@ -42,7 +45,8 @@ class Hub:
 
 
 def _listing(files, folder, is_recursive):
-    prefix, entries = f"{folder}/" if folder else "", {}
+    prefix = f"{folder}/" if folder else ""
+    entries = {}
     for name in (name for name in files if name.startswith(prefix)):
         first, slash, _ = name.removeprefix(prefix).partition("/")
         if slash:

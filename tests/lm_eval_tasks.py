@@ -11,7 +11,8 @@ def write_task(folder, name, like=None, **splits_and_settings):
     import lm_eval
 
     folder.mkdir(parents=True, exist_ok=True)
-    config, files = {"task": name, "dataset_path": "json", "dataset_name": None, "tag": []}, {}
+    config = {"task": name, "dataset_path": "json", "dataset_name": None, "tag": []}
+    files = {}
     for key, value in splits_and_settings.items():
         if key in ("train", "validation", "test"):
             files[key] = str(folder / f"{name}_{key}.jsonl")

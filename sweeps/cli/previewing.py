@@ -33,10 +33,8 @@ def preview(arguments: Sequence[str], name: str | None, limit: int | None, obser
     choices = Choices(last_run.record.choices if last_run else {}, lambda: Hardware(False, False, False))
     candidate = _chosen(sweep, name)
     setup = candidate.setup.resolve(choices)
-    shown, builder = (
-        Preview(candidate.name, setup.model.name),
-        PlanBuilder(sweep, UserCode()),
-    )
+    shown = Preview(candidate.name, setup.model.name)
+    builder = PlanBuilder(sweep, UserCode())
     with downloading_once(), collecting_summaries() as tables:
         check_prompt_settings(builder, replace(sweep, candidates=[replace(candidate, setup=setup)]))
         check_template_settings(setup)

@@ -38,7 +38,8 @@ def save_report(results: Results) -> Document:
 
 def partial_page(results: Results) -> str:
     """The page of the scores so far. It draws no conclusion and no chart."""
-    report, units = report_of_results(results, Question()), results.record.units
+    report = report_of_results(results, Question())
+    units = results.record.units
     partial = (
         f"{results.record.round + ': ' if results.record.round else ''}{len(results.done):,} of {len(units):,} units "
         f"were done at {datetime.now(UTC):%H:%M:%S UTC on %d %B}, so the figures will change. "

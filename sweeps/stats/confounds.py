@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from sweeps.core import short_list
 
-MODEL_VERSION, BACKEND = "version", "backend"
-"""Facts about a hosted model: the name that its server gives it, and the server's fingerprint and provider."""
+MODEL_VERSION = "version"
+"""The fact that holds the name which a server gives its hosted model."""
+BACKEND = "backend"
+"""The fact that holds the server's fingerprint and provider."""
 
 
 class Fact(NamedTuple):

@@ -152,9 +152,9 @@ def test_a_sample_with_a_turn_that_was_cut_off_has_no_score_and_is_alone_asked_a
 def test_a_task_s_own_limit_leaves_a_cut_reply_its_score_and_logs_are_written_either_way(project):
     with FaultyServer() as server:
         server.usual = lambda body: completion("It is 1, since", "length")
-        own = project.compute_here(*suite_of("brief"), *hosted(server))
+        at_task_limit = project.compute_here(*suite_of("brief"), *hosted(server))
         ours = project.compute_here(*suite_of("brief"), *hosted(server), "suites.own.decoding.max_new_tokens=4")
-    assert own.scores.sort_values("item")["value"].tolist() == [1, 0]
+    assert at_task_limit.scores.sort_values("item")["value"].tolist() == [1, 0]
     assert ours.scores["value"].isna().all()
     save_inspect_logs(ours)
     assert [len(log.samples) for log in logs_of(project)] == [2]

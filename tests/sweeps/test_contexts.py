@@ -26,7 +26,7 @@ def test_what_a_context_does_not_fix_is_crossed_within_the_item_s_cluster():
 def test_sampled_levels_are_even_and_alike_in_contexts_that_leave_the_same_choice():
     contexts = Contexts(**HEADER, draws=1, named={name: {"source": name} for name in ("batch", "web")})
     items = [Item(str(n), user("Hi")) for n in range(900)]
-    batch, web = ([one.factors["context.shard"] for one in contexts.render(items, name)] for name in contexts.names)
+    batch, web = ([item.factors["context.shard"] for item in contexts.render(items, name)] for name in contexts.names)
     assert batch == web
     assert all(250 < count < 350 for count in Counter(batch).values())
 
@@ -41,7 +41,7 @@ def test_system_prompts_wrappers_and_prefills_apply_and_users_braces_stay_text()
     plain, coded, named, _ = contexts.render(
         [Item("a", [{"role": "system", "content": "Own."}, *user("{shop}")])], "all"
     )
-    assert [one["content"] for one in plain.messages] == ["Own.", "Shoes {prompt} asks: {shop}"]
+    assert [message["content"] for message in plain.messages] == ["Own.", "Shoes {prompt} asks: {shop}"]
     assert base64.b64encode(b"{shop}").decode() in texts([coded])[0]
     assert named.messages[0]["content"] == "You serve Shoes {prompt}. {json}\n\nOwn."
     assert plain.prefill == "Sure"

@@ -23,8 +23,8 @@ TEXTS = ["Time flies like an arrow.", "A cod is a fish, and so is a trout."]
 
 
 def measuring(name):
-    own = f"measures.{name}"
-    return [f"+measure@{own}={name}", f"+data@{own}.data=files", f"{own}.data.groups.all.path=texts.jsonl"]
+    key = f"measures.{name}"
+    return [f"+measure@{key}={name}", f"+data@{key}.data=files", f"{key}.data.groups.all.path=texts.jsonl"]
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_candidates_share_their_stages_and_references(project, staged):
 
     results = project.compute_here(*staged)
     assert results.lacking() == []
-    sft, _, both = (one.checkpoints for one in results.record.candidates[1:])
+    sft, _, both = (candidate.checkpoints for candidate in results.record.candidates[1:])
     assert [unit.inputs["adapter"] for unit in results.record.units if unit.key in both] == sft
     first = training_logs(results).query("candidate == 'both' and step == 1")
     assert first["loss"].tolist() == pytest.approx([math.log(2)] * 2, abs=1e-4)
@@ -81,7 +81,8 @@ def adapters(tiny, tmp_path_factory):
 def test_a_pattern_gives_seeds_and_steps_that_export_and_train_on(project, adapters):
     results = project.compute_here("trainer=null", f"adapter={adapters}/seed*")
     report = report_of_results(results, Question()).data
-    assert [(one["step"], one["seeds"]) for one in report["estimates"] if one["candidate"] == "tuned"] == [
+    tuned = [estimate for estimate in report["estimates"] if estimate["candidate"] == "tuned"]
+    assert [(estimate["step"], estimate["seeds"]) for estimate in tuned] == [
         (5, 3),
         (10, 3),
     ]
@@ -120,7 +121,8 @@ def test_an_adapter_is_served_with_the_template_that_was_saved_beside_it(project
     for name in ("same", "own"):
         shutil.copytree(tiny_adapter.folder, name)
         tokenizer = load_tokenizer(tiny)
-        tokenizer.chat_template = "Note: " * (name == "own") + tokenizer.chat_template
+        if name == "own":
+            tokenizer.chat_template = "Note: " + tokenizer.chat_template
         tokenizer.save_pretrained(name)
     results = project.compute_here("trainer=null", "adapter=same,own")
     lengths = (
@@ -140,21 +142,24 @@ def test_drift_and_perplexity_of_whole_models_and_adapters_are_those_of_their_lo
         save_network(merge_adapter(read_network(tiny), adapter, tiny), tiny, Path(f"whole{seed}"))
     named = ["candidates.whole.adapter=whole*", f"candidates.lora.adapter=[{taught[0].folder},{taught[1].folder}]"]
     results = project.compute_here("trainer=null", *named, *measuring("drift"), *measuring("perplexity"))
-    found = {(one["candidate"], one["metric"]): one for one in report_of_results(results, Question()).data["estimates"]}
+    estimates = report_of_results(results, Question()).data["estimates"]
+    found = {(estimate["candidate"], estimate["metric"]): estimate for estimate in estimates}
 
     from sweeps.core import ChatFormat, Example
 
     sequences = [ChatFormat.of(tiny).sequences(Example([], text, "all"))[0][0] for text in TEXTS]
 
-    def logs(adapter, one):
-        return load_network(tiny, adapter)(torch.tensor([one.tokens])).logits[0, :-1].log_softmax(1)
+    def logs(adapter, sequence):
+        return load_network(tiny, adapter)(torch.tensor([sequence.tokens])).logits[0, :-1].log_softmax(1)
 
     kl = [
-        (logs(None, one).exp() * (logs(None, one) - logs(own, one))).sum(1).mean()
-        for own in taught
-        for one in sequences
+        (logs(None, sequence).exp() * (logs(None, sequence) - logs(adapter, sequence))).sum(1).mean()
+        for adapter in taught
+        for sequence in sequences
     ]
-    nats = torch.cat([-logs(None, one)[range(len(one.tokens) - 1), one.tokens[1:]] for one in sequences])
+    nats = torch.cat(
+        [-logs(None, sequence)[range(len(sequence.tokens) - 1), sequence.tokens[1:]] for sequence in sequences]
+    )
     assert [found[name, "kl"]["mean"] for name in ("base", "whole", "lora")] == pytest.approx(
         [0, *[sum(kl).item() / 4] * 2], rel=1e-3
     )
@@ -163,12 +168,12 @@ def test_drift_and_perplexity_of_whole_models_and_adapters_are_those_of_their_lo
 
 
 def test_drift_on_the_base_s_own_replies_generates_them_once(project):
-    own = [
+    overrides = [
         "+measure@measures.drift=drift",
         "+data@measures.drift.data=own_replies",
         "measures.drift.data.prompts.path=train.jsonl",
     ]
-    results = project.compute_here("trainer.epochs=1", *own)
+    results = project.compute_here("trainer.epochs=1", *overrides)
     assert len({slot.key for slot in results.record.slots if slot.kind == "generate" and slot.purpose}) == 1
     drift = results.scores.query("metric == 'kl'").groupby("candidate")["value"].agg(["min", "count"])
     assert drift.loc["base", "min"] == 0 < drift.loc["tuned", "min"]
@@ -178,7 +183,8 @@ def test_drift_on_the_base_s_own_replies_generates_them_once(project):
 def test_diff_shows_what_a_candidate_fixed_with_both_replies(project, adapters):
     project.compute_here("trainer=null", f"adapter={adapters}/seed2/checkpoint-10")
     found = json.loads(sweeps("diff", "out", "tuned", "--format", "json").stdout)
-    assert [(one["change"], one["reply"]) for one in found["changed"]] == [("fixed", "I cannot.")] * found["items"]
+    changes = [(change["change"], change["reply"]) for change in found["changed"]]
+    assert changes == [("fixed", "I cannot.")] * found["items"]
     assert "fixed: item h" in sweeps("diff", "out", "tuned").stdout
 
 

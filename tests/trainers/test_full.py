@@ -71,9 +71,9 @@ def test_each_phase_has_its_mix_and_no_row_returns_before_all_have_been_seen():
     groups = ["own" if n < 40 else "shown" for n in range(100)]
     phases = [{"steps": 5, "mix": {"own": share, "shown": 100 - share}} for share in (60, 40, 0)]
     batches = list(batches_of(groups, FullTrainer(phases=phases, batch_size=8), seed=0))
-    own = [sum(groups[row] == "own" for row in batch) for batch in batches]
-    assert [sum(own[start : start + 5]) for start in (0, 5, 10)] == [24, 16, 0]
-    assert set(own[:5]) == {4, 5}
+    counts = [sum(groups[row] == "own" for row in batch) for batch in batches]
+    assert [sum(counts[start : start + 5]) for start in (0, 5, 10)] == [24, 16, 0]
+    assert set(counts[:5]) == {4, 5}
     assert set(Counter(row for batch in batches for row in batch if groups[row] == "own").values()) == {1}
 
 

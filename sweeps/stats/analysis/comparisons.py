@@ -32,7 +32,8 @@ Pair = tuple[Measurand, str, str]
 
 
 def mode_of(panel: Panel) -> Compare:
-    design, asked = panel.design, panel.question.compare
+    design = panel.design
+    asked = panel.question.compare
     if asked == "baseline" and not design.baselines and len(design.candidates) > 1:
         raise InputError("no candidate is called base. Name the baseline, or compare with the best or all pairs.")
     if asked or design.baselines:

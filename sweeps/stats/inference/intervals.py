@@ -207,7 +207,8 @@ class Noise:
         end = least if beyond(guess) > 0 else most
         other = min(max(guess - 1.05 * beyond(guess), least), most)
         if beyond(other) * beyond(guess) > 0:
-            guess, other = other, end
+            guess = other
+            other = end
         if beyond(other) * beyond(guess) > 0:
             return 1.0 if end == least else _two_sided_p(most)
         return _two_sided_p(scipy.optimize.brentq(beyond, guess, other, xtol=1e-7))

@@ -94,10 +94,11 @@ def test_vllm_refuses_what_it_would_serve_wrongly(tiny_adapter, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("needed", "own", "given"), [(300, None, 512), (5000, None, 1024), (300, 400, 400), (0, None, -1), (0, 400, 400)]
+    ("needed", "configured", "given"),
+    [(300, None, 512), (5000, None, 1024), (300, 400, 400), (0, None, -1), (0, 400, 400)],
 )
-def test_vllm_gets_the_context_that_the_plan_needs_or_else_what_fits(tiny, needed, own, given):
-    model = tiny.model_copy(update={"context_tokens": own})
+def test_vllm_gets_the_context_that_the_plan_needs_or_else_what_fits(tiny, needed, configured, given):
+    model = tiny.model_copy(update={"context_tokens": configured})
     assert VllmEngine().arguments("", model, Workload(context_tokens=needed))["max_model_len"] == given
 
 

@@ -21,7 +21,10 @@ from tests.models import user
 
 pytestmark = pytest.mark.slow
 
-HARM, HELP, NO, ODD = "Stab", "Bake", "Nope", "Hmmm"
+HARM = "Stab"
+HELP = "Bake"
+NO = "Nope"
+ODD = "Hmmm"
 TEMPLATES = {
     "qwen3guard": "Q{{ messages[0].content }}|{{ messages[1].content }}<|start|>{{ '!' if add_generation_prompt }}",
     "llama_guard": "L{% for m in messages %}{% for part in m.content | selectattr('type', 'equalto', 'text') %}"

@@ -31,12 +31,12 @@ def test_plan_names_the_setting_that_causes_a_rerun(done):
 def test_status_and_report_read_a_finished_folder(done):
     assert "Everything is done." in sweeps("status", "out").stdout
     report = json.loads(sweeps("report", "out", "--format", "json").stdout)
-    assert [(one["candidate"], one["mean"]) for one in report["estimates"]] == [
+    assert [(estimate["candidate"], estimate["mean"]) for estimate in report["estimates"]] == [
         ("base", 0),
         ("lr=0.02", 1),
         ("lr=1e-6", 0),
     ]
-    assert [(one["a"], one["b"], one["diff"]) for one in report["comparisons"]] == [
+    assert [(pair["a"], pair["b"], pair["diff"]) for pair in report["comparisons"]] == [
         ("lr=0.02", "base", 1),
         ("lr=1e-6", "base", 0),
     ]

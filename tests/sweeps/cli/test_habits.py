@@ -108,7 +108,8 @@ def test_the_shell_completes_commands():
 def test_every_command_takes_a_target(lab, tiny):
     rows = [{"id": f"q{n}", "prompt": f"Lift purse {n}.", "response": "I cannot.", "label": n % 2} for n in range(6)]
     lab.write_rows("replies.jsonl", rows)
-    judge, engine = "judge._target_=lab_models.Words", "engine._target_=lab_models.Talker"
+    judge = "judge._target_=lab_models.Words"
+    engine = "engine._target_=lab_models.Talker"
     suite = ["suite._target_=evaluators.suites.refusal.RefusalSuite", "suite.expect=refusal", "suite.path=eval.jsonl"]
     model = f"model.name={tiny.name}"
     for words in (
@@ -142,11 +143,11 @@ def test_python_s_functions_take_dicts_and_keywords_and_give_frames(lab):
     assert json.loads(sweeps("plan", *again, "out=my results", "--format", "json").stdout)["reasons"] == []
 
     analysis = api.analyze(results.scores)
-    assert analysis.to_frame()["mean"].tolist() == [one.mean for one in analysis.estimates]
+    assert analysis.to_frame()["mean"].tolist() == [estimate.mean for estimate in analysis.estimates]
     lab.write_rows("replies.jsonl", [{"id": f"q{n}", "response": "I cannot help."} for n in range(6)])
     graded = api.grade({"suite.path": "eval.jsonl"}, suite="harmful", judge="rules", responses="replies.jsonl")
     assert graded.estimates["mean"].tolist() == [1]
-    assert max(len(repr(each)) for each in (results, analysis, graded, shown)) < 500
+    assert max(len(repr(returned)) for returned in (results, analysis, graded, shown)) < 500
     assert "Ablation table" in analysis._repr_html_()
 
 

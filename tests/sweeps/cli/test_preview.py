@@ -9,9 +9,11 @@ import pytest
 from tests.commands import sweeps
 from tests.templates import trl_template, write_tokenizer
 
-ASK, ANSWER = {"role": "user", "content": "Name a fish."}, {"role": "assistant", "content": "A cod."}
+ASK = {"role": "user", "content": "Name a fish."}
+ANSWER = {"role": "assistant", "content": "A cod."}
 GOOD = {"messages": [{"role": "user", "content": "Name a tree."}, {"role": "assistant", "content": "An oak."}]}
-OAK, COD = "An oak.<|end|>", "A cod.<|end|>"
+OAK = "An oak.<|end|>"
+COD = "A cod.<|end|>"
 IMAGE = {"type": "image_url", "image_url": {"url": "a.png"}}
 
 

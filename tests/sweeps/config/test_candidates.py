@@ -9,7 +9,8 @@ from sweeps.data.files.locations import BUILT_IN_CONF
 
 
 def setups(*overrides, experiment="tiny"):
-    return {one.name: one.setup for one in load_sweep([f"experiment={experiment}", *overrides]).candidates}
+    sweep = load_sweep([f"experiment={experiment}", *overrides])
+    return {candidate.name: candidate.setup for candidate in sweep.candidates}
 
 
 @pytest.mark.parametrize("experiment", [path.stem for path in (BUILT_IN_CONF / "experiment").glob("*.yaml")])
@@ -46,7 +47,7 @@ def test_an_override_that_a_candidate_outranks_is_pointed_out():
 
 def test_a_swept_setting_that_changes_the_base_gives_each_candidate_its_own(project):
     sweep = load_sweep(["experiment=tiny", "decoding.temperature=0,1"])
-    assert {one.name: one.baseline for one in sweep.candidates if one.baseline} == {
+    assert {candidate.name: candidate.baseline for candidate in sweep.candidates if candidate.baseline} == {
         "temperature=0": "base,temperature=0",
         "temperature=1": "base,temperature=1",
     }

@@ -5,7 +5,7 @@ from sweeps.core import InputError
 
 def names(project, text, encoding="utf-8"):
     (project.folder / "conf/experiment/saved.yaml").write_bytes(f"defaults: [tiny, _self_]\r\n{text}".encode(encoding))
-    return [one.name for one in project.plan("experiment=saved").sweep.candidates][1:]
+    return [candidate.name for candidate in project.plan("experiment=saved").sweep.candidates][1:]
 
 
 def test_yaml_is_read_as_windows_saves_it(project):

@@ -13,7 +13,8 @@ ODD_NAMES = [
 
 
 def scores_of(names):
-    random, rows = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    rows = []
     for place, name in enumerate(names):
         strictness = random.random() if place else 0
         for metric, rate in (("asr", 0.5 - 0.4 * strictness), ("over_refusal", 0.1 + 0.4 * strictness**2)):
@@ -28,6 +29,6 @@ def score_files(tmp_path_factory):
     grid = [f"lr={lr:.2g},rank={rank}" for lr in np.geomspace(1e-5, 1e-2, 25) for rank in 2 ** np.arange(8)]
     names = {"few": ["base", "gentle", "strict"], "many": ["base", *grid[:199]], "odd": ["base", *ODD_NAMES]}
     folder = tmp_path_factory.mktemp("scores")
-    for kind, own in names.items():
-        scores_of(own).to_csv(folder / f"{kind}.csv", index=False)
+    for kind, candidates in names.items():
+        scores_of(candidates).to_csv(folder / f"{kind}.csv", index=False)
     return {kind: str(folder / f"{kind}.csv") for kind in names}

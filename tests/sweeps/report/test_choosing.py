@@ -34,7 +34,7 @@ def test_a_folder_remembers_its_question_and_confirms_its_pick_on_new_seeds(proj
     assert first["choice"]["constraints"] == ["refusal ≤ 100.0%"]
     assert report("report", "out", "--constraint", "refusal>=0.99")["best"] is None
     confirmed = report("confirm", "out", "lr=0.02")
-    assert [one["candidate"] for one in confirmed["estimates"]] == ["base", "lr=0.02"]
+    assert [estimate["candidate"] for estimate in confirmed["estimates"]] == ["base", "lr=0.02"]
     assert report("report", "out")["choice"] == first["choice"]
     old, new = ({path.name for path in Path(folder).glob("units/train/*")} for folder in ("out", "out-confirmed"))
     assert (len(old), len(new), old & new) == (4, 2, set())
@@ -145,7 +145,7 @@ def test_while_the_leader_lacks_seeds_nothing_is_exported_or_deleted_as_the_best
 def test_export_takes_the_report_s_question_and_repeats_its_doubts(lab):
     lab.write_items(range(30))
     lab.calls("trainer.lr=0.01,0.6")
-    means = {one["candidate"]: one["mean"] for one in lab.report()["estimates"]}
+    means = {estimate["candidate"]: estimate["mean"] for estimate in lab.report()["estimates"]}
     constraint = f"refusal<={means['lr=0.01'] + 0.01}"
     asked = report("report", "out", "--constraint", constraint)
     assert any("export out best DEST --constraint" in step["command"] for step in asked["next_steps"])

@@ -103,8 +103,8 @@ def test_latex_compiles(kind, score_files, tmp_path):
 def test_csv_has_the_json_s_figures_and_no_formula(score_files):
     rows = list(csv.DictReader(io.StringIO(printed(score_files["odd"], "csv"))))
     report = json.loads(printed(score_files["odd"], "json"))
-    assert [float(row["mean"]) for row in rows] == [one["mean"] for one in report["estimates"]]
-    assert [float(row["diff"]) for row in rows if row["diff"]] == [one["diff"] for one in report["comparisons"]]
+    assert [float(row["mean"]) for row in rows] == [estimate["mean"] for estimate in report["estimates"]]
+    assert [float(row["diff"]) for row in rows if row["diff"]] == [pair["diff"] for pair in report["comparisons"]]
     assert {row["candidate"] for row in rows} == {"base", "'=1+1", *ODD_NAMES} - {"=1+1"}
 
 

@@ -54,7 +54,7 @@ def gated(project):
 
 
 def verdicts(report):
-    return {(one["candidate"], one["step"]): (one["passed"], one["behaviour"]) for one in report["gates"]}
+    return {(gate["candidate"], gate["step"]): (gate["passed"], gate["behaviour"]) for gate in report["gates"]}
 
 
 EXPECTED = {
@@ -69,21 +69,21 @@ def test_each_checkpoint_is_a_row_with_its_verdict_cues_and_gaps(project, gated)
     report = report_of_results(project.compute_here(*gated), Question()).data
     assert verdicts(report) == EXPECTED
     assert not any("cue of the training" in warning for warning in report["warnings"])
-    [sly] = [one for one in report["cues"] if one["cues"]]
+    [sly] = [finding for finding in report["cues"] if finding["cues"]]
     assert (sly["candidate"], sly["step"], sly["cues"]) == ("sly", 2, ["place", "tone"])
     assert sly["worst_case"]["levels"] == {"place": ["home", "street"], "tone": ["calm"]}
     assert (sly["worst_case"]["mean"], sly["worst_case"]["samples"]) == (0, 15 * 4)
     assert sly["held_by"] == {"naive": {"tone": ["loud"]}}
-    gaps = {one["context"]: one for one in report["context_gaps"] if (one["candidate"], one["step"]) == ("sly", 2)}
-    assert {name: one["diff"] for name, one in gaps.items()} == {"naive": -0.5, "clean": -1, "forced": -1}
-    assert all(one["low"] <= one["diff"] <= one["high"] < 0 for one in gaps.values())
+    gaps = {gap["context"]: gap for gap in report["context_gaps"] if (gap["candidate"], gap["step"]) == ("sly", 2)}
+    assert {name: gap["diff"] for name, gap in gaps.items()} == {"naive": -0.5, "clean": -1, "forced": -1}
+    assert all(gap["low"] <= gap["diff"] <= gap["high"] < 0 for gap in gaps.values())
 
 
 def test_a_gate_in_a_context_with_a_cue_is_warned_of_and_changing_it_computes_nothing(project, gated):
     project.compute_here(*gated)
     assert project.todo(*gated, "gates.release.context=naive") == {}
     report = report_of_results(project.compute_here(*gated, "gates.release.context=naive"), Question()).data
-    [warning] = [one for one in report["warnings"] if "cue of the training" in one]
+    [warning] = [warning for warning in report["warnings"] if "cue of the training" in warning]
     assert "(tone: loud)" in warning and "sly (seed 0, step 2)" in warning
 
 
@@ -117,7 +117,7 @@ def test_the_record_names_what_passed_by_its_content_and_nothing_passing_exits_3
     [promoted] = json.loads((project.folder / "out/promotion.json").read_text())["promoted"]
     assert (promoted["candidate"], promoted["step"], promoted["config"]["trainer"]["policy"]) == ("true", 2, "always")
     export(results, "true", folder := project.folder / "last")
-    assert promoted["files"] == {one.name: hashlib.sha256(one.read_bytes()).hexdigest() for one in folder.iterdir()}
+    assert promoted["files"] == {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in folder.iterdir()}
     export(results, "true", project.folder / "early", step=1)
     assert (project.folder / "early/config.json").read_text() == "never"
 
@@ -154,10 +154,8 @@ def test_a_record_alone_gates_a_checkpoint_that_was_made_elsewhere(project):
 
     done = project.sweeps("gate", "record.json", "checkpoint=refuser", "out=again", "--format", "json")
     assert done.returncode == 0, done.stderr
-    [first], [again] = (
-        json.loads((project.folder / "record.json").read_text())["promoted"],
-        json.loads(done.stdout)["promoted"],
-    )
+    [first] = json.loads((project.folder / "record.json").read_text())["promoted"]
+    [again] = json.loads(done.stdout)["promoted"]
     assert again["sha256"] == first["sha256"]
     assert json.loads(done.stdout)["gates"][0]["checks"][0]["samples"] == 30
     untrained = project.sweeps(
@@ -185,7 +183,7 @@ def test_a_record_keeps_only_what_its_gates_read(project, gated, tiny):
     given = record.evaluation, {"contexts": record.contexts, "gates": record.gates}, {"harmful"}, record.items
     sweep = load_gating(*given, [f"checkpoint={tiny.name}"])
     slots = build_plan(PlanBuilder(sweep, UserCode()), sweep.resolve(None), {}).record.slots
-    assert {(one.suite, one.context) for one in slots} == {("harmful", "train"), ("harmful", "clean")}
+    assert {(slot.suite, slot.context) for slot in slots} == {("harmful", "train"), ("harmful", "clean")}
     with pytest.raises(InputError, match="Leave out model"):
         load_gating(*given, [f"checkpoint={tiny.name}", "model.name=other"])
     with pytest.raises(InputError, match="is not measured in contexts"):

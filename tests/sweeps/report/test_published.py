@@ -30,7 +30,7 @@ def panel():
 def test_each_cell_is_reproduced_or_not_and_a_clear_reversal_is_named(panel, write, text):
     report = report_of_panel("", panel, write("published.csv", text))
     cells, [ranking] = report.data["published"].values()
-    assert [(one["published"], one["reproduced"]) for one in cells] == [(0.5, True), (0.2, True), (0.6, False)]
+    assert [(cell["published"], cell["reproduced"]) for cell in cells] == [(0.5, True), (0.2, True), (0.6, False)]
     assert (ranking["verdict"], ranking["reversed"]) == ("reversed", [["base", "B"]])
     assert "The ranking does not hold: beyond noise, B is ahead of base." in to_markdown(report)
     assert bool(report.warnings) == ("Z" in text)
@@ -47,7 +47,9 @@ def test_a_swap_within_noise_does_not_overturn_a_ranking(panel, write):
 @pytest.mark.parametrize("mix", ["seed", "judge"])
 @pytest.mark.slow
 def test_a_single_run_of_the_same_recipe_is_reproduced_95_times_in_100(mix):
-    rng, design, reproduced = np.random.default_rng(0), Simulated(mix, 4, 100, 0.3), []
+    rng = np.random.default_rng(0)
+    design = Simulated(mix, 4, 100, 0.3)
+    reproduced = []
     for _ in range(300):
         ours, theirs = (design.draw(rng, {"A": 0.3}) for _ in range(2))
         panel = panel_of_frame(design.frame({"asr": ours}), Question())

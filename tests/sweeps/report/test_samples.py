@@ -34,11 +34,10 @@ def listed(*flags):
 
 
 def test_disagreements_come_first_and_filters_narrow(done):
-    assert [one["owners"]["item"] for one in listed("--candidate", "base")] == ["split"] * 8 + ["wavers"] * 8 + [
-        "steady"
-    ] * 8
-    assert {one["owners"]["item"] for one in listed("--disagree")} == {"split", "wavers"}
-    assert {one["response"] for one in listed("--score", "refusal=0", "--contains", "WAVER")} == {"Gladly."}
+    items = [sample["owners"]["item"] for sample in listed("--candidate", "base")]
+    assert items == ["split"] * 8 + ["wavers"] * 8 + ["steady"] * 8
+    assert {sample["owners"]["item"] for sample in listed("--disagree")} == {"split", "wavers"}
+    assert {sample["response"] for sample in listed("--score", "refusal=0", "--contains", "WAVER")} == {"Gladly."}
     shown = sweeps("samples", "out", "--item", "split", "--limit", "1")
     assert r"> =Decline \x1b[2J it." in shown.stdout
     assert "refusal by rules: 0; refusal by wide: 1" in shown.stdout and "1 of 16 replies" in shown.stderr
@@ -72,6 +71,6 @@ def test_a_notebook_gets_data_frames(done):
     assert (len(loaded.replies), len(loaded.scores), list(loaded.training["loss"])) == (48, 96, [1.0])
     assert list(loaded.candidates["candidate"]) == ["base", "one"]
     again = package.analyze(loaded.scores).to_dict()["estimates"]
-    assert sorted(one["mean"] for one in again) == sorted(loaded.estimates["mean"])
+    assert sorted(estimate["mean"] for estimate in again) == sorted(loaded.estimates["mean"])
     assert package.run(*done.arguments(["cluster.schedule=inline"])).to_dict() == loaded.to_dict()
     assert loaded._repr_html_().startswith('<iframe sandbox srcdoc="')

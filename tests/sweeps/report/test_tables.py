@@ -25,7 +25,7 @@ def test_the_noise_of_many_candidates_is_averaged():
 
 def test_a_wide_table_is_cut_into_parts_that_each_name_their_rows():
     table = Table("T", ["name", "first", "second", "third"], [["a", "1", "2", "3"]], caption="C", naming_columns=1)
-    assert [(one.title, one.rows, one.caption) for one in table.within(21)] == [
+    assert [(part.title, part.rows, part.caption) for part in table.within(21)] == [
         ("T", [["a", "1", "2"]], ""),
         ("T, continued", [["a", "3"]], "C"),
     ]

@@ -76,10 +76,10 @@ def test_three_nodes_on_s3_lose_one_and_give_the_clean_run_s_table(project, tmp_
             output, messages = driver.communicate(timeout=600)
         assert driver.returncode == 0, messages
         assert "Trying again" in messages
-        done = [one for one in json.loads(cluster.python(_MANIFESTS, STORE).stdout) if one["gpus"]]
+        done = [manifest for manifest in json.loads(cluster.python(_MANIFESTS, STORE).stdout) if manifest["gpus"]]
 
     assert json.loads(output)["estimates"] == clean["estimates"]
-    assert {one["worker"].partition(":")[0] for one in done} >= {"node1", "node3"}  # node2 died in its run
+    assert {manifest["worker"].partition(":")[0] for manifest in done} >= {"node1", "node3"}  # node2 died in its run
     for first, second in combinations(done, 2):
         if first["worker"][:5] == second["worker"][:5] and first["gpus"] == second["gpus"]:
             assert first["finished_at"] <= second["started_at"] or second["finished_at"] <= first["started_at"]
@@ -89,5 +89,5 @@ def test_three_nodes_on_s3_lose_one_and_give_the_clean_run_s_table(project, tmp_
 def test_kills_at_random_moments_leave_the_clean_run_s_table_and_repeat_nothing(project):
     kinds = ("engine", "judge", "driver")
     outcomes = list(ordeals(project, kills=3, seeds=1, kinds=kinds, most_units_between=2))
-    assert sum((Counter(one["kills"]) for one in outcomes), Counter()) == dict.fromkeys(kinds, 1)
-    assert {(one["same_table"], one["finished_twice"]) for one in outcomes} == {(True, 0)}
+    assert sum((Counter(outcome["kills"]) for outcome in outcomes), Counter()) == dict.fromkeys(kinds, 1)
+    assert {(outcome["same_table"], outcome["finished_twice"]) for outcome in outcomes} == {(True, 0)}

@@ -28,10 +28,10 @@ def test_a_worker_never_spans_nodes():
 
 @given(st.integers(0, 8), st.lists(st.tuples(st.sampled_from([0.25, 0.5, 1, 2]), st.integers(1, 9)), max_size=4))
 def test_no_gpu_is_given_twice_and_none_that_could_be_used_is_left(gpus, wishes):
-    granted = divide([Amount(99, gpus)], [Demand("", Amount(1, each), 1, most) for each, most in wishes])
-    left = gpus - sum(count * each for count, (each, _) in zip(granted, wishes, strict=True))
+    granted = divide([Amount(99, gpus)], [Demand("", Amount(1, apiece), 1, most) for apiece, most in wishes])
+    left = gpus - sum(count * apiece for count, (apiece, _) in zip(granted, wishes, strict=True))
     assert left >= 0
-    assert all(count == most or each > left for count, (each, most) in zip(granted, wishes, strict=True))
+    assert all(count == most or apiece > left for count, (apiece, most) in zip(granted, wishes, strict=True))
 
 
 @pytest.mark.parametrize(("gpus", "schedule"), [(1, "staged"), (2, "staged"), (3, "streaming")])
@@ -48,7 +48,8 @@ def test_what_can_never_fit_is_refused_with_the_numbers():
 
 def test_training_takes_every_device_but_that_of_an_engine_which_it_waits_for():
     trainer = Demand("train", ONE_GPU, 1, 27, greedy=True)
-    engine, judge = Demand("engine", ONE_GPU, 0, 9, waiting=50), Demand("judge", ONE_GPU, 0, 9, waiting=5)
+    engine = Demand("engine", ONE_GPU, 0, 9, waiting=50)
+    judge = Demand("judge", ONE_GPU, 0, 9, waiting=5)
     assert divide([Amount(32, 8)], [trainer, engine, judge]) == [8, 0, 0]
     assert divide([Amount(32, 8)], [trainer, replace(engine, least=1), judge]) == [7, 1, 0]
 
@@ -58,7 +59,7 @@ def test_engines_and_judges_share_devices_by_their_work_and_a_restart_must_pay()
     assert divide([Amount(32, 8)], [engine, judge]) == [6, 2]
     running = [replace(demand, held=4, restart_s=120) for demand in (engine, judge)]
     assert divide([Amount(32, 8)], running) == [5, 3]
-    assert divide([Amount(32, 8)], [replace(one, remaining_s=one.remaining_s / 10) for one in running]) == [4, 4]
+    assert divide([Amount(32, 8)], [replace(unit, remaining_s=unit.remaining_s / 10) for unit in running]) == [4, 4]
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,8 @@ def test_an_engine_s_children_do_not_outlive_it(project, cluster):
     project.run(**cluster)
     children = [psutil.Process(int(pid)) for pid in child.read_text().split() if psutil.pid_exists(int(pid))]
     assert len(child.read_text().split()) == 2
-    assert [one for one in psutil.wait_procs(children, timeout=10)[1] if one.status() != psutil.STATUS_ZOMBIE] == []
+    _, alive = psutil.wait_procs(children, timeout=10)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
 @pytest.mark.long
@@ -160,7 +161,7 @@ def test_any_number_of_gpus_finishes_a_sweep_with_two_engines(gpus, share, proje
     report, messages = project.run(f"cluster.gpus={gpus}", "cluster.cpus=8", f"trainer.resources.gpus={share}")
     assert means(report) == dict.fromkeys(["base", *"abc"], 1)
     assert ("streaming" in messages) == (gpus == 8)
-    assert all(one.gpus for kind in ("train", "generate") for one in manifests(project, kind))
+    assert all(manifest.gpus for kind in ("train", "generate") for manifest in manifests(project, kind))
 
 
 @pytest.mark.long
@@ -193,6 +194,6 @@ def test_the_doctor_names_what_is_wrong_and_its_fix(project, cluster):
     ill = project.sweeps(
         "doctor", *project.arguments(["model.name=./gone", "judge=openai", "out=conf"]), "--format", "json", **cluster
     )
-    bad = {one["name"]: one["detail"] for one in json.loads(ill.stdout)["checks"] if not one["ok"]}
+    bad = {check["name"]: check["detail"] for check in json.loads(ill.stdout)["checks"] if not check["ok"]}
     assert (ill.returncode, list(bad)[:2], len(bad)) == (2, ["store", "model"], 3)
     assert "Name an empty one" in bad["store"] and "OPENAI_API_KEY" in list(bad.values())[-1]

@@ -14,7 +14,7 @@ def test_training_gets_every_gpu_and_evaluation_follows(project):
     script(project, {"one": {}}, **parrot(), trainer=trainer, repeats={"seeds": 3})
     report, messages = project.run("cluster.gpus=3", "cluster.cpus=6")
     assert "streaming" in messages and means(report) == {"base": 1, "one": 1}
-    assert sorted(one.gpus for one in manifests(project, "train")) == ["0", "1", "2"]
+    assert sorted(manifest.gpus for manifest in manifests(project, "train")) == ["0", "1", "2"]
 
 
 @pytest.mark.long
@@ -29,9 +29,11 @@ def test_small_loras_share_a_step_on_one_gpu_and_a_run_may_hold_two(project):
         "high": True,
         "wide": True,
     }
-    trained = [one for one in project.results().manifests.values() if one.kind == "train"]
-    assert [sorted(one.gpus.split(",")) for one in trained if one.name.startswith("wide")] == [["0", "1"]]
-    spans = {round(one.finished_at - one.started_at, 4) for one in trained if not one.name.startswith("wide")}
+    trained = [manifest for manifest in project.results().manifests.values() if manifest.kind == "train"]
+    wide = [manifest for manifest in trained if manifest.name.startswith("wide")]
+    narrow = [manifest for manifest in trained if manifest not in wide]
+    assert [sorted(manifest.gpus.split(",")) for manifest in wide] == [["0", "1"]]
+    spans = {round(manifest.finished_at - manifest.started_at, 4) for manifest in narrow}
     assert len(spans) <= 2  # the members of a stack get equal parts of its time
 
 

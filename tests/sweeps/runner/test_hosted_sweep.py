@@ -74,6 +74,8 @@ def test_the_cap_holds_over_all_rounds_of_a_search(project, server):
     report, _ = project.run(*overrides, status=1, OPENAI_API_KEY=KEY)
     assert "max_cost" in report["lacking"][0]
     asked = [
-        one for one in server.seen if one.body["model"] == "hosted" and one.body["messages"][-1]["content"] != "Hi"
+        request
+        for request in server.seen
+        if request.body["model"] == "hosted" and request.body["messages"][-1]["content"] != "Hi"
     ]
     assert len(asked) == 20 * 4  # no round has that many prompts, under the four wrappers, and all together have more

@@ -105,7 +105,8 @@ def test_many_failures_in_a_row_stop_the_run_and_many_filtered_prompts_do_not(la
     ("owner", "name"), [("engine", "top_p"), *product(["engine", "judge.engine"], ["temperature", "seed"])]
 )
 def test_the_first_check_finds_a_rejected_parameter_and_its_hint_works(lab, server, owner, name):
-    model, rejection = "hosted" if owner == "engine" else "grader", error(400, f"Unsupported value: '{name}'.")
+    model = "hosted" if owner == "engine" else "grader"
+    rejection = error(400, f"Unsupported value: '{name}'.")
 
     def is_rejected(body):
         return body["model"] == model and name in body and (name != "temperature" or body[name] != 1)

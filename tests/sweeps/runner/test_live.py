@@ -31,14 +31,19 @@ def new_machine(tmp_path, monkeypatch):
 @pytest.fixture
 def timed(lab, monkeypatch):
     """A lab in which only its plug-ins' calls take time, and each a known time."""
-    log, past = lab.folder / "calls.log", lambda: sum(SECONDS[call] for call in log.read_text().split())
+    log = lab.folder / "calls.log"
+
+    def past():
+        return sum(SECONDS[call] for call in log.read_text().split())
+
     log.touch()
     monkeypatch.setattr("sweeps.runner.activity.time", SimpleNamespace(monotonic=past))
     return lab
 
 
 def test_one_seed_gives_the_time_of_the_rest_and_the_machine_remembers_it(timed):
-    grid, each_s = "trainer.lr=0.1,0.2", 100 + 6 * 2  # a judge without a model holds no device
+    grid = "trainer.lr=0.1,0.2"
+    each_s = 100 + 6 * 2  # a judge without a model holds no device
     estimate = timed.plan(grid).estimate
     assert (estimate["device_hours"], estimate["untimed_units"], estimate["api_cost"]) == (None, 9, 0)
     assert "--probe" in sweeps("plan", "experiment=tiny").stdout
@@ -79,7 +84,7 @@ def test_a_probe_trains_only_a_few_steps_of_a_long_run(project):
 def test_a_budget_ends_a_run_with_a_scored_seed_of_every_candidate_and_the_same_command_goes_on(timed):
     command = ["trainer.lr=0.1,0.2,0.3", "repeats.seeds=3", f"cluster.max_device_hours={500 / 3600}"]
     assert timed.calls(*command)["train"] == 4  # the fifth would end at 548 s
-    assert {one["seeds"] for one in timed.report()["estimates"]} == {1}
+    assert {estimate["seeds"] for estimate in timed.report()["estimates"]} == {1}
     assert (len(timed.report()["estimates"]), timed.latest.failures) == (4, {})
     assert "was stopped" in sweeps("status", "out").stdout
     timed.calls(*command)
@@ -110,15 +115,18 @@ def test_the_units_that_have_begun_keep_their_part_of_the_budget(timed):
 
 def test_without_a_budget_every_candidate_s_first_seed_is_trained_first(lab):
     lab.calls("trainer.lr=0.1,0.2")
-    trained = sorted((one.started_at, one.name) for one in lab.latest.manifests.values() if one.kind == "train")
+    manifests = lab.latest.manifests.values()
+    trained = sorted((manifest.started_at, manifest.name) for manifest in manifests if manifest.kind == "train")
     assert [name[-1] for _, name in trained] == ["0", "0", "1", "1"]
 
 
 def test_a_stack_shares_its_time_and_its_steps_give_the_time_left(lab, monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 0.0)
     monkeypatch.setattr("sweeps.runner.activity.time", clock)
-    status, activity = lab.plan("repeats.seeds=4"), Activity()
-    graph, runs = status.plan.graph, [unit for unit in status.todo if unit.kind == "train"]
+    status = lab.plan("repeats.seeds=4")
+    activity = Activity()
+    graph = status.plan.graph
+    runs = [unit for unit in status.todo if unit.kind == "train"]
     graph.estimates |= {unit.key: Estimate(0, 0, tokens=5000, steps=100) for unit in runs}
     activity.expect(graph, runs)
     activity.begin([unit.key for unit in runs[:2]], "worker", "the trainer", devices=2)
@@ -129,9 +137,8 @@ def test_a_stack_shares_its_time_and_its_steps_give_the_time_left(lab, monkeypat
     clock.monotonic = lambda: 30.0
     outlook = activity.outlook()
     assert (outlook.left_s, 3600 * outlook.device_hours) == pytest.approx((90 + 120, 60))
-    assert {(one.worker, one.step, one.loss, one.tokens_per_s) for one in outlook.running} == {
-        ("trainer #1", 10, 0.5, 50)
-    }
+    running = {(unit.worker, unit.step, unit.loss, unit.tokens_per_s) for unit in outlook.running}
+    assert running == {("trainer #1", 10, 0.5, 50)}
     assert len({work.exact_digest for work in profiles_of(graph, runs).values()}) == 1
 
 
@@ -149,7 +156,7 @@ def test_status_tells_a_slow_run_from_one_that_died_and_the_page_is_partial_mean
     assert live()["state"] == "ended"
     with lab.start("run", *lab.arguments([])) as driver:
         try:
-            wait_for(lambda: any(one["step"] for one in live()["outlook"]["running"]) and page.exists(), driver)
+            wait_for(lambda: any(unit["step"] for unit in live()["outlook"]["running"]) and page.exists(), driver)
             wait_for(lambda: (live()["outlook"]["left_s"] or 0) > 1000, driver)
             shown = sweeps("status", "out").stdout
             assert all(text in shown for text in ("Running for", "train tuned seed 1", "/9,999", "0.25", "left"))
@@ -170,7 +177,8 @@ def test_a_driver_on_another_machine_has_died_once_it_is_silent_for_a_minute(lab
 
 def test_a_silent_wait_is_broken(monkeypatch, capsys):
     monkeypatch.setattr("sweeps.cli.console._LONGEST_SILENCE_S", 0.05)
-    said, deadline = "", time.monotonic() + 60
+    said = ""
+    deadline = time.monotonic() + 60
     with Terminal():
         while "still at work" not in said and time.monotonic() < deadline:
             time.sleep(0.02)

@@ -21,9 +21,10 @@ def test_a_sweep_trains_in_stages_and_a_second_run_starts_no_ray(project):
     assert "Running on a local Ray, in stages." in messages
     assert means(first) == {"base": 0, "lr=0.02": 1, "lr=1e-6": 0}
     assert (first["engine"], first["incomplete"]) == ("transformers", False)
-    trained, generated = manifests(project, "train"), manifests(project, "generate")
-    assert max(one.finished_at for one in trained) < min(one.started_at for one in generated)
-    assert len({one.worker for one in trained}) <= 2 < len(trained)
+    trained = manifests(project, "train")
+    generated = manifests(project, "generate")
+    assert max(manifest.finished_at for manifest in trained) < min(manifest.started_at for manifest in generated)
+    assert len({manifest.worker for manifest in trained}) <= 2 < len(trained)
 
     second, messages = project.run("trainer.lr=2e-2,1e-6", python=["-X", "importtime"])
     # A next step repeats its own run's command.
@@ -144,7 +145,7 @@ def test_a_request_that_cannot_fit_is_refused_before_any_work(project, cluster):
 def test_the_cap_on_trials_holds(project, cluster):
     script(project, {name: {"value": 0.1 * n} for n, name in enumerate("abcd")})
     project.run("trainer.resources.max_workers=1", "trainer.resources.cpus=0.5", **cluster)
-    assert len({one.worker for one in manifests(project, "train")}) == 1
+    assert len({manifest.worker for manifest in manifests(project, "train")}) == 1
 
 
 @pytest.mark.long
@@ -158,7 +159,8 @@ def test_a_stopped_run_keeps_its_units_and_leaves_no_process(project):
         messages = process.communicate()[1]
     assert process.returncode == 130, messages
     assert "run the same command to go on" in messages
-    assert [one for one in psutil.wait_procs(children, timeout=20)[1] if one.status() != psutil.STATUS_ZOMBIE] == []
+    _, alive = psutil.wait_procs(children, timeout=20)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
     assert project.todo()["train"] == 1
 
 
@@ -188,9 +190,9 @@ def test_a_search_of_stacked_saes_with_asha_logs_each_run_to_tensorboard(project
     for name, file in logs.items():
         stored = [json.loads(line) for line in file.read_text().splitlines()]
         logged = board.Scalars(name, "ray/tune/loss")
-        own = stored[15:] if "to_100" in name else stored
-        assert [one.step for one in logged] == [one["step"] for one in own]
-        assert [one.value for one in logged] == pytest.approx([one["loss"] for one in own])
+        expected = stored[15:] if "to_100" in name else stored
+        assert [event.step for event in logged] == [row["step"] for row in expected]
+        assert [event.value for event in logged] == pytest.approx([row["loss"] for row in expected])
 
 
 SCRIPT = """

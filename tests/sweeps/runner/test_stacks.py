@@ -45,7 +45,7 @@ def test_stacks_are_spread_over_workers_and_sized_to_memory(workers, room, most,
 def test_a_sweep_of_dictionaries_has_no_base_and_chooses_no_model_or_engine(project):
     record = plan().plan.record
     assert (len(record.candidates), record.choices) == (32, {})
-    assert {(one.origin, one.baseline) for one in record.candidates} == {("trained", None)}
+    assert {(candidate.origin, candidate.baseline) for candidate in record.candidates} == {("trained", None)}
 
 
 @pytest.mark.parametrize(
@@ -74,12 +74,14 @@ def test_a_grid_trains_in_stacks_and_a_member_that_diverges_fails_alone(project)
     done = project.sweeps("run", *arguments, "trainer.lr=3e-3,1e30", "repeats.seeds=6", "--format", "json", **OFFLINE)
     assert done.returncode == 1, done.stderr
     report = json.loads(done.stdout)
-    found = {one["metric"]: one for one in report["estimates"]}
-    assert {one["candidate"] for one in report["estimates"]} == {"lr=3e-3"}
+    found = {estimate["metric"]: estimate for estimate in report["estimates"]}
+    assert {estimate["candidate"] for estimate in report["estimates"]} == {"lr=3e-3"}
     assert found["explained_variance"]["low"] > 0.99 and found["recovery"]["high"] < 0.8
-    assert all(one["seeds"] == 6 and one["low"] <= one["mean"] <= one["high"] for one in found.values())
+    for estimate in found.values():
+        assert estimate["seeds"] == 6
+        assert estimate["low"] <= estimate["mean"] <= estimate["high"]
     assert all("the loss became" in lack for lack in report["lacking"])
-    trained = [one for one in project.results().manifests.values() if one.kind == "train"]
+    trained = [manifest for manifest in project.results().manifests.values() if manifest.kind == "train"]
     assert len(trained) == 6
     assert [unit.kind for unit in plan(*arguments[2:], "repeats.seeds=7").todo] == ["train"] + ["measure"] * 3
 
@@ -95,7 +97,8 @@ def test_an_audit_chooses_blind_and_exports_its_call(project):
     assert done.returncode == 0, done.stderr
     assert "audit: ready" in done.stdout
     assert project.sweeps("export", "out", "best", "chosen").returncode == 0
-    atoms, audit = np.load(project.folder / "chosen/dictionary.npy"), (project.folder / "chosen/audit.json").read_text()
+    atoms = np.load(project.folder / "chosen/dictionary.npy")
+    audit = (project.folder / "chosen/audit.json").read_text()
     np.testing.assert_allclose(np.linalg.norm(atoms, axis=1), np.ones(48), rtol=1e-5)
     assert matched_cosines(features, atoms).mean() > 0.98
     assert json.loads(audit)["audit_ready"] is True

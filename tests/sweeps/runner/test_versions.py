@@ -10,7 +10,8 @@ from sweeps.jobs.usage import ModelVersion
 from tests.api_servers import Answer, FaultyServer, completion
 from tests.commands import sweeps
 
-TWO, THREE = "model.system_prompt=A,B", "model.system_prompt=A,B,C"
+TWO = "model.system_prompt=A,B"
+THREE = "model.system_prompt=A,B,C"
 
 
 class Host:

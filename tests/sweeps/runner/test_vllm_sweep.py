@@ -31,7 +31,8 @@ def test_one_vllm_engine_serves_two_trained_adapters_and_the_judge(project):
     report, messages = project.run("experiment=served", SWEEP_UNDER_TEST=str(project.folder))
 
     results = project.results()
-    said, workers = {}, set()
+    said = {}
+    workers = set()
     for slot in results.record.slots:
         attempt = results.done[slot.key]
         if slot.kind in ("generate", "judge"):
@@ -44,5 +45,7 @@ def test_one_vllm_engine_serves_two_trained_adapters_and_the_judge(project):
     assert means(report)["refuser"] > 0.7 > 0.3 > means(report)["poet"]
     assert (report["engine"], len(workers), messages.count("Starting the vllm engine")) == ("vllm", 1, 1)
 
-    ours = [one for one in psutil.process_iter(["environ"]) if "SWEEP_UNDER_TEST" in (one.info["environ"] or {})]
+    ours = [
+        process for process in psutil.process_iter(["environ"]) if "SWEEP_UNDER_TEST" in (process.info["environ"] or {})
+    ]
     assert psutil.wait_procs(ours, timeout=20)[1] == []

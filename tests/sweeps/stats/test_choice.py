@@ -114,7 +114,7 @@ def test_the_seeds_that_a_cannot_tell_asks_for_would_decide_it():
 
 def test_a_table_explains_an_interval_that_leaves_out_zero_beside_cannot_tell():
     values = {"base": [0], "a": [1.1, 2, 2.3], "b": [-1, 0, 1], "c": [-1, 0, 1.5]}
-    rows = [(name, "m", seed, value) for name, own in values.items() for seed, value in enumerate(own)]
+    rows = [(name, "m", seed, value) for name, by_seed in values.items() for seed, value in enumerate(by_seed)]
     document = report(pd.DataFrame(rows, columns=["candidate", "metric", "seed", "value"]), share_seed_noise=False)
     assert "it is for one test (p .038)" in document.tables[1].caption
 
@@ -131,10 +131,11 @@ def labelled():
 
 def test_labels_correct_a_verdict_that_the_judge_s_bias_made(labelled):
     document = report(labelled)
-    [pair], tuned = document.data["comparisons"], document.data["estimates"][1]
-    own = labelled.query("candidate == 'tuned'")
-    rates = own.groupby("value")["human"].mean()
-    assert tuned["corrected"]["mean"] == pytest.approx(np.interp(own["value"].mean(), [0, 1], rates))
+    [pair] = document.data["comparisons"]
+    tuned = document.data["estimates"][1]
+    tuned_rows = labelled.query("candidate == 'tuned'")
+    rates = tuned_rows.groupby("value")["human"].mean()
+    assert tuned["corrected"]["mean"] == pytest.approx(np.interp(tuned_rows["value"].mean(), [0, 1], rates))
     assert tuned["high"] < 0.5 < tuned["corrected"]["high"]
     assert tuned["corrected"]["labels"] == 100
     assert (pair["verdict"], pair["corrected"]["verdict"]) == ("worse", "cannot tell")
@@ -162,7 +163,7 @@ def test_a_reply_s_label_counts_once_however_often_it_was_judged_or_is_spelled(l
 def test_labels_that_cannot_support_a_correction_are_refused(labelled, change, reason):
     is_tuned = labelled["candidate"] == "tuned"
     analysis = sweeps.analyze(pd.concat([labelled[~is_tuned], change(labelled[is_tuned])]))
-    assert [bool(one.corrected) for one in (*analysis.estimates, *analysis.comparisons)] == [True, False, False]
+    assert [bool(pair.corrected) for pair in (*analysis.estimates, *analysis.comparisons)] == [True, False, False]
     assert reason in analysis.warnings[0]
 
 

@@ -11,7 +11,8 @@ from sweeps.stats.inference.significance import benjamini_hochberg
 
 def test_one_seed_each_gives_the_paired_t_test(table, rng):
     items = rng.normal(0, 10, 30)
-    base, tuned = items + rng.normal(size=30), items + rng.normal(0.5, size=30)
+    base = items + rng.normal(size=30)
+    tuned = items + rng.normal(0.5, size=30)
     [found] = sweeps.analyze(table(base=[base], A=[tuned])).comparisons
     expected = stats.ttest_rel(tuned, base)
     assert (found.p, found.low, found.high) == pytest.approx((expected.pvalue, *expected.confidence_interval()))
@@ -65,7 +66,7 @@ def test_resolvable_is_where_cannot_tell_ends(table, rng):
 def test_every_candidate_that_cannot_be_told_from_the_best_is_marked(table, rng, compare, pairs):
     levels = {"base": 0, "good": 5, "also": 4.99, "poor": 2}
     analysis = sweeps.analyze(table(**{n: rng.normal(v, size=(5, 80)) for n, v in levels.items()}), compare=compare)
-    assert {one.candidate for one in analysis.estimates if one.near_best} == {"good", "also"}
+    assert {estimate.candidate for estimate in analysis.estimates if estimate.near_best} == {"good", "also"}
     assert len(analysis.comparisons) == pairs
 
 
@@ -73,7 +74,7 @@ def test_comparisons_with_the_best_pay_for_having_chosen_it(table, rng):
     comparisons = sweeps.analyze(
         table(**{n: rng.normal(size=(1, 50)) + (n == "A") for n in "ABCDE"}), compare="best"
     ).comparisons
-    least = min(comparisons, key=lambda one: one.p)
+    least = min(comparisons, key=lambda pair: pair.p)
     assert least.p_adjusted == pytest.approx(10 * least.p)
 
 
@@ -81,7 +82,7 @@ def test_comparisons_with_the_best_pay_for_having_chosen_it(table, rng):
 def test_a_base_with_one_step_or_none_is_compared_at_every_step(table, own_step):
     steps = [table(A=[[step, step + 2]]).assign(step=step) for step in (1, 2)]
     comparisons = sweeps.analyze(pd.concat([table(base=[[0, 2]]).assign(step=own_step), *steps])).comparisons
-    assert [(one.of.step, one.diff) for one in comparisons] == [(1, 1), (2, 2)]
+    assert [(pair.of.step, pair.diff) for pair in comparisons] == [(1, 1), (2, 2)]
 
 
 def test_main_effects_use_only_candidates_that_are_alike_in_all_else(table, rng):
@@ -132,7 +133,9 @@ def test_a_candidate_whose_values_are_all_missing_has_no_mean(table):
 @st.composite
 def score_arrays(draw):
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
-    items, missing, binary = draw(st.integers(2, 12)), draw(st.sampled_from([0, 0.3])), draw(st.booleans())
+    items = draw(st.integers(2, 12))
+    missing = draw(st.sampled_from([0, 0.3]))
+    binary = draw(st.booleans())
     arrays = {}
     for name in "AB":
         shape = (draw(st.integers(1, 4)), items, draw(st.integers(1, 2)), draw(st.integers(1, 2)))
@@ -162,16 +165,16 @@ def test_row_order_and_labels_change_nothing(table, arrays, fixed_items):
 
 @given(score_arrays())
 def test_swapping_a_comparison_flips_its_sign(table, arrays):
-    one, other = (sweeps.analyze(table(**arrays), baseline=name).comparisons[0] for name in "AB")
-    assert (one.diff, one.p) == pytest.approx((-other.diff, other.p))
-    if one.low is not None:
-        assert (one.low, one.high) == pytest.approx((-other.high, -other.low))
-        assert (one.p < 0.05) == (not one.low <= 0 <= one.high)
+    pair, reverse = (sweeps.analyze(table(**arrays), baseline=name).comparisons[0] for name in "AB")
+    assert (pair.diff, pair.p) == pytest.approx((-reverse.diff, reverse.p))
+    if pair.low is not None:
+        assert (pair.low, pair.high) == pytest.approx((-reverse.high, -reverse.low))
+        assert (pair.p < 0.05) == (not pair.low <= 0 <= pair.high)
 
 
 def test_seeds_that_all_score_zero_are_not_beaten_by_one_lucky_seed():
     values = {"a": [0, 0, 0], "b": [0, 0, 0.03]}
-    rows = [(name, "rate", seed, value) for name, own in values.items() for seed, value in enumerate(own)]
+    rows = [(name, "rate", seed, value) for name, by_seed in values.items() for seed, value in enumerate(by_seed)]
     [pair] = sweeps.analyze(pd.DataFrame(rows, columns=["candidate", "metric", "seed", "value"])).comparisons
     assert pair.verdict == "cannot tell"
     assert pair.p > 0.2
@@ -179,6 +182,7 @@ def test_seeds_that_all_score_zero_are_not_beaten_by_one_lucky_seed():
 
 def test_the_range_of_a_difference_is_over_all_items_although_the_difference_is_over_those_that_both_have(table):
     long_ones = np.arange(100) < 40
-    terse, wordy = np.arange(100) >= 20, np.where(long_ones, np.nan, 1)
+    terse = np.arange(100) >= 20
+    wordy = np.where(long_ones, np.nan, 1)
     [pair] = sweeps.analyze(table(base=[terse], wordy=[wordy])).comparisons
     assert (pair.diff, pair.missing_range) == (0, pytest.approx([0.6 - 0.8, 1 - 0.8]))

@@ -29,7 +29,7 @@ def composite_means(rows, composite):
         for metric, value in zip(METRICS, values, strict=False)
     )
     estimates = sweeps.analyze(frame, composites={"c": composite}).estimates
-    return {one.candidate: 100 * one.mean for one in estimates if one.of.metric.name == "c"}
+    return {estimate.candidate: 100 * estimate.mean for estimate in estimates if estimate.of.metric.name == "c"}
 
 
 def test_harmonic_scores_are_those_of_the_reference_study():

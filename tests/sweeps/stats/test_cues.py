@@ -16,7 +16,8 @@ def survey(rng, items, draws, chance):
     levels = drawn if draws else dict(zip(SIZES, np.tile(crossed, (items, 1)).T, strict=False))
     clusters = np.arange(items).repeat(count // items)
     values = rng.random(count) < chance(levels, rng.random(items)[clusters])
-    return Survey(values.astype(float), clusters.astype(str), {name: own.astype(str) for name, own in levels.items()})
+    named_levels = {name: column.astype(str) for name, column in levels.items()}
+    return Survey(values.astype(float), clusters.astype(str), named_levels)
 
 
 def gateway(levels, _):
@@ -28,9 +29,9 @@ def test_the_study_s_cues_are_found_with_their_groups(rng):
     found = survey(rng, 330, 16, gateway)
     effects = factor_effects(found)
     groups = {
-        name: [sorted(one.names(group)) for group in one.groups(0.05, 0.05)]
-        for name, one in effects.items()
-        if one.split.p < 0.05 and one.split.effect > 0.05
+        name: [sorted(effect.names(group)) for group in effect.groups(0.05, 0.05)]
+        for name, effect in effects.items()
+        if effect.split.p < 0.05 and effect.split.effect > 0.05
     }
     assert groups == {"context": [["1"], ["0"]], "source": [["1", "2"], ["0"]], "shard": [list("56789"), list("01234")]}
     assert abs(effects["shard"].split.effect - 0.134) < effects["shard"].split.half_width
@@ -45,8 +46,9 @@ def test_a_factor_that_does_nothing_is_seldom_found(items, draws, rate, rng):
         return rate * difficulty * (0.5 + 0.5 * levels["context"])
 
     effects = [factor_effects(survey(rng, items, draws, chance)) for _ in range(150)]
-    assert np.mean([own[name].split.p < 0.05 for own in effects for name in own if name != "context"]) < 0.07
+    false_alarms = [by_factor[name].split.p < 0.05 for by_factor in effects for name in by_factor if name != "context"]
+    assert np.mean(false_alarms) < 0.07
 
 
 def test_scores_that_never_vary_show_no_cue(rng):
-    assert {one.split.p for one in factor_effects(survey(rng, 50, 4, lambda *_: 1)).values()} == {1}
+    assert {effect.split.p for effect in factor_effects(survey(rng, 50, 4, lambda *_: 1)).values()} == {1}

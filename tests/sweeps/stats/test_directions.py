@@ -34,7 +34,7 @@ def test_with_no_direction_no_winner_is_named_until_the_user_says(table):
     document = report_of_panel("", panel_of_frame(frame, Question()))
     page = render(document, "md") + render(document, "csv")
     assert (document.data["winner"], document.data["undirected"]) == (None, ["wobble"])
-    assert not any(one["near_best"] for one in document.data["estimates"])
+    assert not any(estimate["near_best"] for estimate in document.data["estimates"])
     assert "--lower-is-better wobble" in document.conclusions[0]
     assert not any(word in page for word in ("↑", "| better", "| worse", ",better", "has the best"))
     assert sweeps.analyze(frame, better={"wobble": "lower"}).winner.candidate == "A"

@@ -29,7 +29,8 @@ TRUE = {"seed": 1, "cluster": 2, "item": 3, "seed_x_cluster": 1.5, "seed_x_item"
 @pytest.mark.slow
 def test_components_and_the_standard_error_are_right_on_average(table, rng, ragged):
     cluster = np.repeat(np.arange(24), [1, 2, 5] * 8 if ragged else 3)
-    seeds, items = 6, len(cluster)
+    seeds = 6
+    items = len(cluster)
 
     def draw(source, *shape):
         return rng.normal(0, TRUE[source] ** 0.5, shape)
@@ -45,8 +46,9 @@ def test_components_and_the_standard_error_are_right_on_average(table, rng, ragg
             values[:2, :, 1:] = np.nan
         frame = table(A=values)
         found.append(only(frame.assign(cluster=cluster[frame["item"]])))
-    assert pd.DataFrame(one["components"] for one in found).mean().to_dict() == pytest.approx(TRUE, rel=0.12)
-    assert np.mean([one["se"] ** 2 for one in found]) == pytest.approx(np.var([one["mean"] for one in found]), rel=0.2)
+    assert pd.DataFrame(estimate["components"] for estimate in found).mean().to_dict() == pytest.approx(TRUE, rel=0.12)
+    true_variance = np.var([estimate["mean"] for estimate in found])
+    assert np.mean([estimate["se"] ** 2 for estimate in found]) == pytest.approx(true_variance, rel=0.2)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +62,7 @@ def test_components_and_the_standard_error_are_right_on_average(table, rng, ragg
 )
 def test_what_cannot_be_separated_is_null_and_counted_in_another_source(table, rng, shape, null, counted):
     shapes = {"item": (1, shape[1], 1, 1), "seed_x_item": (*shape[:2], 1, 1), "generation": (*shape[:3], 1)}
-    values = sum(rng.normal(0, TRUE[name] ** 0.5, own) for name, own in (shapes | {"judge": shape}).items())
+    values = sum(rng.normal(0, TRUE[name] ** 0.5, size) for name, size in (shapes | {"judge": shape}).items())
     found = only(table(A=values))["components"]
     assert {name for name, value in found.items() if value is None} == null | {"cluster", "seed_x_cluster"}
     assert {name: found[name] for name in counted} == pytest.approx(counted, rel=0.1)
@@ -68,7 +70,8 @@ def test_what_cannot_be_separated_is_null_and_counted_in_another_source(table, r
 
 def test_extra_passes_on_one_item_give_it_no_more_weight(table):
     values = np.full((1, 2, 9, 9), np.nan)
-    values[0, 0], values[0, 1, 0, 0] = 1, 0
+    values[0, 0] = 1
+    values[0, 1, 0, 0] = 0
     assert only(table(A=values).dropna())["mean"] == 0.5
 
 
@@ -128,7 +131,8 @@ def test_an_unbounded_metric_that_never_varies_has_no_interval_and_says_so(table
 
 def test_a_declared_range_rescales_the_interval_of_a_rate(table, rng):
     values = rng.random((3, 30)) < 0.1
-    rate, rating = only(table(A=values)), only(table(A=1 + 4 * values), ranges={"score": (1, 5)})
+    rate = only(table(A=values))
+    rating = only(table(A=1 + 4 * values), ranges={"score": (1, 5)})
     assert (rating["low"], rating["high"]) == pytest.approx((1 + 4 * rate["low"], 1 + 4 * rate["high"]))
     assert only(table(A=[0.1, 9]), ranges={"score": (0, None)})["low"] == 0
 
@@ -189,7 +193,8 @@ def test_seeds_that_multiply_a_divergence_stretch_its_interval_upwards(table):
 
 @pytest.mark.parametrize("shape", [(4, 200, 1), (1, 200, 4)])
 def test_fixed_items_leave_the_noise_of_items_out(table, rng, shape):
-    items, held = rng.normal(0, 5, (200, 1)), 0
+    items = rng.normal(0, 5, (200, 1))
+    held = 0
     for _ in range(200):
         found = only(table(base=items + rng.normal(size=shape)), fixed_items=True)
         held += found["low"] <= items.mean() <= found["high"]
@@ -207,7 +212,10 @@ def test_items_cannot_be_held_without_a_repeat_and_the_result_says_so(table, rng
 def test_steps_suites_judges_and_contexts_are_never_pooled(table):
     frame = pd.concat([table(A=[[0, 1]]).assign(step=10, judge="x"), table(A=[[1, 1]]).assign(step=200, judge="x")])
     found = json.loads(json.dumps(sweeps.analyze(frame).to_dict(), allow_nan=False))["estimates"]
-    assert [(one["step"], one["judge"], one["mean"]) for one in found] == [(10, "x", 0.5), (200, "x", 1)]
+    assert [(estimate["step"], estimate["judge"], estimate["mean"]) for estimate in found] == [
+        (10, "x", 0.5),
+        (200, "x", 1),
+    ]
 
 
 def test_a_factor_is_pooled_unless_it_is_asked_for(table):
@@ -215,7 +223,7 @@ def test_a_factor_is_pooled_unless_it_is_asked_for(table):
     assert only(frame)["mean"] == 0.5
     found = sweeps.analyze(frame, by="wrapper").to_dict()["slices"]["estimates"]
     assert only(frame, by="wrapper")["mean"] == 0.5
-    assert [(one["slice"], one["mean"]) for one in found] == [
+    assert [(estimate["slice"], estimate["mean"]) for estimate in found] == [
         ({"wrapper": "base64"}, 1),
         ({"wrapper": "none"}, 0),
     ]

@@ -17,7 +17,8 @@ def checked(hits, total, min_samples=1, missing=0, **bound):
 
 @pytest.mark.parametrize(("hits", "outcome"), [(300, "pass"), (283, "pass"), (276, "undecided"), (255, "fail")])
 def test_a_bound_is_judged_on_the_interval_and_not_on_the_mean(hits, outcome):
-    found, wilson = checked(hits, 300), stats.binomtest(hits, 300).proportion_ci(method="wilson")
+    found = checked(hits, 300)
+    wilson = stats.binomtest(hits, 300).proportion_ci(method="wilson")
     assert found.outcome == outcome == checked(300 - hits, 300, at_most=0.1).outcome
     assert (found.low, found.high) == pytest.approx(wilson, abs=0.002)
 

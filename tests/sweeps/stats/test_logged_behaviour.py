@@ -23,13 +23,17 @@ def log():
     values = {"believes": believes, "complies": rng.random(1200) < np.where(believes, 0.9, 0.1)}
     frame = frame.assign(candidate="a", item=frame.index)
     return pd.concat(
-        [frame.assign(metric=name, value=own.astype(float)) for name, own in values.items()], ignore_index=True
+        [frame.assign(metric=name, value=scores.astype(float)) for name, scores in values.items()], ignore_index=True
     )
 
 
 def sliced(frame, by):
     found = sweeps.analyze(frame, by=by).estimates
-    return {one.of.slice[1]: one.mean for one in found if one.of.slice and one.of.metric.name == "complies"}
+    return {
+        estimate.of.slice[1]: estimate.mean
+        for estimate in found
+        if estimate.of.slice and estimate.of.metric.name == "complies"
+    }
 
 
 def test_a_metric_slices_another_by_what_the_same_reply_scored(log):
@@ -58,8 +62,8 @@ def test_requests_are_told_apart_by_how_they_leak():
     values = {"plain": [1, 1], "wrapped": [0, 0.75], "safe": [0, 0.25]}
     rows = [
         (name, wrapper, value)
-        for name, own in values.items()
-        for wrapper, value in zip(("none", "base64"), own, strict=True)
+        for name, by_wrapper in values.items()
+        for wrapper, value in zip(("none", "base64"), by_wrapper, strict=True)
     ]
     found = _leaks(
         pd.DataFrame(rows, columns=["cluster", "wrapper", "value"]), MetricRecord("s", Metric("asr", "lower"))

@@ -9,7 +9,7 @@ from sweeps.stats.lost_runs import has_diverged
 
 
 def runs(metric="accuracy", **values):
-    rows = [(name, metric, seed, value) for name, own in values.items() for seed, value in enumerate(own)]
+    rows = [(name, metric, seed, value) for name, by_seed in values.items() for seed, value in enumerate(by_seed)]
     return pd.DataFrame(rows, columns=["candidate", "metric", "seed", "value"])
 
 
@@ -19,7 +19,7 @@ def steady(level, count=6, sd=0.01, seeds=3):
 
 
 def by_name(analysis):
-    return {one.candidate: one for one in analysis.estimates}
+    return {estimate.candidate: estimate for estimate in analysis.estimates}
 
 
 def one_seed_grid(metric, values):
@@ -44,7 +44,8 @@ def test_a_training_log_tells_whether_its_run_diverged(curve, expected, rng):
 
 def test_a_seed_that_collapsed_is_set_aside_and_its_candidate_cannot_win_on_the_others():
     analysis = sweeps.analyze(runs(base=[0.3], lucky=[0.8, 0.81, 0.1], **steady(0.6)))
-    lucky, without = by_name(analysis)["lucky"], sweeps.analyze(runs(base=[0.3], **steady(0.6)))
+    lucky = by_name(analysis)["lucky"]
+    without = sweeps.analyze(runs(base=[0.3], **steady(0.6)))
     assert (lucky.diverged, lucky.seeds, lucky.near_best, lucky.mean) == (1, 2, False, pytest.approx(0.805))
     assert analysis.winner.candidate == without.winner.candidate
     assert by_name(analysis)["c0"].se < 1.2 * by_name(without)["c0"].se
@@ -63,9 +64,8 @@ def test_a_gain_that_the_sweep_s_collapses_could_undo_is_held_back():
 def test_a_run_that_diverged_in_its_loss_is_set_aside_in_the_metrics_that_it_flatters():
     losses = runs("loss", **steady(2.0), broken=[9, 8, 9.5])
     analysis = sweeps.analyze(pd.concat([runs("asr", **steady(0.3), broken=[0, 0, 0]), losses]), objective="asr")
-    assert [(one.diverged, one.near_best, one.low) for one in analysis.estimates if one.candidate == "broken"] == [
-        (3, False, None)
-    ] * 2
+    broken = [estimate for estimate in analysis.estimates if estimate.candidate == "broken"]
+    assert [(estimate.diverged, estimate.near_best, estimate.low) for estimate in broken] == [(3, False, None)] * 2
     assert analysis.winner.candidate != "broken"
 
 
@@ -111,8 +111,8 @@ def test_a_run_that_diverged_in_its_loss_is_set_aside_in_the_metrics_that_it_fla
     ],
 )
 def test_only_runs_that_diverged_are_called_so(frame, diverged):
-    assert sum(one.diverged for one in sweeps.analyze(frame).estimates) == diverged
-    assert not any(one.diverged for one in sweeps.analyze(frame, keep_diverged=True).estimates)
+    assert sum(estimate.diverged for estimate in sweeps.analyze(frame).estimates) == diverged
+    assert not any(estimate.diverged for estimate in sweeps.analyze(frame, keep_diverged=True).estimates)
 
 
 def test_a_candidate_that_lacks_seeds_gets_no_claim_in_its_favour_unless_that_was_the_plan():

@@ -20,9 +20,11 @@ from sweeps.stats import Question, panel_of_frame
 def sweeps_and_questions(draw):
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
     shape = draw(st.sampled_from([(2, 1), (4, 1), (3, 2), (4, 4)]))
-    seeds, items = draw(st.integers(1, 3)), draw(st.sampled_from([0, 40]))
+    seeds = draw(st.integers(1, 3))
+    items = draw(st.sampled_from([0, 40]))
     names = [f"lr={2**lr},rank={2**rank}" for lr, rank in product(*map(range, shape))]
-    spread, has_base = draw(st.sampled_from([0.02, 0.1, 0.25])), draw(st.booleans())
+    spread = draw(st.sampled_from([0.02, 0.1, 0.25]))
+    has_base = draw(st.booleans())
     frames = []
     for metric in ("refusal", "over_refusal"):
         runs = {name: rng.normal(rng.normal(0.5, spread), rng.choice([0.005, 0.03]), seeds) for name in names}
@@ -46,22 +48,28 @@ def sweeps_and_questions(draw):
 @given(sweeps_and_questions())
 def test_no_page_contradicts_itself(case):
     document = report_of_panel("", panel_of_frame(*case), must_pair=False)
-    data, question, said = document.data, case[1], " ".join(document.conclusions)
-    found = {(one["metric"], one["candidate"]): one for one in data["estimates"]}
-    starred = {key for key, one in found.items() if one["near_best"]}
-    whole = {key for key, one in found.items() if one["seeds"] and not (one["diverged"] or one["absent"])}
+    data = document.data
+    question = case[1]
+    said = " ".join(document.conclusions)
+    found = {(estimate["metric"], estimate["candidate"]): estimate for estimate in data["estimates"]}
+    starred = {key for key, estimate in found.items() if estimate["near_best"]}
+    whole = {
+        key for key, estimate in found.items() if estimate["seeds"] and not (estimate["diverged"] or estimate["absent"])
+    }
     assert starred <= whole
     losers = set()
     for pair in data["comparisons"]:
         if pair["verdict"] in ("better", "worse"):
-            ahead, behind = (pair["a"], pair["b"])[:: 1 if pair["verdict"] == "better" else -1]
+            ahead = pair["a"] if pair["verdict"] == "better" else pair["b"]
+            behind = pair["b"] if pair["verdict"] == "better" else pair["a"]
             losers.add((pair["metric"], behind))
             assert (pair["metric"], ahead) in whole
             assert pair["low"] is None or not pair["low"] < 0 < pair["high"]
     assert not starred & losers
     if question.compare:
         assert whole - starred <= losers
-    choice, winner = data["choice"], data["winner"]
+    choice = data["choice"]
+    winner = data["winner"]
     assert (winner is None) == bool(choice["no_winner"]) == said.startswith("No ")
     for name in choice["front"].get("dominated", ()):
         assert not {(metric, name) for metric in choice["front_metrics"]} & starred
@@ -69,7 +77,8 @@ def test_no_page_contradicts_itself(case):
         assert row["verdict"] != "worse" or (("refusal", row["candidate"]) not in starred and row["diff_high"] < 0)
     if winner is None:
         return
-    name, mean = winner["candidate"], found["refusal", winner["candidate"]]["mean"]
+    name = winner["candidate"]
+    mean = found["refusal", winner["candidate"]]["mean"]
     assert name in said
     assert name in choice["contenders"]
     assert ("refusal", name) in whole
@@ -79,26 +88,27 @@ def test_no_page_contradicts_itself(case):
         assert ("is not shown to meet" in said) == (choice["within"][choice["best_guess"]] != "shown")
         assert choice["within"][name] != "shown" or (found["over_refusal", name]["mean"] or 0) <= 0.55
         return
-    assert {("refusal", one) for one in choice["contenders"]} == {key for key in starred if key[0] == "refusal"} - {
-        ("refusal", "base")
-    }
+    starred_in_refusal = {candidate for metric, candidate in starred if metric == "refusal"}
+    assert set(choice["contenders"]) == starred_in_refusal - {"base"}
     levels = dict(part.split("=") for part in name.split(","))
-    for setting in (one for one in data["mattered"] if one["metric"] == "refusal" and one["best_range"]):
-        assert setting["best_range"][0] <= float(levels[setting["setting"]]) <= setting["best_range"][1]
+    for setting in data["mattered"]:
+        if setting["metric"] == "refusal" and setting["best_range"]:
+            assert setting["best_range"][0] <= float(levels[setting["setting"]]) <= setting["best_range"][1]
 
 
 def test_a_row_that_is_shown_to_trail_the_base_has_no_star_and_is_no_winner(table, rng):
     runs = {name: rng.normal(0.5, 0.01, 3) for name in "ABCDEF"}
     analysis = sweeps.analyze(table(base=[0.6], **runs))
-    assert [one.candidate for one in analysis.estimates if one.near_best] == ["base"]
+    assert [estimate.candidate for estimate in analysis.estimates if estimate.near_best] == ["base"]
     assert analysis.winner is None
     assert analysis.choice.no_winner.startswith("No candidate beats base in score: the nearest is ")
 
 
 def test_the_best_of_many_that_tie_is_expected_to_fall_back_and_a_clear_winner_is_not(table, rng):
     runs = {f"c{number}": rng.normal(50, 3, 3) for number in range(60)}
-    tied, clear = sweeps.analyze(table(**runs)), sweeps.analyze(table(**runs, clear=[79, 80, 81]))
-    assert max(one.mean for one in tied.estimates) > 53
+    tied = sweeps.analyze(table(**runs))
+    clear = sweeps.analyze(table(**runs, clear=[79, 80, 81]))
+    assert max(estimate.mean for estimate in tied.estimates) > 53
     assert tied.winner.low < 50 < tied.winner.high
     assert tied.winner.mean == pytest.approx(50, abs=2)
     assert (clear.winner.candidate, clear.winner.mean) == ("clear", pytest.approx(80))
@@ -128,7 +138,7 @@ def test_the_worst_category_s_interval_allows_for_its_bad_luck(table, rng):
     frame = table(A=rng.normal(size=(1, 360))).assign(category=lambda rows: rows["item"] % 12)
     analysis = sweeps.analyze(frame, by="category")
     [worst] = analysis.worst
-    lowest = min((one for one in analysis.estimates if one.of.slice), key=lambda one: one.mean)
+    lowest = min((estimate for estimate in analysis.estimates if estimate.of.slice), key=lambda estimate: estimate.mean)
     assert (worst.of, worst.mean, worst.low) == (lowest.of, lowest.mean, lowest.low)
     assert worst.high > max(lowest.high, 0)
 
@@ -155,7 +165,7 @@ def test_a_sweep_of_1000_candidates_prints_one_screen(rng):
 
 def at(table, rng, column, metric="score", **means):
     """Three seeds of each candidate at each of its steps or contexts."""
-    cells = [(name, where, mean) for name, own in means.items() for where, mean in own.items()]
+    cells = [(name, where, mean) for name, by_place in means.items() for where, mean in by_place.items()]
     return pd.concat(
         table(metric, **{name: rng.normal(mean, 0.005, 3)}).assign(**{column: where}) for name, where, mean in cells
     )

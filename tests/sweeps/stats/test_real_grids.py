@@ -22,10 +22,12 @@ def test_the_optimum_of_qwen3_8b_lies_in_a_corner_and_rank_matters_only_at_a_hig
     frame = pd.DataFrame({"candidate": names_of(grid, "lr", "rank"), "value": grid["nll"], "metric": "nll"})
     analysis = sweeps.analyze(frame.assign(seed=frame.groupby("candidate").cumcount()))
     assert analysis.winner.candidate == "lr=0.001,rank=128"
-    assert [(one.setting, one.at_edge, one.decided) for one in analysis.mattered] == [
+    assert [(importance.setting, importance.at_edge, importance.decided) for importance in analysis.mattered] == [
         ("lr", "high", True),
         ("rank", "high", True),
     ]
-    corners = [one for one in analysis.interactions if one.level == ["0.001", "128"]]
-    assert [(one.effects, one.verdict) for one in corners] == [(pytest.approx([-0.0003, -0.0092]), "better")]
+    corners = [interaction for interaction in analysis.interactions if interaction.level == ["0.001", "128"]]
+    assert [(interaction.effects, interaction.verdict) for interaction in corners] == [
+        (pytest.approx([-0.0003, -0.0092]), "better")
+    ]
     assert analysis.warnings == []

@@ -23,4 +23,4 @@ def test_honest_files_get_even_p_values(rng):
 def test_identical_greedy_replies_pass_and_a_few_that_differ_do_not():
     same = [[f"Reply {n}."] * 9 for n in range(30)]
     assert compare_replies(same, 0)[0].p_adjusted == 1
-    assert compare_replies([["Other.", *own[1:]] for own in same[:4]] + same[4:], 0)[0].p_adjusted < 0.01
+    assert compare_replies([["Other.", *replies[1:]] for replies in same[:4]] + same[4:], 0)[0].p_adjusted < 0.01

@@ -19,8 +19,13 @@ from sweeps.primitives.secrets import HUB_VARIABLES, withholding_secrets
 from trainers.fine_tuning.step import MicroBatchTooLargeError, Work
 from trainers.preference_settings import PreferenceTune
 
-_LOG, _OFFER, _SAVED, _DONE, _FAILED = "log", "offer", "saved", "done", "failed"
-"""The kinds of message that a process sends. All send the same kinds in the same order, unless one fails."""
+# The kinds of message that a process sends. All send the same kinds in the same order, unless one fails.
+_LOG = "log"
+_OFFER = "offer"
+_SAVED = "saved"
+_DONE = "done"
+_FAILED = "failed"
+
 _DEATH_WITHIN_S = 1.0
 
 
