@@ -233,13 +233,13 @@ def activation_bytes(folder: Path, scale: float, dtype: str) -> Figures:
     sequences = _four_sequences(trainer, model, scale)
     network = trainer.trainable_network(TrainingRun(model, folder, 0, folder, print))
     strategy = Strategy(network, trainer, model)
-    for_two = _saved_bytes(strategy, sequences[:2])
-    for_four = _saved_bytes(strategy, sequences)
+    for_two = saved_bytes(strategy, sequences[:2])
+    for_four = saved_bytes(strategy, sequences)
     added_tokens = sum(len(sequence.tokens) - 1 for sequence in sequences[2:])
     return {"bytes": (for_four - for_two) / added_tokens}
 
 
-def _saved_bytes(strategy: Strategy, sequences: Sequence[TokenSequence]) -> int:
+def saved_bytes(strategy: Strategy, sequences: Sequence[TokenSequence]) -> int:
     saved: dict[int, Tensor] = {}
 
     def save(tensor: Tensor) -> Tensor:
