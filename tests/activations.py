@@ -54,7 +54,7 @@ def train_stack(trainers, data, folder, seeds=None, extras=None):
     for place, trainer in enumerate(trainers):
         checkpoint = folder / str(place) / "checkpoint"
         checkpoint.mkdir(parents=True)
-        log = JobContext({}, checkpoint.parent, None, lambda _: None).log
+        log = JobContext({}, checkpoint.parent, folder, engine=None, on_step=lambda _: None).log
         seed = seeds[place] if seeds else 0
         extra = extras[place] if extras else {}
         members.append((trainer, replace(TrainingRun(NO_MODEL, data, seed, checkpoint, log), **extra)))
