@@ -21,9 +21,9 @@ from sweeps.results import Results
 from sweeps.runner.inline import InlineRunner
 from sweeps.runner.ray_runner import RayRunner
 from sweeps.store import CHOOSING, Failure, Folder, Run, RunRecord, Slot, Suggestions, Unit, count_kinds, reject
+from sweeps.store.compaction import FEWEST_PACKED, MOST_IN_A_PACK, pack_attempts
 from sweeps.store.environment import environment
 from sweeps.store.live import heartbeat, live_drivers
-from sweeps.store.packing import FEWEST_PACKED, MOST_IN_A_PACK, pack_attempts
 
 _PACK_EVERY_S = 60.0
 

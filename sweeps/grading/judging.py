@@ -8,7 +8,7 @@ from sweeps.config.grading import Judging
 from sweeps.core import Choices, Item, Judge, Reply, Verdict, Workload, derive_seed
 from sweeps.core.contracts.engine import health_check
 from sweeps.jobs.grader import Grader
-from sweeps.jobs.usage import UsageMeter
+from sweeps.jobs.metering import UsageMeter
 from sweeps.observer import Observer
 from sweeps.runner.devices import probe_hardware
 from sweeps.store.audits import JudgeRecord

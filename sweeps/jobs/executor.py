@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any, cast
 
 from sweeps.core import Estimate, RunningEngine, UnitError, Workload
-from sweeps.jobs.base import BlockJob, Job, Needs, StackJob
 from sweeps.jobs.context import JobContext, Service, with_weights
 from sweeps.jobs.events import Failed, Finished
 from sweeps.jobs.failures import failure
+from sweeps.jobs.job import BlockJob, Job, Needs, StackJob
+from sweeps.jobs.metering import ModelVersion, UsageMeter
 from sweeps.jobs.observed import Observation, watched
 from sweeps.jobs.reuse import stored_rows, with_copied
-from sweeps.jobs.usage import ModelVersion, UsageMeter
 from sweeps.models.model import ModelChangedError, unchanged
 from sweeps.primitives import secrets
 from sweeps.primitives.runtime import scratch_folder

@@ -19,8 +19,8 @@ from sweeps.core import (
     with_system_prompt,
 )
 from sweeps.jobs import outputs
-from sweeps.jobs.base import Needs
 from sweeps.jobs.context import JobContext, Service, Weights
+from sweeps.jobs.job import Needs
 from sweeps.jobs.reuse import ReadRows, Reuse, StoredRow
 from sweeps.primitives.secrets import redacted_message
 from sweeps.store import Attempt

@@ -8,10 +8,10 @@ from typing import ClassVar
 
 from sweeps.core import Item, Reply, Verdict
 from sweeps.jobs import outputs
-from sweeps.jobs.base import Needs
 from sweeps.jobs.context import JobContext, Service
 from sweeps.jobs.generate import shuffled
 from sweeps.jobs.grader import Grader
+from sweeps.jobs.job import Needs
 from sweeps.jobs.reuse import ReadRows, Reuse
 from sweeps.primitives.hashing import keyed_fields, short_digest
 from sweeps.primitives.records import CUT_OFF

@@ -8,9 +8,9 @@ from typing import ClassVar
 
 from sweeps.core import Measure, MeasureRun, Model
 from sweeps.jobs import outputs
-from sweeps.jobs.base import Needs
 from sweeps.jobs.context import JobContext, Weights
 from sweeps.jobs.grader import checked_value
+from sweeps.jobs.job import Needs
 from sweeps.primitives.runtime import PROGRESS
 from sweeps.store.layout import DATA, FINDINGS
 

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, cast
 
 from sweeps.core import ComputedSource, DataSet, Item, Model, Probed, Recipe, Resources, UnitError, Verdict
 from sweeps.jobs import outputs
-from sweeps.jobs.base import Needs
 from sweeps.jobs.context import JobContext, Weights
+from sweeps.jobs.job import Needs
 from sweeps.models.given_checkpoints import tokenizer_beside
 from sweeps.store.layout import CHECKPOINT, DATA
 

@@ -11,8 +11,8 @@ from typing import ClassVar, cast
 
 from sweeps.core import Examples, Model, Pause, StackTrainer, Trainer, TrainingRun, UnitError
 from sweeps.data.examples import write_renamed
-from sweeps.jobs.base import Needs
 from sweeps.jobs.context import JobContext, Weights
+from sweeps.jobs.job import Needs
 from sweeps.primitives.hashing import short_digest
 from sweeps.store.layout import CHECKPOINT, DATA, PAUSED, REFERENCE, STATE, STREAM, TRAINING_LOG, checkpoint_at
 

@@ -10,11 +10,11 @@ from typing import ClassVar
 
 from sweeps.config.cluster import Cluster
 from sweeps.core import Decoding, Estimate, Resources, Workload
-from sweeps.jobs.base import Needs
 from sweeps.jobs.context import Service
 from sweeps.jobs.events import Event, Failed, Finished
 from sweeps.jobs.executor import Task
-from sweeps.jobs.usage import ModelVersion
+from sweeps.jobs.job import Needs
+from sweeps.jobs.metering import ModelVersion
 from sweeps.observer import Observer
 from sweeps.planning.units.graph import Graph
 from sweeps.runner.activity import Activity

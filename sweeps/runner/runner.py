@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from sweeps.config.cluster import Callbacks, Cluster
 from sweeps.core import Hardware, InputError, RunStoppedError, Workload
 from sweeps.core.contracts.engine import health_check
-from sweeps.jobs.usage import ModelVersion
+from sweeps.jobs.metering import ModelVersion
 from sweeps.observer import Observer
 from sweeps.planning.units.graph import Graph
 from sweeps.planning.work.finder import Work

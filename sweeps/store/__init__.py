@@ -15,6 +15,6 @@ from sweeps.store.attempts import (
 from sweeps.store.folder import Folder
 from sweeps.store.layout import KINDS, count_kinds, in_flow_order
 from sweeps.store.ledger import Ledger, Listing
-from sweeps.store.records import CandidateRecord, Failure, MetricRecord, PlugInRecord, RunRecord, Slot, Step, Unit
+from sweeps.store.run_record import CandidateRecord, Failure, MetricRecord, PlugInRecord, RunRecord, Slot, Step, Unit
 from sweeps.store.runs import DamagedRunError, History, Run
 from sweeps.store.searches import CHOOSING, Contender, Point, Selection, Suggestions

@@ -22,7 +22,7 @@ from sweeps.core import UnitError
 from sweeps.primitives.hashing import digest_file, short_digest
 from sweeps.store.folder import Folder, LinkError, unique_name
 from sweeps.store.layout import MANIFESTS, PACKED_KINDS, REJECTED, UNITS
-from sweeps.store.records import Unit
+from sweeps.store.run_record import Unit
 
 Reads = dict[str, dict[str, str]]
 """For each of the user's components in a unit: the state of each file that it read. See `user_code/inputs.py`."""

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from sweeps.store.attempts import Attempt
 from sweeps.store.folder import Folder, LinkError
-from sweeps.store.records import RunRecord, checked, with_checksum
+from sweeps.store.run_record import RunRecord, checked, with_checksum
 from sweeps.store.searches import Point
 
 FILE = "carried_over.json"

@@ -11,7 +11,7 @@ from sweeps.store.carried_over import carried_over
 from sweeps.store.folder import Folder, LinkError
 from sweeps.store.layout import DAMAGED, FREED, MANIFESTS, REJECTED, TRAINING_LOG, UNITS, is_checkpoint_file
 from sweeps.store.packs import FileInfo
-from sweeps.store.records import Unit
+from sweeps.store.run_record import Unit
 
 _CHECKED_ONCE_BYTES = 1 << 20
 """Above this size, a machine remembers that files whose times are suspect have matched their checksums."""

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 from sweeps.core import InputError
 from sweeps.data.files.locations import read_bytes
 from sweeps.store.folder import check_format
-from sweeps.store.records import Step
+from sweeps.store.run_record import Step
 from sweeps.store.runs import Items
 
 FILE = "promotion.json"

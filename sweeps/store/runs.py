@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from sweeps.core import InputError, Item, first_line
 from sweeps.store.carried_over import carried_over
 from sweeps.store.folder import FORMAT, Folder, LinkError, unique_name
-from sweeps.store.records import Failure, PlugInRecord, RunRecord, checked, with_checksum
+from sweeps.store.run_record import Failure, PlugInRecord, RunRecord, checked, with_checksum
 
 Items = dict[str, list[Item]]
 ITEMS = TypeAdapter(Items)

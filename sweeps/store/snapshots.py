@@ -14,7 +14,7 @@ from pathlib import Path
 from sweeps.primitives.hashing import digest_file
 from sweeps.store.attempts import Attempt, Reads, digest_outputs, inputs_digest
 from sweeps.store.folder import Folder, LinkError, unique_name
-from sweeps.store.records import Unit
+from sweeps.store.run_record import Unit
 
 UNFINISHED = "unfinished"
 _LIST = "snapshot.json"

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from sweeps.core import InputError
 from sweeps.store.attempts import Attempt, unit_path
+from sweeps.store.compaction import repack_without
 from sweeps.store.folder import PARTIAL, Folder
 from sweeps.store.layout import FREED, MANIFESTS, MARKS, UNITS, is_checkpoint_file
 from sweeps.store.ledger import Ledger, Listing, mark_damaged
 from sweeps.store.live import FRESH_S, live_drivers
-from sweeps.store.packing import repack_without
 from sweeps.store.packs import PACKS
-from sweeps.store.records import RunRecord
+from sweeps.store.run_record import RunRecord
 from sweeps.store.runs import DamagedRunError, Run
 from sweeps.store.snapshots import UNFINISHED
 

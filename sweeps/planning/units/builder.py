@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from sweeps.config import Setup, Sweep
 from sweeps.core import DataSet, Examples, Item, Settings, Source, digest
-from sweeps.jobs.base import Job
 from sweeps.jobs.context import Weights
+from sweeps.jobs.job import Job
 from sweeps.jobs.prepare import Prepare
 from sweeps.planning.units.graph import Graph
 from sweeps.primitives.errors import UnreachableError

@@ -29,7 +29,7 @@ from sweeps.stats import Limit, parse_composites, resolve_inputs, resolve_metric
 from sweeps.store import CandidateRecord, MetricRecord, RunRecord, Slot, Step
 from sweeps.store.audits import JudgeRecord
 from sweeps.store.folder import FORMAT
-from sweeps.store.records import GivenRecord
+from sweeps.store.run_record import GivenRecord
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sweeps.core import Estimate, Hardware, InputError, Settings, short_list
-from sweeps.jobs.base import Job
+from sweeps.jobs.job import Job
 from sweeps.primitives.errors import UnreachableError
 from sweeps.primitives.hashing import short_digest
 from sweeps.primitives.secrets import redacted

@@ -6,7 +6,7 @@ from typing import ClassVar
 import pytest
 
 from sweeps.core import Resources
-from sweeps.jobs.base import Needs
+from sweeps.jobs.job import Needs
 from sweeps.jobs.outputs import write_scores
 from sweeps.planning.units import candidates as build
 from sweeps.report import report_of_results

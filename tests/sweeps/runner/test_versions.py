@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from sweeps.core import InputError
-from sweeps.jobs.usage import ModelVersion
+from sweeps.jobs.metering import ModelVersion
 from tests.api_servers import Answer, FaultyServer, completion
 from tests.commands import sweeps
 
