@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -49,7 +50,8 @@ class Composer:
     def settings(self, changes: Sequence[Change], keys: Sequence[str], *, keep: bool) -> dict[str, Any]:
         """Plain data after the changes: only the top-level `keys` if `keep`, and otherwise all but those."""
         group_overrides = [self._group_override(change) for change in changes]
-        config = copy.deepcopy(self._compose(tuple(filter(None, group_overrides))))
+        composed = self._compose(tuple(filter(None, group_overrides)))
+        config = pickle.loads(pickle.dumps(composed))  # a copy, in a fraction of the time that deepcopy takes
         OmegaConf.set_struct(config, False)
         for change, group_override in zip(changes, group_overrides, strict=True):
             if not group_override:

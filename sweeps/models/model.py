@@ -80,7 +80,10 @@ class Model(Settings):
             return self
         folder = starter_path(self.name) if self.name.startswith(STARTER) else Path(self.name).expanduser()
         if folder.is_dir():
-            update = {"name": str(folder.resolve()), "revision": content_revision(folder)}
+            name = str(folder.resolve())
+            if name not in choices.local_revisions:
+                choices.local_revisions[name] = content_revision(folder)
+            update = {"name": name, "revision": choices.local_revisions[name]}
         elif self.name.startswith(("/", ".", "~")) or self.name.count("/") > 1:
             raise InputError(f"the model folder {self.name} does not exist.")
         elif re.fullmatch(_COMMIT, self.revision or ""):

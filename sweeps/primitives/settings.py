@@ -47,6 +47,8 @@ class Choices:
     def __init__(self, recorded: Mapping[str, str], probe: Callable[[], Hardware]) -> None:
         self.made = dict(recorded)
         self._probe = probe
+        self.local_revisions: dict[str, str] = {}
+        """The digest of each local model's folder. These hold for one run, and are not recorded."""
 
     @cached_property
     def hardware(self) -> Hardware:

@@ -7,6 +7,7 @@ layout do not count. A class in a script or a notebook counts by its bytecode, a
 import ast
 import dis
 import importlib
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -112,7 +113,10 @@ def syntax_of(source: bytes, file: str) -> Syntax:
 def loaded_file(module: str) -> str:
     """The file of a module that this process has imported. Empty for any other, and for one without a source."""
     file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return str(Path(file).resolve()) if file.endswith(".py") else ""
+    return _real_path(os.path.abspath(file)) if file.endswith(".py") else ""  # noqa: PTH100
+
+
+_real_path = lru_cache(maxsize=4096)(os.path.realpath)
 
 
 def forget_stale_modules() -> bool:

@@ -65,6 +65,7 @@ class PlugInFinder:
 
     def __init__(self) -> None:
         self._code: dict[type, Code] = {}
+        self._natively_read: dict[type, list[Path]] = {}
         self._states: dict[Path, str] = {}
 
     def plug_ins_in(self, value: object) -> Iterator[PlugIn]:
@@ -78,8 +79,10 @@ class PlugInFinder:
         cls = type(component)
         if cls not in self._code:
             self._code[cls] = code_of(cls)
+            named = files_named_in(self._code[cls])
+            self._natively_read[cls] = [file for file in named if file.name.endswith(NATIVELY_READ)]
         code = self._code[cls]
-        paths = {f"file {shown(file)}": file for file in files_named_in(code) if file.name.endswith(NATIVELY_READ)}
+        paths = {f"file {shown(file)}": file for file in self._natively_read[cls]}
         ignored = []
         for setting, path, is_tracked in _paths_in(component, "", is_tracked=True):
             if is_tracked:

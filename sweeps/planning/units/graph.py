@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from sweeps.core import Estimate, Hardware, InputError, Settings, short_list
@@ -32,15 +33,19 @@ class Graph:
         """The first slot that each unit fills."""
         self.seeds: dict[str, int] = {}
         """The first seed that needs each unit. Work is done in this order, so that every candidate has some early."""
-        self.settings: dict[str, KeyedSettings] = {}
-        """The units' keyed settings by their digest, as they are stored: without secrets."""
         self.plug_ins: dict[str, Sequence[PlugIn]] = {}
         """The user's components that compute each unit."""
         self.estimates: dict[str, Estimate] = {}
         """What the units that are still to do will take, where their components say."""
+        self._registered: dict[str, KeyedSettings] = {}
         self._estimators: dict[str, tuple[tuple[object, ...], Estimator]] = {}
         self._checks: dict[tuple[str, ...], _Check] = {}
         self._flattened: dict[tuple[str, int], tuple[Settings, KeyedSettings]] = {}
+
+    @cached_property
+    def settings(self) -> dict[str, KeyedSettings]:
+        """The keyed settings of the finished graph by their digests, as they are stored: without secrets."""
+        return redacted(self._registered)
 
     def keyed(self, **parts: Any) -> KeyedSettings:
         """What counts of these settings and values in a key."""
@@ -52,8 +57,7 @@ class Graph:
     def register(self, settings: KeyedSettings) -> str:
         """Keep a unit's keyed settings for the record, and return their digest."""
         digest = short_digest(settings)
-        if digest not in self.settings:
-            self.settings[digest] = redacted(settings)
+        self._registered.setdefault(digest, settings)
         return digest
 
     def add(self, unit: Unit, job: Job, plug_ins: Sequence[PlugIn], slot: Slot) -> None:

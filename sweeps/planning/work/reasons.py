@@ -35,6 +35,8 @@ _LEVELS = {
 
 def reasons_to_run(plan: Plan, history: History, work: Work) -> dict[str, Counter[str]]:
     """For each reason, how many units of each kind it causes."""
+    if not work.todo:
+        return {}
     now = plan.record
     left_behind = carried_over(work.ledger.listing.folder).left_behind
     differences = _Differences(now, history.last_record) if history.last_record else None
