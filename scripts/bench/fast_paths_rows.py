@@ -1,6 +1,6 @@
 """What each fast path gives alone: the same work with every fast path, and with all but that one.
 
-On a CPU it counts the process's own time on one thread, which other work on the machine hardly changes.
+On a CPU it counts the process's own time on one thread, and so leaves out any wait for a core. TURNS sets the turns.
 """
 
 import os
