@@ -14,6 +14,7 @@ from unittest import mock
 import pytest
 
 from sweeps import flow, session
+from sweeps.config.compose import Composer
 from sweeps.core import SweepsError
 from sweeps.jobs.generate import Generate
 from sweeps.observer import Observer
@@ -230,8 +231,23 @@ class History:
         shutil.rmtree(self.out / "drivers", ignore_errors=True)  # its process would no longer exist
 
 
+@pytest.fixture
+def composed_once(monkeypatch):
+    """Hydra would take half of the time, so it composes each state of the experiment's file only once."""
+    compose = Composer._compose
+    composed = {}
+
+    def remembered(composer, overrides):
+        state = overrides, Path("conf/experiment/tiny.yaml").read_text()
+        if state not in composed:
+            composed[state] = compose(composer, overrides)
+        return composed[state]
+
+    monkeypatch.setattr(Composer, "_compose", remembered)
+
+
 @pytest.mark.parametrize("seed", HISTORIES)
-def test_after_any_history_a_run_gives_the_table_of_a_fresh_folder(seed, lab, tiny, monkeypatch):
+def test_after_any_history_a_run_gives_the_table_of_a_fresh_folder(seed, lab, tiny, composed_once, monkeypatch):
     monkeypatch.setattr(blocks, "CLUSTERS_PER_BLOCK", 4)
     history = History(lab, tiny, seed)
     history.run()

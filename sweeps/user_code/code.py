@@ -125,17 +125,20 @@ def forget_stale_modules() -> bool:
     That is so if a module behind one has changed since it was loaded, or a file that it has read and may remember. It
     is also so if the module was loaded before sweeps was, and so unseen.
     """
+    importlib.invalidate_caches()
     homes = {cls.__module__ for cls in _subclasses(Component) if not (is_built_in(cls) or _is_live(cls))}
+    if not homes:
+        return False
     with watching.unwatched():
         for home in homes:
             count_package_as_own(home)
-        behind = _loaded_behind(homes)
+        imported = {name: file for name in list(sys.modules) if (file := _users_file(name))}
+        behind = _loaded_behind(homes, imported)
         stale = {file for file in behind.values() if _is_stale(file)}
-        doubtful = [name for name in behind if stale and stale.intersection(_loaded_behind([name]).values())]
+        doubtful = [name for name in behind if stale and stale.intersection(_loaded_behind([name], imported).values())]
         for name in doubtful:
             watching.modules.pop(behind[name], None)
             _forget(name)
-    importlib.invalidate_caches()
     return bool(doubtful)
 
 
@@ -293,9 +296,8 @@ def _modules_behind(names: Iterable[str]) -> dict[str, str]:
     return files
 
 
-def _loaded_behind(names: Iterable[str]) -> dict[str, str]:
-    """As `_modules_behind`, for modules that are imported, and with those that they have loaded by computed names."""
-    imported = {name: file for name in list(sys.modules) if (file := _users_file(name))}
+def _loaded_behind(names: Iterable[str], imported: Mapping[str, str]) -> dict[str, str]:
+    """As `_modules_behind`, among the `imported` modules, and with those that they have loaded by computed names."""
     files: dict[str, str] = {}
     for name in imported.keys() & set(names):
         try:
