@@ -1,4 +1,4 @@
-"""Components that only take time, for `scripts.bench_schedule`. Each holds its device as the real one would."""
+"""Components that only take time, for the benchmarks. Each holds its device as the real one would."""
 
 import json
 import threading

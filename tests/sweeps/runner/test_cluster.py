@@ -91,3 +91,29 @@ def test_kills_at_random_moments_leave_the_clean_run_s_table_and_repeat_nothing(
     outcomes = list(ordeals(project, kills=3, seeds=1, kinds=kinds, most_units_between=2))
     assert sum((Counter(outcome["kills"]) for outcome in outcomes), Counter()) == dict.fromkeys(kinds, 1)
     assert {(outcome["same_table"], outcome["finished_twice"]) for outcome in outcomes} == {(True, 0)}
+
+
+_OBJECTS = """
+import sys, pyarrow.fs as fs
+s3, root = fs.FileSystem.from_uri(sys.argv[1])
+print(len(s3.get_file_info(fs.FileSelector(root, recursive=True))))
+"""
+
+
+@pytest.mark.long
+def test_on_s3_a_finished_sweep_is_packed_and_an_added_row_costs_that_row(lab):
+    lab.write_items(range(640))
+    lab.calls("repeats.seeds=4")
+    calls = lab.folder / "calls.log"
+    with clusters.Cluster() as cluster:
+        here = {"under": cluster.on(1), **cluster.environment, "RAY_ADDRESS": ""}
+        lab.run("repeats.seeds=4", "cluster=inline", f"out={STORE}", **here)
+        assert int(cluster.python(_OBJECTS, STORE).stdout) < 80  # where there are 100 blocks, of 5 files each
+        lab.write_items(range(641))
+        calls.write_text("")
+        report, _ = lab.run("repeats.seeds=4", "cluster=inline", f"out={STORE}", **here)
+        assert Counter(calls.read_text().split()) == {"start": 5, "reply": 5, "verdict": 5}
+        assert lab.sweeps("clean", STORE, "--yes", **here).returncode == 0
+        assert lab.sweeps("verify", STORE, **here).returncode == 0
+    lab.calls("repeats.seeds=4")
+    assert report["estimates"] == lab.report()["estimates"]
