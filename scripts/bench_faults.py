@@ -24,6 +24,7 @@ from typing import Any
 from sweeps.core import Model
 from sweeps.report import report_of_results
 from sweeps.stats import Question
+from sweeps.store import Attempt, Folder
 from tests.clusters import Cluster
 from tests.models import write_tiny_llama
 from tests.projects import Project
@@ -77,7 +78,8 @@ class Ordeal:
 
     def finished(self) -> list[Path]:
         """A unit's folder, once for each time that it was finished."""
-        return [manifest.parents[1] for manifest in self._out.glob("units/*/*/*/manifest-*.json")]
+        files = Folder(str(self._out)).files_below("units")
+        return [Path(file).parents[1] for file in files if Attempt.at(file)]
 
     def report(self) -> dict[str, Any]:
         output, messages = self._driver.communicate(timeout=900)

@@ -9,7 +9,7 @@ from sweeps.models.model import ModelChangedError, unchanged
 from sweeps.store import Reads
 from sweeps.user_code import watching
 from sweeps.user_code.code import count_package_as_own
-from sweeps.user_code.inputs import PresentInputs, reads_of
+from sweeps.user_code.inputs import PresentInputs, joined, reads_of
 from sweeps.user_code.kept_edits import KeptEdits
 from sweeps.user_code.plug_ins import PlugIn, models_in
 
@@ -38,7 +38,8 @@ class Observation:
         with watching.unwatched():
             for plug_in in self._plug_ins:
                 entries = reads_of(plug_in, self._accesses_of(plug_in), self._ours, self.models)
-                reads[plug_in.target] = reads.get(plug_in.target, {}) | entries | self.resumed.get(plug_in.target, {})
+                entries = joined(entries, self.resumed.get(plug_in.target, {}))
+                reads[plug_in.target] = reads.get(plug_in.target, {}) | entries
         return {target: entries for target, entries in reads.items() if entries}
 
     def are_current(self, reads: Mapping[str, Mapping[str, str]]) -> bool:

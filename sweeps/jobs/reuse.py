@@ -10,6 +10,7 @@ from sweeps.core import UnitError
 from sweeps.primitives.records import is_transient
 from sweeps.store import Attempt, DamagedError, Folder, Manifest
 from sweeps.store.layout import HEALTH, REPLIES, TOKEN_LIMIT, VERDICTS
+from sweeps.user_code.inputs import joined
 
 StoredRow = dict[str, Any]
 ReadRows = Callable[[Attempt, str], list[StoredRow]]
@@ -83,7 +84,7 @@ def with_copied(manifest: Manifest, copied: Mapping[Attempt, int], reuse: Reuse,
         for name, values in source.made_with.items():
             facts[name].update(values)
         for plug_in in source.reads.keys() & set(reuse.plug_ins):
-            reads[plug_in] = source.reads[plug_in] | reads.get(plug_in, {})
+            reads[plug_in] = joined(source.reads[plug_in], reads.get(plug_in, {}))
         items = len(stored_rows(folder, attempt, HEALTH if HEALTH in source.files else VERDICTS))
         for name, amount in source.usage.items():
             usage[name] += amount * count / max(items, count)

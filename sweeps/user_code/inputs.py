@@ -6,6 +6,8 @@
 | listing PATTERN | The digest of the names that a listing gave. |
 | code PATH | The digest of a module that was loaded by a computed name. |
 | module NAME | Only for a module that the worker loaded in another state than the plan had. |
+
+An attempt that copied or resumed from another may rest on two states of one entry. They are joined by `+`.
 """
 
 import os
@@ -64,6 +66,19 @@ def reads_of(
     return dict(sorted(entries.items()))
 
 
+def joined(first: Mapping[str, str], second: Mapping[str, str]) -> dict[str, str]:
+    """The entries of a result that rests on both."""
+    entries = {**first, **second}
+    for entry in first.keys() & second.keys():
+        states = {*states_in(first[entry]), *states_in(second[entry])}
+        entries[entry] = WRITTEN if WRITTEN in states else "+".join(sorted(states))
+    return entries
+
+
+def states_in(recorded: str) -> list[str]:
+    return recorded.split("+")
+
+
 def note_reads_so_far(plug_in: PlugIn, results: str, models: Sequence[Model]) -> None:
     """On the driver: have the plug-in take what it has read, and may still hold, to its workers."""
     entries = reads_of(plug_in, watching.Accesses(), [results], {*models, *models_in(plug_in.component)})
@@ -88,14 +103,14 @@ class PresentInputs:
         changed = []
         for entry in plug_in.states.keys() | entries.keys():
             kind, _, name = entry.partition(" ")
-            then = entries.get(entry, ABSENT)
+            then = states_in(entries.get(entry, ABSENT))
             now = plug_in.states.get(entry, ABSENT) if kind == "setting" else self.state(entry)
-            if WRITTEN in (then, now) or (plug_in.target, entry) in self._written:
+            if WRITTEN in (*then, now) or (plug_in.target, entry) in self._written:
                 continue
-            if now == ABSENT and kind != "setting" and then != CHANGED and not is_from_here:
+            if now == ABSENT and kind != "setting" and CHANGED not in then and not is_from_here:
                 continue
             file = shown(plug_in.paths[entry]) if entry in plug_in.paths else name
-            if self._kept.state_of(file, now) != self._kept.state_of(file, then):
+            if {self._kept.state_of(file, state) for state in then} != {self._kept.state_of(file, now)}:
                 changed.append(file)
         return sorted(changed)
 

@@ -8,7 +8,7 @@ from sweeps.core import InputError, short_list
 from sweeps.planning.units.builder import UserCode
 from sweeps.planning.units.graph import Graph
 from sweeps.store import Attempt, History, Listing, Reads
-from sweeps.user_code.inputs import CHANGED, WRITTEN, PresentInputs
+from sweeps.user_code.inputs import CHANGED, WRITTEN, PresentInputs, states_in
 from sweeps.user_code.kept_edits import KeptEdits
 from sweeps.user_code.plug_ins import ABSENT, PlugIn
 
@@ -102,8 +102,9 @@ def _edits_of(
             if earlier.named.get(file, now.named[file]) != now.named[file]:
                 edits.append(([file], state, earlier.named[file]))
     present = PresentInputs(kept)
-    for entry, then in observed.get(plug_in.target, {}).items():
+    for entry, recorded in observed.get(plug_in.target, {}).items():
         kind, _, file = entry.partition(" ")
+        then = states_in(recorded)[0]  # several count as one only by an earlier `keep`
         if kind == "setting" or entry in plug_in.paths or then in (WRITTEN, CHANGED):
             continue
         state = present.state(entry)

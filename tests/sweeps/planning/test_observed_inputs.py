@@ -79,6 +79,18 @@ def test_a_file_that_is_added_to_a_listed_folder_is_noticed(lab):
     assert set(lab.latest.scores["value"]) != {0}
 
 
+def test_verdicts_that_are_copied_after_an_edit_in_mid_run_do_not_pass_for_new_ones(lab, monkeypatch):
+    write_reader(f"{BY_PARTS}.read_text()")
+    lab.calls(READER)
+    lab.write_items(range(7))
+    generate = Generate.run
+    with monkeypatch.context() as patch:
+        patch.setattr(Generate, "run", lambda *both: Path(WORDS).write_text("Gladly") and generate(*both))
+        assert lab.calls(READER)["verdict"] == 3
+    assert lab.calls(READER) == {"verdict": 21}
+    lab.assert_as_fresh(READER)
+
+
 def test_a_module_with_a_computed_name_counts(lab):
     write_reader('importlib.import_module("lab_" + self.where).WORDS', "english")
     Path("lab_english.py").write_text('WORDS = "cannot"')

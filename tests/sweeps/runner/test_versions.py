@@ -137,9 +137,7 @@ def add_a_candidate_after(lab, monkeypatch, before, after):
     """`before` and `after` are what units that hold a device record."""
     lab.write_items(range(64))
     for rates, facts in (("0.1,0.15", before), ("0.1,0.15,0.7", after)):
-        monkeypatch.setattr(
-            "sweeps.jobs.provenance.made_with", lambda on_device, facts=facts: facts if on_device else {}
-        )
+        monkeypatch.setattr("sweeps.jobs.executor.made_with", lambda on_device, facts=facts: facts if on_device else {})
         lab.calls(f"trainer.lr={rates}", "repeats.seeds=3")
 
 

@@ -14,6 +14,7 @@ from sweeps.report import report_of_results
 from sweeps.results.export import export
 from sweeps.search.samplers import Asha
 from sweeps.stats import Question
+from sweeps.store import Folder, Listing
 from sweeps.store.upkeep import find_unused
 from tests.projects import parrot, script
 
@@ -42,7 +43,8 @@ def tried(results):
 
 
 def finished(project, kind="*"):
-    return set(project.folder.glob(f"out/units/{kind}/*/*/manifest-*"))
+    attempts = Listing(Folder(str(project.folder / "out"))).all_attempts()
+    return {attempt.path for attempt in attempts if kind in ("*", attempt.kind)}
 
 
 def test_optuna_closes_in_on_the_best_setting(hill):
