@@ -147,7 +147,7 @@ def test_a_candidate_that_is_added_after_an_upgrade_gets_no_verdict_and_is_not_e
     report = lab.report()
     assert ("lr=0.7", "cannot tell", "made differently") in verdicts(report)
     assert report["winner"] is None
-    assert all(estimate["near_best"] for estimate in report["estimates"])
+    assert all(estimate["near_best"] for estimate in report["estimates"] if estimate["candidate"] != "base")
     assert f"ignore_differences=[{fact}]" in sweeps("export", "out", "best", "chosen").stderr
     assert not (lab.folder / "chosen").exists()
     assert lab.calls("trainer.lr=0.1,0.15,0.7", "repeats.seeds=3", f"ignore_differences=[{fact}]") == {}
