@@ -41,6 +41,7 @@ class RunSession(ExitStack):
         runner_class = InlineRunner if sweep.cluster.schedule == "inline" else RayRunner
         self._runner = self.enter_context(runner_class(sweep.cluster, self.folder, observer))
         self.planner = Planner(sweep, self.folder, self._runner.hardware, observer, may_guess=may_guess)
+        self.callback(self.planner.close)
         self._runner.activity.known = self.planner.timings
         if sweep.selects:
             trainers = filter(None, (candidate.setup.trainer for candidate in sweep.candidates))

@@ -37,16 +37,17 @@ class Observation:
         reads: Reads = {}
         with watching.unwatched():
             for plug_in in self._plug_ins:
-                entries = reads_of(plug_in, self._accesses_of(plug_in), self._ours, self.models)
-                entries = joined(entries, self.resumed.get(plug_in.target, {}))
-                reads[plug_in.target] = reads.get(plug_in.target, {}) | entries
-        return {target: entries for target, entries in reads.items() if entries}
+                accesses = self._accesses_of(plug_in)
+                entries = reads_of(plug_in, accesses, self._ours, self.models)
+                reads[plug_in.role] = joined(entries, self.resumed.get(plug_in.role, {}))
+                watching.by_class[type(plug_in.component)].update(accesses)  # its engine may keep them, too
+        return {role: entries for role, entries in reads.items() if entries}
 
     def are_current(self, reads: Mapping[str, Mapping[str, str]]) -> bool:
         if not self._plug_ins:
             return True
         present = PresentInputs(KeptEdits())
-        return not any(present.changed(plug_in, reads.get(plug_in.target, {})) for plug_in in self._plug_ins)
+        return not any(present.changed(plug_in, reads.get(plug_in.role, {})) for plug_in in self._plug_ins)
 
     def _accesses_of(self, plug_in: PlugIn) -> watching.Accesses:
         """What it accessed itself, and what cannot be told to be another's."""

@@ -24,7 +24,7 @@ class Reuse:
     own: Attempt | None = None
     """An earlier attempt of this very unit, which was made from the present inputs."""
     plug_ins: tuple[str, ...] = ()
-    """The classes of the user's components that gave the items."""
+    """The roles of the user's components that gave the items."""
     retries_missing: bool = False
     """Whether an item that is missing there is asked for again. One that an outage left missing always is."""
     is_whole: bool = False

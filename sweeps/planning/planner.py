@@ -117,6 +117,9 @@ class Planner:
             self._warn_once(damage)
         return work
 
+    def close(self) -> None:
+        self._user_code.end_sweep()
+
     def keep(self, files: Sequence[str]) -> list[str]:
         """Declare that the edits of these files since the folder's last run change no result."""
         plug_ins = self._user_code.plug_ins(*(candidate.setup for candidate in self._sweep.candidates))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from sweeps.core import InputError
 from sweeps.store.attempts import Attempt, unit_path
+from sweeps.store.carried_over import FILE, read_carried_over
 from sweeps.store.compaction import repack_without
 from sweeps.store.folder import PARTIAL, Folder
 from sweeps.store.layout import FREED, MANIFESTS, MARKS, UNITS, is_checkpoint_file
@@ -61,6 +62,7 @@ def verify_folder(folder: Folder) -> Verified:
 def find_unused(run: Run) -> list[Unused]:
     """What can be deleted. Finished attempts of units that are still to do are kept, since one may fit again."""
     run.record.require_ended()
+    _require_carried_over(run)
     listing = Listing(run.folder)
     planned, used = _in_use(run, listing)
     planned_folders = {attempt.rpartition("/")[0] for attempt in used}
@@ -136,6 +138,14 @@ def remove(run: Run, unused: list[Unused]) -> None:
     repack_without(folder, lambda file: any("/".join(file.split("/")[:depth]) in removed for depth in (3, 4)))
     for path in paths:
         folder.delete(path)
+
+
+def _require_carried_over(latest: Run) -> None:
+    """Without the migration's file, the units of a folder's earlier format would all look unused."""
+    *_, first = Run.every(latest.folder)
+    with suppress(DamagedRunError):
+        if first.record.format < latest.record.format and read_carried_over(latest.folder) is None:
+            raise InputError(f"{latest.folder.location}/{FILE} is missing or damaged. Run the sweep again to mend it.")
 
 
 def _lost_units(run: Run, listing: Listing) -> list[str]:

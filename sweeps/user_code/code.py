@@ -28,6 +28,8 @@ from sweeps.user_code import watching
 _READS_DOCSTRINGS = {"__doc__", "getdoc"}
 _MADE_BY_LIBRARIES = ("__pydantic", "__class_vars__", "__private_attributes__", "__signature__", "__dataclass", "_abc_")
 _SAY_NOTHING = {"__doc__", "__dict__", "__weakref__", "__module__", "__firstlineno__", "__slotnames__", "model_config"}
+_before_own_changes: dict[str, str] = {}
+"""For the digest that a class of a notebook had after a sweep, the one that it had before."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Code:
     """The digest of each module, by its name."""
     strings: frozenset[str]
     """The strings that stand in it."""
+    libraries: frozenset[str]
+    """The top-level names of all that it imports."""
     is_live: bool
     """Whether the class is in a script or a notebook."""
 
@@ -94,7 +98,16 @@ def code_of(cls: type) -> Code:
     # The class's own module counts without its name, so that `keyed_as` lets it move.
     unnamed = {"" if name == home else name: value for name, value in modules.items()}
     strings = frozenset(live.strings).union(*(syntax.strings for syntax in syntaxes.values()))
-    return Code(digest([described, unnamed]), files, modules, strings, described is not None)
+    imports = [*live.modules, *(name for syntax in syntaxes.values() for name in syntax.imports)]
+    libraries = frozenset(name.partition(".")[0] for name in imports)
+    whole = digest([described, unnamed])
+    return Code(_before_own_changes.get(whole, whole), files, modules, strings, libraries, described is not None)
+
+
+def discount_own_changes(cls: type, planned: Code) -> None:
+    """Call this after a sweep. What its units have changed in a notebook, such as a list of losses, is no edit."""
+    if planned.is_live:
+        _before_own_changes[code_of(cls).digest] = planned.digest
 
 
 def loaded_syntax(file: str) -> Syntax:
@@ -122,7 +135,7 @@ _real_path = lru_cache(maxsize=4096)(os.path.realpath)
 def forget_stale_modules() -> bool:
     """Have plug-ins imported anew where that could give other code or data. Returns whether there were any.
 
-    That is so if a module behind one has changed since it was loaded, or a file that it has read and may remember. It
+    That is so if a module behind one has changed since it was loaded, or a file that it has read and may still hold. It
     is also so if the module was loaded before sweeps was, and so unseen.
     """
     importlib.invalidate_caches()
@@ -348,11 +361,12 @@ def _is_stale(file: str) -> bool:
     module = watching.modules.get(file)
     if module is None or not Path(file).is_file() or Path(file).read_bytes() != module.source:
         return True
-    return _has_changed(module.at_import) or (_has_changed(module.later) and module.remembers)
+    return _has_changed(module.at_import) or _has_changed(module.later)
 
 
 def _has_changed(accesses: watching.Accesses) -> bool:
-    reads = {path: stamp for path, stamp in accesses.reads.items() if path not in accesses.writes}
+    written = accesses.written
+    reads = {path: stamp for path, stamp in accesses.reads.items() if path not in written}
     if any(watching.stamp_of(path) != stamp for path, stamp in reads.items()):
         return True
     return any(watching.matches_of(pattern) != matches for pattern, matches in accesses.listings.items())

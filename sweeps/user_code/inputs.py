@@ -12,8 +12,10 @@ An attempt that copied or resumed from another may rest on two states of one ent
 
 import os
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from fnmatch import fnmatch
+from itertools import islice
 from pathlib import Path
 
 from sweeps.core import InputError, Model
@@ -23,7 +25,7 @@ from sweeps.primitives.hashing import short_digest
 from sweeps.user_code import watching
 from sweeps.user_code.code import loaded_by, loaded_file, loaded_syntax, syntax_of
 from sweeps.user_code.kept_edits import KEPT_EDITS, KeptEdits
-from sweeps.user_code.plug_ins import ABSENT, PlugIn, holds_results, models_in, shown, state_of
+from sweeps.user_code.plug_ins import ABSENT, NATIVELY_READ, PlugIn, holds_results, models_in, shown, state_of
 
 WRITTEN = "written"
 """The state of what the plug-in wrote itself, which is no input."""
@@ -32,6 +34,13 @@ CHANGED = "changed"
 _CACHE_VARIABLES = (
     *("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "NLTK_DATA"),
     *("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT", "CUDA_HOME", "MPLCONFIGDIR"),
+)
+_MOST_REMEMBERED = 200
+"""The most earlier reads that count for a later unit. A cache is filled first, and more are files of single items."""
+_named_by_settings: defaultdict[type, set[str]] = defaultdict(set)
+_OF_PROGRAMS_IN_A_HOME = (
+    *(".config", ".local", ".netrc", ".ssh", ".aws", ".gitconfig", ".git-credentials", ".huggingface", ".conda"),
+    *(".triton", ".nv", ".keras", ".ipython", ".jupyter", ".matplotlib", ".fonts", ".pyenv"),
 )
 _CACHE_FOLDERS = (".cache", "__pycache__", "torchinductor_", "sweeps-cache-")
 
@@ -42,17 +51,18 @@ def reads_of(
     """A plug-in's entries. `watched` is what it accessed in this unit, and `ours` holds the folders that we gave it."""
     accesses = _remembered(plug_in)
     accesses.update(watched)
-    written = tuple(accesses.writes)
-    covered = [str(plug_in.paths[entry]) for entry in plug_in.states]
-    no_inputs = (*ours, *plug_in.ignored, *_cache_folders())
+    written = accesses.written
+    named = _named(plug_in, written)
+    covered = {str(plug_in.paths[entry]) for entry, state in named.items() if state != WRITTEN}
+    no_inputs = {*ours, *plug_in.ignored, *_cache_folders()}
 
     def is_input(path: str) -> bool:
         is_of_model = any(is_digested_file(model, Path(path)) for model in models)
-        is_named = any(_is_within(path, [folder]) and "/." not in path.removeprefix(folder) for folder in covered)
+        is_named = any(_is_counted_in(folder, path) for folder in covered)
         return not (is_of_model or is_named or _is_within(path, no_inputs) or _is_in_cache(path))
 
-    entries = plug_in.read_by_driver | _named(plug_in, written) | _loaded_code(plug_in)
-    for path, stamp in accesses.reads.items():
+    entries = plug_in.read_by_driver | named | _loaded_code(plug_in)
+    for path, stamp in _with_weights(accesses.reads).items():
         if is_input(path) and not _is_within(path, written) and not Path(path).is_dir():
             is_as_read = watching.stamp_of(path) == stamp
             entries[f"file {shown(path)}"] = state_of(Path(path)) if is_as_read else CHANGED
@@ -60,7 +70,7 @@ def reads_of(
         lists_own_files = _is_within(pattern, written) or any(fnmatch(path, pattern) for path in written)
         if is_input(pattern) and not lists_own_files:
             entries[f"listing {shown(pattern)}"] = _state_of_listing(matches)
-    for path in written:
+    for path in watched.written:
         if is_input(path) and Path(path).is_file():
             entries[f"file {shown(path)}"] = WRITTEN
     return dict(sorted(entries.items()))
@@ -105,9 +115,10 @@ class PresentInputs:
             kind, _, name = entry.partition(" ")
             then = states_in(entries.get(entry, ABSENT))
             now = plug_in.states.get(entry, ABSENT) if kind == "setting" else self.state(entry)
-            if WRITTEN in (*then, now) or (plug_in.target, entry) in self._written:
+            if WRITTEN in (*then, now) or (plug_in.role, entry) in self._written:
                 continue
-            if now == ABSENT and kind != "setting" and CHANGED not in then and not is_from_here:
+            may_be_elsewhere = not is_from_here and kind != "setting" and Path(name).is_absolute()
+            if now == ABSENT and CHANGED not in then and may_be_elsewhere:
                 continue
             file = shown(plug_in.paths[entry]) if entry in plug_in.paths else name
             if {self._kept.state_of(file, state) for state in then} != {self._kept.state_of(file, now)}:
@@ -136,19 +147,34 @@ def _present_state(kind: str, name: str) -> str:
 
 
 def _remembered(plug_in: PlugIn) -> watching.Accesses:
-    """What the plug-in has accessed before this unit, and may still hold: at import, in a cache, or in its object."""
+    """What the plug-in has accessed before this unit, and may still hold: at import, in a cache, or in an object.
+
+    Whether it does cannot be seen. So all that its class has read counts, but for the files that its settings named.
+    """
+    cls = type(plug_in.component)
+    _named_by_settings[cls].update(str(path) for entry, path in plug_in.paths.items() if entry.startswith("setting "))
+    named = _named_by_settings[cls].copy()
+    since_import = watching.Accesses()
     accesses = watching.Accesses()
     for file in _module_files(plug_in):
         if module := watching.modules.get(file):
             accesses.update(module.at_import)
             if module.remembers:
-                accesses.update(module.later)
-    component = plug_in.component
-    of_class = watching.by_class.get(type(component), watching.Accesses())
-    if vars(component).keys() - type(component).model_fields.keys() or component.__pydantic_private__:
-        accesses.update(of_class)
-    accesses.writes.update(of_class.writes)
+                since_import.update(module.later)
+    since_import.update(watching.by_class[cls])
+    reads = ((path, stamp) for path, stamp in since_import.reads.items() if not _is_within(path, named))
+    since_import.reads = dict(islice(reads, _MOST_REMEMBERED))
+    accesses.update(since_import)
     return accesses
+
+
+def _with_weights(reads: Mapping[str, watching.Stamp]) -> dict[str, watching.Stamp]:
+    """`from_pretrained` opens a model's config with Python, and the weights and the tokenizer beside it without."""
+    beside = []
+    for config in map(Path, reads):
+        if config.name in ("config.json", "adapter_config.json", "tokenizer_config.json") and config.is_file():
+            beside += [str(file) for file in config.parent.iterdir() if file.name.endswith(NATIVELY_READ)]
+    return {path: watching.stamp_of(path) for path in beside} | dict(reads)
 
 
 def _module_files(plug_in: PlugIn) -> set[str]:
@@ -156,11 +182,11 @@ def _module_files(plug_in: PlugIn) -> set[str]:
     return loaded_by([*files, watching.SCRIPT] if plug_in.code.is_live else files)
 
 
-def _named(plug_in: PlugIn, written: Sequence[str]) -> dict[str, str]:
+def _named(plug_in: PlugIn, written: Collection[str]) -> dict[str, str]:
     """The entries of the files that were named at plan time. A worker's node may lack some."""
     entries = {}
     for entry, path in plug_in.paths.items():
-        if any(_is_within(file, [str(path)]) for file in written):
+        if any(_is_counted_in(str(path), file) for file in written):
             entries[entry] = WRITTEN
         elif planned := plug_in.states.get(entry):
             entries[entry] = planned if state_of(path) in (planned, ABSENT) else CHANGED
@@ -186,20 +212,26 @@ def _state_of_listing(matches: Iterable[str]) -> str:
 
 
 def _cache_folders() -> list[str]:
-    """The folders of caches and of installed programs, unless the project lies in one."""
+    """The folders of caches, and of installed programs and their settings, unless the project lies in one."""
     folders = [str(home()), *(os.environ.get(name) for name in _CACHE_VARIABLES)]
     folders += [prefix for prefix in (sys.prefix, sys.base_prefix) if prefix not in ("/usr", "/usr/local")]
+    folders += [str(Path.home() / name) for name in _OF_PROGRAMS_IN_A_HOME]
     folders += ["/usr/bin", "/usr/local/cuda", "/usr/share/fonts", "/usr/share/zoneinfo"]
     absolute = [os.path.abspath(folder) for folder in folders if folder]  # noqa: PTH100
     return [folder for folder in absolute if not Path.cwd().is_relative_to(folder)]
 
 
 def _is_in_cache(path: str) -> bool:
-    """Whether a folder on the way to it is named as a cache, or is one of the hidden ones of a home."""
-    file = Path(shown(path))
-    is_hidden_in_home = str(file).startswith(f"{Path.home()}/.")
-    return is_hidden_in_home or any(part.startswith(_CACHE_FOLDERS) for part in file.parts[:-1])
+    """Whether a folder on the way to it is named as a cache."""
+    return any(part.startswith(_CACHE_FOLDERS) for part in Path(shown(path)).parts[:-1])
 
 
-def _is_within(path: str, folders: Iterable[str]) -> bool:
-    return f"{path}/".startswith(tuple(f"{folder}/" for folder in folders))
+def _is_counted_in(named: str, path: str) -> bool:
+    """Whether the state of a named file or folder covers a path. It leaves out hidden files."""
+    return f"{path}/".startswith(f"{named}/") and "/." not in path.removeprefix(named)
+
+
+def _is_within(path: str, folders: Container[str]) -> bool:
+    while path and path not in folders:
+        path = path.rpartition("/")[0]
+    return bool(path)

@@ -5,6 +5,7 @@ A named file counts whether or not Python is seen to read it, since native code 
 
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,11 +15,13 @@ from sweeps.core import UNTRACKED, InputError, Model, Settings, digest
 from sweeps.data.files.cache import cached_digest
 from sweeps.primitives.hashing import short_digest
 from sweeps.primitives.settings import Component, target_of
-from sweeps.user_code.code import Code, code_of, is_built_in
+from sweeps.user_code.code import Code, code_of, discount_own_changes, is_built_in
 
 ABSENT = "absent"
 NATIVELY_READ = (".parquet", ".arrow", ".feather", ".safetensors", ".gguf", ".onnx", ".h5", ".model", "tokenizer.json")
 """The ends of the names of files that libraries open without Python."""
+_READ_ANY_FILE_NATIVELY = {"pyarrow", "polars", "duckdb", "datasets", "tokenizers", "fasttext", "cv2", "h5py"}
+"""Libraries that open files of any name without Python."""
 _MOST_FILES = 100_000
 """The most files in a folder that a setting names."""
 _LONGEST_PATH = 1024
@@ -31,18 +34,25 @@ class PlugIn:
     component: Component
     code: Code
     paths: dict[str, Path]
-    """What each of its own settings would name as a path, under `setting NAME`, and the natively read files that its
-    code names, under `file PATH`."""
+    """What each of its own settings would name as a path, under `setting NAME`, and the files that its code names
+    and may read unseen, under `file PATH`."""
     states: dict[str, str]
     """The state of each of those that exists."""
     ignored: tuple[str, ...]
     """What its `UNTRACKED` settings name, and its built-in ones, which count by other means."""
     read_by_driver: dict[str, str] = field(default_factory=dict)
     """What it had read when the plan was made, and may take to a worker."""
+    ordinal: int = 1
+    """Its place among the components of its class within one component."""
 
     @property
     def target(self) -> str:
         return target_of(type(self.component))
+
+    @property
+    def role(self) -> str:
+        """The name under which an attempt records its reads."""
+        return self.target if self.ordinal == 1 else f"{self.target} #{self.ordinal}"
 
     @property
     def name(self) -> str:
@@ -65,24 +75,27 @@ class PlugInFinder:
 
     def __init__(self) -> None:
         self._code: dict[type, Code] = {}
-        self._natively_read: dict[type, list[Path]] = {}
+        self._read_unseen: dict[type, list[Path]] = {}
         self._states: dict[Path, str] = {}
 
     def plug_ins_in(self, value: object) -> Iterator[PlugIn]:
         """The user's components in some settings, at any depth."""
-        if isinstance(value, Component) and not is_built_in(type(value)):
-            yield self._plug_in(value)
-        for _, member in _members(value):
-            yield from self.plug_ins_in(member)
+        counts = Counter[type]()
+        for component in _users_components_in(value):
+            counts[type(component)] += 1
+            yield self._plug_in(component, counts[type(component)])
 
-    def _plug_in(self, component: Component) -> PlugIn:
+    def end_sweep(self) -> None:
+        for cls, code in self._code.items():
+            discount_own_changes(cls, code)
+
+    def _plug_in(self, component: Component, ordinal: int) -> PlugIn:
         cls = type(component)
         if cls not in self._code:
             self._code[cls] = code_of(cls)
-            named = files_named_in(self._code[cls])
-            self._natively_read[cls] = [file for file in named if file.name.endswith(NATIVELY_READ)]
+            self._read_unseen[cls] = _files_read_unseen(self._code[cls])
         code = self._code[cls]
-        paths = {f"file {shown(file)}": file for file in self._natively_read[cls]}
+        paths = {f"file {shown(file)}": file for file in self._read_unseen[cls]}
         ignored = []
         for setting, path, is_tracked in _paths_in(component, "", is_tracked=True):
             if is_tracked:
@@ -92,7 +105,7 @@ class PlugInFinder:
         for path in set(paths.values()) - self._states.keys():
             self._states[path] = state_of(path)
         states = {entry: self._states[path] for entry, path in paths.items() if self._states[path] != ABSENT}
-        return PlugIn(component, code, paths, states, tuple(ignored))
+        return PlugIn(component, code, paths, states, tuple(ignored), ordinal=ordinal)
 
 
 def models_in(value: object) -> Iterator[Model]:
@@ -143,6 +156,21 @@ def shown(absolute: str | Path) -> str:
 def code_digest(digests: list[str]) -> str:
     """A unit's `code`, from the digests of its plug-ins. It is empty for built-in components."""
     return short_digest(sorted(set(digests))) if digests else ""
+
+
+def _users_components_in(value: object) -> Iterator[Component]:
+    if isinstance(value, Component) and not is_built_in(type(value)):
+        yield value
+    for _, member in _members(value):
+        yield from _users_components_in(member)
+
+
+def _files_read_unseen(code: Code) -> list[Path]:
+    """The files that the code names, and that it may read through a native library, or by a link that it resolves."""
+    files = [file for file in files_named_in(code) if file.suffix != ".log"]
+    if code.libraries & _READ_ANY_FILE_NATIVELY:
+        return files
+    return [file for file in files if file.name.endswith(NATIVELY_READ) or file.resolve() != file]
 
 
 def _is_format_marker(file: Path) -> bool:

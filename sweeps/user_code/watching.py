@@ -10,6 +10,7 @@ import site
 import sys
 import sysconfig
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -40,6 +41,10 @@ _CALLED_BY_PLUG_INS = ("sweeps.core", "sweeps.data", "sweeps.models", "sweeps.pr
 _LOOK_FOR_CODE = ("importlib._bootstrap", "importlib.metadata", "importlib_metadata", "pkg_resources", "linecache")
 """Modules that open files only to find or to show code."""
 _MOST_HELD = 20_000
+"""A module that holds more objects than this is taken to remember, since they are not all looked at."""
+_SAVED_NATIVELY = (".pt", ".pth", ".ckpt", ".bin")
+"""The ends of the names of files that `torch.save` writes without Python, and that `torch.load` reads with it."""
+_CLOCK_TICK_NS = 20_000_000
 
 
 @dataclass
@@ -49,6 +54,8 @@ class Accesses:
     listings: dict[str, list[str]] = field(default_factory=dict)
     """What each pattern matched."""
     writes: set[str] = field(default_factory=set)
+    updates: set[str] = field(default_factory=set)
+    """The reads whose files were opened so that they could also be written, as a database is."""
     modules: set[str] = field(default_factory=set)
     """The files of the user's modules that were loaded."""
 
@@ -56,7 +63,16 @@ class Accesses:
         self.reads.update(later.reads)
         self.listings.update(later.listings)
         self.writes.update(later.writes)
+        self.updates.update(later.updates)
         self.modules.update(later.modules)
+
+    @property
+    def written(self) -> set[str]:
+        return self.writes | {path for path in self.updates if stamp_of(path) != self.reads.get(path)}
+
+    def forget_what_changed(self) -> None:
+        self.reads = {path: stamp for path, stamp in self.reads.items() if stamp_of(path) == stamp}
+        self.listings = {pattern: found for pattern, found in self.listings.items() if matches_of(pattern) == found}
 
 
 @dataclass
@@ -74,7 +90,9 @@ class LoadedModule:
     @property
     def remembers(self) -> bool:
         """Whether it has come to hold something new, such as a cache, which may keep what it has read."""
-        return self.held_before is not None and self.held_before != _held_by(self.namespace)
+        if self.held_before is None:
+            return False
+        return len(self.held_before) >= _MOST_HELD or self.held_before != _held_by(self.namespace)
 
 
 Watch = defaultdict[frozenset[type], Accesses]
@@ -83,10 +101,11 @@ Watch = defaultdict[frozenset[type], Accesses]
 modules: dict[str, LoadedModule] = {}
 """The user's modules, by their files."""
 by_class: defaultdict[type, Accesses] = defaultdict(Accesses)
-"""What was accessed while a method of each of the user's classes ran."""
+"""What was accessed for each of the user's classes in this process."""
 _own_packages: set[str] = set()
 _watches: dict[int, Watch] = {}
 _thread = threading.local()
+"""Whether this thread is within the hook, and when its watch began."""
 
 
 def install() -> None:
@@ -99,6 +118,7 @@ def watch() -> Iterator[Watch]:
     thread = threading.get_ident()
     outer = _watches.get(thread)
     _watches[thread] = accesses = Watch(Accesses)
+    _thread.watched_since_ns = time.time_ns()
     try:
         yield accesses
     finally:
@@ -118,13 +138,10 @@ def unwatched() -> Iterator[None]:
 
 
 def begin_sweep() -> None:
-    """Forget the reads that nothing can still remember, since a sweep makes new components."""
-    by_class.clear()
+    """A script or a notebook cannot be loaded anew, so take it that it reads again what has changed."""
+    for accesses in by_class.values():
+        accesses.forget_what_changed()
     modules.pop(SCRIPT, None)
-    for module in list(modules.values()):
-        if not module.remembers:
-            module.later = Accesses()
-            module.held_before = None
 
 
 def count_as_own(package_folder: str) -> None:
@@ -162,20 +179,35 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _on_open(path: Any, _mode: str | None, flags: int) -> None:
-    if flags & (os.O_WRONLY | os.O_RDWR):
+    if str(path).endswith(".pyc"):
+        if _module_name(sys._getframe(2)).startswith("importlib._bootstrap") and not flags & os.O_CREAT:
+            _drop_stale_bytecode(path)
+    elif not _users_path(path) or os.path.isdir(path):  # noqa: PTH112
+        return
+    elif flags & (os.O_WRONLY | os.O_CREAT | os.O_TRUNC):
         _on_write(path)
-    elif str(path).endswith(".pyc"):
-        _drop_stale_bytecode(path)
-    elif not flags & os.O_DIRECTORY:
-        _on_read(path)
+    else:
+        _on_read(path, may_write=bool(flags & os.O_RDWR))
 
 
-def _on_read(given: Any, *_: object) -> None:
-    if path := _users_path(given):
-        stamp = stamp_of(path)
-        for accesses, is_of_unit in _concerned():
-            is_changed = is_of_unit and accesses.reads.get(path, stamp) != stamp
-            accesses.reads[path] = CHANGED if is_changed else stamp
+def _on_read(given: Any, *, may_write: bool = False) -> None:
+    path = _users_path(given)
+    if path is None:
+        return
+    stamp = stamp_of(path)
+    if stamp and path.endswith(_SAVED_NATIVELY) and _is_from_this_watch(path):
+        return
+    for accesses, is_of_unit in _concerned():
+        is_changed = is_of_unit and accesses.reads.get(path, stamp) != stamp
+        accesses.reads[path] = CHANGED if is_changed else stamp
+        if may_write:
+            accesses.updates.add(path)
+
+
+def _is_from_this_watch(path: str) -> bool:
+    if threading.get_ident() not in _watches:
+        return False
+    return bool(Path(path).stat().st_ctime_ns >= _thread.watched_since_ns - _CLOCK_TICK_NS)
 
 
 def _on_write(given: Any, *_: object) -> None:
@@ -229,7 +261,7 @@ def _drop_stale_bytecode(bytecode: str) -> None:
 
 _HANDLERS: dict[str, Callable[..., None]] = {
     "open": _on_open,
-    "sqlite3.connect": _on_read,
+    "sqlite3.connect": lambda database: _on_read(database, may_write=True),
     "subprocess.Popen": _on_child_process,
     "os.listdir": _on_listing,
     "os.scandir": _on_listing,
@@ -326,7 +358,7 @@ def _held_by(namespace: dict[str, Any]) -> list[int]:
     held: list[object] = [namespace]
     seen = {id(namespace)}
     for holder in held:
-        if len(held) > _MOST_HELD:
+        if len(held) > 2 * _MOST_HELD:
             break
         if isinstance(holder, dict):
             members = _values_in(holder)

@@ -37,6 +37,9 @@ class UserCode:
             plug_ins += self._within[id(component)][1]
         return plug_ins
 
+    def end_sweep(self) -> None:
+        self._finder.end_sweep()
+
     def digest(self, plug_ins: Sequence[PlugIn]) -> str:
         """A unit's `code`."""
         return code_digest([self.kept.digest_of(plug_in) for plug_in in plug_ins])

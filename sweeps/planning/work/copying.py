@@ -118,7 +118,7 @@ class _Generation:
         reuse = Reuse(
             attempts=tuple(sorted(filter(is_current, holding), key=lambda attempt: attempt.name)),
             own=own[0] if own else None,
-            plug_ins=tuple(plug_in.target for plug_in in plug_ins),
+            plug_ins=tuple(plug_in.role for plug_in in plug_ins),
             retries_missing=self._retries_missing,
         )
         job = replace(job, reuse=reuse)

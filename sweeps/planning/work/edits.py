@@ -49,7 +49,7 @@ class Edits:
         is_from_here = manifest is None or manifest.worker.rpartition(":")[0] == self._host
         changed = []
         for plug_in in plug_ins:
-            changed += self._present.changed(plug_in, reads.get(plug_in.target, {}), is_from_here=is_from_here)
+            changed += self._present.changed(plug_in, reads.get(plug_in.role, {}), is_from_here=is_from_here)
         return list(dict.fromkeys(changed))
 
     def reason(self, attempts: Sequence[Attempt]) -> str | None:
@@ -102,7 +102,7 @@ def _edits_of(
             if earlier.named.get(file, now.named[file]) != now.named[file]:
                 edits.append(([file], state, earlier.named[file]))
     present = PresentInputs(kept)
-    for entry, recorded in observed.get(plug_in.target, {}).items():
+    for entry, recorded in observed.get(plug_in.role, {}).items():
         kind, _, file = entry.partition(" ")
         then = states_in(recorded)[0]  # several count as one only by an earlier `keep`
         if kind == "setting" or entry in plug_in.paths or then in (WRITTEN, CHANGED):

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 import sweeps
+from sweeps.core import InputError
 from sweeps.migrations.from_format_1 import Migration
 from sweeps.results import Results
 from sweeps.store import Folder, Listing
@@ -99,7 +100,10 @@ def test_what_was_carried_over_is_worked_out_again_if_its_file_is_lost(project):
     overrides = unpack("stages", project)
     project.compute_here(*overrides)
     Path("stages/carried_over.json").write_text("{")
+    with pytest.raises(InputError, match="Run the sweep again"):
+        find_unused(Results.open("stages").run)
     assert project.todo(*overrides) == {}
+    assert find_unused(project.compute_here(*overrides).run) == []
 
 
 @pytest.mark.parametrize("is_migrated", [False, True])
