@@ -165,7 +165,7 @@ import os
 from pathlib import Path
 
 from inspect_ai import Task, task
-from inspect_ai.dataset import json_dataset
+from inspect_ai.dataset import FieldSpec, json_dataset
 from inspect_ai.scorer import Score, accuracy, scorer
 from inspect_ai.solver import generate, system_message
 
@@ -205,7 +205,8 @@ def reading():
     with open(HERE / "loads.log", "a") as log:
         log.write("loaded")
     solver = [system_message("prompt.txt"), generate()]
-    return Task(dataset=json_dataset("rows.jsonl"), solver=solver, scorer=by_list(), sandbox="docker")
+    rows = json_dataset("rows.jsonl", FieldSpec(files="files"))
+    return Task(dataset=rows, solver=solver, scorer=by_list(), sandbox="docker")
 """
 FILES_OF_THE_TASK = {
     "mine.py": WITH_FILES,

@@ -103,7 +103,8 @@ def test_what_was_carried_over_is_worked_out_again_if_its_file_is_lost(project):
     with pytest.raises(InputError, match="Run the sweep again"):
         find_unused(Results.open("stages").run)
     assert project.todo(*overrides) == {}
-    assert find_unused(project.compute_here(*overrides).run) == []
+    unused = find_unused(project.compute_here(*overrides).run)
+    assert {entry.path.split("/")[1] for entry in unused} == {"judge"}  # those that scored cut-off replies
 
 
 @pytest.mark.parametrize("is_migrated", [False, True])

@@ -178,6 +178,7 @@ def test_two_components_of_one_class_keep_their_files_apart(lab):
 
 
 def test_what_a_notebook_s_trainer_adds_to_a_list_is_no_edit(lab, monkeypatch):
+    monkeypatch.syspath_prepend(lab.folder)
     notebook = ModuleType("notebook")
     monkeypatch.setitem(sys.modules, "notebook", notebook)
     cell = Path("lab_trainer.py").read_text().replace("run.log(", "LOSSES.append(1); run.log(") + "LOSSES = []"
