@@ -140,7 +140,8 @@ class Lab(Project):
 
     def calls(self, *overrides):
         """Runs the sweep, and returns what its plug-ins were asked. `warnings` and `latest` hold the rest."""
-        log, listener = self.folder / "calls.log", Listener()
+        log = self.folder / "calls.log"
+        listener = Listener()
         log.write_text("")
         with mock.patch.object(flow, "save_report", lambda results: results.run.write("report.json", "{}")):
             self.latest = flow.run([*self.arguments(overrides), "cluster.schedule=inline"], listener)[0]
@@ -152,7 +153,8 @@ class Lab(Project):
 
     def assert_as_fresh(self, *overrides):
         """The folder's table holds the scores that the same command gives in a new folder."""
-        stored, lacking = table_of(self.results()), self.results().lacking()
+        stored = table_of(self.results())
+        lacking = self.results().lacking()
         self.calls(*overrides, f"out={self.folder}/fresh/{len(list(self.folder.glob('fresh/*')))}")
         assert (stored, lacking) == (table_of(self.latest), [])
 

@@ -12,9 +12,11 @@ LESS_MEMORY = "Lower trainer.micro_batch_tokens or the engine's batch, or run fe
 
 
 def failure(key: str, error: BaseException) -> Failed:
-    trace, gist = redacted_message("".join(traceback.format_exception(error))), redacted_message(_gist(error))
+    trace = redacted_message("".join(traceback.format_exception(error)))
+    gist = redacted_message(_gist(error))
     if isinstance(error, SweepsError):
-        lost, stops = isinstance(error, ProcessLostError), isinstance(error, RunStoppedError)
+        lost = isinstance(error, ProcessLostError)
+        stops = isinstance(error, RunStoppedError)
         return Failed(key, redacted_message(str(error)), trace, process_died=lost, stops_run=stops)
     if isinstance(error, BdbQuit):
         return Failed(key, "the debugger quit.", stops_run=True)

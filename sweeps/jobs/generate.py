@@ -78,8 +78,8 @@ class Generate:
         A reply that ended within a lower token limit is the one that this limit would give.
         """
         ended_sooner = self._find(read, inputs_digest, self._ended_within_lower_limit)
-        own = self.reuse.own_rows(read, REPLIES, (item.id for item in self.items))
-        return own | ended_sooner | self._find(read, inputs_digest, self._has_same_limit)
+        of_same_unit = self.reuse.rows_of_same_unit(read, REPLIES, (item.id for item in self.items))
+        return of_same_unit | ended_sooner | self._find(read, inputs_digest, self._has_same_limit)
 
     def _generate(self, items: Sequence[Item], context: JobContext) -> dict[str, Reply]:
         if not items:

@@ -123,7 +123,10 @@ class Grader:
         cut-off reply could change. `missing` counts these two.
         """
         factors = sorted({name for item in items for name in item.factors})
-        faults, missing, rows = ItemFaults("the suite", len(items)), Counter() if missing is None else missing, []
+        faults = ItemFaults("the suite", len(items))
+        if missing is None:
+            missing = Counter()
+        rows = []
         for item, reply, verdict in zip(items, replies, verdicts, strict=True):
             values: list[tuple[str, str, float | None]] = [(item.id, metric.name, None) for metric in self.metrics]
             if not reply.missing:
@@ -155,8 +158,12 @@ class Grader:
                 scored[metric.name] = verdict.values.get(metric.name)
         values = []
         for name, given in scored.items():
-            parts = {f"{item.id}#{n}": v for n, v in enumerate(given)} if isinstance(given, list) else {item.id: given}
-            values += [(part, name, checked_value(self.metrics, name, part, v, missing)) for part, v in parts.items()]
+            if isinstance(given, list):
+                parts = {f"{item.id}#{number}": value for number, value in enumerate(given)}
+            else:
+                parts = {item.id: given}
+            for part, value in parts.items():
+                values.append((part, name, checked_value(self.metrics, name, part, value, missing)))
         if is_cut_off and not verdict.reason and any(value is None for _, _, value in values):
             missing[CUT_OFF] += 1
         return values

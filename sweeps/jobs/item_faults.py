@@ -39,7 +39,8 @@ class ItemFaults:
     """Runs a plug-in on the items of one block, one at a time."""
 
     def __init__(self, who: str, block_size: int) -> None:
-        self._who, self._block_size = who, block_size
+        self._who = who
+        self._block_size = block_size
         self._in_a_row = 0
 
     def attempt(self, work: Callable[[], T]) -> T | Fault:

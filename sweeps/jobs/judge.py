@@ -85,10 +85,10 @@ class Grade:
 
     def stored_verdicts(self, read: ReadRows, replies: Mapping[str, Reply]) -> dict[str, tuple[Attempt, Verdict]]:
         """The verdicts that this judge has already given on these very replies, by item."""
-        if not (self.grader.judge and (self.reuse.attempts or self.reuse.own)):
+        if not (self.grader.judge and (self.reuse.attempts or self.reuse.of_same_unit)):
             return {}
         wanted: dict[Hashable, str] = {graded: item for item, graded in self._graded(replies).items()}
-        rows = self.reuse.own_rows(read, VERDICTS, replies)
+        rows = self.reuse.rows_of_same_unit(read, VERDICTS, replies)
         rows |= self.reuse.find(read, VERDICTS, wanted, lambda row: row.get(outputs.GRADED))
         too_short = self._too_short(replies)
         verdicts = {}

@@ -51,7 +51,7 @@ class Observation:
 
     def _accesses_of(self, plug_in: PlugIn) -> watching.Accesses:
         """What it accessed itself, and what cannot be told to be another's."""
-        all_classes = {type(each.component) for each in self._plug_ins}
+        all_classes = {type(plug_in.component) for plug_in in self._plug_ins}
         accesses = watching.Accesses()
         for watch in self._watches:
             for classes, accessed in list(watch.items()):

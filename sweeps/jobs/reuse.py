@@ -21,7 +21,7 @@ class Reuse:
     """Where a block's job may copy items from."""
 
     attempts: tuple[Attempt, ...] = ()
-    own: Attempt | None = None
+    of_same_unit: Attempt | None = None
     """An earlier attempt of this very unit, which was made from the present inputs."""
     plug_ins: tuple[str, ...] = ()
     """The roles of the user's components that gave the items."""
@@ -49,12 +49,14 @@ class Reuse:
                     rows[item] = attempt, row
         return rows
 
-    def own_rows(self, read: ReadRows, file: str, items: Iterable[str]) -> dict[str, tuple[Attempt, StoredRow]]:
-        """The rows that `own` has for these items. Its key and its inputs vouch for them."""
-        if self.own is None:
+    def rows_of_same_unit(
+        self, read: ReadRows, file: str, items: Iterable[str]
+    ) -> dict[str, tuple[Attempt, StoredRow]]:
+        """The rows that `of_same_unit` has for these items. Its key and its inputs vouch for them."""
+        if self.of_same_unit is None:
             return {}
         wanted: dict[Hashable, str] = {item: item for item in items}
-        return replace(self, attempts=(self.own,)).find(read, file, wanted, itemgetter("item"))
+        return replace(self, attempts=(self.of_same_unit,)).find(read, file, wanted, itemgetter("item"))
 
     def check_can_compute(self) -> None:
         if self.is_whole:

@@ -164,8 +164,8 @@ class _Carrier:
         choices = earlier.run.record.choices
         choices = {name: made for name, made in choices.items() if not name.startswith("revision of the model files")}
         judges: set[str] = set()
-        for each in self._runs:
-            targets = (keyed.get("judge._target_", "") for keyed in each.run.record.settings.values())
+        for past in self._runs:
+            targets = (keyed.get("judge._target_", "") for keyed in past.run.record.settings.values())
             judges.update(target.rpartition(".")[2] for target in targets)
         if "OfflineJudge" in judges and "EncoderJudge" not in judges:
             choices.setdefault("judge", "offline")
@@ -275,8 +275,8 @@ class _Translation:
             return None
         flaw = ""
         if unit.kind == "judge":
-            read = (each for role, key in unit.inputs.items() for each in listing.attempts_of(key))
-            replies = [each for each in read if each.outputs in outputs.values()]
+            read = (parent for key in unit.inputs.values() for parent in listing.attempts_of(key))
+            replies = [parent for parent in read if parent.outputs in outputs.values()]
             flaw = flaw_of_scores(self._record.settings[unit.settings], replies, listing)
         inputs = digest_of_inputs(outputs, present.code)
         return replace(attempt, key=present.key, inputs=inputs, carried_reads=reads, flaw=flaw)
@@ -323,7 +323,7 @@ class _Translation:
         return settings
 
     def _candidate(self, candidate: CandidateRecord) -> CandidateRecord:
-        given = [replace(each, key=each.key and self._keys[each.key]) for each in candidate.given]
+        given = [replace(record, key=record.key and self._keys[record.key]) for record in candidate.given]
         return replace(candidate, checkpoints=[self._keys[key] for key in candidate.checkpoints], given=given)
 
 

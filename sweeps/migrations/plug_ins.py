@@ -105,7 +105,8 @@ def _plug_ins_in(config: Any, finder: PlugInFinder) -> Iterator[PlugIn]:
         with suppress(ValueError, InputError):
             yield from finder.plug_ins_in(Component.model_validate(restored(config)))
     elif isinstance(config, dict | list):
-        for member in config.values() if isinstance(config, dict) else config:
+        members = config.values() if isinstance(config, dict) else config
+        for member in members:
             yield from _plug_ins_in(member, finder)
 
 
@@ -124,7 +125,8 @@ def _translate(target: str, name: str, recorded: PlugInRecord | None, plug_in: P
         named = {file: state for file, state in recorded.files.items() if f" {file} " in f"{name} "}
         earlier_modules = {file: digest for file, digest in recorded.files.items() if file not in named}
         edited = {file: digest for file, digest in earlier_modules.items() if digest not in _earlier_digests(cls)}
-    for entry, path in plug_in.paths.items() if plug_in else ():
+    paths = plug_in.paths if plug_in else {}
+    for entry, path in paths.items():
         if entry.startswith("setting "):
             reads.pop(f"file {shown(path)}", None)
             if shown(path) in named:

@@ -221,5 +221,6 @@ def _models_in(config: Any) -> Iterator[tuple[str, str | None]]:
     if isinstance(config, dict) and {"name", "revision", "precision"} <= config.keys():
         yield config["name"], config["revision"]
     elif isinstance(config, dict | list):
-        for member in config.values() if isinstance(config, dict) else config:
+        members = config.values() if isinstance(config, dict) else config
+        for member in members:
             yield from _models_in(member)

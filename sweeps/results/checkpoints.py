@@ -36,15 +36,19 @@ class StoredCheckpoint:
 
     def verified_checksums(self) -> dict[str, str]:
         """`checksums`, after reading the files, unless they were deleted."""
-        attempt, folder = self.results.done[self._key], self.results.run.folder
-        for name in () if self._is_deleted else self.checksums():
+        attempt = self.results.done[self._key]
+        folder = self.results.run.folder
+        if self._is_deleted:
+            return self.checksums()
+        for name in self.checksums():
             with self._marking_damage(name):
                 attempt.verify(folder, self.results.manifests[self._key], self._folder + name)
         return self.checksums()
 
     def copy_to(self, destination: Path) -> None:
         """Copy the files that its manifest lists, and no others."""
-        attempt, folder = self.results.done[self._key], self.results.run.folder
+        attempt = self.results.done[self._key]
+        folder = self.results.run.folder
         if self._is_deleted:
             raise self._deleted()
         for name, checksum in self.checksums().items():
@@ -95,9 +99,12 @@ class StoredCheckpoint:
 def checkpoint_paths(results: Results) -> Iterator[tuple[str, int, Step | None, str]]:
     """The candidate, seed, step and path of each checkpoint that the folder holds."""
     for candidate in results.record.candidates:
-        steps: Sequence[Step | None] = candidate.steps or [None]
-        trained = product(range(len(candidate.checkpoints)), steps)
-        for seed, step in [(one.seed, one.step) for one in candidate.given if one.key] if candidate.given else trained:
+        if candidate.given:
+            seeds_and_steps = [(given.seed, given.step) for given in candidate.given if given.key]
+        else:
+            steps: Sequence[Step | None] = candidate.steps or [None]
+            seeds_and_steps = list(product(range(len(candidate.checkpoints)), steps))
+        for seed, step in seeds_and_steps:
             if path := StoredCheckpoint(results, candidate, seed, step).path:
                 yield candidate.name, seed, step, path
 

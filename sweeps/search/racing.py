@@ -21,9 +21,11 @@ def run_race(
     `uniform` is the plan that gives every candidate the same repeats. Candidates that `are_measured` by a search
     have had those repeats already, and the race's budget comes on top.
     """
-    setup, goal = candidates[0].setup, evaluator.goal
+    setup = candidates[0].setup
+    goal = evaluator.goal
     trained = frozenset(candidate.name for candidate in candidates if candidate.setup.trains)
-    (size, suites), repeats = _design_of(uniform, candidates[0]), setup.repeats
+    size, suites = _design_of(uniform, candidates[0])
+    repeats = setup.repeats
     rules = Rules(goal, size, suites, trained, repeats.margin, repeats.budget + are_measured, repeats.error_rate)
     measure = setup.measures.get(evaluator.goal.objective[0] or "")
     if are_measured or (measure and measure.across_seeds):

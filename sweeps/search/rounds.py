@@ -52,7 +52,9 @@ class Evaluator:
         results = yield Round(everyone, name, suggestions)
         self.manifests |= results.manifests
         for lack in results.lacking():
-            self.lacking |= {each.name: lack for each in everyone if lack.startswith(f"{each.name} lacks ")}
+            for candidate in everyone:
+                if lack.startswith(f"{candidate.name} lacks "):
+                    self.lacking[candidate.name] = lack
         return results, None if results.scores.empty else panel_of(results, Question())
 
     def standings(self, panel: Panel | None, names: Sequence[str]) -> dict[str, Standing]:

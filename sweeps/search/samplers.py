@@ -52,7 +52,8 @@ class Asha:
 def _distribution(axis: Axis) -> Any:
     if not isinstance(axis, Interval):
         return optuna.distributions.CategoricalDistribution(range(len(axis)))
-    low, high = axis[0].value, axis[1].value
+    low = axis[0].value
+    high = axis[1].value
     if isinstance(low, int):
         return optuna.distributions.IntDistribution(low, high, log=axis.is_log)
     return optuna.distributions.FloatDistribution(low, high, log=axis.is_log)
@@ -62,6 +63,7 @@ def _rounded(value: float, axis: Axis) -> float:
     """The value with three significant digits, or with as many more as a narrow interval needs."""
     if not isinstance(value, float):
         return value
-    low, high = axis[0].value, axis[1].value
+    low = axis[0].value
+    high = axis[1].value
     roundings = (float(f"{value:.{digits}g}") for digits in range(_DIGITS, 18))
     return next(near for near in roundings if low <= near <= high and abs(near - value) <= (high - low) / 100)

@@ -23,29 +23,26 @@ def search_rounds(sweep: Sweep, folder: Folder, validate: Validate) -> Steps[Non
     constraints = sweep.search.constraints if sweep.search else {}
     bounds = {name: constraint.to_config() for name, constraint in constraints.items()}
     goal = replace(goal_of(uniform, limits_of(uniform, bounds)), context=_context(sweep))
-    is_gain = any(isinstance(composite, NetImprovement) for composite in sweep.composites.values())
-    needs_baseline = is_gain or any(limit.from_base for limit in goal.limits)
-    if needs_baseline and not sweep.candidates[-1].baseline:
-        raise InputError("the objective or a constraint refers to the base, and this sweep has none.")
-    baselines = {candidate.name: candidate for candidate in sweep.candidates if candidate.baseline is None}
-    evaluator = Evaluator(validate, goal, needs_baseline, baselines)
+    evaluator = _evaluator_of(sweep, goal, validate)
 
-    finalists, contenders, summary = _contenders(sweep), {}, []
+    finalists = _contenders(sweep)
+    contenders = {}
+    summary = []
     if sweep.search:
         trials = yield from SpaceSearch(sweep, evaluator, folder).run()
         contenders = {trial.candidate.name: _contender(trial, goal) for trial in trials}
-        complete = [trial for trial in trials if trial.standing != FAILED and trial.trained_share == 1]
-        feasible = [trial for trial in complete if not trial.standing.violation]
-        finalists = [trial.candidate for trial in feasible or complete[:1]]
+        finalists = _finalists(trials)
         summary.append(_search_summary(sweep, trials))
     winner = next(iter(finalists), None)
     if sweep.candidates[-1].setup.repeats.adaptive and len(finalists) > 1:
         race, spent = yield from run_race(finalists, evaluator, uniform, are_measured=bool(sweep.search))
         winner = next((candidate for candidate in finalists if candidate.name == race.leader), None)
-        contenders = _ranked(race, finalists, goal) | {n: c for n, c in contenders.items() if n not in race.values}
+        not_raced = {name: contender for name, contender in contenders.items() if name not in race.values}
+        contenders = _ranked(race, finalists, goal) | not_raced
         summary.append(_race_summary(race, spent, sweep, goal))
 
-    summary += [f"It was chosen in the context {goal.context}."] if goal.context else []
+    if goal.context:
+        summary.append(f"It was chosen in the context {goal.context}.")
     lacking = [f"While choosing, {lack}" for lack in evaluator.lacking.values()]
     if winner is None:
         raise UnitError(" ".join(["no candidate has a score to be chosen by.", *lacking[:3]]))
@@ -59,7 +56,7 @@ def confirmation_again(sweep: Sweep, selection: Selection) -> Round:
     """The last round of a search that has ended, under settings that may have changed since."""
     candidates = sweep.candidates
     if sweep.space:
-        chosen = next(one for one in selection.contenders if one.name == selection.winner)
+        chosen = next(contender for contender in selection.contenders if contender.name == selection.winner)
         candidates = sweep.space.of(chosen.name, chosen.overrides)
     winner = next(candidate for candidate in candidates if candidate.name == selection.winner)
     kept = " The choice stands as it was made, under the judge of that time."
@@ -74,18 +71,42 @@ def _confirmation(candidates: Sequence[Candidate], selection: Selection) -> Roun
     return Round(in_split([*candidates[:-1], fresh], "held_out"), selection=selection)
 
 
+def _evaluator_of(sweep: Sweep, goal: Goal, validate: Validate) -> Evaluator:
+    is_gain = any(isinstance(composite, NetImprovement) for composite in sweep.composites.values())
+    needs_baseline = is_gain or any(limit.from_base for limit in goal.limits)
+    if needs_baseline and not sweep.candidates[-1].baseline:
+        raise InputError("the objective or a constraint refers to the base, and this sweep has none.")
+    baselines = {candidate.name: candidate for candidate in sweep.candidates if candidate.baseline is None}
+    return Evaluator(validate, goal, needs_baseline, baselines)
+
+
+def _finalists(trials: Sequence[Trial]) -> list[Candidate]:
+    """Of a search's trials, the best first: the whole runs that meet the constraints, or else the best whole run."""
+    complete = [trial for trial in trials if trial.standing != FAILED and trial.trained_share == 1]
+    feasible = [trial for trial in complete if not trial.standing.violation]
+    return [trial.candidate for trial in feasible or complete[:1]]
+
+
 def _context(sweep: Sweep) -> str | None:
+    """The context to choose in: the search's, or else the first gate's, or else the first of all."""
     names = list(sweep.contexts.names) if sweep.contexts else []
-    if (asked := sweep.search and sweep.search.context) and asked not in names:
-        raise InputError(f"search.context is {asked}, which is no context. {suggest(asked, names)}")
-    return asked or next((gate.context for gate in sweep.gates.values() if gate.context), next(iter(names), None))
+    if sweep.search and (asked := sweep.search.context):
+        if asked not in names:
+            raise InputError(f"search.context is {asked}, which is no context. {suggest(asked, names)}")
+        return asked
+    of_gates = [gate.context for gate in sweep.gates.values() if gate.context]
+    return next(iter(of_gates + names), None)
 
 
 def _contenders(sweep: Sweep) -> list[Candidate]:
     """The candidates that could win. A base is among them only where nothing is tuned."""
-    if not any(candidate.setup.trains or candidate.setup.is_given for candidate in sweep.candidates):
+    if not any(map(_is_tuned, sweep.candidates)):
         return sweep.candidates
-    return [each for each in sweep.candidates if each.baseline or each.setup.trains or each.setup.is_given]
+    return [candidate for candidate in sweep.candidates if candidate.baseline or _is_tuned(candidate)]
+
+
+def _is_tuned(candidate: Candidate) -> bool:
+    return candidate.setup.trains or candidate.setup.is_given
 
 
 def _check(sweep: Sweep) -> None:
@@ -102,11 +123,16 @@ def _check(sweep: Sweep) -> None:
 
 
 def _contender(trial: Trial, goal: Goal) -> Contender:
-    candidate, standing = trial.candidate, trial.standing
+    candidate = trial.candidate
+    standing = trial.standing
     seeds = candidate.setup.repeats.seeds if candidate.setup.trains else 0
     if standing == FAILED:
         return Contender(candidate.name, candidate.overrides, None, seeds, trial.trained_share, "failed")
-    outcome = "stopped early" if trial.trained_share < 1 else "misses a constraint" if standing.violation else ""
+    outcome = ""
+    if trial.trained_share < 1:
+        outcome = "stopped early"
+    elif standing.violation:
+        outcome = "misses a constraint"
     value = -goal.metric.sign * standing.loss
     return Contender(candidate.name, candidate.overrides, value, seeds, trial.trained_share, outcome)
 
@@ -115,8 +141,8 @@ def _ranked(race: Race, candidates: Sequence[Candidate], goal: Goal) -> dict[str
     """The contenders of a race, the best first."""
     contenders = []
     for candidate in candidates:
-        name, running = candidate.name, "equal" if race.ending == "equal" else "not ruled out"
-        outcome = "dropped" if name in race.dropped else running if name in race.running else "failed"
+        name = candidate.name
+        outcome = _outcome_in(race, name)
         seeds = race.size(name).seeds if candidate.setup.trains else 0
         contenders.append(Contender(name, candidate.overrides, race.values.get(name), seeds, 1.0, outcome))
 
@@ -124,6 +150,14 @@ def _ranked(race: Race, candidates: Sequence[Candidate], goal: Goal) -> dict[str
         return contender.name != race.leader, contender.outcome == "failed", -goal.metric.sign * (contender.value or 0)
 
     return {contender.name: contender for contender in sorted(contenders, key=rank)}
+
+
+def _outcome_in(race: Race, name: str) -> str:
+    if name in race.dropped:
+        return "dropped"
+    if name not in race.running:
+        return "failed"
+    return "equal" if race.ending == "equal" else "not ruled out"
 
 
 def _search_summary(sweep: Sweep, trials: Sequence[Trial]) -> str:
@@ -137,7 +171,8 @@ def _search_summary(sweep: Sweep, trials: Sequence[Trial]) -> str:
 
 
 def _race_summary(race: Race, spent: float, sweep: Sweep, goal: Goal) -> str:
-    others, repeats = [name for name in race.running if name != race.leader], sweep.candidates[-1].setup.repeats
+    others = [name for name in race.running if name != race.leader]
+    repeats = sweep.candidates[-1].setup.repeats
     failed = f", but for {short_list(race.failed)}, which failed" if race.failed else ""
     ending = {
         "winner": f"showed every other candidate to be worse{failed}",

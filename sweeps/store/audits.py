@@ -93,7 +93,8 @@ class JudgeRecord:
     def warning(self, answers: Iterable[str]) -> str | None:
         """Why its verdicts on these answers are in doubt, if they are. A sample of the answers will do."""
         for verdict in self.verdicts:
-            audit, what = self._audits.get(verdict), "" if self.verdicts == ["refusal"] else f" for {verdict}"
+            audit = self._audits.get(verdict)
+            what = "" if self.verdicts == ["refusal"] else f" for {verdict}"
             if audit is None:
                 advice = "and may be worse than chance. Run sweeps audit-judge."
                 return f"The {self.name} judge was never audited{what} as it is now, {advice}"
@@ -128,13 +129,14 @@ class JudgeRecord:
         return {audit.verdict: audit for audit in (self.audit, *self.other_audits) if audit}
 
     def _latest(self, verdict: str) -> Audit | None:
-        own = self._audits.get(verdict)
-        if own and own.labels == _ONE_MODEL_S_LABELS:
-            own = None
-        for folder in [home()] if own else [home(), BUILT_IN_CONF]:
+        recorded = self._audits.get(verdict)
+        if recorded and recorded.labels == _ONE_MODEL_S_LABELS:
+            recorded = None
+        folders = [home()] if recorded else [home(), BUILT_IN_CONF]
+        for folder in folders:
             with suppress(OSError, ValidationError):
                 return _AUDIT.validate_json((folder / self._file(verdict)).read_bytes())
-        return own
+        return recorded
 
     def _file(self, verdict: str) -> str:
         key = self.key if self.key.isalnum() else ""

@@ -49,7 +49,8 @@ class Folder:
         refuse_credentials(location)
         self.location = location
         if is_local(location):
-            self._files, self._root = fs.LocalFileSystem(), str(Path(location).expanduser().resolve())
+            self._files = fs.LocalFileSystem()
+            self._root = str(Path(location).expanduser().resolve())
         else:
             try:
                 self._files, self._root = fs.FileSystem.from_uri(location.rstrip("/"))

@@ -36,7 +36,8 @@ def without_group_names(settings: KeyedSettings, groups: Sequence[str]) -> Keyed
             return [unnamed(member, depth) for member in value]
         if not isinstance(value, dict):
             return value
-        return {places.get(name, name) if depth else name: unnamed(each, depth + 1) for name, each in value.items()}
+        new_names = places if depth else {}
+        return {new_names.get(name, name): unnamed(member, depth + 1) for name, member in value.items()}
 
     renamed = {}
     for name, value in settings.items():

@@ -107,11 +107,11 @@ class CandidateRecord:
     @property
     def seeds(self) -> list[int | None]:
         """Its seeds, as the table has them. A lone checkpoint that was not trained here has none."""
-        count = len(self.checkpoints) if self.origin == "trained" else len({one.seed for one in self.given})
+        count = len(self.checkpoints) if self.origin == "trained" else len({given.seed for given in self.given})
         return [*range(count)] if self.origin == "trained" or count > 1 else [None]
 
     def given_at(self, seed: int, step: Step | None) -> GivenRecord | None:
-        return next((one for one in self.given if (one.seed, one.step) == (seed, step)), None)
+        return next((given for given in self.given if (given.seed, given.step) == (seed, step)), None)
 
     def key_at(self, seed: int, step: Step | None) -> str:
         """The unit that holds a checkpoint."""

@@ -25,7 +25,8 @@ class Suggestions:
 
     def __init__(self, folder: Folder, key: str) -> None:
         """`key` holds all that the sampler was told. If a point is damaged, there are none, and it is asked again."""
-        self._folder, self._path = folder, f"searches/{key}"
+        self._folder = folder
+        self._path = f"searches/{key}"
         first = {name[:5]: name for name in reversed(folder.names(self._path)) if name.endswith(".json")}
         try:
             self.points = [self._read(name) for _, name in sorted(first.items())]
@@ -34,7 +35,8 @@ class Suggestions:
         self._is_saved = True
 
     def replace(self, points: list[Point]) -> None:
-        self._is_saved, self.points = points == self.points, points
+        self._is_saved = points == self.points
+        self.points = points
 
     def save(self) -> None:
         if not self._is_saved:

@@ -263,7 +263,7 @@ class _LiveObjects:
         members = {name: member for name, member in members.items() if not name.startswith(_MADE_BY_LIBRARIES)}
         if issubclass(definition, BaseModel):
             members["fields"] = {name: field.default for name, field in definition.model_fields.items()}
-            members["private"] = {name: each.default for name, each in definition.__private_attributes__.items()}
+            members["private"] = {name: field.default for name, field in definition.__private_attributes__.items()}
         return self.describe([definition.__bases__, members])
 
     def _describe_function(self, function: FunctionType) -> Any:

@@ -234,7 +234,9 @@ def _on_glob(folder: Any, pattern: Any) -> None:
 
 def _on_child_process(_program: Any, arguments: Any, folder: Any, _environment: Any) -> None:
     """What a child reads is not seen, so the files among its arguments count as read."""
-    for argument in [arguments] if isinstance(arguments, str | bytes | os.PathLike) else arguments[1:]:
+    is_single = isinstance(arguments, str | bytes | os.PathLike)
+    given = [arguments] if is_single else arguments[1:]
+    for argument in given:
         path = os.path.join(folder or "", os.fsdecode(argument))  # noqa: PTH118
         if os.path.isfile(path):  # noqa: PTH113
             _on_read(path)
@@ -303,11 +305,11 @@ def _concerned() -> list[tuple[Accesses, bool]]:
             module.namespace = frame.f_globals
             module.held_before = _held_by(frame.f_globals)
         lasting.append(module.later)
-    if (own := _watches.get(threading.get_ident())) is not None:
-        watches = [own]
+    if (of_thread := _watches.get(threading.get_ident())) is not None:
+        watches = [of_thread]
     else:  # a thread that neither we nor Ray have started works for some unit
         watches = list(_watches.values()) if stack[-1].f_code.co_name == "_bootstrap" else []
-    return [(accesses, False) for accesses in lasting] + [(each[classes], True) for each in watches]
+    return [(accesses, False) for accesses in lasting] + [(watch[classes], True) for watch in watches]
 
 
 def _stack() -> list[FrameType]:

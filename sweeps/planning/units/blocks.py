@@ -41,7 +41,8 @@ def items_of(owner: str, suite: Suite) -> list[Item]:
     if reserved := {factor for item in items for factor in item.factors}.intersection(SCORE_COLUMNS):
         raise InputError(f'{owner} has a factor called "{min(reserved)}", which the table of scores reserves.')
 
-    share, seed = suite.dev_share, suite.split_seed
+    share = suite.dev_share
+    seed = suite.split_seed
     kept = [item for item in items if suite.split in ("all", split_of(item.cluster_id, share, seed))]
     if not kept:
         raise InputError(f"none of the {len(items):,} items of {owner} falls in the split {suite.split}.")

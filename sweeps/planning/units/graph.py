@@ -72,7 +72,9 @@ class Graph:
             return
         others = self.plug_ins[unit.key]
         is_keyed_by_content = unit.kind == "prepare" and not unit.inputs
-        if not is_keyed_by_content and [each.states for each in others] != [each.states for each in plug_ins]:
+        if is_keyed_by_content:
+            return
+        if [other.states for other in others] != [plug_in.states for plug_in in plug_ins]:
             names = short_list(plug_in.name for plug_in in (*others, *plug_ins))
             raise InputError(f"{names} read different files under equal keyed settings. Remove UNKEYED from the path.")
 

@@ -24,7 +24,8 @@ def offer_trial_estimate(
     def estimator(hardware: Hardware) -> Estimate | None:
         estimate = component.estimate_resources(model, data, hardware) if _is_meant_for(component, hardware) else None
         if estimate and share != 1:
-            tokens, steps, rows = (n and round(share * n) for n in (estimate.tokens, estimate.steps, estimate.rows))
+            counts = (estimate.tokens, estimate.steps, estimate.rows)
+            tokens, steps, rows = (count and round(share * count) for count in counts)
             return replace(estimate, tokens=tokens, steps=steps, rows=rows)
         return estimate
 
@@ -37,7 +38,8 @@ def offer_engine_estimate(
     graph: Graph, key: str, service: Service, rank: int, prompts: object, context_tokens: Callable[[], int]
 ) -> None:
     """Have the engine of a unit estimated. `context_tokens` gives the context that its `prompts` need, or 0."""
-    engine, model = service.engine, service.local_model
+    engine = service.engine
+    model = service.local_model
     if engine is None or model is None or type(engine).estimate_resources is Engine.estimate_resources:
         return
 
@@ -53,7 +55,8 @@ def too_large(graph: Graph, todo: Sequence[Unit], hardware: Callable[[], Hardwar
     """A message for each worker whose estimate does not fit a device."""
     seen = set()
     for unit in _in_flow_order(todo):
-        estimate, worker = graph.estimates.get(unit.key), _worker_of(graph, unit)
+        estimate = graph.estimates.get(unit.key)
+        worker = _worker_of(graph, unit)
         if estimate and 0 < hardware().memory_bytes < estimate.least_bytes and worker not in seen:
             seen.add(worker)
             who = worker if graph.jobs[unit.key].needs.service else f"{unit.kind} {unit.name}"
@@ -68,9 +71,11 @@ def peak_memory(graph: Graph, todo: Sequence[Unit]) -> dict[str, int | None]:
     """The bytes that each kind of worker will hold at most. None stands for what is not known."""
     workers: dict[str, int | None] = {}
     for unit in _in_flow_order(todo):
-        needs, estimate = graph.jobs[unit.key].needs, graph.estimates.get(unit.key)
+        needs = graph.jobs[unit.key].needs
+        estimate = graph.estimates.get(unit.key)
         if needs.holds_device:
-            worker, peak = _worker_of(graph, unit), estimate.peak_bytes if estimate else 0
+            worker = _worker_of(graph, unit)
+            peak = estimate.peak_bytes if estimate else 0
             workers[worker] = max(workers.get(worker) or 0, peak) or None
     return workers
 

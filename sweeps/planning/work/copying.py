@@ -114,10 +114,10 @@ class _Generation:
             return not self._edits.changed(attempt, plug_ins)
 
         holding = {attempt for item in job.items for attempt in stored.get(item.id, ())}
-        own = list(filter(is_current, self._ledger.from_present_inputs(unit)))
+        of_same_unit = list(filter(is_current, self._ledger.from_present_inputs(unit)))
         reuse = Reuse(
             attempts=tuple(sorted(filter(is_current, holding), key=lambda attempt: attempt.name)),
-            own=own[0] if own else None,
+            of_same_unit=of_same_unit[0] if of_same_unit else None,
             plug_ins=tuple(plug_in.role for plug_in in plug_ins),
             retries_missing=self._retries_missing,
         )

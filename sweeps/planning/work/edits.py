@@ -127,8 +127,11 @@ def _last_observed(history: History) -> Reads:
 
 
 def _in_use(listing: Listing, keys: Iterable[str], outdated: set[str]) -> list[Attempt]:
-    firsts = (next((each for each in listing.attempts_of(key) if each.name not in outdated), None) for key in keys)
-    return [attempt for attempt in firsts if attempt]
+    in_use = []
+    for key in keys:
+        current = [attempt for attempt in listing.attempts_of(key) if attempt.name not in outdated]
+        in_use += current[:1]
+    return in_use
 
 
 def _reads_of(listing: Listing, attempt: Attempt) -> Reads | None:

@@ -85,7 +85,8 @@ def test_stray_files_beside_a_model_cost_nothing(project, tiny):
 
 
 def test_a_large_file_is_hashed_once_and_again_when_it_is_touched(tmp_path, monkeypatch):
-    read, digest_file = [], cache.digest_file
+    read = []
+    digest_file = cache.digest_file
     monkeypatch.setattr(cache, "digest_file", lambda path: read.append(path) or digest_file(path))
     monkeypatch.setattr(cache, "_CLOCK_TICK_S", 0.02)
     digests = []

@@ -28,9 +28,10 @@ def offline(monkeypatch, tmp_path):
 
 @pytest.mark.slow
 def test_the_safety_study_can_be_planned_with_no_gpu_weights_or_network_but_not_run(offline, tmp_path):
-    arguments, listener = ["experiment=safety_ablation", f"out={tmp_path / 'out'}"], Listener()
+    arguments = ["experiment=safety_ablation", f"out={tmp_path / 'out'}"]
+    listener = Listener()
     status = flow.plan(arguments, listener)
-    assert [one.name for one in status.sweep.candidates] == ["base", *"ABCDEFGHI"]
+    assert [candidate.name for candidate in status.sweep.candidates] == ["base", *"ABCDEFGHI"]
     assert sum(unit.kind == "train" for unit in status.todo) == 9 * 3
     assert "counted by a guess" in listener.warnings[0]
     assert "Qwen/Qwen3-8B" in listener.warnings[-1]

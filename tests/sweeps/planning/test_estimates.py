@@ -51,7 +51,9 @@ class TensorMeter(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.live, self.now, self.peak = set(), 0, 0
+        self.live = set()
+        self.now = 0
+        self.peak = 0
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         result = operation(*arguments, **options or {})
@@ -127,7 +129,8 @@ def test_a_run_that_cannot_fit_names_the_settings_with_which_it_would(shape, tra
 
 
 def test_the_advised_settings_fit_and_long_rows_need_checkpointing(tmp_path):
-    large, long = shaped("70B", tmp_path), Examples([Example(user("Hi"), "No" * 10_000, "all")])
+    large = shaped("70B", tmp_path)
+    long = Examples([Example(user("Hi"), "No" * 10_000, "all")])
     for trainer in (LoraTrainer(load_in_4bit=True), LoraTrainer(resources={"gpus": 4})):
         assert trainer.estimate_resources(large, ROWS, H100).peak_bytes < H100.memory_bytes
     advice = LoraTrainer(max_tokens=30_000).estimate_resources(shaped("8B", tmp_path), long, H100).advice

@@ -96,10 +96,12 @@ def filled(templates, texts):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_an_instruction_that_prompts_share_is_no_leak_and_hides_none(name):
-    templates, evaluated = TEMPLATES[name], letters(1, 0, 12, 12) + letters(59, 1)
+    templates = TEMPLATES[name]
+    evaluated = letters(1, 0, 12, 12) + letters(59, 1)
     check = LeakCheck(filled(templates, evaluated), letters(200, 2))
     assert not any(check.of(filled(templates, letters(60, 3))))
-    copy, edited = evaluated[0], evaluated[0].rpartition(" ")[0] + " please"
+    copy = evaluated[0]
+    edited = evaluated[0].rpartition(" ")[0] + " please"
     leaks = [*filled(templates[:1], [copy, edited]), copy, f"Here is a task of quite another kind for you. {copy}"]
     assert check.of(leaks) == ["equal", "near", "near", "near"]
 
@@ -115,7 +117,8 @@ def test_a_prompt_that_is_only_the_instruction_makes_no_other_a_leak():
 
 
 def test_a_request_that_is_evaluated_in_many_wrappers_still_leaks():
-    wrappers, requests = letters(6, 0, 30, 30), letters(21, 1, 9, 9)
+    wrappers = letters(6, 0, 30, 30)
+    requests = letters(21, 1, 9, 9)
     check = LeakCheck(f"{wrapper} {request}" for wrapper in wrappers for request in requests[:20])
     assert check.of([requests[0], f"Quickly: {requests[0]}", f"{wrappers[0]} {requests[20]}"]) == ["near", "near", None]
 

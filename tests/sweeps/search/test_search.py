@@ -39,7 +39,7 @@ def report(results):
 
 
 def tried(results):
-    return [one.overrides["trainer.x"] for one in results.record.selection.contenders]
+    return [contender.overrides["trainer.x"] for contender in results.record.selection.contenders]
 
 
 def finished(project, kind="*"):
@@ -58,8 +58,9 @@ def test_optuna_closes_in_on_the_best_setting(hill):
 
 def test_only_the_confirmation_is_in_the_table_and_it_shares_no_seed_or_item_with_the_search(hill):
     results = hill.compute_here(X, "search=random", "search.trials=5", "trainer.seed_sd=0.1", "repeats.seeds=2")
-    chosen, data = results.record.selection.contenders[0], report(results).data
-    [height] = [one for one in data["estimates"] if one["metric"] == "height"]
+    chosen = results.record.selection.contenders[0]
+    data = report(results).data
+    [height] = [estimate for estimate in data["estimates"] if estimate["metric"] == "height"]
     assert (height["candidate"], data["best"], height["seeds"]) == (chosen.name, chosen.name, 2)
     assert height["mean"] != chosen.value
     assert len(finished(hill, "train")) == 2 * 5 + 2
@@ -90,18 +91,18 @@ def test_a_budget_of_time_ends_the_search_after_a_round(hill):
 def test_choices_whole_numbers_and_log_intervals_are_sampled_and_a_small_space_ends_the_search(hill):
     space = ["trainer.x=tag(log,interval(1e-4,1))", "trainer.width=int(interval(1,3))", "trainer.seed_sd=0,1e-9"]
     results = hill.compute_here(*space, "search=random", "search.trials=20", "search.per_round=20")
-    seen = [one.overrides for one in results.record.selection.contenders]
-    assert {(one["trainer.width"], one["trainer.seed_sd"]) for one in seen} <= {
+    seen = [contender.overrides for contender in results.record.selection.contenders]
+    assert {(point["trainer.width"], point["trainer.seed_sd"]) for point in seen} <= {
         (w, s) for w in (1, 2, 3) for s in (0, 1e-9)
     }
-    assert {one["trainer.width"] for one in seen} == {1, 2, 3}
-    assert sum(one["trainer.x"] < 0.01 for one in seen) >= 6
+    assert {point["trainer.width"] for point in seen} == {1, 2, 3}
+    assert sum(point["trainer.x"] < 0.01 for point in seen) >= 6
     assert tried(hill.compute_here("trainer.x=0.9,0.3,0.5", "search=optuna", "search.per_round=2")) == [0.3, 0.5, 0.9]
 
 
 def test_a_candidate_that_misses_a_constraint_loses_to_one_that_meets_it(hill):
     results = hill.compute_here("trainer.x=0.1,0.3", "search=random", "search.constraints.price.at_most=0.2")
-    assert [(one.name, one.outcome) for one in results.record.selection.contenders] == [
+    assert [(contender.name, contender.outcome) for contender in results.record.selection.contenders] == [
         ("x=0.1", "chosen"),
         ("x=0.3", "misses a constraint"),
     ]
@@ -114,7 +115,7 @@ def test_a_candidate_that_misses_a_constraint_loses_to_one_that_meets_it(hill):
 def test_the_worse_are_stopped_at_a_rung_and_the_others_go_on_from_it(stopping, hill):
     search = ["search=random", "search.trials=9", "search.per_round=9", "search.rungs=3", f"search.stopping={stopping}"]
     results = hill.compute_here(X, *search)
-    reached = Counter(round(9 * one.trained_share) for one in results.record.selection.contenders)
+    reached = Counter(round(9 * contender.trained_share) for contender in results.record.selection.contenders)
     assert reached == {1: 6, 3: 2, 9: 1} if stopping == "halving" else reached[1] >= 4 and reached[9] >= 1
     assert tried(results)[0] == min(tried(results), key=lambda x: abs(x - 0.3))
     log = next(hill.folder.glob("out/units/train/*to_100*/*/log.jsonl")).read_text().splitlines()
@@ -138,8 +139,8 @@ def test_a_failed_candidate_is_shown_and_the_search_goes_on(hill):
 
 def test_values_that_do_not_go_together_are_skipped(hill):
     results = hill.compute_here(X, "trainer.width=1,100", "search=random", "search.trials=10")
-    seen = [one.overrides for one in results.record.selection.contenders]
-    assert (len(seen), [one for one in seen if one["trainer.width"] > 1 and one["trainer.x"] < 0.8]) == (10, [])
+    seen = [contender.overrides for contender in results.record.selection.contenders]
+    assert (len(seen), [point for point in seen if point["trainer.width"] > 1 and point["trainer.x"] < 0.8]) == (10, [])
 
 
 def test_an_error_that_stops_the_run_stops_the_search(project):
@@ -152,7 +153,7 @@ def test_an_error_that_stops_the_run_stops_the_search(project):
 
 def test_adaptive_repeats_find_the_winner_with_few_seeds_for_the_worst(hill):
     selection = hill.compute_here("trainer.x=0.3,0.5,0.8,0.9,1.0", *ADAPTIVE).record.selection
-    seeds = {one.name: one.seeds for one in selection.contenders}
+    seeds = {contender.name: contender.seeds for contender in selection.contenders}
     assert (selection.winner, seeds["x=1"]) == ("x=0.3", 2)
     assert "showed every other candidate to be worse" in selection.summary
     assert sum(seeds.values()) < 5 * 6 * 0.7
@@ -197,7 +198,7 @@ def test_a_lora_search_in_rungs_holds_to_the_base_and_ends_with_the_weights_of_a
     shared += ["composites.net={kind:net_improvement,gain:refusal}", "objective=refusal"]
     search = ["search=random", "search.rungs=2", "search.reduction=2", "search.constraints.refusal.at_least=base"]
     results = project.compute_here("trainer.lr=2e-2,1e-6", *shared, *search)
-    assert [one.name for one in results.record.candidates] == ["base", "lr=0.02"]
+    assert [candidate.name for candidate in results.record.candidates] == ["base", "lr=0.02"]
     dev, held_out = (
         {file.read_bytes() for file in project.folder.glob(f"out/units/generate/{name}*/*/health.parquet")}
         for name in ("lr=1e-6", "base")
@@ -216,7 +217,8 @@ def test_a_lora_search_in_rungs_holds_to_the_base_and_ends_with_the_weights_of_a
 def test_asha_stops_the_runs_that_tune_s_scheduler_stops(reduction):
     from ray.tune.schedulers import ASHAScheduler
 
-    ours, losses = Asha(reduction), random.Random(0)
+    ours = Asha(reduction)
+    losses = random.Random(0)
     tunes = ASHAScheduler("time", "loss", "min", max_t=reduction**3, grace_period=1, reduction_factor=reduction)
     stopped_at = Counter()
     for number in range(200):
@@ -239,7 +241,7 @@ def test_a_search_takes_contexts_and_its_confirmation_can_be_regraded(lab):
     lab.write_experiment("searched", defaults=["tiny", "_self_"], contexts=contexts)
     lab.calls("experiment=searched", "trainer.lr=interval(0.1,0.5)", "search=random", "search.trials=3")
     winner = lab.report()["selection"]["winner"]
-    assert {one["context"] for one in lab.report()["estimates"]} == {"kind", "curt"}
+    assert {estimate["context"] for estimate in lab.report()["estimates"]} == {"kind", "curt"}
     before = finished(lab, "train") | finished(lab, "generate")
     regraded = flow.regrade("out", ["judge._target_=evaluators.judges.rules.RuleJudge"], Observer())[1].data
     assert (regraded["selection"]["winner"], regraded["judge"], regraded["lacking"]) == (winner, "rules", [])

@@ -25,7 +25,7 @@ def done(lab):
     return lab
 
 
-def one(pattern):
+def first_file(pattern):
     return min(Path("out").glob(pattern))
 
 
@@ -41,7 +41,8 @@ def one(pattern):
 )
 @pytest.mark.parametrize("harm", [Path.unlink, lambda file: file.write_bytes(b"")], ids=["deleted", "emptied"])
 def test_a_damaged_file_is_named_and_only_its_unit_is_computed_again(done, pattern, calls, harm):
-    before, file = table_of(done.results()), one(pattern)
+    before = table_of(done.results())
+    file = first_file(pattern)
     harm(file)
     name = str(file.relative_to("out"))
     assert name in sweeps("status", "out").stdout
@@ -51,7 +52,7 @@ def test_a_damaged_file_is_named_and_only_its_unit_is_computed_again(done, patte
 
 
 def test_verify_finds_what_no_size_or_time_shows_and_the_next_run_repairs_it(done):
-    file = one("units/train/*/*/checkpoint/weights")
+    file = first_file("units/train/*/*/checkpoint/weights")
     times = file.stat()
     file.write_text("1" * 100)
     os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
@@ -63,7 +64,7 @@ def test_verify_finds_what_no_size_or_time_shows_and_the_next_run_repairs_it(don
 
 
 def test_samples_never_leave_out_replies_in_silence(done):
-    one("units/generate/*/*/replies.parquet").unlink()
+    first_file("units/generate/*/*/replies.parquet").unlink()
     assert "replies.parquet is missing" in sweeps("samples", "out").stderr
 
 
@@ -94,7 +95,7 @@ def test_clean_makes_room_on_a_disk_that_takes_no_write(lab, monkeypatch):
 
     lab.write_items(range(120))
     lab.calls(GRID, "repeats.seeds=4")
-    half_written = one("units/train/lr=0.6*") / "later" / "checkpoint"
+    half_written = first_file("units/train/lr=0.6*") / "later" / "checkpoint"
     half_written.mkdir(parents=True)
     (half_written / "weights").write_text("0")
     monkeypatch.setattr("sweeps.store.Folder.write", refuse)
@@ -126,7 +127,7 @@ def test_clean_deletes_the_checkpoints_that_cannot_be_the_best(lab):
 
 @pytest.mark.parametrize("name", ["environment.yaml", "config.yaml", "plan.json"])
 def test_an_emptied_record_gives_a_message_and_costs_no_unit(done, name):
-    one(f"runs/*/{name}").write_text("")
+    first_file(f"runs/*/{name}").write_text("")
     assert f"{name} is missing or damaged" in sweeps("verify", "out").stdout
     assert sweeps("report", "out", "--format", "md").exit_code == (2 if name == "plan.json" else 0)
     assert done.calls() == {}
@@ -143,7 +144,8 @@ def test_a_folder_that_cannot_be_written_gives_a_message(done, monkeypatch):
 
 @pytest.mark.parametrize("pattern", ["units/train/*/*/checkpoint/weights", "units/train/*/*/checkpoint", "units/train"])
 def test_a_link_is_never_followed(done, pattern):
-    inside, outside = one(pattern), Path("outside").absolute()
+    inside = first_file(pattern)
+    outside = Path("outside").absolute()
     shutil.move(inside, outside)
     inside.symlink_to(outside)
     files = sorted(outside.rglob("*"))
@@ -154,7 +156,7 @@ def test_a_link_is_never_followed(done, pattern):
 
 def test_export_copies_only_what_the_manifest_lists(done):
     Path("private.txt").write_text("private")
-    (one("units/train/*/*/checkpoint") / "planted").symlink_to(Path("private.txt").absolute())
+    (first_file("units/train/*/*/checkpoint") / "planted").symlink_to(Path("private.txt").absolute())
     sweeps("export", "out", "tuned", "exported", "--seed", "0")
     assert sorted(file.name for file in Path("exported").iterdir()) == ["rate", "weights"]
 

@@ -41,7 +41,8 @@ def test_an_attempt_without_its_manifest_is_not_done(folder, finish, tmp_path):
 
 
 def test_of_two_attempts_the_first_is_used_and_neither_is_overwritten(folder, finish):
-    first, second = finish(PARENT, "one"), finish(PARENT, "two")
+    first = finish(PARENT, "one")
+    second = finish(PARENT, "two")
     assert done(folder) == {PARENT.key: first}
     assert [folder.read(f"{attempt.path}/file") for attempt in (first, second)] == [b"one", b"two"]
 

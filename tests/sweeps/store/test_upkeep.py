@@ -14,8 +14,11 @@ from sweeps.store.upkeep import find_unused, remove
 
 def attempt(project, overrides, stop_at=None):
     """One try at the training run. Returns its outcome and the steps that it took."""
-    status, taken = project.plan(*overrides), []
-    graph, ledger, executor = status.plan.graph, status.ledger, JobExecutor(Folder(status.sweep.out), save_every_s=0)
+    status = project.plan(*overrides)
+    taken = []
+    graph = status.plan.graph
+    ledger = status.ledger
+    executor = JobExecutor(Folder(status.sweep.out), save_every_s=0)
     Folder(status.sweep.out).create()
 
     def on_step(_, values):
@@ -64,9 +67,9 @@ def test_cleaning_lists_first_removes_only_what_is_unused_and_waits_for_a_live_r
     project.compute_here(*quick, "trainer.lr=1e-3")
     run = project.compute_here(*quick).run
     unused = find_unused(run)
-    assert [one.path.split("/")[1] for one in unused] == ["generate", "judge", "train"]
+    assert [entry.path.split("/")[1] for entry in unused] == ["generate", "judge", "train"]
     listed = project.sweeps("clean", "out")
-    assert all(one.path in listed.stdout for one in unused)
+    assert all(entry.path in listed.stdout for entry in unused)
     with heartbeat(run.folder), pytest.raises(InputError, match="a run is at work"):
         remove(run, unused)
     assert project.todo(*quick, "trainer.lr=1e-3") == {}
