@@ -170,7 +170,7 @@ def _reference_table(cls: type[Settings], options: Mapping[str, Mapping[str, Any
 def _values_of(file: Path) -> dict[str, Any]:
     """What a config file sets. For a key that its `defaults` fill from a group, the option's name."""
     written = read_mapping(str(file))
-    values = {}
+    values: dict[str, Any] = {}
     for entry in written.pop("defaults", None) or []:
         if isinstance(entry, dict):
             values |= {key.rpartition("@")[2]: option for key, option in entry.items() if option}

@@ -47,7 +47,7 @@ def facts_behind_scores(results: Results) -> dict[ScoresOwner, Facts]:
 
 def _recorded_facts(manifest: Manifest) -> Facts:
     """Our own version is not among them, since a change of ours that alters a result also alters its key."""
-    facts = {}
+    facts: dict[Fact, frozenset[str]] = {}
     for name, values in manifest.made_with.items():
         if name.startswith(SERVED):
             facts |= _served_facts(manifest, name.removeprefix(SERVED), values)

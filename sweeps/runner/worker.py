@@ -46,7 +46,7 @@ class ServiceActor(JobExecutor):
     def placed(self) -> None:
         """Returns once Ray has found room for this actor."""
 
-    def start_engine(self, *arguments: Any) -> Failed | None:  # type: ignore[override]
+    def start_engine(self, *arguments: Any) -> Failed | None:
         PROGRESS.restart()
         return super().start_engine(*arguments)
 

@@ -237,7 +237,7 @@ class Panel:
         rows = by_candidate[name]
         missing = int(np.isnan(rows.value).sum())
         cells = Cells.of(rows)
-        thin_seeds = cells.thin_seeds if cells else []
+        thin_seeds = cells.thin_seeds if cells else np.empty(0, np.int64)
         if len(thin_seeds):
             cells = Cells.of(rows[~np.isin(rows.seed, thin_seeds)])
             if not of.slice:

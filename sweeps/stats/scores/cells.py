@@ -151,7 +151,8 @@ def _changes(codes: Codes) -> NDArray[np.bool_]:
 
 
 def _sizes(starts: Codes, total: int) -> Codes:
-    return np.concatenate([starts[1:], [total]]) - starts
+    ends: Codes = np.concatenate([starts[1:], [total]])
+    return ends - starts
 
 
 class _Groups(NamedTuple):
