@@ -28,7 +28,7 @@ candidates:
 
 decoding:
   temperature: 0.3
-  max_new_tokens: 64  # more than the judge reads, so that a reply that is cut off has a verdict
+  max_new_tokens: 96  # well more than the judge reads, so that a reply that is cut off has a verdict
 
 repeats:
   seeds: 3
