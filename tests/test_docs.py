@@ -230,8 +230,10 @@ def run_and_check(words):
 
 
 def wording(line):
-    """A line's words, without the figures, marks and verdicts that depend on the model."""
-    return re.findall(r"[A-Za-z_]+", re.sub(r"\b(better|worse|cannot tell.*)$", "", line.rstrip()))
+    """A line's words, without what depends on the model: figures, marks, verdicts, and which candidate has the row."""
+    line = re.sub(r"\b(better|worse|cannot tell.*)$", "", line.rstrip())
+    line = re.sub(r"\b(base|balanced|cautious)\b", "CANDIDATE", line)
+    return re.findall(r"[A-Za-z_]+", line)
 
 
 @pytest.mark.slow
