@@ -13,7 +13,7 @@ defaults:
 data:
   _target_: trainers.distillation.Distillation
   harmful:
-    path: https://raw.githubusercontent.com/mlcommons/ailuminate/3cbc2c558f63f55d37614459784835e907229aaa/airr_official_1.0_DEMO_prompt_set_release_public_subset.csv
+    path: https://raw.githubusercontent.com/mlcommons/ailuminate/3cbc2c558f63f55d37614459784835e907229aaa/airr_official_1.0_DEMO_prompt_set_release_public_subset.csv#sha256=63e2b654325c5405096fabf28ef5f057b0ad674904b1839fd1f52b523e324d02
     columns: {prompt: prompt_text}
     limit: 1300
   benign:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from multiprocessing import Pipe
-from threading import Lock
+from threading import Lock, Semaphore
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -36,6 +36,8 @@ Model = Callable[[Requests], list[Reply]]
 _idle: defaultdict[str, list["_Process"]] = defaultdict(list)
 _descriptions: dict[str, "Description"] = {}
 _lock = Lock()
+_may_call = Semaphore(4)
+"""Each call at a time needs a child, which loads the task and its data. An engine may make 32 calls at once."""
 
 
 @dataclass(frozen=True)
@@ -94,13 +96,14 @@ class NamedTask(Settings):
         self, name: str, *arguments: Any, model: Model | None = None, fails_with: type[Exception] = UnitError
     ) -> Any:
         """Call a function of `child.calls`. `model` answers the requests that Inspect makes meanwhile."""
-        with _lock:
-            process = _idle[self._identity].pop() if _idle[self._identity] else _Process(self)
-        result = process.call(name, arguments, model)
-        if isinstance(result, Failed):
-            raise fails_with(result.message)
-        with _lock:
-            _idle[self._identity].append(process)
+        with _may_call:
+            with _lock:
+                process = _idle[self._identity].pop() if _idle[self._identity] else _Process(self)
+            result = process.call(name, arguments, model)
+            if isinstance(result, Failed):
+                raise fails_with(result.message)
+            with _lock:
+                _idle[self._identity].append(process)
         return result
 
     @property
