@@ -1,10 +1,10 @@
 """Loading and saving a model's weights, and adding an adapter to them. A "network" is a model's torch module."""
 
 import copy
+import gc
 import json
 import shutil
 from collections.abc import Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,8 @@ from sweeps.models.tokenizer import load_tokenizer
 from sweeps.primitives.runtime import scratch_folder
 
 _PROCESSOR_FILES = "*processor_config.json"
+_kept_base: dict[tuple[Path, str | None, str], Network] = {}
+"""The one base that this process keeps, by its folder, revision and precision."""
 
 
 def load_network(model: Model, adapter: Adapter | None = None) -> Network:
@@ -168,14 +170,18 @@ def _add_stop_tokens(path: Path, stop_tokens: frozenset[int]) -> None:
 def unload_networks() -> None:
     """Free the base model that `load_network` keeps, and the prefixes that decoders keep."""
     forget_prefixes()
-    _base.cache_clear()
+    _kept_base.clear()
+    gc.collect()  # modules refer to each other
     torch.cuda.empty_cache()
 
 
-@lru_cache(maxsize=1)
 def _base(folder: Path, revision: str | None, precision: Any) -> Network:
-    """`revision` only tells the cache that a folder's content has changed."""
-    return read_network(Model(name=str(folder), precision=precision))
+    """The earlier base is freed first, since two may not fit on the device."""
+    if (folder, revision, precision) not in _kept_base:
+        if _kept_base:
+            unload_networks()
+        _kept_base[folder, revision, precision] = read_network(Model(name=str(folder), precision=precision))
+    return _kept_base[folder, revision, precision]
 
 
 def _dtype(precision: str) -> torch.dtype:

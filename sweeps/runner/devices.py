@@ -23,7 +23,8 @@ def probe_hardware(*, use_gpu: bool) -> Hardware:
     if use_gpu and not has_gpu and torch.cuda.device_count():  # the driver lists GPUs, and CUDA cannot use them
         raise InputError(
             f"this machine has a GPU that torch {torch.__version__} cannot use ({_cuda_problem()}). Update NVIDIA's "
-            "driver, or install a torch that was built for its CUDA. To run on the CPU, set cluster.gpus=0."
+            "driver: CUDA 13 needs 580 or newer. Or install a torch and a vLLM that were both built for the driver's "
+            "CUDA. To run on the CPU, set cluster.gpus=0."
         )
     # Emulated bfloat16 does not count: on a CPU with AVX2 alone, it is over 100 times slower than float32.
     if has_gpu:

@@ -3,9 +3,13 @@
 import math
 import os
 import sys
+import tempfile
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Annotated, Any, Self
 
+from filelock import FileLock
 from pydantic import Field, model_validator
 
 from evaluators.engines.vllm.running import RunningVllm
@@ -20,6 +24,8 @@ from sweeps.core import (
     InputError,
     Model,
     Workload,
+    digest,
+    short_list,
 )
 
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
@@ -83,7 +89,15 @@ class VllmEngine(Engine):
     def check_model(self, model: Model, workload: Workload, adapted_layers: Sequence[str]) -> list[str]:
         """At plan time: raise InputError if vLLM cannot serve this model, or would ignore one of the layers."""
         from evaluators.engines.vllm.support import check_support
+        from sweeps.core.weights import size_of
 
+        heads = size_of(model).heads
+        if heads % self.tensor_parallel:
+            possible = short_list(str(gpus) for gpus in range(1, 9) if heads % gpus == 0)
+            raise InputError(
+                f"vLLM cannot split the {heads} attention heads of {model.name} over {self.tensor_parallel} GPUs. "
+                f"Set tensor_parallel to one of {possible}."
+            )
         arguments = self.arguments(str(model.folder(weights=False)), model, Workload())
         arguments |= _without_expert_lora(model) | self.options
         layers = adapted_layers if workload.adapters else None
@@ -118,7 +132,8 @@ class VllmEngine(Engine):
         advice = "Use a smaller model."
         if hardware.gpu:
             peak = round(share * hardware.memory_bytes)
-            fitting = [gpus for gpus in (2, 4, 8) if least_bytes(gpus) <= hardware.memory_bytes]
+            dividing = [gpus for gpus in (2, 4, 8) if size.heads % gpus == 0]
+            fitting = [gpus for gpus in dividing if least_bytes(gpus) <= hardware.memory_bytes]
             if fitting:
                 advice = f"It would fit with the engine's tensor_parallel={fitting[0]}."
         else:
@@ -161,7 +176,15 @@ class VllmEngine(Engine):
         arguments = self.arguments(str(model.folder()), model, workload)
         if workload.adapters:
             arguments |= _without_expert_lora(model)
-        return RunningVllm(self, arguments, self.options, model, workload)
+        with self._turn_on_the_gpu():
+            return RunningVllm(self, arguments, self.options, model, workload)
+
+    def _turn_on_the_gpu(self) -> AbstractContextManager[object]:
+        """Engines that share a GPU start in turn, as vLLM counts all memory that goes during its start as its own."""
+        if not 0 < (self.resources.gpus or 0) < 1:
+            return nullcontext()
+        gpu = digest([os.getuid(), os.environ.get("CUDA_VISIBLE_DEVICES")])[:16]
+        return FileLock(Path(tempfile.gettempdir(), f"sweeps-gpu-{gpu}.lock"))
 
 
 def _context_tokens(model: Model, workload: Workload) -> int:
@@ -189,6 +212,11 @@ def _without_expert_lora(model: Model) -> dict[str, Any]:
 def _environment(workload: Workload) -> dict[str, str]:
     """vLLM's environment variables. A replica runs on one node, so it listens on loopback only."""
     variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    # FlashInfer's sampler needs nvcc at the start, and no seeded or greedy request uses it.
+    variables["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
+    programs = str(Path(sys.executable).parent)  # ninja is there, also if the environment was never activated
+    if programs not in os.get_exec_path():
+        variables["PATH"] = os.pathsep.join([*os.get_exec_path(), programs])
     if sys.platform == "linux":
         variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     if workload.deterministic:

@@ -30,6 +30,7 @@ from sweeps.core import (
     first_line,
     short_list,
 )
+from sweeps.primitives.errors import DeviceOccupiedError
 from sweeps.primitives.runtime import scratch_folder
 from sweeps.primitives.secrets import HUB_VARIABLES, withholding_secrets
 
@@ -43,6 +44,8 @@ _ADVICE = {
     ("out of memory",): "Raise the engine's tensor_parallel, or lower its max_loras or options.max_num_seqs.",
 }
 """What to change, by the words of vLLM's errors."""
+_OF_AN_OCCUPIED_GPU = ("Free memory on device", "Error in memory profiling")
+"""vLLM's words when less than its share of a GPU is free, and when another process frees memory during its start."""
 
 
 class RunningVllm:
@@ -303,7 +306,9 @@ def _explaining_failed_start(folder: Path) -> Iterator[None]:
         file = folder / "causes.txt"
         logged = file.read_text(encoding="utf-8").splitlines() if file.exists() else []
         cause = logged[0] if logged else f"{type(error).__name__}: {first_line(error)}"
-        raise UnitError(f"{cause.rstrip('. ')}. {_advice_for(cause)}".strip()) from error
+        is_occupied = any(phrase in cause for phrase in _OF_AN_OCCUPIED_GPU)
+        error_class = DeviceOccupiedError if is_occupied else UnitError
+        raise error_class(f"{cause.rstrip('. ')}. {_advice_for(cause)}".strip()) from error
 
 
 def _advice_for(cause: str) -> str:

@@ -1,4 +1,9 @@
+import os
+import shutil
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -84,6 +89,28 @@ def test_tensor_parallelism_asks_for_its_gpus():
     assert VllmEngine(tensor_parallel=4).resolve(Choices({}, None)).resources.gpus == 4
     with pytest.raises(ValidationError, match=r"resources\.gpus must be that or unset"):
         VllmEngine(tensor_parallel=4, resources={"gpus": 2})
+
+
+def test_tensor_parallelism_must_divide_the_heads(tiny):
+    with pytest.raises(InputError, match=r"2 attention heads .* over 4 GPUs\. Set tensor_parallel to one of 1, 2"):
+        VllmEngine(tensor_parallel=4).check_model(tiny, Workload(), [])
+
+
+def test_vllm_starts_with_no_need_of_nvcc_and_in_turn_on_a_shared_gpu(tiny, monkeypatch):
+    starting = []
+    found = []
+
+    def start_as_vllm_does(*_):
+        starting.append(None)
+        time.sleep(0.2)
+        found.append((os.environ["VLLM_USE_FLASHINFER_SAMPLER"], shutil.which("sweeps") is not None, len(starting)))
+        starting.pop()
+
+    monkeypatch.setattr("evaluators.engines.vllm.RunningVllm", start_as_vllm_does)
+    engine = VllmEngine(resources={"gpus": 0.5})
+    with mock.patch.dict(os.environ, PATH="/nowhere"), ThreadPoolExecutor() as threads:
+        list(threads.map(engine.start, [tiny] * 2, [Workload()] * 2))
+    assert found == [("0", True, 1)] * 2
 
 
 def test_vllm_refuses_what_it_would_serve_wrongly(tiny_adapter, tmp_path):

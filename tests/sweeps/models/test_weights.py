@@ -1,9 +1,12 @@
+import weakref
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from sweeps.core import Adapter, InputError, Model
 from sweeps.core.weights import completion_losses, load_network
+from sweeps.models import networks
 from tests.models import altered_copy, write_tiny_llama
 
 
@@ -15,6 +18,15 @@ def test_each_example_s_loss_is_that_of_transformers_on_the_example_alone(tiny):
         for prompt, reply in pairs
     ]
     assert completion_losses(load_network(tiny), pairs).tolist() == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_kept_base_is_freed_before_another_is_read(tiny, monkeypatch):
+    earlier = weakref.ref(next(load_network(tiny).parameters()))
+    read = networks.read_network
+    was_freed = []
+    monkeypatch.setattr(networks, "read_network", lambda model: was_freed.append(earlier() is None) or read(model))
+    load_network(tiny.model_copy(update={"precision": "bfloat16"}))
+    assert was_freed == [True]
 
 
 def test_an_adapter_leaves_no_trace_on_the_next_network(tiny, tiny_adapter):

@@ -143,6 +143,7 @@ def _process(
         torch.set_num_threads(threads)
         torch.use_deterministic_algorithms(deterministic)
         os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}  # all are on one node
+        os.environ["LOCAL_RANK"] = str(rank)  # transformers loads onto that GPU, and not onto the current one
         on_gpu = torch_device() == "cuda"
         if on_gpu:
             torch.cuda.set_device(rank)
