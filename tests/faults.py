@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Annotated, ClassVar
 
 from sweeps.core import (
+    UNKEYED,
     UNTRACKED,
     Engine,
     EngineLostError,
@@ -22,6 +23,7 @@ from sweeps.core import (
     Score,
     Trainer,
 )
+from sweeps.primitives.errors import DeviceOccupiedError
 from trainers.lora import LoraTrainer
 
 
@@ -235,6 +237,7 @@ class ShortOfMemory(LoraTrainer):
 
         from trainers.fine_tuning.parallel.sharding import FsdpStrategy
 
+        assert os.environ["LOCAL_RANK"] == str(torch.distributed.get_rank())  # which says where transformers loads
         steps = []
         seed_dropout = FsdpStrategy.seed_dropout
         forward = FsdpStrategy.forward
@@ -283,3 +286,40 @@ class Light(Scripted):
         (run.checkpoint / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": self.rank}))
         save_file({"value": np.array([self.value])}, run.checkpoint / "adapter_model.safetensors")
         return []
+
+
+class Crowded(Parrot):
+    """Finds the GPUs that `occupied` lists too full, in vLLM's way: it raises at once, and does not wait."""
+
+    occupied: Annotated[str, UNTRACKED] = ""
+    """A folder with a file for each such GPU. Each refused start adds a line to its file."""
+    starts_until_free: Annotated[int, UNKEYED] = 1000
+    fails_once: Annotated[str | None, UNTRACKED] = None
+
+    def start(self, model, workload):
+        gpu = Path(self.occupied, os.environ["CUDA_VISIBLE_DEVICES"])
+        if gpu.exists() and len(gpu.read_text()) < self.starts_until_free:
+            gpu.write_text(gpu.read_text() + "\n")
+            raise DeviceOccupiedError("Free memory on device cuda:0 is less than desired.")
+        if self.fails_once and first_time(self.fails_once):
+            raise RuntimeError("the port was taken")
+        return self
+
+
+class Poisoning(Scripted):
+    """With `asserts`, it meets a device-side assert. After one, every CUDA call of its process raises, as on a GPU."""
+
+    asserts: bool = False
+
+    def train(self, run):
+        import torch
+
+        def synchronize():
+            raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+
+        if self.asserts:
+            torch.cuda.is_initialized = lambda: True
+            torch.cuda.synchronize = synchronize
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return super().train(run)

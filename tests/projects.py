@@ -129,7 +129,7 @@ def script(project, candidates, **config):
     data = {"_target_": "trainers.files.Files", "groups": {"all": {"path": "train.jsonl"}}}
     model = project.plan().sweep.candidates[0].setup.model
     defaults = {
-        "defaults": [{"override /engine": "transformers"}, "_self_"],
+        "defaults": [{"override /engine": "transformers"}, {"override /judge": "rules"}, "_self_"],
         "model": {"name": model.name, "precision": "float32"},
         "data": data,
         "trainer": {"_target_": "faults.Scripted"},

@@ -28,7 +28,8 @@ class Cluster(Settings):
     retries: Annotated[int, Field(ge=0)] = 3
     """How often a unit is tried again after the process that ran it has died or hung."""
     save_every_s: Annotated[float, Field(gt=0)] = 600
-    """How often a training run stores the state from which it can resume."""
+    """How often a training run stores the state from which it can resume. A state that takes long to save is stored
+    less often, so that saving takes at most a tenth of the time."""
     max_device_hours: Annotated[float, Field(gt=0)] | None = None
     """The budget of one run, in hours of a GPU, or without GPUs of a worker. No unit begins once it is spent,
     nor one that is known to take more than is left."""

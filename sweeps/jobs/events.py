@@ -34,7 +34,9 @@ class Failed:
     damaged_input: Attempt | None = None
     stops_run: bool = False
     most_retries: int | None = None
-    """A lower limit than `cluster.retries`, for a death that is costly to repeat."""
+    """A lower limit than `cluster.retries`, for a failure that may well recur."""
+    lacks_memory: bool = False
+    """Whether its device had too little free memory, as it has while another process holds some."""
 
     def retries_within(self, retries: int) -> int:
         return retries if self.most_retries is None else min(self.most_retries, retries)

@@ -16,7 +16,7 @@ from typing import Any, cast
 from sweeps.core import Estimate, RunningEngine, UnitError, Workload
 from sweeps.jobs.context import JobContext, Service, with_weights
 from sweeps.jobs.events import Failed, Finished
-from sweeps.jobs.failures import failure
+from sweeps.jobs.failures import failed_start, failure
 from sweeps.jobs.job import BlockJob, Job, Needs, StackJob
 from sweeps.jobs.metering import ModelVersion, UsageMeter
 from sweeps.jobs.observed import Observation, watched
@@ -42,6 +42,10 @@ from sweeps.store.ledger import first_rival
 from sweeps.store.snapshots import Snapshots
 from sweeps.user_code.plug_ins import PlugIn
 from sweeps.user_code.watching import Accesses, Watch
+
+_WORK_PER_SAVE = 10
+"""A run trains for at least so many times as long as its last state took to save."""
+_QUICK_SAVE_S = 5
 
 Served = tuple[Attempt, str]
 """A full checkpoint for an engine to load: the attempt that holds it, and its subfolder there."""
@@ -108,7 +112,7 @@ class JobExecutor:
                     self._engine = service.engine.start(model, workload)
         except Exception as error:
             damaged = weights[0] if weights and isinstance(error, DamagedError) else None
-            return replace(failure("", error), damaged_input=damaged)
+            return replace(failed_start(error), damaged_input=damaged)
         return None
 
     def fetch(self, attempt: Attempt) -> Path:
@@ -256,19 +260,25 @@ def _made_with(needs: Needs, meter: UsageMeter | None) -> dict[str, list[str]]:
 
 
 class _SnapshotSaver:
-    """A run's `offer_state`: saves a resume checkpoint when the last one is `every_s` old."""
+    """A run's `offer_state`: saves a resume checkpoint when the last one is `every_s` old.
+
+    The state of a large model takes minutes to save, so the wait grows with the time that the last one took.
+    """
 
     def __init__(self, snapshots: Snapshots, outputs: Path, observation: Observation, every_s: float) -> None:
         self._snapshots = snapshots
         self._outputs = outputs
         self._observation = observation
         self._every_s = every_s
-        self._saved_at = time.monotonic()
+        self._due_at = time.monotonic() + every_s
 
     def __call__(self, write: Callable[[Path], None]) -> None:
-        if time.monotonic() - self._saved_at >= self._every_s:
+        began_at = time.monotonic()
+        if began_at >= self._due_at:
             (self._outputs / STATE).mkdir(exist_ok=True)
             with unchanged(self._observation.models):
                 write(self._outputs / STATE)
             self._snapshots.save(self._outputs, self._observation.reads())
-            self._saved_at = time.monotonic()
+            saving_s = time.monotonic() - began_at
+            wait_s = _WORK_PER_SAVE * saving_s if saving_s > _QUICK_SAVE_S else 0
+            self._due_at = time.monotonic() + max(self._every_s, wait_s)

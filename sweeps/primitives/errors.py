@@ -25,6 +25,10 @@ class EngineLostError(ProcessLostError):
     """A running engine can serve no more. The runner starts another, and tries the unit again."""
 
 
+class DeviceOccupiedError(UnitError):
+    """An engine cannot start, since something else holds memory of its GPU. It may start later, or on another GPU."""
+
+
 class RunStoppedError(UnitError):
     """No other unit should be tried either: a key was refused, or the money is spent."""
 

@@ -22,6 +22,7 @@ from sweeps.runner.worker import LOOK_CLOSER_AFTER, ServiceActor
 
 _STOP_WITHIN_S = 3
 _ASK_EVERY_S = 1
+_TRY_OCCUPIED_EVERY_S = 15
 _ANSWER_WITHIN_S = 3
 _WORK_PER_START = {"ready": 1.0, "expected": 0.1}
 """The least work that a new replica is started for, as a multiple of the time that a start takes.
@@ -49,6 +50,9 @@ class _Replica:
     question: Future[tuple[float, bool]] | None = None
     """The open question about its progress."""
     asked_at: float = 0.0
+    occupied_since: float = 0.0
+    """When its engine first found too little free memory on its GPU."""
+    try_again_at: float | None = None
 
     @property
     def is_starting(self) -> bool:
@@ -110,8 +114,10 @@ class ActorPool(Pool):
         self._actor_class = type(f"{spec.role.title()}Actor", (ServiceActor,), {})
         self._concurrency = spec.service.engine.concurrency if spec.service.engine else 1
         self._replicas: list[_Replica] = []
+        self._occupied: list[_Replica] = []
+        """The replicas whose GPUs hold something else. They keep them from Ray, or each new one would be put there."""
         self._cannot_start: dict[Served | None, Failed] = {}
-        self._start_deaths: Counter[Served | None] = Counter()
+        self._failed_starts: Counter[Served | None] = Counter()
         self._may_park = context.is_search and not per_worker.gpus and (is_one_node or not per_worker.cpus)
         self._times = _ServiceTimes()
 
@@ -121,7 +127,7 @@ class ActorPool(Pool):
 
     @property
     def working(self) -> bool:
-        return self.busy or any(replica.is_starting for replica in self._replicas)
+        return self.busy or bool(self._occupied) or any(replica.is_starting for replica in self._replicas)
 
     @property
     def holds_up_training(self) -> bool:
@@ -155,14 +161,17 @@ class ActorPool(Pool):
         if self._context.is_search and held:
             least = 1
             most = max(most, held)
+        occupied = len(self._occupied)
+        if occupied and self._waiting:  # the devices that remain may be too few for every pool to have one
+            least = 1
         return Demand(
             self.name,
             self.per_worker,
-            least=least,
-            most=self._capped(most),
+            least=least + occupied,
+            most=self._capped(most) + occupied,
             waiting=self._waiting,
             remaining_s=remaining_s,
-            held=held,
+            held=held + occupied,
             restart_s=self._times.start_s if self.ready else 0,
         )
 
@@ -170,7 +179,10 @@ class ActorPool(Pool):
         self._times.count(self._replicas)
         for replica in list(self._replicas):
             self._collect(replica)
+        for replica in list(self._occupied):
+            self._try_occupied(replica, is_wanted=workers > 0)
         self._fail_what_cannot_start()
+        workers = max(workers - len(self._occupied), 0)
         # Least useful last: those are the ones that get no more tasks, and stop once they are idle.
         self._replicas.sort(key=lambda replica: (not replica.running, not replica.is_serving, not replica.is_parked))
         for replica in self._replicas[workers:]:
@@ -190,12 +202,12 @@ class ActorPool(Pool):
             self._start(wanted[0])
 
     def close(self) -> None:
-        for replica in list(self._replicas):
+        for replica in [*self._replicas, *self._occupied]:
             self._stop(replica)
 
     def end_round(self) -> None:
-        for replica in list(self._replicas):
-            if not self._context.is_search or replica.running or replica.is_dead:
+        for replica in [*self._replicas, *self._occupied]:
+            if not self._context.is_search or replica.running or replica.is_dead or replica in self._occupied:
                 self._stop(replica)
 
     def take_over(self, earlier: Pool) -> None:
@@ -241,7 +253,7 @@ class ActorPool(Pool):
         return sorted(wanted, key=lambda weights: held[weights])
 
     def _start(self, weights: Served | None) -> None:
-        if self._service.engine and not self._replicas:
+        if self._service.engine and not (self._replicas or self._occupied):
             self._context.observer.note(f"Starting {self.name}.")
         cpus = self.per_worker.cpus
         threads = None
@@ -295,9 +307,12 @@ class ActorPool(Pool):
         return None
 
     def _fail_what_cannot_start(self) -> None:
-        hopeless = self._cannot_start.keys() - {replica.weights for replica in self._replicas}
+        hopeless = self._cannot_start.keys() - {replica.weights for replica in self._replicas if replica.placed.done()}
         if not hopeless:
             return
+        for replica in [*self._replicas, *self._occupied]:
+            if replica.weights in hopeless:
+                self._stop(replica)
         for task in self.ready:
             if task.served in hopeless:
                 self._context.events.put(replace(self._cannot_start[task.served], key=task.unit.key))
@@ -309,30 +324,67 @@ class ActorPool(Pool):
             replica.start_began_at = time.monotonic()
             replica.silence.end()
         elif replica.is_serving:
-            self._check_start(replica)
+            if failed := self._start_failure(replica):
+                self._on_failed_start(replica, failed)
+                return
             if not replica.running:
                 replica.silence.end()
         for key, future in list(replica.running.items()):
             if future.done():
                 del replica.running[key]
                 self._times.units += 1
+                self._failed_starts[replica.weights] = 0
                 self._report(self._outcome(replica, key, future))
         if replica.is_dead and not replica.running:
             self._stop(replica)
         elif replica.is_hung(self._context.cluster.hang_s):
             ray.kill(replica.actor)  # its calls then fail, and are collected as any death is
 
-    def _check_start(self, replica: _Replica) -> None:
-        """Mark a replica whose engine did not start as dead, and give its weights up unless another try may work."""
-        failed = self._start_failure(replica)
-        if failed is None:
+    def _on_failed_start(self, replica: _Replica, failed: Failed) -> None:
+        """Have another replica take its place, unless these weights have failed to start too often in a row."""
+        if failed.lacks_memory and self.per_worker.gpus:
+            self._context.observer.warning(f"{failed.message} It waits for that GPU, and other GPUs are tried.")
+            self._replicas.remove(replica)
+            self._occupied.append(replica)
+            replica.occupied_since = time.monotonic()
             return
-        replica.is_dead = True
-        self._start_deaths[replica.weights] += 1
-        is_process_at_fault = failed.process_died or replica.has_switched
-        retries = failed.retries_within(self._context.cluster.retries)
-        if not is_process_at_fault or self._start_deaths[replica.weights] > retries:
-            self._cannot_start[replica.weights] = replace(failed, process_died=False)
+        self._stop(replica)
+        self._failed_starts[replica.weights] += 1
+        retries = self._context.cluster.retries
+        if not replica.has_switched:  # otherwise the earlier weights may be the cause
+            retries = failed.retries_within(retries)
+        if self._failed_starts[replica.weights] <= retries:
+            self._context.observer.warning(f"{failed.message} Trying again.")
+        else:
+            self._give_up(replica.weights, failed)
+
+    def _try_occupied(self, replica: _Replica, *, is_wanted: bool) -> None:
+        """Start its engine again now and then, for at most `cluster.wait_s` if no other GPU serves its weights."""
+        if not is_wanted:
+            self._stop(replica)
+            return
+        if not replica.started.done():
+            return
+        failed = self._start_failure(replica)
+        now = time.monotonic()
+        is_served = any(other.is_serving and other.weights == replica.weights for other in self._replicas)
+        if failed is None or not failed.lacks_memory:  # it is then handled as any other replica is
+            self._occupied.remove(replica)
+            self._replicas.append(replica)
+        elif now - replica.occupied_since > self._context.cluster.wait_s and not is_served:
+            self._stop(replica)
+            self._give_up(replica.weights, failed)
+        elif replica.try_again_at is None:
+            replica.try_again_at = now + _TRY_OCCUPIED_EVERY_S
+        elif now >= replica.try_again_at:
+            replica.try_again_at = None
+            replica.started = self._load(replica.actor, replica.weights)
+
+    def _give_up(self, weights: Served | None, failed: Failed) -> None:
+        """Start no more replicas for these weights. Those that are up go on, and without any their tasks fail."""
+        if any(replica.is_serving and replica.weights == weights for replica in self._replicas):
+            self._context.observer.warning(f"{failed.message} The replicas that are up go on without it.")
+        self._cannot_start[weights] = replace(failed, process_died=False)
 
     def _outcome(self, replica: _Replica, key: str, future: Future[list[Finished | Failed]]) -> Finished | Failed:
         if error := future.exception():
@@ -358,7 +410,7 @@ class ActorPool(Pool):
         return death(f"the process of {self.name}", str(error), replica.silence, self._context.cluster.hang_s)
 
     def _stop(self, replica: _Replica) -> None:
-        self._replicas.remove(replica)
+        (self._occupied if replica in self._occupied else self._replicas).remove(replica)
         if replica.started.done() and not replica.running:
             with contextlib.suppress(ray.exceptions.RayError):  # it is killed either way, with its children
                 ray.get(replica.actor.close.remote(), timeout=_STOP_WITHIN_S)

@@ -5,6 +5,7 @@ import os
 import secrets
 import signal
 import socket
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -40,6 +41,9 @@ _LOCAL_TOKEN = secrets.token_hex(32)
 """One for all the runs of this process, as Ray's client keeps the first token that it reads."""
 _CONNECT_WITHIN_S = 10
 _ANSWER_WITHIN_S = 120
+_LOCAL_STARTS = 3
+_LONGEST_SOCKET_FOLDER_BYTES = 35
+"""A socket's path may have 107 bytes, of which Ray takes about 70."""
 _REMIND_EVERY_S = 60
 _QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
 
@@ -58,6 +62,7 @@ def connected(cluster: Cluster, address: str | None) -> Iterator[None]:
                 _join(address)
             else:
                 stack.enter_context(loopback_only())
+                stack.enter_context(mock.patch.dict(os.environ, _local_environment()))
                 _start_local(cluster)
             if callable(on_sigterm) and threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler aborts the process after three seconds
@@ -79,14 +84,45 @@ def loopback_only() -> Iterator[None]:
         yield
 
 
+def _local_environment() -> dict[str, str]:
+    """What a local Ray and its workers need on a busy machine, or under a long TMPDIR. The user's own values stand."""
+    variables = {"RAY_agent_register_timeout_ms": "120000"}
+    if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_SOCKET_FOLDER_BYTES:
+        variables |= {"RAY_TMPDIR": "/tmp", "VLLM_RPC_BASE_PATH": "/tmp"}
+    return {name: os.environ.get(name, value) for name, value in variables.items()}
+
+
 def _start_local(cluster: Cluster) -> None:
+    """Ray gives its start 30 s, which a busy machine or a slow disk can take. The next start finds its files cached."""
     if "RAY_AUTH_TOKEN_PATH" not in os.environ:  # given no token, Ray makes one and leaves it in the home folder
         os.environ.setdefault("RAY_AUTH_TOKEN", _LOCAL_TOKEN)
-    try:
-        ray.init("local", num_cpus=cluster.cpus, num_gpus=cluster.gpus, include_dashboard=False, **_QUIET)
-    except Exception as error:  # Ray raises the bare class when its start times out
-        fix = "On a busy machine, try again. cluster=inline needs no Ray."
-        raise InputError(f"a local Ray did not start ({first_line(error)}). {fix}") from error
+    for starts_left in reversed(range(_LOCAL_STARTS)):
+        try:
+            with _ending_a_half_started_node():
+                ray.init("local", num_cpus=cluster.cpus, num_gpus=cluster.gpus, include_dashboard=False, **_QUIET)
+            return
+        except Exception as error:  # Ray raises the bare class when its start times out
+            if not (starts_left and "timed out" in str(error).lower()):
+                logs = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray/session_latest/logs")
+                raise InputError(
+                    f"a local Ray did not start ({first_line(error)}). Its logs are in {logs}. "
+                    "cluster=inline needs no Ray."
+                ) from error
+
+
+@contextmanager
+def _ending_a_half_started_node() -> Iterator[None]:
+    """When a node's start raises, Ray keeps no handle on it, and its processes would stay until ours ends."""
+    node_class = ray._private.node.Node
+    start = node_class.start_head_processes
+    with mock.patch.object(node_class, "start_head_processes", autospec=True, side_effect=start) as started:
+        try:
+            yield
+        except Exception:
+            ray.shutdown()
+            for call in started.call_args_list:
+                call.args[0].kill_all_processes(check_alive=False, wait=True)
+            raise
 
 
 def _join(address: str) -> None:
@@ -205,17 +241,22 @@ def ask_autoscaler(workers: Sequence[Amount]) -> None:
 
 
 def wait_for_room(needs: Sequence[Need], wait_s: float, note: Callable[[str], None]) -> None:
-    """Returns when each need fits on some node, or when the time is up."""
+    """Returns when each need fits on some node. Raises InputError when the time is up."""
     deadline = time.monotonic() + wait_s
     noted_at = -float(_REMIND_EVERY_S)
-    while time.monotonic() < deadline:
+    while True:
         living = nodes()
         unmet = [(name, amount) for name, amount in needs if not amount.fits_any(living)]
         if not unmet:
             return
+        name, amount = unmet[0]
+        if time.monotonic() >= deadline:
+            raise InputError(
+                f"{name} needs {amount} on one node, and no such node came within {wait_s:g} s. "
+                "Raise cluster.wait_s, or check the autoscaler."
+            )
         if time.monotonic() - noted_at >= _REMIND_EVERY_S:
             ask_autoscaler([amount for _, amount in needs])
-            name, amount = unmet[0]
             note(f"Waiting up to {deadline - time.monotonic():.0f} s for a node with {amount}, which {name} needs.")
             noted_at = time.monotonic()
         time.sleep(0.5)

@@ -17,6 +17,7 @@ from typing import Any, Self
 from ray import cloudpickle
 
 from sweeps.config.cluster import Cluster
+from sweeps.core import ProcessLostError
 from sweeps.jobs.events import Failed, Logged
 from sweeps.jobs.executor import JobExecutor, Task
 from sweeps.primitives.runtime import PROGRESS, every, run_after_exit, trim_heap
@@ -83,8 +84,14 @@ def run_trial(config: Mapping[str, Any]) -> dict[str, Any]:
         reporter.close()
         if time.monotonic() - started_at > _REPORT_EVERY_S:
             _release_memory()
+    result = {"steps": reporter.take_steps(), "outcomes": outcomes}
+    if any(isinstance(outcome, Failed) and outcome.process_died for outcome in outcomes):
+        from ray import tune
+
+        tune.report(result)
+        raise ProcessLostError("this process must not be reused, and Tune reuses none that has raised.")
     # With `done`, the actor is free before the next trial is made, and Tune does not first ask for a new one.
-    return {"steps": reporter.take_steps(), "outcomes": outcomes, "done": True}
+    return result | {"done": True}
 
 
 class _TrialReporter:

@@ -46,6 +46,15 @@ def test_training_resumes_from_its_snapshot_and_ends_byte_for_byte_as_without_a_
     assert list(project.folder.glob("out/unfinished/*")) == []
 
 
+def test_a_state_that_is_slow_to_save_is_saved_less_often(project, monkeypatch):
+    saves = []
+    monkeypatch.setattr("sweeps.jobs.executor._QUICK_SAVE_S", 0)
+    monkeypatch.setattr("sweeps.jobs.executor._WORK_PER_SAVE", 1e6)
+    monkeypatch.setattr("sweeps.store.snapshots.Snapshots.save", lambda *arguments: saves.append(arguments))
+    _, steps = attempt(project, ["trainer.epochs=4", "repeats.seeds=1"])
+    assert (len(steps), len(saves)) == (4, 1)
+
+
 def test_a_unit_that_a_worker_committed_before_it_died_is_found_by_looking_again(project):
     overrides = ["trainer.epochs=1", "repeats.seeds=1"]
     before = project.plan(*overrides)
