@@ -18,7 +18,7 @@ import yaml
 from scripts.bench.workloads import write_model
 from sweeps.store import Folder
 
-_SIZES = ("1000:64", "10:10000")
+_SIZES = ("1000:64", "3:10000")
 _SEEDS = 3
 
 
@@ -27,9 +27,9 @@ def experiment(candidates: int) -> dict[str, object]:
         "defaults": [{"override /engine": None}, {"override /judge": "rules"}, "_self_"],
         "model": {"name": "./model", "precision": "float32"},
         "engine": {"_target_": "scripts.stand_ins.TimedEngine", "start_s": 0, "request_s": 0},
-        "trainer": {"_target_": "scripts.stand_ins.TimedTrainer"},
+        "trainer": {"_target_": "scripts.stand_ins.TimedTrainer", "seconds": 0},
         "data": {"_target_": "trainers.files.Files", "groups": {"all": {"path": "train.jsonl"}}},
-        "grid": {"trainer.seconds": [number * 1e-9 for number in range(candidates)]},
+        "grid": {"trainer.variant": f"range(0,{candidates})"},
         "suites": {
             "suite": {"_target_": "evaluators.suites.refusal.RefusalSuite", "expect": "refusal", "path": "suite.jsonl"}
         },

@@ -16,6 +16,7 @@ _ASKED = [{"role": "user", "content": "Hello."}]
 
 class TimedTrainer(Trainer):
     seconds: float
+    variant: int = 0
 
     @property
     def adapter_rank(self) -> int:

@@ -23,6 +23,6 @@ measures:
 
 decoding:
   temperature: 0.7
-  max_new_tokens: 64
+  max_new_tokens: 96
 
 objective: loss

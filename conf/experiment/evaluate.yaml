@@ -7,7 +7,7 @@ defaults:
 
 decoding:
   temperature: 0.7
-  max_new_tokens: 64
+  max_new_tokens: 96
 
 repeats:
   generations: 2

@@ -41,6 +41,7 @@ class Observation:
                 entries = reads_of(plug_in, accesses, self._ours, self.models)
                 reads[plug_in.role] = joined(entries, self.resumed.get(plug_in.role, {}))
                 watching.by_class[type(plug_in.component)].update(accesses)  # its engine may keep them, too
+            watching.forget_within(self._ours)
         return {role: entries for role, entries in reads.items() if entries}
 
     def are_current(self, reads: Mapping[str, Mapping[str, str]]) -> bool:

@@ -10,11 +10,11 @@
 An attempt that copied or resumed from another may rest on two states of one entry. They are joined by `+`.
 """
 
+import fnmatch
 import os
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
-from fnmatch import fnmatch
 from itertools import islice
 from pathlib import Path
 
@@ -67,8 +67,7 @@ def reads_of(
             is_as_read = watching.stamp_of(path) == stamp
             entries[f"file {shown(path)}"] = state_of(Path(path)) if is_as_read else CHANGED
     for pattern, matches in accesses.listings.items():
-        lists_own_files = _is_within(pattern, written) or any(fnmatch(path, pattern) for path in written)
-        if is_input(pattern) and not lists_own_files:
+        if is_input(pattern) and not (_is_within(pattern, written) or fnmatch.filter(written, pattern)):
             entries[f"listing {shown(pattern)}"] = _state_of_listing(matches)
     for path in watched.written:
         if is_input(path) and Path(path).is_file():
@@ -164,6 +163,7 @@ def _remembered(plug_in: PlugIn) -> watching.Accesses:
     since_import.update(watching.by_class[cls])
     reads = ((path, stamp) for path, stamp in since_import.reads.items() if not _is_within(path, named))
     since_import.reads = dict(islice(reads, _MOST_REMEMBERED))
+    since_import.listings = dict(islice(since_import.listings.items(), _MOST_REMEMBERED))
     accesses.update(since_import)
     return accesses
 

@@ -12,7 +12,7 @@ import sysconfig
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -69,6 +69,15 @@ class Accesses:
     @property
     def written(self) -> set[str]:
         return self.writes | {path for path in self.updates if stamp_of(path) != self.reads.get(path)}
+
+    def forget_within(self, folders: Sequence[str]) -> None:
+        """In place, since other threads may be adding to it."""
+        prefixes = tuple(f"{folder}/" for folder in folders)
+        for path in [*self.reads.copy(), *self.listings.copy(), *self.writes.copy()]:
+            if path.startswith(prefixes):
+                self.reads.pop(path, None)
+                self.listings.pop(path, None)
+                self.writes.discard(path)
 
     def forget_what_changed(self) -> None:
         self.reads = {path: stamp for path, stamp in self.reads.items() if stamp_of(path) == stamp}
@@ -142,6 +151,12 @@ def begin_sweep() -> None:
     for accesses in by_class.values():
         accesses.forget_what_changed()
     modules.pop(SCRIPT, None)
+
+
+def forget_within(folders: Sequence[str]) -> None:
+    """Drop what was accessed in a unit's own folders, or it would pile up over thousands of units."""
+    for accesses in [*by_class.copy().values(), *(module.later for module in modules.copy().values())]:
+        accesses.forget_within(folders)
 
 
 def count_as_own(package_folder: str) -> None:
