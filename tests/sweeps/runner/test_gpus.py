@@ -23,7 +23,8 @@ def test_small_loras_share_a_step_on_one_gpu_and_a_run_may_hold_two(project):
     candidates["wide"] = {"trainer.resources.gpus": 2, "repeats.seeds": 1}
     project.write_experiment("mixed", defaults=["tiny", "_self_"], candidates=candidates)
     report, _ = project.run("experiment=mixed", "cluster.gpus=2", "cluster.cpus=2", status=1)
-    assert {name: mean > 0.6 for name, mean in means(report).items()} == {
+    assert {name: mean and mean > 0.6 for name, mean in means(report).items()} == {
+        "diverges": None,
         "base": False,
         "low": True,
         "high": True,
