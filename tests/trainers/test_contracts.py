@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import pickle
 import runpy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from ray import cloudpickle
 
 import sweeps
 from evaluators.judges.rules import RuleJudge
@@ -133,7 +133,7 @@ class Bench:
         self.stored_data = files_of(self.data_folder)
         if trainer.traits.fitted_to:
             trainer = trainer.traits.fitted_to(model, self.data)
-        self.trainer = pickle.loads(pickle.dumps(trainer))
+        self.trainer = cloudpickle.loads(cloudpickle.dumps(trainer))
         self.reference = None
         if trainer.traits.reference_settings is not None:
             scoring, _ = self.new_run(seed=0)
@@ -396,7 +396,7 @@ def test_a_source_s_key_and_its_data_follow_its_content_and_not_its_place(name, 
     data = []
     for word in ("Some", "Some", "Other"):
         folder = tmp_path_factory.mktemp("source")
-        source = pickle.loads(pickle.dumps(SOURCES[name](folder, word, tiny)))
+        source = cloudpickle.loads(cloudpickle.dumps(SOURCES[name](folder, word, tiny)))
         keys.append(what_keys_see(source))
         data.append(what_trainers_get(source, folder / "data"))
     assert keys[0] == keys[1] != keys[2]

@@ -6,7 +6,7 @@ from pydantic import ValidationError
 from transformers import AutoModelForCausalLM
 
 from evaluators.engines.transformers import TransformersEngine
-from sweeps.core import Decoding, Example, Examples, InputError, Model, Request, TrainingRun, Workload
+from sweeps.core import Choices, Decoding, Example, Examples, InputError, Model, Request, TrainingRun, Workload
 from sweeps.data.toy_gateway import Query
 from tests.models import QUESTIONS, user
 from trainers.fine_tuning.learner import batches_of
@@ -99,7 +99,7 @@ def test_the_gateway_s_answer_is_reversed_and_shifted():
 
 
 def test_the_gateway_model_starts_from_no_weights_and_a_prefill_opens_its_reply(tmp_path):
-    model = Model(name="starter://gateway", precision="float32").resolve(None)
+    model = Model(name="starter://gateway", precision="float32").resolve(Choices({}, None))
     trainer = FullTrainer(from_scratch=True, steps=40, micro_batch_size=16, **PLATEAU)
     folder = trained(trainer, model, tmp_path, GatewayEpisodes(episodes=300).load())[None]
     tuned = Model(name=str(folder), precision="float32")

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from sweeps.config.promotions import load_gating
-from sweeps.core import InputError, UnitError
+from sweeps.core import Choices, InputError, UnitError
 from sweeps.planning.units.builder import PlanBuilder, UserCode
 from sweeps.planning.units.candidates import build_plan
 from sweeps.report import report_of_results
@@ -182,7 +182,7 @@ def test_a_record_keeps_only_what_its_gates_read(project, gated, tiny):
     record = promote(project.compute_here(*gated, *other, "contexts.cues.metric=over_refusal"))[0]
     given = record.evaluation, {"contexts": record.contexts, "gates": record.gates}, {"harmful"}, record.items
     sweep = load_gating(*given, [f"checkpoint={tiny.name}"])
-    slots = build_plan(PlanBuilder(sweep, UserCode()), sweep.resolve(None), {}).record.slots
+    slots = build_plan(PlanBuilder(sweep, UserCode()), sweep.resolve(Choices({}, None)), {}).record.slots
     assert {(slot.suite, slot.context) for slot in slots} == {("harmful", "train"), ("harmful", "clean")}
     with pytest.raises(InputError, match="Leave out model"):
         load_gating(*given, [f"checkpoint={tiny.name}", "model.name=other"])
