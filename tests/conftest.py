@@ -8,6 +8,7 @@ import yaml
 from hypothesis import settings
 
 from sweeps.core import Model
+from sweeps.user_code import watching
 from tests import models
 from tests.lab import Lab, forget_lab_modules
 from tests.projects import Project
@@ -22,6 +23,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"project", "lab"} & set(item.fixturenames) and item.path.name not in ("test_keys.py", "test_promises.py"):
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True)
+def unwatched_afterwards():
+    """The tests' own modules count as a user's, so what they read would pile up from one test to the next."""
+    yield
+    watching.by_class.clear()
+    for module in watching.modules.values():
+        module.later = watching.Accesses()
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from sweeps.models.model import ModelChangedError, unchanged
 from sweeps.store import Reads
 from sweeps.user_code import watching
 from sweeps.user_code.code import count_package_as_own
-from sweeps.user_code.inputs import PresentInputs, joined, reads_of
+from sweeps.user_code.inputs import PresentInputs, joined, reads_of, remember
 from sweeps.user_code.kept_edits import KeptEdits
 from sweeps.user_code.plug_ins import PlugIn, models_in
 
@@ -40,8 +40,7 @@ class Observation:
                 accesses = self._accesses_of(plug_in)
                 entries = reads_of(plug_in, accesses, self._ours, self.models)
                 reads[plug_in.role] = joined(entries, self.resumed.get(plug_in.role, {}))
-                watching.by_class[type(plug_in.component)].update(accesses)  # its engine may keep them, too
-            watching.forget_within(self._ours)
+                remember(plug_in, accesses, self._ours)
         return {role: entries for role, entries in reads.items() if entries}
 
     def are_current(self, reads: Mapping[str, Mapping[str, str]]) -> bool:

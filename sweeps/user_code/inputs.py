@@ -75,6 +75,15 @@ def reads_of(
     return dict(sorted(entries.items()))
 
 
+def remember(plug_in: PlugIn, watched: watching.Accesses, ours: Sequence[str]) -> None:
+    """Have a unit's accesses count for the plug-in's later units, but for those in `ours`, which would pile up."""
+    of_class = watching.by_class[type(plug_in.component)]
+    of_class.update(watched)
+    of_class.forget_within(ours)
+    for file in _module_files(plug_in) & watching.modules.keys():
+        watching.modules[file].later.forget_within(ours)
+
+
 def joined(first: Mapping[str, str], second: Mapping[str, str]) -> dict[str, str]:
     """The entries of a result that rests on both."""
     entries = {**first, **second}

@@ -148,15 +148,12 @@ def unwatched() -> Iterator[None]:
 
 def begin_sweep() -> None:
     """A script or a notebook cannot be loaded anew, so take it that it reads again what has changed."""
-    for accesses in by_class.values():
-        accesses.forget_what_changed()
+    for cls in list(by_class):
+        if cls.__module__ in sys.modules:
+            by_class[cls].forget_what_changed()
+        else:
+            del by_class[cls]
     modules.pop(SCRIPT, None)
-
-
-def forget_within(folders: Sequence[str]) -> None:
-    """Drop what was accessed in a unit's own folders, or it would pile up over thousands of units."""
-    for accesses in [*by_class.copy().values(), *(module.later for module in modules.copy().values())]:
-        accesses.forget_within(folders)
 
 
 def count_as_own(package_folder: str) -> None:
