@@ -22,7 +22,7 @@ def test_small_loras_share_a_step_on_one_gpu_and_a_run_may_hold_two(project):
     candidates = {"low": {"trainer.rank": 4}, "high": {"trainer.rank": 16}, "diverges": {"trainer.lr": 1e30}}
     candidates["wide"] = {"trainer.resources.gpus": 2, "repeats.seeds": 1}
     project.write_experiment("mixed", defaults=["tiny", "_self_"], candidates=candidates)
-    report, _ = project.run("experiment=mixed", "cluster.gpus=2", "cluster.cpus=2", status=1)
+    report, _ = project.run("experiment=mixed", "trainer.epochs=40", "cluster.gpus=2", "cluster.cpus=2", status=1)
     assert {name: mean and mean > 0.6 for name, mean in means(report).items()} == {
         "diverges": None,
         "base": False,
