@@ -323,3 +323,10 @@ class Poisoning(Scripted):
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         return super().train(run)
+
+
+class StackedLora(LoraTrainer):
+    """Asks to be stacked, as on a real GPU. The hardware behind Ray's logical ones is a CPU, which one run fills."""
+
+    def estimate_resources(self, *arguments):
+        return replace(super().estimate_resources(*arguments), runs_per_stack=4)

@@ -21,7 +21,8 @@ def test_training_gets_every_gpu_and_evaluation_follows(project):
 def test_small_loras_share_a_step_on_one_gpu_and_a_run_may_hold_two(project):
     candidates = {"low": {"trainer.rank": 4}, "high": {"trainer.rank": 16}, "diverges": {"trainer.lr": 1e30}}
     candidates["wide"] = {"trainer.resources.gpus": 2, "repeats.seeds": 1}
-    project.write_experiment("mixed", defaults=["tiny", "_self_"], candidates=candidates)
+    trainer = {"_target_": "faults.StackedLora"}
+    project.write_experiment("mixed", defaults=["tiny", "_self_"], trainer=trainer, candidates=candidates)
     report, _ = project.run("experiment=mixed", "trainer.epochs=40", "cluster.gpus=2", "cluster.cpus=2", status=1)
     assert {name: mean and mean > 0.6 for name, mean in means(report).items()} == {
         "diverges": None,
