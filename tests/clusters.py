@@ -21,16 +21,99 @@ _NETWORK = "10.77.0"
 _STORE = f"{_NETWORK}.100"
 
 
-class Cluster:
-    """Node 1 is the head, where the driver runs. The other nodes see none of the `private` folders."""
+def address_of(number):
+    return f"{_NETWORK}.{number}" if number else _STORE
 
-    def __init__(self, private=(), *, s3=True):
-        self._s3 = s3
+
+class Hosts:
+    """Numbered network namespaces, and the processes in them. Number 0 holds the bridge."""
+
+    def __init__(self):
         self._name = f"sweeps{secrets.token_hex(3)}"
-        self._private = [str(folder) for folder in private]
         self._folder = Path(tempfile.mkdtemp(prefix="ray"))
         self._spaces = []
         self._processes = []
+        self.environment = {}
+
+    def __exit__(self, *_):
+        for number in self._spaces:
+            self.kill_node(number)
+            subprocess.run(["ip", "netns", "delete", self._space(number)], check=True)
+        for process in self._processes:
+            process.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def on(self, number):
+        """The start of a command that runs in a node's network."""
+        return ["ip", "netns", "exec", self._space(number)]
+
+    def kill_node(self, number):
+        """As if its power were cut."""
+        while pids := self.pids(number):
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            time.sleep(0.1)
+
+    def pids(self, number):
+        """All of them were started here, since nothing else can enter the namespace."""
+        listed = subprocess.run(
+            ["ip", "netns", "pids", self._space(number)], capture_output=True, text=True, check=True
+        )
+        return [int(pid) for pid in listed.stdout.split()]
+
+    def _until(self, is_so, log):
+        deadline = time.monotonic() + 180
+        while not is_so():
+            assert time.monotonic() < deadline, log.read_text()[-3000:]
+            time.sleep(0.5)
+
+    def _start(self, number, command):
+        environment = os.environ | self.environment | {"PYTHONUNBUFFERED": "1"}
+        environment.pop("RAY_ADDRESS", None)
+        with (log := self._folder / f"{number}.log").open("w") as file:
+            self._processes.append(
+                subprocess.Popen(
+                    [*self.on(number), *command],
+                    env=environment,
+                    cwd="/",
+                    stdout=file,
+                    stderr=file,
+                    start_new_session=True,
+                )
+            )
+        return log
+
+    def _add_bridge(self):
+        self._add_space(0)
+        self._ip(0, "link add bridge type bridge", f"addr add {address_of(0)}/24 dev bridge", "link set bridge up")
+
+    def _add_host(self, number):
+        self._add_space(number)
+        self._ip(0, f"link add to{number} type veth peer name eth0 netns {self._space(number)}")
+        self._ip(0, f"link set to{number} master bridge up")
+        self._ip(number, f"addr add {address_of(number)}/24 dev eth0", "link set eth0 up")
+
+    def _add_space(self, number):
+        subprocess.run(["ip", "netns", "add", self._space(number)], check=True)
+        self._spaces.append(number)
+        self._ip(number, "link set lo up")
+
+    def _ip(self, number, *commands):
+        for command in commands:
+            subprocess.run(["ip", "-n", self._space(number), *command.split()], check=True)
+
+    def _space(self, number):
+        return f"{self._name}-{number}"
+
+
+class Cluster(Hosts):
+    """Node 1 is the head, where the driver runs. The other nodes see none of the `private` folders."""
+
+    def __init__(self, private=(), *, s3=True):
+        super().__init__()
+        self._s3 = s3
+        self._private = [str(folder) for folder in private]
         self.environment = {
             "RAY_ADDRESS": f"{_NETWORK}.1:6379",
             "RAY_AUTH_MODE": "token",
@@ -48,8 +131,7 @@ class Cluster:
 
     def __enter__(self):
         try:
-            self._add_space(0)
-            self._ip(0, "link add bridge type bridge", f"addr add {_STORE}/24 dev bridge", "link set bridge up")
+            self._add_bridge()
             (self._folder / "s3").mkdir()
             limits = ["-master.volumeSizeLimitMB=64", "-volume.max=100", "-master.telemetry=false"]
             if self._s3:
@@ -62,24 +144,9 @@ class Cluster:
             raise
         return self
 
-    def __exit__(self, *_):
-        for number in self._spaces:
-            self.kill_node(number)
-            subprocess.run(["ip", "netns", "delete", self._space(number)], check=True)
-        for process in self._processes:
-            process.wait()
-        shutil.rmtree(self._folder, ignore_errors=True)
-
-    def on(self, number):
-        """The start of a command that runs in a node's network."""
-        return ["ip", "netns", "exec", self._space(number)]
-
     def start_node(self, number, gpus=1):
         if number not in self._spaces:
-            self._add_space(number)
-            self._ip(0, f"link add to{number} type veth peer name eth0 netns {self._space(number)}")
-            self._ip(0, f"link set to{number} master bridge up")
-            self._ip(number, f"addr add {_NETWORK}.{number}/24 dev eth0", "link set eth0 up")
+            self._add_host(number)
         (session := self._folder / "t").mkdir(exist_ok=True)
         ray = [str(Path(sys.executable).with_name("ray")), "start", "--block", f"--node-ip-address={_NETWORK}.{number}"]
         ray += ["--num-cpus=2", f"--num-gpus={gpus}", "--object-store-memory=100000000", "--disable-usage-stats"]
@@ -92,21 +159,6 @@ class Cluster:
         )
         self._until(lambda: "Ray runtime started" in log.read_text(), log)
 
-    def kill_node(self, number):
-        """As if its power were cut."""
-        while pids := self.pids(number):
-            for pid in pids:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
-            time.sleep(0.1)
-
-    def pids(self, number):
-        """All of them were started here, since nothing else can enter the namespace."""
-        listed = subprocess.run(
-            ["ip", "netns", "pids", self._space(number)], capture_output=True, text=True, check=True
-        )
-        return [int(pid) for pid in listed.stdout.split()]
-
     def python(self, code, *arguments):
         """Run on the head. Returns the process, ended."""
         command = [*self.on(1), sys.executable, "-c", code, *arguments]
@@ -118,37 +170,3 @@ class Cluster:
             "s3.create_dir('results'); s3.open_output_stream('results/ready').close()"
         )
         self._until(lambda: self.python(code).returncode == 0, self._folder / "0.log")
-
-    def _until(self, is_so, log):
-        deadline = time.monotonic() + 180
-        while not is_so():
-            assert time.monotonic() < deadline, log.read_text()[-3000:]
-            time.sleep(0.5)
-
-    def _start(self, number, command):
-        environment = os.environ | self.environment | {"PYTHONUNBUFFERED": "1"}
-        del environment["RAY_ADDRESS"]
-        with (log := self._folder / f"{number}.log").open("w") as file:
-            self._processes.append(
-                subprocess.Popen(
-                    [*self.on(number), *command],
-                    env=environment,
-                    cwd="/",
-                    stdout=file,
-                    stderr=file,
-                    start_new_session=True,
-                )
-            )
-        return log
-
-    def _add_space(self, number):
-        subprocess.run(["ip", "netns", "add", self._space(number)], check=True)
-        self._spaces.append(number)
-        self._ip(number, "link set lo up")
-
-    def _ip(self, number, *commands):
-        for command in commands:
-            subprocess.run(["ip", "-n", self._space(number), *command.split()], check=True)
-
-    def _space(self, number):
-        return f"{self._name}-{number}"
