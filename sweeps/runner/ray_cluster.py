@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -62,7 +62,7 @@ def connected(cluster: Cluster, address: str | None) -> Iterator[None]:
                 _join(address)
             else:
                 stack.enter_context(loopback_only())
-                stack.enter_context(mock.patch.dict(os.environ, _local_environment()))
+                stack.enter_context(mock.patch.dict(os.environ, node_environment()))
                 _start_local(cluster)
             if callable(on_sigterm) and threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler aborts the process after three seconds
@@ -79,13 +79,37 @@ def loopback_only() -> Iterator[None]:
     with (
         mock.patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        mock.patch("ray._private.node.Node.start_api_server"),
+        without_api_server(),
     ):
         yield
 
 
-def _local_environment() -> dict[str, str]:
-    """What a local Ray and its workers need on a busy machine, or under a long TMPDIR. The user's own values stand."""
+@contextmanager
+def without_api_server() -> Iterator[None]:
+    """A head that is started in this block lacks the process that asks cloud metadata addresses."""
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        yield
+
+
+@contextmanager
+def patient_start() -> Iterator[None]:
+    """A node that is started in this block gets minutes to come up. Ray gives it 30 s, and has no option for that."""
+    get_node = ray._private.services.get_node
+
+    def wait_for_node(gcs_address: str, node_id: str) -> Any:
+        deadline = time.monotonic() + _ANSWER_WITHIN_S
+        while time.monotonic() < deadline:
+            with suppress(RuntimeError):  # it has not registered yet
+                return get_node(gcs_address, node_id)
+            time.sleep(1)
+        return get_node(gcs_address, node_id)
+
+    with mock.patch("ray._private.services.get_node", wait_for_node):
+        yield
+
+
+def node_environment() -> dict[str, str]:
+    """What a Ray node and its workers need on a busy machine, or under a long TMPDIR. The user's own values stand."""
     variables = {"RAY_agent_register_timeout_ms": "120000"}
     if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_SOCKET_FOLDER_BYTES:
         variables |= {"RAY_TMPDIR": "/tmp", "VLLM_RPC_BASE_PATH": "/tmp"}
