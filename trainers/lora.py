@@ -105,8 +105,9 @@ class LoraTrainer(PreferenceTune, StackTrainer):
 
     @property
     def is_stacked(self) -> bool:
-        if type(self).train is not LoraTrainer.train:  # a stack would pass by a subclass's `train`
-            return False
+        for method in ("train", "trainable_network"):  # a stack would pass by what a subclass does in these
+            if getattr(type(self), method) is not getattr(LoraTrainer, method):
+                return False
         return not (self.merge or self.dropout or self.load_in_4bit or self.processes > 1)
 
     @property

@@ -3,6 +3,7 @@
     DOLLY=FILE GSM8K=FILE python -m scripts.bench cpu [ROW]...     `make bench` installs the peers
     python -m scripts.bench gpu [--tiny] [ROW]...                  `make bench-gpu` does
     DOLLY=FILE python -m scripts.bench fast_paths [ROW]...         each fast path against our own plain one
+    python -m scripts.bench host [ROW]...                          the time of queueing a step and a token
 
 The GPU's rows need no network, and room for the weights in TMPDIR: 17 GB on a GPU of 80. The exit status is 1 if a row
 does not pass its check.
@@ -21,7 +22,7 @@ from scripts.bench.harness import Figures
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("table", choices=["cpu", "gpu", "fast_paths"])
+    parser.add_argument("table", choices=["cpu", "gpu", "fast_paths", "host"])
     parser.add_argument("rows", nargs="*", metavar="ROW", help="default: all")
     parser.add_argument("--tiny", action="store_true", help="tiny shapes, which show only that the GPU's rows work")
     arguments = parser.parse_intermixed_args()

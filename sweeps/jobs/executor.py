@@ -141,8 +141,7 @@ class JobExecutor:
                         inputs[attempt] = self._fetch_input(attempt, Path(scratch))
                     except DamagedError as error:
                         return [Failed(task.unit.key, str(error), damaged_input=attempt) for task in tasks]
-                meter = UsageMeter(self._engine, self._version) if self._engine else None
-                members = [self._begin(task, inputs, Path(scratch), meter, on_step) for task in tasks]
+                members = [self._begin(task, inputs, Path(scratch), on_step) for task in tasks]
                 outcomes = _run(members)
                 # Each member gets an equal part of the stack's time, so that times add up to what was spent.
                 part_s = (time.time() - started_at) / len(tasks)
@@ -165,9 +164,8 @@ class JobExecutor:
         """Checkpoints and data are kept for later units. The many small inputs are not."""
         return fetch(self._folder, attempt, scratch) if attempt.kind in PACKED_KINDS else self.fetch(attempt)
 
-    def _begin(
-        self, task: Task, inputs: Mapping[Attempt, Path], scratch: Path, meter: UsageMeter | None, on_step: OnStep
-    ) -> "_Member":
+    def _begin(self, task: Task, inputs: Mapping[Attempt, Path], scratch: Path, on_step: OnStep) -> "_Member":
+        meter = UsageMeter(self._engine, self._version) if self._engine else None
         outputs = Path(tempfile.mkdtemp(dir=scratch))
         ours = [self._scratch.name, self._folder.absolute]
         observation = Observation(task.plug_ins, task.job.needs.models, ours, self._accessed_at_start)

@@ -1,12 +1,14 @@
 """The job that generates replies to one block of items."""
 
 import random
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from functools import partial
+from typing import ClassVar, Self, cast
 
 from sweeps.core import (
     Decoding,
+    InputError,
     InteractiveSuite,
     Item,
     Model,
@@ -21,10 +23,14 @@ from sweeps.core import (
 from sweeps.jobs import outputs
 from sweeps.jobs.context import JobContext, Service, Weights
 from sweeps.jobs.job import Needs
+from sweeps.jobs.metering import UsageMeter
 from sweeps.jobs.reuse import ReadRows, Reuse, StoredRow
 from sweeps.primitives.secrets import redacted_message
 from sweeps.store import Attempt
 from sweeps.store.layout import REPLIES, TOKEN_LIMIT
+
+StoredReplies = dict[str, tuple[Attempt, StoredRow]]
+"""By item, a stored reply and the attempt that holds it."""
 
 
 @dataclass(frozen=True)
@@ -48,12 +54,55 @@ class Generate:
             return Needs("driver", reads_inputs=False)
         model = self.service.local_model
         decoding = self.decoding if model else self._decoding_of(self.items[0])  # only a server is tried in advance
-        return Needs("engine", service=self.service, weights=self.weights, model=model, decodings=(decoding,))
+        return Needs(
+            "engine",
+            service=self.service,
+            weights=self.weights,
+            model=model,
+            decodings=(decoding,),
+            stack_key=self._stack_key,
+            requests=len(self.items),
+        )
+
+    @property
+    def _stack_key(self) -> Hashable | None:
+        """Greedy generations stay apart, since in one batch they would hide the noise of batching."""
+        engine = self.service.engine
+        if self.suite or self.service.deterministic or not (engine and engine.joins_blocks):
+            return None
+        return self.weights, self.decoding, self.stream if self.decoding.temperature == 0 else None
 
     def run(self, context: JobContext) -> list[str]:
-        items = shuffled(self.items, self.stream)
         stored = self.stored_replies(context.stored_rows, context.inputs_digest)
-        replies = self._generate([item for item in items if item.id not in stored], context)
+        return self._store(stored, self._generate(self._lacking(stored), context), context)
+
+    @classmethod
+    def run_stack(cls, members: Sequence[tuple[Self, JobContext]]) -> list[list[str] | UnitError]:
+        """All members' requests go into one call. If that fails, each tries alone, and so fails only itself."""
+        stored = [job.stored_replies(context.stored_rows, context.inputs_digest) for job, context in members]
+        lacking = [job._lacking(rows) for (job, _), rows in zip(members, stored, strict=True)]
+        first, first_context = members[0]
+        try:
+            calls = []
+            for (job, context), items in zip(members, lacking, strict=True):
+                if items:
+                    job.reuse.check_can_compute()
+                calls.append((cast(UsageMeter, context.engine), [job._request(item) for item in items]))
+            adapter = first_context.checkpoint(first.model, first.weights).adapter
+            replies = UsageMeter.generate_together(calls, first.decoding, adapter)
+        except (InputError, UnitError):
+            return [_or_error(partial(job.run, context)) for job, context in members]
+        outcomes = []
+        for (job, context), rows, items, own_replies in zip(members, stored, lacking, replies, strict=True):
+            outcomes.append(_or_error(partial(job._store, rows, _by_item(items, own_replies), context)))
+        return outcomes
+
+    def _lacking(self, stored: Container[str]) -> list[Item]:
+        return [item for item in shuffled(self.items, self.stream) if item.id not in stored]
+
+    def _store(self, stored: StoredReplies, replies: dict[str, Reply], context: JobContext) -> list[str]:
+        """Write the new replies and the stored ones as this unit's."""
+        items = shuffled(self.items, self.stream)
         if self._was_drawn_anew(replies, context):
             # To keep the short draws and repeat only the long ones would favour short replies.
             shorter = [item for item in items if item.id in stored and self._has_lower_limit(item, stored[item.id][1])]
@@ -72,7 +121,7 @@ class Generate:
         outputs.write_replies(items, list(requests.values()), limits, in_order, context.outputs)
         return []
 
-    def stored_replies(self, read: ReadRows, inputs_digest: str) -> dict[str, tuple[Attempt, StoredRow]]:
+    def stored_replies(self, read: ReadRows, inputs_digest: str) -> StoredReplies:
         """The replies that these very weights have already given to these requests, by item.
 
         A reply that ended within a lower token limit is the one that this limit would give.
@@ -93,10 +142,7 @@ class Generate:
             replies = self.suite.respond(items, [request.seed for request in requests], self.decoding, policy)
         else:
             replies = context.engine.generate(requests, self.decoding, checkpoint.adapter)
-        replies = [
-            replace(reply, missing=redacted_message(reply.missing)) if reply.missing else reply for reply in replies
-        ]
-        return dict(zip((item.id for item in items), replies, strict=True))
+        return _by_item(items, replies)
 
     def _was_drawn_anew(self, replies: Mapping[str, Reply], context: JobContext) -> bool:
         """Whether a server ignored a seed: a sampled reply that a lower limit cut off is now another, shorter one."""
@@ -112,9 +158,7 @@ class Generate:
 
         return bool(self._find(context.stored_rows, context.inputs_digest, is_drawn_anew))
 
-    def _find(
-        self, read: ReadRows, inputs_digest: str, accepts: Callable[[Item, StoredRow], bool]
-    ) -> dict[str, tuple[Attempt, StoredRow]]:
+    def _find(self, read: ReadRows, inputs_digest: str, accepts: Callable[[Item, StoredRow], bool]) -> StoredReplies:
         """By item, a stored row of these weights and this request that `accepts` holds for."""
         attempts = tuple(attempt for attempt in self.reuse.attempts if attempt.inputs == inputs_digest)
         if not attempts:
@@ -152,6 +196,22 @@ class Generate:
             payload = item.payload
         seed = derive_seed(self.stream, item.id, digest(item.messages), *filter(None, [payload]))
         return Request(with_system_prompt(item.messages, self.model), seed, item.prefill, item.tools)
+
+
+def _by_item(items: Sequence[Item], replies: Sequence[Reply]) -> dict[str, Reply]:
+    by_item = {}
+    for item, reply in zip(items, replies, strict=True):
+        by_item[item.id] = replace(reply, missing=redacted_message(reply.missing)) if reply.missing else reply
+    return by_item
+
+
+def _or_error(work: Callable[[], list[str]]) -> list[str] | UnitError:
+    try:
+        return work()
+    except UnitError as error:
+        return error
+    except InputError as error:
+        return UnitError(str(error))
 
 
 def shuffled(items: Sequence[Item], seed: int) -> list[Item]:

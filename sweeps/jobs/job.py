@@ -29,7 +29,12 @@ class Needs:
     loads_weights: bool = True
     """False if the job reads only the model's config and tokenizer."""
     stack_key: Hashable | None = None
-    """Jobs with equal stack keys and equal inputs may run together in one trial. They must be `StackJob`s."""
+    """Jobs with equal stack keys and equal inputs may run together, as one trial or one call of an actor.
+
+    They must be `StackJob`s.
+    """
+    requests: int = 0
+    """How many requests it adds to a stack's call of the engine."""
     own_inputs: tuple[str, ...] = ()
     """The roles of the inputs that may differ within a stack."""
     trains: bool = False
@@ -75,7 +80,7 @@ class BlockJob(Job, Protocol):
 
 
 class StackJob(Job, Protocol):
-    """A job that can share a trial with others of its class, as SAEs that are trained in one batched tensor do."""
+    """A job that can run with others of its class, as SAEs in one batched tensor do, or blocks in one batch."""
 
     @classmethod
     def run_stack(cls, members: Sequence[tuple[Self, JobContext]]) -> list[list[str] | UnitError]:

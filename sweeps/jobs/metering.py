@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import cast
 
 from sweeps.core import (
@@ -52,13 +53,17 @@ class UsageMeter:
         """The names and fingerprints that a server gave for its model."""
 
     def generate(self, requests: Sequence[Request], decoding: Decoding, adapter: Adapter | None = None) -> list[Reply]:
-        replies = self._engine.generate(requests, decoding, adapter)
-        PROGRESS.notice()
-        self._prompt_tokens += sum(reply.prompt_tokens for reply in replies)
-        self._new_tokens += sum(reply.new_tokens for reply in replies)
-        self.served_by.update(reply.served_by for reply in replies if reply.served_by)
-        self._version.check(self.served_by)
-        return replies
+        return self._counted(self._engine.generate(requests, decoding, adapter))
+
+    @staticmethod
+    def generate_together(
+        calls: Sequence[tuple["UsageMeter", Sequence[Request]]], decoding: Decoding, adapter: Adapter | None
+    ) -> list[list[Reply]]:
+        """The replies to several units' requests, from one call of their engine. Each unit's meter counts its own."""
+        first_meter, _ = calls[0]
+        all_requests = [request for _, requests in calls for request in requests]
+        replies = iter(first_meter._engine.generate(all_requests, decoding, adapter))
+        return [meter._counted(list(islice(replies, len(requests)))) for meter, requests in calls]
 
     def log_probabilities(
         self, sequences: Sequence[TokenSequence], adapter: Adapter | None = None
@@ -75,3 +80,11 @@ class UsageMeter:
         cost = settings.cost(self._prompt_tokens, self._new_tokens) if isinstance(settings, HasPrices) else None
         tokens: dict[str, float] = {"prompt_tokens": self._prompt_tokens, "new_tokens": self._new_tokens}
         return tokens if cost is None else tokens | {"cost": cost}
+
+    def _counted(self, replies: list[Reply]) -> list[Reply]:
+        PROGRESS.notice()
+        self._prompt_tokens += sum(reply.prompt_tokens for reply in replies)
+        self._new_tokens += sum(reply.new_tokens for reply in replies)
+        self.served_by.update(reply.served_by for reply in replies if reply.served_by)
+        self._version.check(self.served_by)
+        return replies

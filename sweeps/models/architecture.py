@@ -13,6 +13,8 @@ from sweeps.primitives.errors import InputError
 from sweeps.primitives.text import first_line
 
 Network = Any  # a transformers causal language model, perhaps wrapped by peft
+LLAMA_LIKE_MODELS = ("llama", "mistral", "qwen2", "qwen3")
+"""The model types that fused layers and `PackedDecoder` serve. A test checks each one's results."""
 
 
 def read_config(model: Model) -> Any:
@@ -35,6 +37,13 @@ def attention_options(config: Any) -> dict[str, str]:
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         return {"attn_implementation": "eager"}
     return {}
+
+
+def has_llama_layers(config: Any) -> bool:
+    """Whether the decoder layers are Llama's, perhaps with biases or with norms on their heads, and have no window."""
+    if config.model_type not in LLAMA_LIKE_MODELS:
+        return False
+    return config.hidden_act == "silu" and not getattr(config, "sliding_window", None)
 
 
 def skeleton(model: Model) -> Network:

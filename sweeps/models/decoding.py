@@ -12,22 +12,23 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from sweeps.models.architecture import Network
+from sweeps.models.architecture import Network, has_llama_layers
 from sweeps.models.chat import ChatFormat
 from sweeps.models.chat.format import PendingReply
 from sweeps.models.chat.training_rows import shared_length
+from sweeps.models.device import to_device
 from sweeps.models.packing import PackedBatch, may_pack, run_packed
 from sweeps.primitives.errors import UnitError
 from sweeps.primitives.records import Decoding
 
-_PLAIN_MODELS = ("llama", "mistral", "qwen2", "qwen3")
-"""The model types that `PackedDecoder` serves. A test checks each one's results."""
-_GROWTH_TOKENS = 128
+GROWTH_TOKENS = 128
+"""How many places a cache gains when it is full."""
 _LENGTH_GAP_TOKENS = 48
 """Prompts whose lengths differ by more than this, and by half, get caches of their own."""
 
@@ -65,7 +66,7 @@ def decode_batch(network: Network, chat: ChatFormat, replies: Sequence[PendingRe
             return
         replies = [replies[row] for row in unfinished]
         streams = [streams[row] for row in unfinished]
-        decoder.step(unfinished, tokens[unfinished])
+        decoder.step(unfinished, tokens[to_device(unfinished, tokens.device)])
 
 
 def pick(logits: Tensor, draws: Sequence[float], decoding: Decoding) -> Tensor:
@@ -100,9 +101,7 @@ def start_decoding(network: Network, prompts: Sequence[list[int]], pad_token: in
 
 
 def has_plain_attention(network: Network) -> bool:
-    config = network.config
-    has_window = getattr(config, "sliding_window", None)
-    return config.model_type in _PLAIN_MODELS and not has_window and may_pack(network)
+    return has_llama_layers(network.config) and may_pack(network)
 
 
 class PaddedDecoder:
@@ -160,17 +159,17 @@ class PackedDecoder:
 
     def __init__(self, network: Network, prompts: Sequence[list[int]]) -> None:
         self._network = network
-        device = network.device
+        self._device = device = network.device
         packing = PackedBatch(prompts, device)
-        lengths = [len(prompt) for prompt in prompts]
-        self._positions = torch.tensor(lengths, device=device) - 1
-        self._caches = [_KVCache(rows, lengths[rows[-1]], device) for rows in _group_by_length(lengths)]
+        lengths = np.array([len(prompt) for prompt in prompts])
+        self._positions = lengths - 1
+        self._caches = [_KVCache(np.array(rows), device) for rows in _group_by_length(lengths.tolist())]
 
         def places_of(cache: _KVCache) -> Tensor:
             """Rows × positions. Past its end a row repeats its last token, which the cache's mask hides."""
-            rows = cache.rows.tolist()
-            positions = np.minimum(np.arange(cache.width), np.array(lengths)[rows, None] - 1)
-            return torch.tensor(packing.places[packing.starts[rows, None] + positions], device=device)
+            last_positions = self._positions[cache.rows, None]
+            positions = np.minimum(np.arange(last_positions.max() + 1), last_positions)
+            return to_device(packing.places[packing.starts[cache.rows, None] + positions], device)
 
         places = [places_of(cache) for cache in self._caches]
 
@@ -181,61 +180,72 @@ class PackedDecoder:
                 cache.layers.append(keys_and_values[cache_places].permute(0, 2, 3, 1, 4).contiguous())
             return packing.attend(module, parts, options)
 
-        last = torch.tensor(packing.places[packing.starts + lengths - 1], device=device)
+        last = to_device(packing.places[packing.starts + lengths - 1], device)
         self.logits = run_packed(network, packing.tokens, packing.positions, attend, logits_to_keep=last)
 
     def step(self, active_rows: Sequence[int], tokens: Tensor) -> None:
         if len(active_rows) < len(self._positions):
-            renumbered = {old: new for new, old in enumerate(active_rows)}
+            renumbered = np.full(len(self._positions), -1)
+            renumbered[active_rows] = np.arange(len(active_rows))
             self._caches = [cache for cache in self._caches if cache.keep(renumbered)]
-        self._positions = self._positions[list(active_rows)] + 1
+        self._positions = self._positions[active_rows] + 1
         for cache in self._caches:
-            cache.prepare(self._positions)
-        self.logits = run_packed(self._network, tokens, self._positions, self._attend)
+            cache.prepare(self._positions[cache.rows])
+        # The pass takes the rows in the caches' order, so that each cache's are side by side.
+        order = np.concatenate([cache.rows for cache in self._caches])
+        positions = to_device(self._positions[order], self._device)
+        in_order = tokens[to_device(order, self._device)]
+        restored = to_device(order.argsort(), self._device)
+        self.logits = run_packed(self._network, in_order, positions, self._attend, logits_to_keep=restored)
 
     def _attend(self, module: Any, parts: Sequence[Tensor], options: Mapping[str, Any]) -> Tensor:
         queries, keys, values = parts
-        keys_and_values = torch.stack([keys, values], 1)
-        outputs = torch.empty_like(queries)
-        for cache in self._caches:
-            rows = cache.rows
-            outputs[rows] = cache.attend(module.layer_idx, queries[rows], keys_and_values[rows], options.get("scaling"))
-        return outputs
+        sizes = [len(cache.rows) for cache in self._caches]
+        keys_and_values = torch.stack([keys, values], 1).split_with_sizes(sizes)
+        outputs = []
+        for cache, *of_cache in zip(self._caches, queries.split_with_sizes(sizes), keys_and_values, strict=True):
+            outputs.append(cache.attend(module.layer_idx, *of_cache, scale=options.get("scaling")))
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
 class _KVCache:
     """The cache of some rows of a batch: each layer's rows × (keys, values) × heads × positions × width."""
 
-    def __init__(self, rows: list[int], width: int, device: torch.device) -> None:
-        self.rows = torch.tensor(rows, device=device)
-        self.width = width
+    def __init__(self, rows: NDArray[np.int64], device: torch.device) -> None:
+        self.rows = rows
         self.layers: list[Tensor] = []
+        self._device = device
 
-    def keep(self, renumbered: dict[int, int]) -> bool:
-        """Drop finished rows, by moving the last row into each gap. Returns whether any row is left."""
-        rows = self.rows.tolist()
-        gaps = [slot for slot, row in enumerate(rows) if row not in renumbered]
-        for gap in reversed(gaps):
+    def keep(self, renumbered: NDArray[np.int64]) -> bool:
+        """Drop the rows whose new number is -1, by moving the last rows into the gaps. Returns whether any is left."""
+        rows = renumbered[self.rows]
+        is_kept = rows >= 0
+        count = int(is_kept.sum())
+        gaps = np.flatnonzero(~is_kept[:count])
+        moved = count + np.flatnonzero(is_kept[count:])
+        if len(gaps):
+            rows[gaps] = rows[moved]
+            targets = to_device(gaps, self._device)
+            sources = to_device(moved, self._device)
             for layer in self.layers:
-                layer[gap] = layer[len(rows) - 1]
-            rows[gap] = rows[-1]
-            rows.pop()
-        self.rows = self.rows.new_tensor([renumbered[row] for row in rows])
-        return bool(rows)
+                layer[targets] = layer[sources]
+        self.rows = rows[:count]
+        return count > 0
 
-    def prepare(self, positions: Tensor) -> None:
-        """Make room for the next token of each row, at its one of the batch's `positions`."""
-        self._positions = positions[self.rows]
-        self._slots = torch.arange(len(self.rows), device=positions.device)
-        self.width = int(self._positions.max()) + 1
-        if self.width > self.layers[0].shape[3]:
+    def prepare(self, positions: NDArray[np.int64]) -> None:
+        """Make room for the next token of each row, at its position."""
+        self._positions = to_device(positions, self._device)
+        self._slots = torch.arange(len(self.rows), device=self._device)
+        self._width = int(positions.max()) + 1
+        if self._width > self.layers[0].shape[3]:
             for number, layer in enumerate(self.layers):
-                self.layers[number] = pad(layer[: len(self.rows)], (0, 0, 0, _GROWTH_TOKENS))
-        self._mask = torch.arange(self.width, device=positions.device) <= self._positions.view(-1, 1, 1, 1)
+                self.layers[number] = pad(layer[: len(self.rows)], (0, 0, 0, GROWTH_TOKENS))
+        is_future = torch.arange(self._width, device=self._device) > self._positions.view(-1, 1, 1, 1)
+        self._mask = self.layers[0].new_zeros(is_future.shape).masked_fill_(is_future, -torch.inf)
 
     def attend(self, layer: int, queries: Tensor, keys_and_values: Tensor, scale: float | None) -> Tensor:
         self.layers[layer][self._slots, :, :, self._positions] = keys_and_values
-        keys, values = self.layers[layer][: len(queries), :, :, : self.width].unbind(1)
+        keys, values = self.layers[layer][: len(self.rows), :, :, : self._width].unbind(1)
         grouped = queries.unflatten(1, (keys.shape[1], -1))  # the heads that share keys read them once
         return scaled_dot_product_attention(grouped, keys, values, self._mask, scale=scale).flatten(1, 2)
 

@@ -18,6 +18,7 @@ from sweeps.jobs.executor import Served, Task
 from sweeps.runner.devices import Amount, Demand
 from sweeps.runner.pools import Pool, PoolContext, PoolSpec
 from sweeps.runner.ray_cluster import Silence, death, with_log_folder
+from sweeps.runner.stacks import take_blocks
 from sweeps.runner.worker import LOOK_CLOSER_AFTER, ServiceActor
 
 _STOP_WITHIN_S = 3
@@ -292,19 +293,19 @@ class ActorPool(Pool):
         free = [replica for replica in serving if len(replica.running) < most]
         while free:
             replica = min(free, key=lambda replica: len(replica.running))
-            task = self._take_task_for(replica.weights)
-            if task and self.may_begin(task):
-                self._context.activity.begin([task.unit.key], (self.name, id(replica)), self.name, self.devices)
-                replica.running[task.unit.key] = self._future_of(replica.actor.compute.remote([task]))
-            if task is None or len(replica.running) >= most:
+            taken = self._take_tasks_for(replica.weights, replicas)
+            if tasks := list(filter(self.may_begin, taken)):
+                keys = [task.unit.key for task in tasks]
+                self._context.activity.begin(keys, (self.name, id(replica)), self.name, self.devices)
+                replica.running |= dict.fromkeys(keys, self._future_of(replica.actor.compute.remote(tasks)))
+            if not taken or len(replica.running) >= most:
                 free.remove(replica)
 
-    def _take_task_for(self, weights: Served | None) -> Task | None:
+    def _take_tasks_for(self, weights: Served | None, replicas: int) -> list[Task]:
         for place, task in enumerate(self.ready):
             if task.served == weights:
-                del self.ready[place]
-                return task
-        return None
+                return take_blocks(self.ready, place, on_gpu=self.per_worker.gpus > 0, workers=replicas)
+        return []
 
     def _fail_what_cannot_start(self) -> None:
         hopeless = self._cannot_start.keys() - {replica.weights for replica in self._replicas if replica.placed.done()}
@@ -391,7 +392,7 @@ class ActorPool(Pool):
             replica.is_dead = True
             return replace(self._death(replica, error), key=key)
         replica.silence.end()
-        [outcome] = future.result()
+        [outcome] = [outcome for outcome in future.result() if outcome.key == key]
         if isinstance(outcome, Failed) and outcome.process_died:
             replica.is_dead = True
             return with_log_folder(outcome)

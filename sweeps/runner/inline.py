@@ -1,16 +1,18 @@
-"""The runner of `cluster=inline`: every unit is computed in this process, one at a time, with no Ray."""
+"""The runner of `cluster=inline`: every unit is computed in this process, with no Ray."""
 
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from sweeps.config.cluster import Callbacks
+from sweeps.core import torch_device
 from sweeps.jobs.events import Failed, Finished, Logged
 from sweeps.jobs.executor import JobExecutor, Served, Task
 from sweeps.runner.devices import Amount, Demand
 from sweeps.runner.pools import Pool, PoolContext, PoolSpec
 from sweeps.runner.runner import Runner
 from sweeps.runner.scheduler import Placement
+from sweeps.runner.stacks import take_blocks
 
 _THIS_PROCESS = Amount(cpus=1, gpus=0)
 
@@ -32,7 +34,7 @@ class InlineRunner(Runner):
 
 
 class InlinePool(Pool):
-    """Computes one task each time it is advanced. Pools take turns, so only one holds a model at a time."""
+    """Computes a task, or a stack of blocks, when advanced. Pools take turns, so one holds a model at a time."""
 
     busy = False
     working = False
@@ -47,10 +49,11 @@ class InlinePool(Pool):
         if not workers:
             self.close()
         elif self.ready:
-            outcome = self._compute(self.ready.popleft())
-            if isinstance(outcome, Failed) and outcome.process_died:
+            outcomes = self._compute(self._take_tasks())
+            if any(isinstance(outcome, Failed) and outcome.process_died for outcome in outcomes):
                 self.close()  # the retry starts a new engine
-            self._report(outcome)
+            for outcome in outcomes:
+                self._report(outcome)
 
     def close(self) -> None:
         if self._executor:
@@ -59,18 +62,25 @@ class InlinePool(Pool):
             if weights := sys.modules.get("sweeps.models.networks"):  # the next pool may need the device's memory
                 weights.unload_networks()
 
-    def _compute(self, task: Task) -> Finished | Failed:
-        executor = self._executor_for(task.served)
+    def _take_tasks(self) -> list[Task]:
+        needs = self.ready[0].job.needs
+        if not (needs.service and needs.stack_key):
+            return [self.ready.popleft()]
+        first, *others = take_blocks(self.ready, 0, on_gpu=torch_device() == "cuda", workers=1)
+        return [first, *filter(self.may_begin, others)]
+
+    def _compute(self, tasks: Sequence[Task]) -> list[Finished | Failed]:
+        executor = self._executor_for(tasks[0].served)
+        units = {task.unit.key: task.unit for task in tasks}
         if failed := self._start_failure:
-            return replace(failed, key=task.unit.key, message=f"{self.name} did not start: {failed.message}")
+            return [replace(failed, key=key, message=f"{self.name} did not start: {failed.message}") for key in units]
 
         def on_step(key: str, values: Mapping[str, float]) -> None:
             self._context.activity.step(Logged(key, values))
-            self._context.observer.step(task.unit, values)
+            self._context.observer.step(units[key], values)
 
-        self._context.activity.begin([task.unit.key], self, self.name, self.devices)
-        [outcome] = executor.compute([task], on_step)
-        return outcome
+        self._context.activity.begin(list(units), self, self.name, self.devices)
+        return executor.compute(tasks, on_step)
 
     def _executor_for(self, weights: Served | None) -> JobExecutor:
         """An executor whose engine, if the pool has one, was started with these weights."""

@@ -1,15 +1,43 @@
-"""Groups tasks into stacks. A stack is several runs that one trial trains at once, as one batched model."""
+"""Groups tasks into stacks: runs that one trial trains as one batched model, or blocks that share a batch."""
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from sweeps.jobs.executor import Task
 from sweeps.store.layout import STREAM
 
 MOST_STACKED = {"cpu": 16, "gpu": 256}
 """The most runs in a stack. On a CPU, larger stacks of small runs fall out of the cache and get slower."""
+_MOST_REQUESTS = {"cpu": 128, "gpu": 1024}
+"""The most requests in a stack of blocks. A CPU gains little from more, and its other workers would idle."""
+
+
+def take_blocks(ready: deque[Task], place: int, *, on_gpu: bool, workers: int) -> list[Task]:
+    """Take the task at `place` from a queue, with the neighbours that can share its call of the engine.
+
+    On a CPU the number of workers has no say, so that a sweep is batched alike each time.
+    """
+    first = ready[place]
+    needs = first.job.needs
+    places = [place]
+    if needs.stack_key:
+        room = _MOST_REQUESTS["gpu" if on_gpu else "cpu"] - needs.requests
+        even_share = math.ceil(len(ready) / workers) if on_gpu else len(ready)
+        for later, task in enumerate(islice(ready, place + 1, None), place + 1):
+            if task.unit.inputs != first.unit.inputs or len(places) >= even_share:
+                break
+            other = task.job.needs
+            if other.stack_key == needs.stack_key:
+                room -= other.requests
+                if room < 0:
+                    break
+                places.append(later)
+    stack = [ready[taken] for taken in places]
+    for taken in reversed(places):
+        del ready[taken]
+    return stack
 
 
 def into_stacks(tasks: Sequence[Task], workers: int, memory_bytes: float, most_members: int) -> list[list[Task]]:

@@ -4,14 +4,13 @@ Each kind of layer is first checked against the plain one, on a small twin with 
 """
 
 import copy
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, silu
 
+from sweeps.models import elementwise
 from sweeps.models.architecture import Network
 from sweeps.models.lora_layers import (
     SAMPLE_WIDTH,
@@ -57,49 +56,6 @@ def _sample(
     return output_and_gradients(twin, device, dtype)
 
 
-class Compilable:
-    """A function of tokens × width tensors that torch.compile can fuse into one kernel.
-
-    The function may change none of its arguments. Its compiled form is used if it passes a self-check.
-    """
-
-    def __init__(self, function: Callable[..., Sequence[Tensor]]) -> None:
-        self._plain = function
-        self._title = "compiled " + function.__name__.strip("_").replace("_", " ")
-
-    def __call__(self, *arguments: Any, compiled: bool) -> Sequence[Tensor]:
-        if compiled and self._passes_self_check(arguments):
-            return self._fused(*arguments)
-        return self._plain(*arguments)
-
-    def _passes_self_check(self, arguments: Sequence[Any]) -> bool:
-        case = tuple(map(_kind_of_argument, arguments))
-        fused_sample = partial(_without_gradients, self._fused, arguments)
-        plain_sample = partial(_without_gradients, self._plain, arguments)
-        return passes_self_check(self._title, case, fused_sample, plain_sample)
-
-    def _fused(self, *arguments: Any) -> Sequence[Tensor]:
-        detached = [argument.detach() if torch.is_tensor(argument) else argument for argument in arguments]
-        for argument in detached:
-            if torch.is_tensor(argument) and argument.ndim == 2:
-                torch._dynamo.maybe_mark_dynamic(argument, 0)  # one kernel for any number of tokens
-        return self._compiled(*detached)
-
-    @cached_property
-    def _compiled(self) -> Callable[..., Sequence[Tensor]]:
-        return torch.compile(self._plain, dynamic=False)
-
-
-def _kind_of_argument(argument: Any) -> Any:
-    """What a compiled kernel depends on."""
-    return (argument.dtype, argument.shape[-1], argument.device) if torch.is_tensor(argument) else argument
-
-
-@torch.no_grad()
-def _without_gradients(function: Callable[..., Sequence[Tensor]], arguments: Sequence[Any]) -> Sequence[Tensor]:
-    return function(*arguments)
-
-
 class LeanNorm(nn.Module):
     """Mixed into an RMS norm. It keeps its input as it came, where transformers' keeps a copy in float32."""
 
@@ -139,32 +95,22 @@ class LeanNorm(nn.Module):
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, epsilon: float, compiled: bool) -> Tensor:
-        outputs, scale = _norm(inputs, weight, epsilon, compiled=compiled)
-        context.save_for_backward(inputs, weight, scale)
+        [outputs] = elementwise.norm(inputs, weight, epsilon, compiled=compiled)
+        context.save_for_backward(inputs, weight)
+        context.epsilon = epsilon
         context.compiled = compiled
         return outputs
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        inputs, weight, scale = context.saved_tensors
-        [inputs_gradient] = _norm_gradient(gradient.contiguous(), inputs, weight, scale, compiled=context.compiled)
-        weight_gradient = (inputs * scale).mul_(gradient).sum(0) if context.needs_input_grad[1] else None
+        inputs, weight = context.saved_tensors
+        [inputs_gradient] = elementwise.norm_gradient(
+            gradient.contiguous(), inputs, weight, context.epsilon, compiled=context.compiled
+        )
+        weight_gradient = None
+        if context.needs_input_grad[1]:
+            weight_gradient = (inputs * elementwise.reciprocal_rms(inputs, context.epsilon)).mul_(gradient).sum(0)
         return inputs_gradient, weight_gradient, None, None
-
-
-@Compilable
-def _norm(inputs: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    """The outputs, and the reciprocal of each row's root mean square."""
-    length = torch.linalg.vector_norm(inputs, dim=1, keepdim=True, dtype=torch.float32)
-    scale = torch.rsqrt(length.square() / inputs.shape[1] + epsilon)
-    return (inputs * scale).mul_(weight).to(inputs.dtype), scale
-
-
-@Compilable
-def _norm_gradient(gradient: Tensor, inputs: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor]:
-    weighted = gradient.float() * weight
-    along_inputs = (weighted * inputs).mean(1, keepdim=True) * scale.square()
-    return (weighted.addcmul_(inputs, -along_inputs).mul_(scale).to(inputs.dtype),)
 
 
 def _epsilon(module: nn.Module) -> float | None:
@@ -227,7 +173,7 @@ class _Gate(torch.autograd.Function):
         context.save_for_backward(gate, value, down, run_ends)
         context.is_gelu = is_gelu
         context.compiled = compiled
-        [product] = _gating(gate, value, is_gelu, compiled=compiled)
+        [product] = elementwise.gating(gate, value, is_gelu, compiled=compiled)
         narrow = None if down is None else multiply(product, down.mT, run_ends)
         return product, narrow
 
@@ -236,28 +182,8 @@ class _Gate(torch.autograd.Function):
         gate, value, down, run_ends = context.saved_tensors
         if down is not None:
             gradient = add_product(gradient, narrow_gradient, down, run_ends)
-        product, gate_gradient, value_gradient = _gating_gradients(
+        product, gate_gradient, value_gradient = elementwise.gating_gradients(
             gradient, gate, value, context.is_gelu, compiled=context.compiled
         )
         down_gradient = None if down is None else multiply(narrow_gradient.T, product, run_ends)
         return gate_gradient, value_gradient, down_gradient, None, None, None
-
-
-@Compilable
-def _gating(gate: Tensor, value: Tensor, is_gelu: bool) -> tuple[Tensor]:
-    return (_activate(gate, is_gelu).mul_(value),)
-
-
-@Compilable
-def _gating_gradients(gradient: Tensor, gate: Tensor, value: Tensor, is_gelu: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The product once more, and the gradients of the gate and of the value."""
-    activated = _activate(gate, is_gelu)
-    if is_gelu:
-        slope = torch.ops.aten.gelu_backward(gradient, gate, approximate="tanh")
-    else:
-        slope = torch.ops.aten.silu_backward(gradient, gate)
-    return activated * value, slope.mul_(value), activated.mul_(gradient)
-
-
-def _activate(gate: Tensor, is_gelu: bool) -> Tensor:
-    return gelu(gate, approximate="tanh") if is_gelu else silu(gate)

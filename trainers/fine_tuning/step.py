@@ -10,6 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,10 +19,11 @@ from torch import Tensor
 from sweeps.core import Model, TokenizedRows, TrainingRun, UnitError, derive_seed, torch_device
 from sweeps.models.architecture import Network
 from sweeps.models.device import to_device
-from sweeps.models.losses import can_pack, sequence_losses
+from sweeps.models.losses import TokenBatch, can_pack
 from trainers.fine_tuning.lean_layers import use_lean_layers
 from trainers.fine_tuning.learner import Learner
 from trainers.fine_tuning.objectives import BatchSequence
+from trainers.fine_tuning.resume_state import TrainedWeights
 from trainers.preference_settings import PreferenceTune
 
 Work = Callable[[PreferenceTune, TrainingRun, TokenizedRows, "Strategy"], None]
@@ -223,7 +225,7 @@ class Strategy:
         self._trainer = trainer
         self._is_bfloat16 = model.precision == "bfloat16"
         dtype = torch.bfloat16 if self._is_bfloat16 else torch.float32
-        use_lean_layers(network, self.device, dtype, compiled=self._compiles())
+        use_lean_layers(network, self.device, dtype, compiled=compiles(trainer, self.device))
         if trainer.gradient_checkpointing:
             network.gradient_checkpointing_enable({"use_reentrant": False})
             network.disable_input_require_grads()  # so that the backward pass stops at the first trained layer
@@ -231,6 +233,10 @@ class Strategy:
             _disable_base_dropout(network)
         self._place_weights()
         network.train()
+
+    def learner(self, run: TrainingRun, rows: TokenizedRows) -> Learner:
+        weights = TrainedWeights(trained_parameters(self.network))
+        return Learner(self._trainer, run, rows, weights, save=partial(self.save_checkpoint, run))
 
     def budget(self, tokens: int) -> Budget:
         with self._autocast():
@@ -246,7 +252,7 @@ class Strategy:
     def forward(self, micro_batch: Sequence[BatchSequence]) -> Tensor:
         """Each sequence's mean cross-entropy."""
         with self._autocast():
-            return sequence_losses(self.network, [sequence.text for sequence in micro_batch])
+            return self._token_batch(micro_batch).losses()
 
     def reduce_gradients(self) -> None:
         """Make each gradient that of the whole step, once every process has made its passes."""
@@ -258,17 +264,21 @@ class Strategy:
     def save_checkpoint(self, run: TrainingRun, folder: Path) -> None:
         self._trainer.save_checkpoint(self.network, run, folder)
 
+    def _token_batch(self, micro_batch: Sequence[BatchSequence]) -> TokenBatch:
+        return TokenBatch(self.network, [[sequence.text for sequence in micro_batch]])
+
     def _place_weights(self) -> None:
         widen_trained_weights(self.network)
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self._is_bfloat16)
 
-    def _compiles(self) -> bool:
-        if self._trainer.compile is not None:
-            return self._trainer.compile
-        # A compiled kernel is tuned by timing, which can change the order of its sums.
-        return self.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
+
+def compiles(trainer: PreferenceTune, device: torch.device) -> bool:
+    if trainer.compile is not None:
+        return trainer.compile
+    # A compiled kernel is tuned by timing, which can change the order of its sums.
+    return device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
 
 
 def trained_parameters(network: Network) -> list[Tensor]:

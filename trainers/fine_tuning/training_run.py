@@ -7,12 +7,12 @@ import numpy as np
 
 from sweeps.core import Examples, TokenizedRows, TrainingRun
 from sweeps.primitives.runtime import scratch_folder
-from trainers.fine_tuning.learner import Learner
+from trainers.fine_tuning.lora_stack import strategy_for
 from trainers.fine_tuning.memory_use import Memory
 from trainers.fine_tuning.objectives import REFERENCE_FILE, SIDES, mismatched_sequence, sides_of
 from trainers.fine_tuning.parallel.launching import run_in_processes
-from trainers.fine_tuning.resume_state import TrainedWeights, is_first_process
-from trainers.fine_tuning.step import Strategy, Work, fit, score_sequences, trained_parameters
+from trainers.fine_tuning.resume_state import is_first_process
+from trainers.fine_tuning.step import Strategy, Work, fit, score_sequences
 from trainers.preference_settings import PreferenceTune
 
 _REFERENCE_ROWS_AT_ONCE = 256
@@ -46,16 +46,14 @@ def _do(work: Work, trainer: PreferenceTune, run: TrainingRun) -> list[str]:
     if trainer.processes > 1:
         return run_in_processes(work, trainer, run)
     rows, row_notes = trainer.training_rows(Examples.stream(run.data), run.model)
-    strategy = Strategy(trainer.trainable_network(run), trainer, run.model)
-    work(trainer, run, rows, strategy)
+    work(trainer, run, rows, strategy_for(trainer, run))
     return trainer.notes_of_run(run.model, rows, row_notes)
 
 
 def _train(trainer: PreferenceTune, run: TrainingRun, rows: TokenizedRows, strategy: Strategy) -> None:
     """Take this process through all steps of the run. Raises UnitError if the run fails."""
     tokens = _micro_batch_tokens(trainer, run, rows, strategy)
-    weights = TrainedWeights(trained_parameters(strategy.network))
-    learner = Learner(trainer, run, rows, weights, save=lambda folder: strategy.save_checkpoint(run, folder))
+    learner = strategy.learner(run, rows)
     fit([learner], strategy, tokens)
     if learner.error:
         raise learner.error

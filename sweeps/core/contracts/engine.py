@@ -59,6 +59,8 @@ class Engine(Component):
     """False if the model is behind an API, so that its name means nothing here and its files cannot be read."""
     concurrency: ClassVar[int] = 1
     """How many threads may be inside `generate` at once."""
+    joins_blocks: ClassVar[bool] = False
+    """Whether one call of `generate` should bring several blocks and generations of a checkpoint, to fill its batch."""
     restarts_in_place: ClassVar[bool] = False
     """Whether a process that has closed it can start it again. If not, other weights get a new process."""
 
