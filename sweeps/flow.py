@@ -6,13 +6,14 @@ from dataclasses import replace
 from sweeps.config import Sweep, find_own_modules, load_sweep
 from sweeps.config.overrides import overrides_of
 from sweeps.config.promotions import load_gating
-from sweeps.core import counted
+from sweeps.core import InputError, counted
 from sweeps.observer import Observer
 from sweeps.planning.cost.timings import Timings, probe_units, profiles_of
 from sweeps.planning.planner import PlanStatus
 from sweeps.report import Document, save_report
 from sweeps.report.views.progress import Progress
 from sweeps.results import Results
+from sweeps.runner.division import division_of
 from sweeps.search import search_rounds
 from sweeps.search.selection import confirmation_again
 from sweeps.session import RunSession
@@ -37,6 +38,8 @@ def plan(arguments: Sequence[str], observer: Observer, *, probe: bool = False) -
     With `probe`, work that has no timing yet is timed first.
     """
     sweep = load(arguments, observer)
+    if probe and sweep.cluster.hardware:
+        raise InputError("--probe times this machine, and cluster.hardware names another. Keep one.")
     with RunSession(sweep, observer, may_guess=not probe) as session:
         status = search(session, dry_run=True) if sweep.selects else session.planner.plan(sweep.candidates)
     if not probe:
@@ -45,7 +48,7 @@ def plan(arguments: Sequence[str], observer: Observer, *, probe: bool = False) -
     untimed = {work.similar_digest for work in profiles if not status.timings.of(work)}
     if not untimed:
         return status
-    probed = _probe(status.sweep, untimed, observer)
+    probed = try_out(status.sweep, untimed, observer)
     return replace(status, timings=Timings(probed.by_digest | status.timings.by_digest))
 
 
@@ -53,11 +56,18 @@ def progress_of(status: PlanStatus) -> Progress:
     """A plan, as `sweeps plan` shows it."""
     record = status.plan.record
     done = status.ledger.done
-    return Progress(record, done, reasons=status.reasons, copies=status.work.copies, estimate=status.estimate)
+    estimate = status.estimate | {"hardware": None}
+    if status.sweep.cluster.hardware:
+        estimate |= {"device_hours": None, "timed_device_hours": 0.0}  # they were timed on another machine
+        estimate["hardware"] = division_of(status.plan.graph, status.todo, status.sweep.cluster)
+    return Progress(record, done, reasons=status.reasons, copies=status.work.copies, estimate=estimate)
 
 
-def _probe(sweep: Sweep, untimed: set[str], observer: Observer) -> Timings:
-    """Time a little of this work, in a folder beside the sweep's, which every node reaches and which is deleted."""
+def try_out(sweep: Sweep, untimed: set[str] | None, observer: Observer) -> Timings:
+    """Do and time a little of this work, or with None of all kinds. Raises RunStoppedError at the first failure.
+
+    It works in a folder beside the sweep's, which every node reaches and which is deleted.
+    """
     scratch = replace(sweep, out=f"{sweep.out.rstrip('/')}-probe-{unique_name()}")
     try:
         with RunSession(scratch, observer) as session:

@@ -18,6 +18,7 @@ from sweeps.planning.units.graph import Graph
 from sweeps.planning.work.finder import Work
 from sweeps.primitives.runtime import every
 from sweeps.results import Results
+from sweeps.runner.devices import named_hardware
 from sweeps.runner.inline import InlineRunner
 from sweeps.runner.ray_runner import RayRunner
 from sweeps.store import CHOOSING, Failure, Folder, Run, RunRecord, Slot, Suggestions, Unit, count_kinds, reject
@@ -32,7 +33,11 @@ class RunSession(ExitStack):
     """Use it in a `with` block. Nothing is written before the first call of `ensure`."""
 
     def __init__(self, sweep: Sweep, observer: Observer, *, may_guess: bool = False, only: str | None = None) -> None:
-        """`may_guess` lets plans guess at what cannot be downloaded. `only` refuses units of any other kind."""
+        """`only` refuses units of any other kind.
+
+        `may_guess` is for plans that will not be run. They guess at what cannot be downloaded, and go by
+        `cluster.hardware`.
+        """
         super().__init__()
         self.sweep = sweep
         self.folder = Folder(sweep.out)
@@ -40,7 +45,9 @@ class RunSession(ExitStack):
         self._only = only
         runner_class = InlineRunner if sweep.cluster.schedule == "inline" else RayRunner
         self._runner = self.enter_context(runner_class(sweep.cluster, self.folder, observer))
-        self.planner = Planner(sweep, self.folder, self._runner.hardware, observer, may_guess=may_guess)
+        named = sweep.cluster.hardware if may_guess else None
+        hardware = partial(named_hardware, named) if named else self._runner.hardware
+        self.planner = Planner(sweep, self.folder, hardware, observer, may_guess=may_guess)
         self.callback(self.planner.close)
         self._runner.activity.known = self.planner.timings
         if sweep.selects:

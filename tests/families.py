@@ -106,6 +106,7 @@ FAMILIES = {
     "gpt2": Family("gpt2", {"tie_word_embeddings": True}),
 }
 MIXTURES = ("qwen2_moe", "qwen3_moe", "mixtral", "gpt_oss")
+_SHAPES = {"0.6B": (1024, 3072, 28, 16), "8B": (4096, 12288, 36, 32), "70B": (8192, 28672, 80, 64)}
 MULTIMODAL = tuple(name for name, family in FAMILIES.items() if family.multimodal)
 
 
@@ -159,3 +160,16 @@ def teach_whole(model, folder, trainer=None):
 def replies(engine, adapter=None, decoding=None):
     requests = [Request(user(question), 0) for question in QUESTIONS]
     return [reply.text for reply in engine.generate(requests, decoding or Decoding(max_new_tokens=10), adapter)]
+
+
+def shaped(name, folder):
+    """A model of a real shape, with no weights."""
+    sizes = zip(
+        ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"), _SHAPES[name], strict=True
+    )
+    config = AutoConfig.for_model(
+        "qwen3", **dict(sizes), num_key_value_heads=8, head_dim=128, tie_word_embeddings=name == "0.6B"
+    )
+    config.save_pretrained(folder / name)
+    byte_tokenizer().save_pretrained(folder / name)
+    return Model(name=str(folder / name), precision="bfloat16")

@@ -330,3 +330,25 @@ class StackedLora(LoraTrainer):
 
     def estimate_resources(self, *arguments):
         return replace(super().estimate_resources(*arguments), runs_per_stack=4)
+
+
+class Sleeping(Light):
+    seconds: float = 1
+
+    def train(self, run):
+        time.sleep(self.seconds)
+        return super().train(run)
+
+
+class Squeezed(Scripted):
+    """Finds that another process holds nearly all of GPU 0, in torch's way."""
+
+    def train(self, run):
+        if os.environ["CUDA_VISIBLE_DEVICES"] != "0":
+            return super().train(run)
+        import torch
+
+        torch.cuda.device_count = lambda: 1
+        torch.cuda.mem_get_info = lambda gpu: (2**30, 80 * 2**30)
+        torch.cuda.memory_reserved = lambda gpu: 0
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 96.00 MiB.")

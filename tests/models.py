@@ -61,6 +61,13 @@ def write_tiny_llama(folder, width=64):
     return folder
 
 
+class UnfusedLora(LoraTrainer):
+    """Trains on peft's own layers, since a subclass with its own `train` is never stacked."""
+
+    def train(self, run):
+        return super().train(run)
+
+
 def train(trainer, model, examples, folder, seed=0):
     """Returns the adapter, the logged steps and the notes."""
     run, steps = training_run(model, examples, folder, seed)

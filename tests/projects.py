@@ -135,6 +135,7 @@ def script(project, candidates, **config):
         "trainer": {"_target_": "faults.Scripted"},
         "measures": {"stored": {"_target_": "faults.ReadValue", "data": data}},
         "repeats": {"seeds": 1},
+        "cluster": {"fail_early": False},  # a pilot would only cost starts of processes
         "candidates": {name: {"trainer": settings} for name, settings in candidates.items()},
     }
     project.write_experiment("tiny", **defaults | config)

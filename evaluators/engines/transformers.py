@@ -39,6 +39,8 @@ _MOST_ROWS = 1024
 _CPU_BATCH_BYTES = 2 * 2**30
 """It does not depend on the free memory, so that a CPU gives the same replies twice."""
 _USABLE_SHARE = 0.8
+_HOST_LAYER_S = {"fused": 0.3e-3, "plain": 0.8e-3}
+"""The host's time for one layer of a decoding step, with an adapter."""
 
 
 class TransformersEngine(Engine):
@@ -67,7 +69,14 @@ class TransformersEngine(Engine):
         room_bytes = _USABLE_SHARE * (hardware.memory_bytes - least) if hardware.gpu else _CPU_BATCH_BYTES
         rows = self._fixed_rows(workload) or _rows_within(room_bytes, row_bytes)
         advice = "Use engine=vllm with a tensor_parallel that splits the model over GPUs, or a smaller model."
-        return Estimate(least + rows * row_bytes, 0 if size.is_quantized else least, advice)
+        host_s = size.layers * _HOST_LAYER_S["fused" if size.has_fused_layers else "plain"]
+        return Estimate(
+            peak_bytes=least + rows * row_bytes,
+            least_bytes=0 if size.is_quantized else least,
+            advice=advice,
+            token_seconds=size.decoding_seconds(hardware.rates, rows, tokens, host_s),
+            prompt_token_seconds=size.forward_seconds(hardware.rates),
+        )
 
     def start(self, model: Model, workload: Workload) -> "RunningTransformers":
         gpu_share = min(self.resources.gpus or 1, 1)

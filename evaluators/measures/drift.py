@@ -33,7 +33,12 @@ class Drift(HeldOutLoss):
     def estimate_resources(self, model: Model, data: DataSet, hardware: Hardware) -> Estimate:
         """A whole checkpoint shares no weights with its base, so there is room for both."""
         alone = super().estimate_resources(model, data, hardware)
-        return replace(alone, peak_bytes=2 * alone.peak_bytes, runs_per_gpu=max(alone.runs_per_gpu // 2, 1))
+        return replace(
+            alone,
+            peak_bytes=2 * alone.peak_bytes,
+            runs_per_gpu=max(alone.runs_per_gpu // 2, 1),
+            token_seconds=alone.token_seconds and alone.token_seconds.times(2),
+        )
 
     def measure(self, run: MeasureRun) -> list[Score]:
         from sweeps.core.weights import TokenBatch, load_network

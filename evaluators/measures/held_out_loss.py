@@ -67,7 +67,14 @@ class HeldOutLoss(Measure):
         peak = least + size.working_bytes(tokens) + 2 * size.logit_bytes(tokens, on_gpu=hardware.gpu)
         at_once = max(hardware.memory_bytes // (2 * peak), 1)
         advice = "It runs on one device, so leave it out."
-        return Estimate(peak, 0 if size.is_quantized else least, advice, at_once)
+        return Estimate(
+            peak_bytes=peak,
+            least_bytes=0 if size.is_quantized else least,
+            advice=advice,
+            runs_per_gpu=at_once,
+            tokens=int(rows.token_counts.sum()),
+            token_seconds=size.forward_seconds(hardware.rates),
+        )
 
     def measure(self, run: MeasureRun) -> list[Score]:
         return self._scores("loss", run, losses_under(run.checkpoints[0]))

@@ -1,12 +1,17 @@
 """Checks of the machine, the cluster and a config's models and judges, each with its fix."""
 
+import os
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
+from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from sweeps import flow
+from sweeps.cli.sample_sweep import write_sample_sweep
 from sweeps.config import Sweep, load_sweep
 from sweeps.config.cluster import Cluster
 from sweeps.config.overrides import last_value, single_changes, unescaped
@@ -27,15 +32,23 @@ class Diagnosis:
     """What was found, or what is wrong and how to fix it."""
 
 
-def examine(arguments: Sequence[str]) -> Iterator[Diagnosis]:
-    """Run each check. Models and judges are checked only if the arguments name an experiment."""
-    yield _diagnose("versions", _versions)
+def examine(arguments: Sequence[str], observer: Observer, *, does_work: bool) -> list[Diagnosis]:
+    """Run each check. If all pass and it `does_work`, every kind of component then does a little."""
     if all(text.startswith("out=") for text in arguments):
         sweep = None
         out = unescaped(last_value(single_changes(arguments), "out"))
     else:
         sweep = load_sweep(arguments)
         out = sweep.out
+    diagnoses = list(_examine_setup(sweep, out))
+    if does_work and all(diagnosis.ok for diagnosis in diagnoses):
+        diagnoses.append(_diagnose("work", partial(_work, sweep, observer)))
+    return diagnoses
+
+
+def _examine_setup(sweep: Sweep | None, out: str | None) -> Iterator[Diagnosis]:
+    """Models and judges are checked only if there is a sweep."""
+    yield _diagnose("versions", _versions)
     # The runner's own folder is never used.
     with RayRunner(sweep.cluster if sweep else Cluster(), Folder("."), Observer()) as runner:
         cluster = _diagnose("cluster", partial(_cluster, runner))
@@ -84,7 +97,7 @@ def _devices(runner: RayRunner) -> str:
     hardware = runner.hardware()
     if any(node.gpus for node in runner.nodes()) and not hardware.gpu:
         raise InputError("Ray sees a GPU and torch does not. Install a CUDA build of torch, or set cluster.gpus=0.")
-    device = "a GPU" if hardware.gpu else "a CPU"
+    device = hardware.rates.name
     precision = "bfloat16" if hardware.bfloat16 else "float32"
     description = f"{device} with {hardware.memory_bytes / 2**30:,.0f} GiB, in {precision}"
     if hardware.gpu and not hardware.vllm:
@@ -98,6 +111,17 @@ def _store(runner: RayRunner, location: str) -> str:
     runner.check_reach(folder, [])
     units = f", and has {counted(len(run.record.units), 'unit')}" if run else ""
     return f"{location} can be written from every node{units}"
+
+
+def _work(sweep: Sweep | None, observer: Observer) -> str:
+    if sweep:
+        flow.try_out(sweep, None, observer)
+        return "each trainer, engine, judge and measure has done a little of its work"
+    if os.environ.get("RAY_ADDRESS", "local") != "local":
+        return "not tried, as the nodes share no model yet. Add experiment=NAME"
+    with tempfile.TemporaryDirectory(prefix="sweeps-doctor-") as folder:
+        flow.try_out(load_sweep(write_sample_sweep(Path(folder))), None, observer)
+    return "a tiny model was trained, served with its adapter, judged and measured"
 
 
 def _served(sweep: Sweep, choices: Choices) -> Iterator[Diagnosis]:

@@ -3,8 +3,9 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from sweeps.primitives.cards import parse_hardware
 from sweeps.primitives.settings import Settings
 
 
@@ -18,6 +19,9 @@ class Cluster(Settings):
     """The number of cores of a local Ray. Default: all."""
     gpus: Annotated[int, Field(ge=0)] | None = None
     """The number of GPUs of a local Ray. Default: all. With `autoscaling`, 1 or more waits for a GPU node first."""
+    hardware: str | None = None
+    """The GPUs that `sweeps plan` is to plan for in place of this machine's, as in `8xH100`. A run goes by those that
+    it finds."""
     autoscaling: bool = False
     """Ask the cluster's autoscaler for nodes, and wait for those that a request needs in place of refusing it."""
     wait_s: Annotated[float, Field(gt=0)] = 600
@@ -33,6 +37,16 @@ class Cluster(Settings):
     max_device_hours: Annotated[float, Field(gt=0)] | None = None
     """The budget of one run, in hours of a GPU, or without GPUs of a worker. No unit begins once it is spent,
     nor one that is known to take more than is left."""
+    fail_early: bool = True
+    """Try each engine, judge and measure on the base before long training, and stop if one fails. Also stop a run that
+    is sure to pass an engine's `max_cost`, or to fill a disk."""
+
+    @field_validator("hardware")
+    @classmethod
+    def _names_known_gpus(cls, hardware: str | None) -> str | None:
+        if hardware is not None:
+            parse_hardware(hardware)
+        return hardware
 
 
 class Callbacks(Settings):

@@ -73,7 +73,8 @@ def _explanation(problem: ErrorDetails, given: dict[str, Any], other_keys: Itera
         return f"{key}.kind must be {KINDS}."
     if kind == "value_error":
         reason = str(context["error"]).rstrip(".")
-        return f"{key}: {reason}." if key else f"{reason}."
+        sentence = reason if reason.endswith("?") else f"{reason}."
+        return f"{key}: {sentence}" if key else sentence
 
     rule = "must hold settings of its own" if kind == "model_type" else problem["msg"]
     rule = rule.replace("Input should", "must").replace(", unable to parse string as", ", and this is not")

@@ -40,6 +40,7 @@ from sweeps.models.sae.dictionaries import Dictionary, PlantedFeatures
 from sweeps.models.sae.hook_points import HeldOutText, HookPoint, LabelledText
 from sweeps.models.tokenized import TokenizedRow, TokenizedRows
 from sweeps.models.tokenizer import load_tokenizer
+from sweeps.primitives.cards import Card, Span
 from sweeps.primitives.errors import (
     MOST_FAILURES_IN_A_ROW,
     EngineLostError,
@@ -75,6 +76,7 @@ __all__ = [
     "UNTRACKED",
     "Activations",
     "Adapter",
+    "Card",
     "ChatFormat",
     "ChatTable",
     "Checkpoint",
@@ -129,6 +131,7 @@ __all__ = [
     "Settings",
     "Since",
     "Source",
+    "Span",
     "StackTrainer",
     "StreamSize",
     "Suite",

@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
-from sweeps.core import Estimate, RunningEngine, UnitError, Workload
+from sweeps.core import Decoding, Estimate, Message, Model, Request, RunningEngine, UnitError, Workload
 from sweeps.jobs.context import JobContext, Service, with_weights
 from sweeps.jobs.events import Failed, Finished
 from sweeps.jobs.failures import failed_start, failure
@@ -46,6 +46,8 @@ from sweeps.user_code.watching import Accesses, Watch
 _WORK_PER_SAVE = 10
 """A run trains for at least so many times as long as its last state took to save."""
 _QUICK_SAVE_S = 5
+_GUESSED_SAVE_BYTES_PER_S = 3e8
+"""A state is written, hashed and copied."""
 
 Served = tuple[Attempt, str]
 """A full checkpoint for an engine to load: the attempt that holds it, and its subfolder there."""
@@ -110,6 +112,8 @@ class JobExecutor:
                 model = with_weights(service.model, self.fetch(weights[0]) / weights[1]) if weights else service.model
                 with watched([service.model]) as self._accessed_at_start:
                     self._engine = service.engine.start(model, workload)
+                if workload.adapted_layers:
+                    self._try_blank_adapter(model, workload)
         except Exception as error:
             damaged = weights[0] if weights and isinstance(error, DamagedError) else None
             return replace(failed_start(error), damaged_input=damaged)
@@ -155,6 +159,15 @@ class JobExecutor:
         except Exception as error:
             return [failure(task.unit.key, error) for task in tasks]
 
+    def _try_blank_adapter(self, model: Model, workload: Workload) -> None:
+        """Have the engine write one token under an adapter of the shape that training will give it."""
+        from sweeps.models.adapter_names import write_blank_adapter
+
+        assert self._engine is not None
+        folder = Path(tempfile.mkdtemp(dir=self._scratch.name))  # it stays, as an engine may read an adapter again
+        adapter = write_blank_adapter(folder, model, workload.adapted_layers, workload.max_rank)
+        self._engine.generate([Request([Message(role="user", content="Hi")], 0)], Decoding(max_new_tokens=1), adapter)
+
     def _stop_engine(self) -> None:
         if self._engine:
             self._engine.close()
@@ -172,13 +185,14 @@ class JobExecutor:
         snapshots = Snapshots(self._folder, task.unit, task.inputs)
         if task.job.needs.trains:
             observation.resumed = snapshots.restore(outputs, observation.are_current)
+        state_bytes = task.estimate.state_bytes if task.estimate else 0
         context = JobContext(
             inputs={role: inputs[attempt] for role, attempt in task.read_inputs.items()},
             outputs=outputs,
             scratch=scratch,
             engine=meter,
             on_step=partial(on_step, task.unit.key),
-            offer_state=_SnapshotSaver(snapshots, outputs, observation, self._save_every_s),
+            offer_state=_SnapshotSaver(snapshots, outputs, observation, self._save_every_s, state_bytes),
             inputs_digest=inputs_digest(task.unit, task.inputs),
             stored_rows=partial(stored_rows, self._folder),
         )
@@ -260,15 +274,17 @@ def _made_with(needs: Needs, meter: UsageMeter | None) -> dict[str, list[str]]:
 class _SnapshotSaver:
     """A run's `offer_state`: saves a resume checkpoint when the last one is `every_s` old.
 
-    The state of a large model takes minutes to save, so the wait grows with the time that the last one took.
+    The state of a large model takes minutes to save, so the wait grows with the time that a save takes.
     """
 
-    def __init__(self, snapshots: Snapshots, outputs: Path, observation: Observation, every_s: float) -> None:
+    def __init__(
+        self, snapshots: Snapshots, outputs: Path, observation: Observation, every_s: float, state_bytes: int
+    ) -> None:
         self._snapshots = snapshots
         self._outputs = outputs
         self._observation = observation
         self._every_s = every_s
-        self._due_at = time.monotonic() + every_s
+        self._wait_for(state_bytes / _GUESSED_SAVE_BYTES_PER_S)
 
     def __call__(self, write: Callable[[Path], None]) -> None:
         began_at = time.monotonic()
@@ -277,6 +293,9 @@ class _SnapshotSaver:
             with unchanged(self._observation.models):
                 write(self._outputs / STATE)
             self._snapshots.save(self._outputs, self._observation.reads())
-            saving_s = time.monotonic() - began_at
-            wait_s = _WORK_PER_SAVE * saving_s if saving_s > _QUICK_SAVE_S else 0
-            self._due_at = time.monotonic() + max(self._every_s, wait_s)
+            self._wait_for(time.monotonic() - began_at)
+
+    def _wait_for(self, saving_s: float) -> None:
+        """Put off the next save, which should take so long."""
+        wait_s = _WORK_PER_SAVE * saving_s if saving_s > _QUICK_SAVE_S else 0
+        self._due_at = time.monotonic() + max(self._every_s, wait_s)

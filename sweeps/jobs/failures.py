@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from sweeps.core import InputError, ProcessLostError, RunStoppedError, SweepsError, first_line
 from sweeps.jobs.events import Failed
-from sweeps.primitives.errors import DeviceOccupiedError, is_disk_full
+from sweeps.primitives.errors import LackOfMemoryError, is_disk_full
 from sweeps.primitives.secrets import redacted_message
 from sweeps.store import DamagedError
 
@@ -27,7 +27,7 @@ def failure(key: str, error: BaseException) -> Failed:
             trace,
             process_died=isinstance(error, ProcessLostError),
             stops_run=isinstance(error, RunStoppedError),
-            lacks_memory=isinstance(error, DeviceOccupiedError),
+            lacks_memory=isinstance(error, LackOfMemoryError),
         )
     if isinstance(error, BdbQuit):
         return Failed(key, "the debugger quit.", stops_run=True)
@@ -71,5 +71,5 @@ def _gist(error: BaseException) -> str:
 
 def _is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(
-        sign in _gist(error) for sign in ("OutOfMemory", "can't allocate memory")
+        sign in _gist(error) for sign in ("OutOfMemory", "can't allocate memory", "CUDA error: out of memory")
     )

@@ -5,10 +5,11 @@ pass over weights whose names they do not know.
 """
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from safetensors.torch import load, save_file
 from torch import Tensor
@@ -16,6 +17,21 @@ from torch import Tensor
 from sweeps.models.adapters import CONFIG_FILE, KEY_PREFIX, WEIGHTS_FILE, Adapter
 from sweeps.models.architecture import ModelLayout, ends_with, layout_of
 from sweeps.models.model import Model
+
+
+def write_blank_adapter(folder: Path, model: Model, layers: Sequence[str], rank: int) -> Adapter:
+    """An adapter on these linear layers that changes nothing, with the names that a trained one would have."""
+    widths = layout_of(model).linear
+    weights = {}
+    for name in layers:
+        output_width, input_width = widths[name]
+        weights[f"{KEY_PREFIX}{name}.lora_A.weight"] = torch.zeros(rank, input_width, dtype=torch.bfloat16)
+        weights[f"{KEY_PREFIX}{name}.lora_B.weight"] = torch.zeros(output_width, rank, dtype=torch.bfloat16)
+    save_file(weights, folder / WEIGHTS_FILE)
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": rank, "target_modules": layers}
+    (folder / CONFIG_FILE).write_text(json.dumps(config))
+    add_published_names(folder, model)
+    return Adapter(folder)
 
 
 def adapted_layers(adapter: Adapter, model: Model) -> list[str]:

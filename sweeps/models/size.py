@@ -1,13 +1,16 @@
-"""A model's sizes, from which the memory of training and of generation is estimated. Needs no weights."""
+"""A model's sizes, from which the memory and the time of its work are estimated. Needs no weights."""
 
 from dataclasses import dataclass
 from functools import cache
 
-from sweeps.models.architecture import attention_options, layout_of, read_config, skeleton
+from sweeps.models.architecture import attention_options, has_llama_layers, layout_of, read_config, skeleton
 from sweeps.models.model import Model
+from sweeps.primitives.cards import Card, Span
 
 _LOGITS_AT_ONCE = {"gpu": 2**27, "cpu": 2**24}
 _RUNTIME_BYTES = {"gpu": 2**30, "cpu": 600 * 2**20}
+_ROWS_OF_A_THIN_BATCH = 64
+"""What an engine's batch is taken to shrink to, as most of its replies end."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +33,7 @@ class ModelSize:
     has_eager_attention: bool
     """Whether attention keeps a weight for each pair of tokens, as it must for soft caps and sinks."""
     has_dropout: bool
+    has_fused_layers: bool
     is_quantized: bool
     """Whether the checkpoint is stored quantized, and so may take less memory than these counts say."""
     vocabulary: int
@@ -39,6 +43,26 @@ class ModelSize:
     @property
     def weight_bytes(self) -> int:
         return self.parameters * self.value_bytes
+
+    @property
+    def active_parameters(self) -> int:
+        """The weights that one token is multiplied by."""
+        of_layer = self.width * (2 * self.query_width + 2 * self.key_width + 3 * self.inner_width)
+        return self.layers * min(of_layer, self.layer_parameters) + self.width * self.vocabulary
+
+    def forward_seconds(self, card: Card) -> Span:
+        """The time of one token's forward pass in a large batch."""
+        return card.compute_seconds(2 * self.active_parameters, self.value_bytes)
+
+    def decoding_seconds(self, card: Card, rows: int, context_tokens: int, host_s: float) -> Span:
+        """The time of one new token, in batches of up to `rows`. The host spends `host_s` on each of their steps.
+
+        A step reads all weights once, and each row's cache, which is half full on average.
+        """
+        step_s = card.read_seconds(self.weight_bytes)
+        cache_s = card.read_seconds(self.cache_bytes(context_tokens // 2))
+        shared_s = Span(max(step_s, host_s) / rows, (step_s + host_s) / min(rows, _ROWS_OF_A_THIN_BATCH))
+        return shared_s.plus(self.forward_seconds(card)).plus(Span(cache_s / 2, cache_s))
 
     def cache_bytes(self, tokens: int) -> int:
         """The memory of the KV cache for this many tokens."""
@@ -109,6 +133,7 @@ def size_of(model: Model) -> ModelSize:
         normed_width=normed_width // layers,
         has_eager_attention=bool(attention_options(config)) or not network._supports_sdpa,
         has_dropout=any(dropouts),
+        has_fused_layers=has_llama_layers(whole_config),
         is_quantized=bool(getattr(whole_config, "quantization_config", None)),
         vocabulary=layout.vocabulary_size,
         value_bytes=2 if model.precision == "bfloat16" else 4,

@@ -1,5 +1,6 @@
 """Builds and checks a plan, and finds which of its units a results folder still lacks."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,10 +11,13 @@ from sweeps.config import Candidate, Sweep
 from sweeps.core import Choices, Hardware, InputError
 from sweeps.migrations.from_format_1 import Migration
 from sweeps.observer import Observer
+from sweeps.planning.cost.api_cost import api_costs
+from sweeps.planning.cost.disk import full_disks, little_room_for_states
 from sweeps.planning.cost.forecast import forecast_of
 from sweeps.planning.cost.timings import Timings
 from sweeps.planning.units.builder import PlanBuilder, UserCode
 from sweeps.planning.units.candidates import Plan, build_plan
+from sweeps.planning.units.graph import Graph
 from sweeps.planning.units.memory import too_large
 from sweeps.planning.work.edits import Edits, keep_edits
 from sweeps.planning.work.finder import Work, WorkFinder
@@ -46,7 +50,8 @@ class PlanStatus:
     @property
     def estimate(self) -> dict[str, Any]:
         """What the units to compute will take, as JSON."""
-        return forecast_of(self.plan.graph, self.todo, self.timings)
+        graph = self.plan.graph
+        return forecast_of(graph, self.todo, self.timings, graph.hardware.card if graph.hardware else None)
 
     @property
     def summary(self) -> str:
@@ -137,8 +142,34 @@ class Planner:
             self._warn_once(warning)
         plan.graph.estimate((unit.key for unit in todo), self._hardware)
         problems = list(too_large(plan.graph, todo, self._hardware))
+        cluster = self._sweep.cluster
+        if problems and cluster.autoscaling and not (self._may_guess or self._hardware().gpu):
+            problems = []  # the nodes that will do the work are not there yet
+        problems += self._check_limits(plan.graph, todo)
         if self._may_guess:  # a plan is often made on a laptop, for a cluster
+            place = f"on {cluster.hardware}" if cluster.hardware else "here"
             for problem in problems:
-                self._warn_once(f"a run here would be refused: {problem}")
-        elif problems and (self._hardware().gpu or not self._sweep.cluster.autoscaling):
+                self._warn_once(f"a run {place} would be refused: {problem}")
+        elif problems:
             raise InputError(" Also, ".join(problems))
+
+    def _check_limits(self, graph: Graph, todo: Sequence[Unit]) -> list[str]:
+        """Warn of the limits of money and disk that these units may pass, and return those that they are sure to."""
+        cluster = self._sweep.cluster
+        passed = []
+        # Earlier replies may have been longer than these will be, so only their limits say what is sure.
+        for bound, cost in zip(api_costs(graph, todo, Timings()), api_costs(graph, todo, self.timings), strict=True):
+            if bound and bound.passes_cap:
+                passed.append(f"{bound}. Raise that, or ask for less.")
+            elif cost and cost.may_pass_cap:
+                self._warn_once(f"{cost}. Its first blocks will tell more, and the run stops if it gets there.")
+        if not (self._may_guess and cluster.hardware):
+            runs_here = os.environ.get("RAY_ADDRESS", "local") == "local"
+            passed += full_disks(graph, todo, self._folder, runs_here=runs_here)
+            for warning in little_room_for_states(graph, todo) if runs_here else ():
+                self._warn_once(warning)
+        if cluster.fail_early:
+            return [f"{problem} To begin all the same, add cluster.fail_early=false." for problem in passed]
+        for problem in passed:
+            self._warn_once(problem)
+        return []

@@ -25,7 +25,11 @@ class EngineLostError(ProcessLostError):
     """A running engine can serve no more. The runner starts another, and tries the unit again."""
 
 
-class DeviceOccupiedError(UnitError):
+class LackOfMemoryError(UnitError):
+    """Even the least of a unit's work has not fitted in the memory that was free."""
+
+
+class DeviceOccupiedError(LackOfMemoryError):
     """An engine cannot start, since something else holds memory of its GPU. It may start later, or on another GPU."""
 
 

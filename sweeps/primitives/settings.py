@@ -11,6 +11,7 @@ from typing import Annotated, Any, ClassVar, Self, Union, cast, get_args, get_or
 from pydantic import BaseModel, ConfigDict, Field, ModelWrapValidatorHandler, model_validator
 from pydantic_core import PydanticCustomError, to_jsonable_python
 
+from sweeps.primitives.cards import ANY_CPU, ANY_GPU, Card
 from sweeps.primitives.public_names import public_name
 from sweeps.primitives.text import first_line, suggest
 
@@ -39,6 +40,13 @@ class Hardware:
     vllm: bool
     memory_bytes: int = 0
     """The memory of one GPU, or else of the machine. 0 if it is not known."""
+    card: Card | None = None
+    """The kind of GPU, if its rates are known."""
+
+    @property
+    def rates(self) -> Card:
+        """The card, or a rough stand-in for it."""
+        return self.card or (ANY_GPU if self.gpu else ANY_CPU)
 
 
 class Choices:

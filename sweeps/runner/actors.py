@@ -25,6 +25,9 @@ _STOP_WITHIN_S = 3
 _ASK_EVERY_S = 1
 _TRY_OCCUPIED_EVERY_S = 15
 _ANSWER_WITHIN_S = 3
+_GUESSED_START_S = {"gpu": 60, "cpu": 10}
+_TRAINING_PER_EARLY_START = 15
+"""The first seed is scored early only while this many times an engine's start is left to train."""
 _WORK_PER_START = {"ready": 1.0, "expected": 0.1}
 """The least work that a new replica is started for, as a multiple of the time that a start takes.
 
@@ -121,6 +124,7 @@ class ActorPool(Pool):
         self._failed_starts: Counter[Served | None] = Counter()
         self._may_park = context.is_search and not per_worker.gpus and (is_one_node or not per_worker.cpus)
         self._times = _ServiceTimes()
+        self._is_scoring_early = False
 
     @property
     def busy(self) -> bool:
@@ -132,7 +136,7 @@ class ActorPool(Pool):
 
     @property
     def holds_up_training(self) -> bool:
-        return self.feeding_training > 0
+        return bool(self.first.unfinished)
 
     @property
     def _waiting(self) -> int:
@@ -147,7 +151,26 @@ class ActorPool(Pool):
     def _may_start_now(self) -> bool:
         """Replicas for work that is not ready yet start one at a time, or their imports would hold up other workers."""
         is_needed = self._waiting > len(self._replicas) * self._least_load
-        return is_needed or (self.may_warm_up and all(replica.placed.done() for replica in self._replicas))
+        if is_needed or (self.first.unfinished and not self._replicas):
+            return True
+        return self.may_warm_up and all(replica.placed.done() for replica in self._replicas)
+
+    def claim(self) -> int:
+        return max(super().claim(), self._early_replicas())
+
+    def _early_replicas(self) -> int:
+        """The replicas that score the first seed in the midst of training.
+
+        Each costs a start. So they wait until they have as much work as that takes, or all that they will get.
+        """
+        waiting = len(self.early.waiting)
+        start_s = self._times.start_s or _GUESSED_START_S["gpu" if self.per_worker.gpus else "cpu"]
+        work_s = waiting * self._times.busy_s / self._times.units if self._times.units else start_s
+        if not waiting:
+            self._is_scoring_early = False
+        elif self.training_left_s >= _TRAINING_PER_EARLY_START * start_s:
+            self._is_scoring_early |= work_s >= start_s or waiting == len(self.early.unfinished)
+        return max(int(work_s / (2 * start_s)), 1) if self._is_scoring_early else 0
 
     def demand(self) -> Demand:
         held = len(self._replicas)
@@ -158,13 +181,13 @@ class ActorPool(Pool):
         if self._service.own_weights:
             most = min(most, self._waiting + 1)
         # Training takes every other device, so that it ends in as few waves as it can, and evaluation fills the last.
-        least = 1 if self.holds_up_training else 0
+        least = self.claim()
         if self._context.is_search and held:
-            least = 1
+            least = max(least, 1)
             most = max(most, held)
         occupied = len(self._occupied)
         if occupied and self._waiting:  # the devices that remain may be too few for every pool to have one
-            least = 1
+            least = max(least, 1)
         return Demand(
             self.name,
             self.per_worker,

@@ -8,8 +8,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from sweeps.core import Hardware, InputError, Resources, first_line
+from sweeps.primitives.cards import card_called, parse_hardware
 
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_MOST_CONTEXT_BYTES = 2 * 2**30
 _ROUNDING = 1e-9
 _RUNS_SHARING_A_GPU = (4, 2, 1)
 _LEAD_TO_DISPLACE = 1.25
@@ -34,7 +36,30 @@ def probe_hardware(*, use_gpu: bool) -> Hardware:
         bfloat16 = torch.cpu._is_avx512_bf16_supported()
         memory_bytes = _main_memory_bytes()
     has_vllm = find_spec("vllm") is not None
-    return Hardware(gpu=has_gpu, bfloat16=bool(bfloat16), vllm=has_vllm, memory_bytes=memory_bytes)
+    card = card_called(torch.cuda.get_device_name(0)) if has_gpu else None
+    return Hardware(gpu=has_gpu, bfloat16=bool(bfloat16), vllm=has_vllm, memory_bytes=memory_bytes, card=card)
+
+
+def named_hardware(text: str) -> Hardware:
+    """The hardware that `cluster.hardware` names. vLLM is taken to be installed there."""
+    card, _ = parse_hardware(text)
+    memory_bytes = round(card.memory_gib * 2**30)
+    return Hardware(gpu=True, bfloat16=card.bfloat16_teraflops > 0, vllm=True, memory_bytes=memory_bytes, card=card)
+
+
+def is_gpu_occupied(share: float) -> bool:
+    """Whether other processes hold more of one of this worker's GPUs than its `share` of it leaves to them."""
+    import torch
+
+    for gpu in range(torch.cuda.device_count()):
+        try:
+            free, total = torch.cuda.mem_get_info(gpu)
+        except RuntimeError as error:  # there may be no room even for a context
+            return "out of memory" in str(error)
+        of_others = total - free - torch.cuda.memory_reserved(gpu) - _MOST_CONTEXT_BYTES
+        if of_others > (1 - min(share, 1)) * total:
+            return True
+    return False
 
 
 def _cuda_problem() -> str:

@@ -43,7 +43,7 @@ class InlinePool(Pool):
     _start_failure: Failed | None = None
 
     def demand(self) -> Demand:
-        return Demand(self.name, self.per_worker, least=1, most=1)
+        return Demand(self.name, self.per_worker, least=self.claim(), most=1)
 
     def advance(self, workers: int) -> None:
         if not workers:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from queue import SimpleQueue
 from typing import ClassVar
@@ -18,7 +18,7 @@ from sweeps.jobs.metering import ModelVersion
 from sweeps.observer import Observer
 from sweeps.planning.units.graph import Graph
 from sweeps.runner.activity import Activity
-from sweeps.runner.devices import Amount, Demand
+from sweeps.runner.devices import Amount, Demand, amount_for, shared_amount
 from sweeps.store import Folder, Unit, in_flow_order
 
 _NO_DEVICE = Resources(cpus=0, gpus=0, max_workers=1)
@@ -43,6 +43,13 @@ class PoolSpec:
     """The sampling parameters that its jobs will send."""
     runs_per_gpu: int = 1
     """How many of its trials, each in a process of its own, it takes to keep a GPU busy."""
+
+    def amount_on(self, nodes: Sequence[Amount]) -> Amount:
+        """What one of its workers holds of these nodes."""
+        amount = amount_for(self.resources, nodes)
+        if amount.gpus and self.resources.gpus is None and not self.service:
+            return shared_amount(amount, nodes, len(self.keys), self.runs_per_gpu)
+        return amount
 
 
 def group_into_pools(graph: Graph, todo: Sequence[Unit]) -> list[PoolSpec]:
@@ -121,6 +128,19 @@ class PoolContext:
         return self.later_rounds is not None
 
 
+@dataclass
+class Urgent:
+    """The keys of a pool's units that go before training."""
+
+    unfinished: set[str] = field(default_factory=set)
+    waiting: set[str] = field(default_factory=set)
+    """Those that are ready or running."""
+
+    def discard(self, key: str) -> None:
+        self.unfinished.discard(key)
+        self.waiting.discard(key)
+
+
 class Pool(ABC):
     """Workers of one kind. Every task that it takes from `ready` ends in a Finished, Failed or OverBudget event."""
 
@@ -134,8 +154,16 @@ class Pool(ABC):
         self.ready: deque[Task] = deque()
         self.unfinished = 0
         """The number of its units that are running, ready or waiting for an input. The scheduler keeps the count."""
-        self.feeding_training = 0
-        """How many of those a training run waits for, such as a recipe's probes."""
+        self.first = Urgent()
+        """Its pilots, and what a training run waits for, such as a recipe's probes."""
+        self.early = Urgent()
+        """Its units that score the first seed."""
+        self.training_left_s = 0.0
+        """The workers' time that the run's training still needs. 0 until a training run has ended."""
+        self.is_beside_others = False
+        """Whether pools run side by side, so that it can hold a device for work that is not ready."""
+        self.adapted_layers: tuple[str, ...] = ()
+        """The layers of a blank adapter with which its engine must start, where a pilot is to show that it can."""
         self.may_warm_up = True
         """Whether it may start workers for work that is not ready. Not while training is about to take devices."""
         self._context = context
@@ -154,6 +182,10 @@ class Pool(ABC):
     def holds_up_training(self) -> bool:
         """Whether training runs are waiting for this pool to make their inputs, or to start them."""
         return False
+
+    def claim(self) -> int:
+        """How many workers it gets before training gets any."""
+        return int(bool(self.first.unfinished if self.is_beside_others else self.first.waiting))
 
     @abstractmethod
     def demand(self) -> Demand: ...
@@ -199,7 +231,9 @@ class Pool(ABC):
     def _workload(self) -> Workload:
         """The workload of an engine that starts now."""
         assert self.spec.service is not None
-        return replace(self.spec.workload, spent=self._context.spent[self.spec.service.id])
+        spent = self._context.spent[self.spec.service.id]
+        adapted_layers = self.adapted_layers if self.first.unfinished else ()
+        return replace(self.spec.workload, spent=spent, adapted_layers=adapted_layers)
 
     def _report(self, outcome: Finished | Failed) -> None:
         """Tell the scheduler that a task has ended."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from sweeps.config.cluster import Callbacks
 from sweeps.core import Hardware
 from sweeps.planning.units.graph import Graph
-from sweeps.runner.devices import Amount, amount_for, choose_schedule, share_of_device, shared_amount
+from sweeps.runner.devices import Amount, choose_schedule, share_of_device
 from sweeps.runner.pools import Pool, PoolContext, PoolSpec
 from sweeps.runner.runner import Runner
 from sweeps.runner.scheduler import Placement
@@ -88,12 +88,10 @@ class RayRunner(Runner):
         from sweeps.runner.actors import ActorPool
         from sweeps.runner.trials import TrialPool
 
-        per_worker = amount_for(spec.resources, nodes)
+        per_worker = spec.amount_on(nodes)
         if spec.service:
             is_one_node = len(nodes) == 1 and not self._cluster.autoscaling
             return ActorPool(spec, per_worker, context, is_one_node=is_one_node)
-        if per_worker.gpus and spec.resources.gpus is None:
-            per_worker = shared_amount(per_worker, nodes, len(spec.keys), spec.runs_per_gpu)
         memory_bytes = 0.0
         if spec.knows_memory:
             memory_bytes = share_of_device(per_worker, nodes) * self.hardware().memory_bytes

@@ -15,8 +15,9 @@ from sweeps.planning.units.graph import Graph
 from sweeps.planning.work.finder import Work
 from sweeps.primitives.records import model_names
 from sweeps.runner.activity import Activity
-from sweeps.runner.devices import probe_hardware
+from sweeps.runner.devices import Demand, divide, probe_hardware
 from sweeps.runner.pools import Pool, PoolContext, PoolSpec, group_into_pools
+from sweeps.runner.priorities import Priorities, is_training_long
 from sweeps.runner.scheduler import Placement, Scheduler
 from sweeps.runner.tracking import Tracker
 from sweeps.store import Failure, Folder, Unit
@@ -98,9 +99,17 @@ class Runner(ExitStack):
         self._hand_over(placement.pools)
         scheduler = Scheduler(graph, work.ledger, placement, context, self._tracker)
         self._observer.began(todo)
-        scheduler.run(todo, on_failure)
+        scheduler.run(todo, self._priorities(graph, todo, placement), on_failure)
         self._given_up |= scheduler.given_up
         self.stopped = self.stopped or scheduler.stopped
+
+    def _priorities(self, graph: Graph, todo: Sequence[Unit], placement: Placement) -> Priorities:
+        has_pilots = self._cluster.fail_early
+        if has_pilots and not placement.streaming:
+            trainers = [pool for pool in placement.pools if not pool.spec.service][:1]
+            at_once = divide(placement.nodes(), [Demand("", pool.per_worker, 0, len(todo)) for pool in trainers])
+            has_pilots = is_training_long(graph, todo, self.activity.known, workers=max([1, *at_once]))
+        return Priorities.of(graph, todo, has_pilots=has_pilots, scores_early=self.later_rounds is None)
 
     def _check_server(self, pool: PoolSpec, work: Work) -> None:
         """Raise InputError if the pool's server is not there, or has another version than gave the stored units."""

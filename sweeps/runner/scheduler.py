@@ -6,14 +6,17 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from queue import Empty
+from statistics import fmean
 
 from sweeps.jobs.events import Event, Failed, Finished, Logged
 from sweeps.jobs.executor import JobExecutor, Task
+from sweeps.planning.cost.api_cost import api_costs
 from sweeps.planning.units.graph import Graph
 from sweeps.primitives.errors import is_disk_full
 from sweeps.primitives.secrets import redacted_message
 from sweeps.runner.devices import Amount, Demand, divide
-from sweeps.runner.pools import OverBudget, Pool, PoolContext
+from sweeps.runner.pools import OverBudget, Pool, PoolContext, Urgent
+from sweeps.runner.priorities import Priorities, layers_to_try
 from sweeps.runner.tracking import Tracker
 from sweeps.store import Failure, Ledger, Unit, reject
 
@@ -52,7 +55,11 @@ class Scheduler:
         self._pool_of = {key: pool for pool in placement.pools for key in pool.spec.keys}
         self._open: dict[str, Unit] = {}
         self._dependents: defaultdict[str, list[Unit]] = defaultdict(list)
-        self._feeding_training: set[str] = set()
+        self._priorities = Priorities()
+        self._runs_left = 0
+        self._trained_s: list[float] = []
+        self._unpriced: dict[Pool, set[tuple[str, str | None]]] = {}
+        """For each hosted model, the kinds of unit and the suites of which no block has ended yet."""
         self._deaths: Counter[str] = Counter()
         self._on_driver: deque[Task] = deque()
         self._stage: Pool | None = None
@@ -66,9 +73,10 @@ class Scheduler:
         self.given_up: set[str] = set()
         """The units that failed, and those that needed them."""
 
-    def run(self, todo: Sequence[Unit], on_failure: Callable[[Failure], None]) -> None:
+    def run(self, todo: Sequence[Unit], priorities: Priorities, on_failure: Callable[[Failure], None]) -> None:
         """Returns when each unit is done or given up, or waits for an input that turned out to be damaged."""
         self._on_failure = on_failure
+        self._priorities = priorities
         self._open_units(todo)
         executor = JobExecutor(self._context.folder)
         try:
@@ -93,14 +101,17 @@ class Scheduler:
             self._open[unit.key] = unit
             for key in unit.inputs.values():
                 self._dependents[key].append(unit)
+            self._runs_left += self._trains(unit)
             if pool := self._pool_of.get(unit.key):
                 pool.unfinished += 1
-        for unit in reversed(todo):
-            dependents = self._dependents[unit.key]
-            if any(dependent.key in self._feeding_training or self._trains(dependent) for dependent in dependents):
-                self._feeding_training.add(unit.key)
-                if pool := self._pool_of.get(unit.key):
-                    pool.feeding_training += 1
+                if urgent := self._urgent_of(pool, unit):
+                    urgent.unfinished.add(unit.key)
+                if self._graph.jobs[unit.key].needs.is_hosted:
+                    self._unpriced.setdefault(pool, set()).add((unit.kind, self._graph.slots[unit.key].suite))
+        for pool in self._pools:
+            pool.is_beside_others = self._placement.streaming
+            if pool.first.unfinished & self._priorities.pilots:
+                pool.adapted_layers = layers_to_try(self._graph, pool.spec.keys)
         for unit in by_seed:
             if self._ledger.is_ready(unit):
                 self._queue(unit)
@@ -118,6 +129,9 @@ class Scheduler:
             self._observer.note(f"{self.stopped} Units that have begun will finish.")
 
     def _advance_pools(self) -> None:
+        training_left_s = self._runs_left * fmean(self._trained_s or [0])
+        for pool in self._pools:
+            pool.training_left_s = training_left_s
         active = self._active_pools()
         demands = [pool.demand() for pool in active]
         if time.monotonic() - self._nodes_listed_at >= _TICK_S:
@@ -147,11 +161,14 @@ class Scheduler:
             takes_turns = [pool for pool in takes_turns if pool.exclusive]
         is_stage_at_work = self._stage and (self._stage.ready or self._stage.busy)
         if not is_stage_at_work:
-            self._stage = next((pool for pool in takes_turns if pool.ready), self._stage)
+            with_work = [pool for pool in takes_turns if pool.ready]
+            with_work.sort(key=lambda pool: not (pool.exclusive and pool.claim()))
+            self._stage = next(iter(with_work), self._stage)
         active = []
         for pool in self._pools:
             stays_up = self._context.is_search and not pool.exclusive
-            has_turn = pool is self._stage or pool not in takes_turns
+            cuts_in = not pool.exclusive and pool.claim() > 0
+            has_turn = pool is self._stage or pool not in takes_turns or cuts_in
             if has_turn and (pool.unfinished or pool.busy or stays_up):
                 active.append(pool)
         return active
@@ -195,7 +212,35 @@ class Scheduler:
         self._ledger.settle(unit)
         for note in event.manifest.notes:
             self._observer.note(f"{unit.name}: {note}")
+        if self._trains(unit):
+            self._trained_s.append(event.manifest.finished_at - event.manifest.started_at)
         self._finish(unit)
+        self._project_cost(unit)
+
+    def _project_cost(self, ended: Unit) -> None:
+        """Once a hosted model has done a block of each kind, say what all will cost, and stop if that is too much."""
+        pool = self._pool_of.get(ended.key)
+        if pool is None or pool not in self._unpriced:
+            return
+        self._unpriced[pool].discard((ended.kind, self._graph.slots[ended.key].suite))
+        if self._unpriced[pool]:
+            return
+        del self._unpriced[pool]
+        left = [self._open[key] for key in pool.spec.keys if key in self._open]
+        for cost in filter(None, api_costs(self._graph, left, self._context.activity.learnt, self._context.spent)):
+            if cost.passes_cap and self._cluster.fail_early:
+                self._stop(f"Going by its first blocks, {cost}. Raise that, or ask for less.")
+            elif cost.may_pass_cap:
+                self._observer.warning(f"going by its first blocks, {cost}. The run stops if it gets there.")
+            else:
+                self._observer.note(f"Going by its first blocks, {cost}.")
+
+    def _stop(self, reason: str) -> None:
+        """Give up all that is left."""
+        self.stopped = f"{reason} The run has stopped early: cluster.fail_early=false would have it go on."
+        self._observer.warning(self.stopped)
+        while self._open:
+            self.given_up.update(lost.key for lost in self._drop(next(iter(self._open.values()))))
 
     def _on_failed(self, unit: Unit, event: Failed) -> None:
         self._context.activity.end(unit.key)
@@ -238,6 +283,8 @@ class Scheduler:
                 raise
         self.given_up.update(unit.key for unit in lost)
         self._observer.failed(failure, lost)
+        if self._runs_left and not self.stopped and any(unit.key in self._priorities.pilots for unit in lost):
+            self._stop(f"{failure.name} needs no training, and has failed. So what is trained could not be scored.")
 
     def _drop(self, unit: Unit) -> list[Unit]:
         """Close a unit and all that needs it, and return those that were open."""
@@ -254,20 +301,28 @@ class Scheduler:
         self._context.activity.forget(unit.key)
         if self._tracker:
             self._tracker.end(unit, failed=unit.key not in self._ledger.done)
+        self._runs_left -= self._trains(unit)
         if pool := self._pool_of.get(unit.key):
             pool.unfinished -= 1
-            if unit.key in self._feeding_training:
-                pool.feeding_training -= 1
+            pool.first.discard(unit.key)
+            pool.early.discard(unit.key)
 
     def _queue(self, unit: Unit) -> None:
         task = self._task_of(unit)
         pool = self._pool_of.get(unit.key)
         queue = pool.ready if pool else self._on_driver
-        if unit.key in self._feeding_training and not self._trains(unit):  # what training waits for goes first
-            place = bisect(queue, False, key=lambda queued: queued.unit.key not in self._feeding_training)
+        if pool and (urgent := self._urgent_of(pool, unit)):
+            urgent.waiting.add(unit.key)
+        if unit.key in self._priorities.first:
+            place = bisect(queue, False, key=lambda queued: queued.unit.key not in self._priorities.first)
             queue.insert(place, task)
         else:
             queue.append(task)
+
+    def _urgent_of(self, pool: Pool, unit: Unit) -> Urgent | None:
+        if unit.key in self._priorities.first:
+            return pool.first
+        return pool.early if unit.key in self._priorities.early else None
 
     def _task_of(self, unit: Unit) -> Task:
         graph = self._graph

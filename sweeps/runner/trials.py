@@ -57,21 +57,22 @@ class TrialPool(Pool):
         return bool(self._queue or self.ready) or not all(trial.has_started for trial in self._open_trials)
 
     def demand(self) -> Demand:
-        held = len(self._open_trials)
+        held = self._experiment.held if self._experiment else 0
         most = held + len(self._queue) + len(self.ready)
         if self.busy:
             most = max(most, 1)
         if self._is_running and self._experiment and self._experiment.has_idle_actor:
-            held += 1
-            most = max(most, held)
-        return Demand(self.name, self.per_worker, least=max(held, 1), most=self._capped(most), greedy=True)
+            most = max(most, held + 1)
+        return Demand(self.name, self.per_worker, least=self.claim(), most=self._capped(most), greedy=True)
+
+    def claim(self) -> int:
+        """A trial needs no time to warm up, so no device is held for one that is not ready."""
+        return int(bool(self.first.waiting))
 
     def advance(self, workers: int) -> None:
-        # What is ready waits while there is other work, so that it can be stacked with what comes later.
-        if workers and self.ready and len(self._queue) < workers:
-            most = MOST_STACKED["gpu" if self.per_worker.gpus else "cpu"]
-            self._queue += into_stacks(list(self.ready), workers, _USABLE_MEMORY_SHARE * self._memory_bytes, most)
-            self.ready.clear()
+        may_be_urgent = self.first.waiting or self.early.waiting
+        if workers and self.ready and (may_be_urgent or len(self._queue) < workers):
+            self._queue_ready(workers)
         starts = bool(workers and self._queue and not self._is_running)
         if starts:
             self._experiment = _Experiment(self._queue, self, self._context)
@@ -88,6 +89,19 @@ class TrialPool(Pool):
             # Ray may end our process if this thread outlives it, so only trials that still run are not waited for.
             self._experiment.over.wait(_STOP_WITHIN_S if self._experiment.open else _END_WITHIN_S)
 
+    def _queue_ready(self, workers: int) -> None:
+        """Urgent tasks pass the queue. Others wait while there is work, to be stacked with what comes later."""
+        most = MOST_STACKED["gpu" if self.per_worker.gpus else "cpu"]
+        memory_bytes = _USABLE_MEMORY_SHARE * self._memory_bytes
+        urgent_keys = self.first.waiting | self.early.waiting
+        urgent = [task for task in self.ready if task.unit.key in urgent_keys]
+        others = [task for task in self.ready if task.unit.key not in urgent_keys]
+        if len(self._queue) < workers:
+            self._queue += into_stacks(others, workers, memory_bytes, most)
+            others = []
+        self._queue.extendleft(reversed(into_stacks(urgent, workers, memory_bytes, most)))
+        self.ready = deque(others)
+
     @property
     def _open_trials(self) -> list["_Trial"]:
         """A copy, since Tune's thread changes them."""
@@ -100,10 +114,14 @@ class TrialPool(Pool):
 
 @dataclass
 class _Trial:
-    keys: list[str]
+    tasks: list[Task]
     has_started: bool = False
     worker: int | None = None
     silence: Silence = field(default_factory=Silence)
+
+    @property
+    def keys(self) -> list[str]:
+        return [task.unit.key for task in self.tasks]
 
 
 class _Experiment:
@@ -115,6 +133,9 @@ class _Experiment:
         self.has_idle_actor = False
         """Whether Tune holds a device for the next trial, though it has none."""
         self.open: dict[str, _Trial] = {}
+        self.occupied: set[str] = set()
+        """The trials that wait on a GPU that holds something else. They keep it from Ray, or each new one would be
+        put there."""
         self.stopping = threading.Event()
         self.over = threading.Event()
         self._queue = queue
@@ -122,6 +143,10 @@ class _Experiment:
         self._context = context
         self._begun = 0
         self._is_closed = False
+
+    @property
+    def held(self) -> int:
+        return len(self.open) + len(self.occupied)
 
     def run(self) -> None:
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # we report failures ourselves, once
@@ -134,7 +159,7 @@ class _Experiment:
                 raise RuntimeError("Tune ended without running this trial")
         except Exception as error:
             while not self._begun and self._queue:  # it would fail the same way again
-                self.open[f"unbegun {len(self._queue)}"] = _Trial([task.unit.key for task in self._queue.popleft()])
+                self.open[f"unbegun {len(self._queue)}"] = _Trial(self._queue.popleft())
             for name, trial in list(self.open.items()):
                 self.end(name, [failure(key, error) for key in trial.keys])
         finally:
@@ -147,9 +172,13 @@ class _Experiment:
         An experiment stays open for the trials that are not ready yet, or they would wait for all that it runs now.
         """
         stack = None
-        is_ending = not self.workers or self._begun >= _TRIALS_PER_WORKER * self.workers or self.stopping.is_set()
-        if not is_ending and len(self.open) < self.workers:
+        is_old = self._begun >= _TRIALS_PER_WORKER * max(self.workers, 1)
+        is_ending = not (self.workers or self.open) or is_old or self.stopping.is_set()
+        if not is_ending and self.held < self.workers:
             stack = self._next_stack()
+        elif not is_ending and self.has_idle_actor:  # another pool has been given its device
+            self.has_idle_actor = False
+            return {"payload": None, "number": self._begun + 1}
         if stack is None:
             is_starved = not self._queue and not (self.more_will_come and self.open)
             if not (is_ending or is_starved):
@@ -158,7 +187,7 @@ class _Experiment:
             self._is_closed = True
             return Searcher.FINISHED
         self.has_idle_actor = False
-        self.open[name] = _Trial([task.unit.key for task in stack])
+        self.open[name] = _Trial(stack)
         self._begun += 1
         payload = TrialPayload.of(stack, self._context.folder, self._context.cluster, self._pool.per_worker.gpus)
         return {"payload": payload, "number": self._begun}
@@ -176,10 +205,20 @@ class _Experiment:
             trial.silence = Silence(reports_progress=result.get("reports_progress", False))
         for step in result.get("steps", []):
             self._context.events.put(step)
-        if "outcomes" in result:
+        if result.get("is_occupied"):
+            self._hand_back(name, result["outcomes"])
+        elif "outcomes" in result:
             self.end(name, result["outcomes"])
+        elif result.get("done") and name in self.occupied:
+            self.occupied.remove(name)
+            self.has_idle_actor = not self._is_closed
+
+    def should_stop(self, name: str) -> bool:
+        """Whether a trial waits for a GPU that is no longer wanted."""
+        return self._is_closed and name in self.occupied
 
     def on_error(self, name: str, error: str) -> None:
+        self.occupied.discard(name)
         if trial := self.open.get(name):
             silence = trial.silence if trial.has_started else Silence()
             died = death("the trial's process", error, silence, self._context.cluster.hang_s)
@@ -187,9 +226,27 @@ class _Experiment:
 
     def end(self, name: str, outcomes: Sequence[Finished | Failed]) -> None:
         if self.open.pop(name, None) is not None:
-            self.has_idle_actor = not self._is_closed
+            if not any(isinstance(outcome, Failed) and outcome.process_died for outcome in outcomes):
+                self.has_idle_actor = not self._is_closed
             for outcome in outcomes:
                 self._context.events.put(outcome)
+
+    def _hand_back(self, name: str, outcomes: Sequence[Finished | Failed]) -> None:
+        """Queue again what lacked memory on a GPU that holds something else. The trial stays, and waits for it."""
+        self.occupied.add(name)
+        trial = self.open.pop(name)
+        again = []
+        for task, outcome in zip(trial.tasks, outcomes, strict=True):
+            if isinstance(outcome, Failed) and outcome.lacks_memory:
+                self._context.activity.end(outcome.key)
+                again.append(task)
+            else:
+                self._context.events.put(outcome)
+        self._queue.appendleft(again)
+        self._context.observer.warning(
+            f"{again[0].unit.name}: it ran out of memory on a GPU that something else uses. That GPU is waited for, "
+            "and other GPUs are tried."
+        )
 
     def _next_stack(self) -> list[Task] | None:
         """The next stack, or as much of it as the budget covers."""
@@ -263,7 +320,7 @@ class _ResultCallback(_StatelessHook, tune.Callback):  # type: ignore[misc]
 
 class _Stopper(_StatelessHook, tune.Stopper):  # type: ignore[misc]
     def __call__(self, trial_id: str, result: object) -> bool:
-        return False
+        return self._experiment.should_stop(trial_id)
 
     def stop_all(self) -> bool:
         return self._experiment.stopping.is_set()

@@ -21,6 +21,7 @@ from sweeps.core import ProcessLostError
 from sweeps.jobs.events import Failed, Logged
 from sweeps.jobs.executor import JobExecutor, Task
 from sweeps.primitives.runtime import PROGRESS, every, run_after_exit, trim_heap
+from sweeps.runner.devices import is_gpu_occupied
 from sweeps.store import Folder
 
 _REPORT_EVERY_S = 1.0
@@ -71,6 +72,8 @@ class TrialPayload:
 
 def run_trial(config: Mapping[str, Any]) -> dict[str, Any]:
     """The function that Tune runs: it computes one stack of tasks, and reports their steps as it goes."""
+    if config["payload"] is None:
+        raise ProcessLostError("this trial only ends an idle actor, which Tune would keep.")
     tasks, location, cluster, gpus = cloudpickle.loads(config["payload"].content)
     _prepare_process(gpus)
     executor = _executor(location, cluster.save_every_s)
@@ -85,13 +88,32 @@ def run_trial(config: Mapping[str, Any]) -> dict[str, Any]:
         if time.monotonic() - started_at > _REPORT_EVERY_S:
             _release_memory()
     result = {"steps": reporter.take_steps(), "outcomes": outcomes}
-    if any(isinstance(outcome, Failed) and outcome.process_died for outcome in outcomes):
-        from ray import tune
-
-        tune.report(result)
+    failures = [outcome for outcome in outcomes if isinstance(outcome, Failed)]
+    if any(failed.process_died for failed in failures):
+        _report_to_tune(result)
         raise ProcessLostError("this process must not be reused, and Tune reuses none that has raised.")
+    if gpus and any(failed.lacks_memory for failed in failures) and is_gpu_occupied(gpus):
+        _report_to_tune(result | {"is_occupied": True})
+        _wait_for_gpu(gpus)
+        return {"done": True}
     # With `done`, the actor is free before the next trial is made, and Tune does not first ask for a new one.
     return result | {"done": True}
+
+
+def _report_to_tune(result: Mapping[str, Any]) -> None:
+    """It waits for the driver, and ends the trial if the driver has stopped it."""
+    from ray import tune  # which an actor would take seconds to import
+
+    tune.report(dict(result))
+
+
+def _wait_for_gpu(share: float) -> None:
+    from sweeps.models.networks import unload_networks
+
+    unload_networks()
+    while is_gpu_occupied(share):
+        time.sleep(_REPORT_EVERY_S)
+        _report_to_tune({"waits": True})
 
 
 class _TrialReporter:
@@ -115,8 +137,6 @@ class _TrialReporter:
 
     def report(self) -> None:
         """Call this regularly, from another thread than the work's."""
-        from ray import tune  # which an actor would take seconds to import
-
         made_at = PROGRESS.made_at
         reports_progress = PROGRESS.is_reported
         with self._lock:
@@ -124,7 +144,7 @@ class _TrialReporter:
                 return
             if made_at > self._reported_until:
                 self._reported_until = made_at
-                tune.report({"steps": self.take_steps(), "reports_progress": reports_progress})  # waits for the driver
+                _report_to_tune({"steps": self.take_steps(), "reports_progress": reports_progress})
                 self._restart_hang_timer(reports_progress=reports_progress)
             elif time.monotonic() - made_at > LOOK_CLOSER_AFTER * self._hang_s:
                 _FORWARD_PASSES.notice_next()

@@ -9,7 +9,7 @@ from sweeps.core import Example, Pause, UnitError
 from sweeps.core.weights import TokenBatch
 from sweeps.models import lora_layers
 from tests import families
-from tests.models import QUESTIONS, training_run, user, weights_of
+from tests.models import QUESTIONS, UnfusedLora, training_run, user, weights_of
 from trainers.lora import LoraTrainer
 
 FIRST = [Example(user(question), "No, " * n + "no.", "ab"[n % 2]) for n, question in enumerate(QUESTIONS)]
@@ -38,7 +38,7 @@ def assert_as_alone(members, runs, model, folder, tolerance=1e-3):
     for place, (trainer, data, seed) in enumerate(members):
         run, steps = runs[place]
         solo, solo_steps = training_run(model, data, folder / str(place), seed)
-        trainer.train(solo)
+        UnfusedLora(**dict(trainer)).train(solo)
         for step, solo_step in zip(steps, solo_steps[-len(steps) :], strict=True):
             assert step == pytest.approx(solo_step, rel=tolerance)
         assert (weights_of(run.checkpoint) - weights_of(solo.checkpoint)).abs().mean() < tolerance * trainer.lr
@@ -145,7 +145,7 @@ def test_grouped_products_that_are_wrong_step_aside(tiny, tmp_path, unchecked, m
         runs = runs_of(UNLIKE[:2], tiny, tmp_path / "stack")
         notes = together(UNLIKE[:2], runs)
     assert "stacking" in notes[1][0]
-    assert not runs_a_pass
+    assert set(runs_a_pass) == {1}
     assert_as_alone(UNLIKE[:2], runs, tiny, tmp_path / "solo")
 
 
@@ -154,6 +154,10 @@ def test_what_a_stack_could_not_reproduce_trains_alone():
         def train(self, run):
             return []
 
-    alone = [LoraTrainer(dropout=0.1), LoraTrainer(merge=True), LoraTrainer(resources={"gpus": 2}), OwnLoop()]
-    assert [trainer.shape for trainer in alone] == [None] * 4
+    class OwnLayers(LoraTrainer):
+        def trainable_network(self, run, device=None):
+            return None
+
+    alone = [LoraTrainer(dropout=0.1), LoraTrainer(merge=True), LoraTrainer(resources={"gpus": 2})]
+    assert [trainer.shape for trainer in [*alone, OwnLoop(), OwnLayers()]] == [None] * 5
     assert LoraTrainer(rank=4, lr=1).shape == LoraTrainer().shape != LoraTrainer(target_modules=["q_proj"]).shape

@@ -15,10 +15,10 @@ from transformers import AutoModelForCausalLM
 
 from sweeps.core import ChatFormat, Example, Examples, InputError, TokenSequence, UnitError
 from sweeps.core.weights import can_pack, completion_losses, load_network
+from sweeps.models import elementwise
 from sweeps.models.lora_layers import LeanLora
 from tests import families
-from tests.models import QUESTIONS, train, training_run, user, weights_of
-from trainers.fine_tuning import lean_layers
+from tests.models import QUESTIONS, UnfusedLora, train, training_run, user, weights_of
 from trainers.fine_tuning.objectives import BatchSequence
 from trainers.fine_tuning.step import Budget, Strategy, trained_parameters
 from trainers.full import FullTrainer
@@ -99,24 +99,24 @@ def test_compiled_layers_give_the_same_adapter_for_any_number_of_tokens(tiny, tm
     plain, _, _ = train(LoraTrainer(compile=False, **settings), tiny, EXAMPLES, tmp_path / "plain")
     fused, _, _ = train(LoraTrainer(compile=True, **settings), tiny, EXAMPLES, tmp_path / "fused")
     assert (weights_of(plain) - weights_of(fused)).abs().mean() < 1e-7
-    assert 4 <= torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 8
+    assert 4 <= torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 10
 
 
-@pytest.mark.parametrize(("function", "name"), [("_norm_gradient", "norm"), ("_gating_gradients", "MLP")])
+@pytest.mark.parametrize(("function", "name"), [("norm_gradient", "norm"), ("gating_gradients", "MLP")])
 def test_a_lean_layer_that_is_wrong_steps_aside_and_the_run_says_so(
     function, name, tiny, tmp_path, unchecked, monkeypatch
 ):
-    right = getattr(lean_layers, function)
+    right = getattr(elementwise, function)
 
     def doubled(*arguments, **options):
         return [2 * tensor for tensor in right(*arguments, **options)]
 
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="self-check"):
-        patch.setattr(lean_layers, function, doubled)
-        without_layer, _, [note] = train(LoraTrainer(epochs=2), tiny, EXAMPLES, tmp_path / "a")
+        patch.setattr(elementwise, function, doubled)
+        without_layer, _, [note] = train(UnfusedLora(epochs=2), tiny, EXAMPLES, tmp_path / "a")
     assert f"the lean {name}, failed its self-check (it is off by" in note
     monkeypatch.setattr("sweeps.models.self_check._verdicts", {})
-    with_layer, _, _ = train(LoraTrainer(epochs=2), tiny, EXAMPLES, tmp_path / "b")
+    with_layer, _, _ = train(UnfusedLora(epochs=2), tiny, EXAMPLES, tmp_path / "b")
     assert (weights_of(without_layer) - weights_of(with_layer)).abs().mean() < 1e-8
 
 

@@ -11,8 +11,9 @@ import numpy as np
 import psutil
 import torch
 
-from sweeps.core import DataSet, Estimate, Examples, Hardware, Model, TokenizedRows
+from sweeps.core import DataSet, Estimate, Examples, Hardware, Model, Span, TokenizedRows
 from sweeps.models.size import ModelSize, size_of
+from sweeps.primitives.cards import ANY_GPU
 from trainers.fine_tune import SHORT_ROW_TOKENS
 from trainers.preference_settings import PreferenceTune
 
@@ -25,11 +26,12 @@ _CPU_ACTIVATION_BYTES = 2**30
 _CPU_LEAST_TOKENS = 512
 _FOUR_BIT_BYTES = 0.516
 """The bytes of one NF4 weight, with its share of the quantized scales."""
-_BUSY_WORK = 5e11
-"""Tokens × a layer's parameters at which a GPU takes longer over a layer than the host takes to queue it.
-
-It is arithmetic: 4 FLOPs for each at 400 TFLOP/s make 5 ms, where queueing a layer's two passes takes about 3.
-"""
+_BLOCK_DIAGONAL_GROWTH = 1.5
+"""How much larger an adapter is in a pass of fused layers, where zeros stand between its B matrices."""
+_HOST_LAYER_S = {"fused": 1.0e-3, "plain": 2.5e-3}
+"""The host's time for one layer of a step, however few its tokens, as `python -m scripts.bench host` measures it."""
+_BUSY_MARGIN = 3
+"""A GPU is taken to be busy once it needs this many times as long for a step as the host needs to queue it."""
 _MOST_RUNS_PER_GPU = 32
 _GUESSED_ROW_TOKENS = 256
 """The length of a row that a recipe has not built yet."""
@@ -49,6 +51,8 @@ class Memory:
     """The trained weights, in float32. Their gradients and each of Adam's two moments take as much."""
     copies: int
     """What a pass holds whatever its tokens: weights in the precision of the pass, and gathered shards."""
+    gathering: int
+    """What the end of a backward pass holds, where a flat adapter's gradient is put together."""
     kept: int
     """The activations of one token that are kept for the backward pass."""
     working: int
@@ -64,6 +68,9 @@ class Memory:
         frozen_count = size.parameters - trained_count if trainer.trains_own_weights else size.parameters
         frozen = frozen_count * size.value_bytes
         copies = 0 if size.value_bytes == 4 else trained_count * size.value_bytes
+        is_flat = size.has_fused_layers and trainer.can_stack(model)
+        if is_flat:
+            copies = round(_BLOCK_DIAGONAL_GROWTH * trained_count * size.value_bytes)
         if trainer.is_quantized:
             frozen -= round(layers_count * (size.value_bytes - _FOUR_BIT_BYTES))
             copies += 2 * size.inner_width * size.width * size.value_bytes
@@ -83,6 +90,7 @@ class Memory:
             frozen=frozen + size.runtime_bytes(on_gpu=on_gpu),
             trained=4 * trained_count,
             copies=copies,
+            gathering=copies + 2 * 4 * trained_count if is_flat else 0,
             kept=kept,
             working=working,
             logit_copies=3 if trains_output_layer else 1,
@@ -96,6 +104,7 @@ class Memory:
     def peak(self, tokens: int, *, accumulates: bool = True) -> int:
         """The peak with micro-batches of this many tokens. Unless gradients accumulate, they grow as activations go."""
         activations = tokens * self.kept + max(tokens * self.working, self._logits(tokens)) + self.copies
+        activations = max(activations, self.gathering)
         with_gradients = activations + self.trained if accumulates else max(activations, self.trained)
         return self.frozen + 3 * self.trained + with_gradients
 
@@ -188,8 +197,11 @@ def estimate_run(trainer: PreferenceTune, model: Model, data: DataSet, hardware:
         fitting_runs = 1
     else:
         fitting_runs = int(_USABLE_SHARE * hardware.memory_bytes // peak)
-    busy_runs = int(_BUSY_WORK / (lengths.mean_step * memory.size.layer_parameters))
-    runs_per_gpu = max(min(busy_runs, fitting_runs, _MOST_RUNS_PER_GPU), 1)
+    is_fused = can_stack and memory.size.has_fused_layers
+    host_s = memory.size.layers * _HOST_LAYER_S["fused" if is_fused else "plain"] / lengths.mean_step
+    device_s = memory.size.forward_seconds(hardware.rates).times(_passes(trainer, memory.size) / trainer.processes)
+    gpu_s = memory.size.forward_seconds(hardware.card or ANY_GPU).least * _passes(trainer, memory.size)
+    runs_per_gpu = max(min(int(_BUSY_MARGIN * host_s / gpu_s), fitting_runs, _MOST_RUNS_PER_GPU), 1)
 
     checkpoint_bytes = memory.size.weight_bytes if trainer.adapter_rank is None else memory.trained
     return Estimate(
@@ -203,7 +215,16 @@ def estimate_run(trainer: PreferenceTune, model: Model, data: DataSet, hardware:
         disk_bytes=checkpoint_bytes * (1 + len(trainer.earlier_steps)),
         runs_per_stack=runs_per_gpu if can_stack and hardware.gpu else 1,  # one run fills a CPU
         shared_bytes=least - 4 * memory.trained,
+        state_bytes=3 * 4 * trainer.trained_parameter_count(model),
+        token_seconds=Span(max(device_s.least, host_s / runs_per_gpu), device_s.most + host_s),
     )
+
+
+def _passes(trainer: PreferenceTune, size: ModelSize) -> float:
+    """The work of a training step, in forward passes."""
+    trained_share = min(trainer.last_layers or size.layers, size.layers) / size.layers
+    backward_passes = 2 if trainer.trains_own_weights else 1
+    return 1 + trained_share * (backward_passes + trainer.gradient_checkpointing)
 
 
 def _guessed_lengths(trainer: PreferenceTune) -> _Lengths:

@@ -20,6 +20,7 @@ from sweeps.core import Model, TokenizedRows, TrainingRun, UnitError, derive_see
 from sweeps.models.architecture import Network
 from sweeps.models.device import to_device
 from sweeps.models.losses import TokenBatch, can_pack
+from sweeps.primitives.errors import LackOfMemoryError
 from trainers.fine_tuning.lean_layers import use_lean_layers
 from trainers.fine_tuning.learner import Learner
 from trainers.fine_tuning.objectives import BatchSequence
@@ -67,7 +68,7 @@ def _take_step(learners: Sequence[Learner], batch: list[BatchSequence], strategy
                 raise MicroBatchTooLargeError(budget.tokens)
         else:
             failed_run = too_large[0].run_index
-            learners[failed_run].error = UnitError(
+            learners[failed_run].error = LackOfMemoryError(
                 f"it ran out of memory on a single row of {budget.cost(too_large):,} tokens. Set "
                 "trainer.gradient_checkpointing=true, lower trainer.max_tokens, or raise trainer.resources.gpus."
             )

@@ -31,6 +31,8 @@ from sweeps.core import (
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """The values that vLLM's `max_lora_rank` takes."""
 _CONTEXT_STEP_TOKENS = 256
+_GUESSED_CONTEXT_TOKENS = 1024
+_MOST_SEQUENCES = 1024
 _CPU_CACHE_GIB = 4
 """A guess at vLLM's cache on a CPU, unless VLLM_CPU_KVCACHE_SPACE sets it."""
 _OVERRIDABLE = {
@@ -141,7 +143,14 @@ class VllmEngine(Engine):
             peak = size.weight_bytes + 2 * runtime_bytes + cache_bytes
         may_be_smaller = size.is_quantized or self.options.keys() & {"quantization", "cpu_offload_gb"}
         least = 0 if may_be_smaller else least_bytes(self.tensor_parallel)
-        return Estimate(peak, least, advice)
+        gpus = self.tensor_parallel * self._pipeline_stages
+        context_tokens = workload.context_tokens or _GUESSED_CONTEXT_TOKENS
+        cached_rows = (gpus * peak - size.weight_bytes) // size.cache_bytes(context_tokens // 2 + 1)
+        rows = min(max(cached_rows, 1), _MOST_SEQUENCES)
+        speedup = (1 / gpus, gpus**-0.5)  # at worst, several GPUs spend much of their time waiting for each other
+        token_seconds = size.decoding_seconds(hardware.rates, rows, context_tokens, host_s=0).times(*speedup)
+        prompt_token_seconds = size.forward_seconds(hardware.rates).times(*speedup)
+        return Estimate(peak, least, advice, token_seconds=token_seconds, prompt_token_seconds=prompt_token_seconds)
 
     def arguments(self, folder: str, model: Model, workload: Workload) -> dict[str, Any]:
         """vLLM's engine arguments, before `options` is applied."""

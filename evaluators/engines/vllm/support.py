@@ -64,8 +64,8 @@ def check_support(
         )
     if support.ignored_layers is None:
         return [
-            f"vLLM could not say whether it applies adapters to {model.name}, so that is checked only when one is "
-            f"served: {support.failure}"
+            f"vLLM could not say whether it applies adapters to {model.name}: {support.failure} That is checked when "
+            "it serves the first."
         ]
     ignored = [layer for layer in adapted_layers if layout.published_name(layer) in support.ignored_layers]
     if ignored:

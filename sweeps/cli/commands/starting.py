@@ -40,15 +40,19 @@ def list_choices(
     output.print_document(document, form)
 
 
-def doctor(overrides: options.Overrides = None, form: options.ProgressFormat = "terminal") -> None:
-    """Check the machine, cluster, store, models and judges."""
+def doctor(
+    overrides: options.Overrides = None,
+    form: options.ProgressFormat = "terminal",
+    quick: Annotated[bool, typer.Option("--quick", help="Do not train, generate or judge.")] = False,
+) -> None:
+    """Check the machine, and try each kind of work on it."""
     with output.messages() as terminal:
         from sweeps.cli.doctor import examine
         from sweeps.config import find_own_modules
         from sweeps.primitives.text import printable
 
         find_own_modules(terminal.warning)
-        checks = list(examine(overrides or []))
+        checks = examine(overrides or [], terminal, does_work=not quick)
     if form == "json":
         print(json.dumps({"checks": list(map(asdict, checks))}, indent=2))
     else:

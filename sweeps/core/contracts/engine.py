@@ -26,6 +26,8 @@ class Workload:
     """The `cost` of the units that this engine has finished in this run, before it was started again."""
     context_tokens: int = 0
     """The most tokens in a prompt plus its reply. 0 if that is not known, as for a judge."""
+    adapted_layers: tuple[str, ...] = ()
+    """If there are any, its first request is for one token under a blank adapter on these layers."""
 
 
 class RunningEngine(Protocol):

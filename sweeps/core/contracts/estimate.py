@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from sweeps.primitives.cards import Span
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -15,7 +17,7 @@ class Estimate:
     runs_per_gpu: int = 1
     """How many such units it takes to keep one GPU busy, as far as they fit its memory."""
     tokens: int | None = None
-    """The number of tokens that a training run reads. None if it is not known."""
+    """The number of tokens that a training run or a measurement reads. None if it is not known."""
     steps: int | None = None
     context_tokens: int = 0
     """The longest prompt plus reply that an engine is asked for. The plan fills it in."""
@@ -27,3 +29,9 @@ class Estimate:
     """The most runs of a `StackTrainer` that gain from sharing a stack. Fewer share one if memory is short."""
     shared_bytes: int = 0
     """The part of `least_bytes` that the runs of a stack need only once."""
+    state_bytes: int = 0
+    """The size of the state from which a training run resumes."""
+    token_seconds: Span | None = None
+    """The least and the most time that a worker takes for a token, by arithmetic. For an engine, for a new token."""
+    prompt_token_seconds: Span | None = None
+    """The same for a token of an engine's prompts."""

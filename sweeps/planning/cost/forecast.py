@@ -1,11 +1,15 @@
 """What a plan's remaining work will take: rows, tokens, memory, disk, time and money."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
-from sweeps.core.contracts.engine import HasPrices
+from sweeps.core import Card, Span
 from sweeps.jobs.generate import Generate
 from sweeps.jobs.judge import Grade
+from sweeps.planning.cost.api_cost import api_costs
+from sweeps.planning.cost.arithmetic import worker_seconds
+from sweeps.planning.cost.disk import disk_bytes
 from sweeps.planning.cost.timings import Timing, Timings, profiles_of
 from sweeps.planning.units.graph import Graph
 from sweeps.planning.units.memory import peak_memory
@@ -15,13 +19,10 @@ Expected = Mapping[str, Timing | None]
 """What each unit that a worker computes should take, by its key. None if nothing like it was timed."""
 
 _HOUR_S = 3600
-_CHARS_PER_TOKEN = 4
-_UNIT_BYTES = 10_000
-"""The size of a manifest and of a few small tables."""
 
 
-def forecast_of(graph: Graph, todo: Sequence[Unit], timings: Timings) -> dict[str, Any]:
-    """The `estimate` of `sweeps plan`, as JSON. None stands for what is not known."""
+def forecast_of(graph: Graph, todo: Sequence[Unit], timings: Timings, card: Card | None) -> dict[str, Any]:
+    """The `estimate` of `sweeps plan`, as JSON. None stands for what is not known. `card` is the workers' GPU."""
     expected = {key: timings.of(work) for key, work in profiles_of(graph, todo).items()}
     peaks = peak_memory(graph, todo)
     return {
@@ -31,7 +32,8 @@ def forecast_of(graph: Graph, todo: Sequence[Unit], timings: Timings) -> dict[st
         "peak_memory_bytes": _largest_peak(peaks),
         "disk_bytes": _total_disk_bytes(graph, todo, expected),
         **_device_time(graph, expected),
-        **_api_cost(graph, todo, expected),
+        "arithmetic": _by_arithmetic(graph, todo, card),
+        **_api_cost(graph, todo, timings),
         "workers": [{"worker": worker, "peak_memory_bytes": peak} for worker, peak in peaks.items()],
     }
 
@@ -56,7 +58,7 @@ def _largest_peak(peaks: Mapping[str, int | None]) -> int | None:
 
 
 def _total_disk_bytes(graph: Graph, todo: Sequence[Unit], expected: Expected) -> int | None:
-    total = _total(_disk_bytes(graph, unit, expected.get(unit.key)) for unit in todo)
+    total = _total(disk_bytes(graph, unit, expected.get(unit.key)) for unit in todo)
     return None if total is None else round(total)
 
 
@@ -72,61 +74,39 @@ def _device_time(graph: Graph, expected: Expected) -> dict[str, float | None]:
     }
 
 
-def _api_cost(graph: Graph, todo: Sequence[Unit], expected: Expected) -> dict[str, Any]:
-    hosted = [unit for unit in todo if graph.jobs[unit.key].needs.is_hosted]
-    if not hosted:
-        basis = None
-    elif all(expected[unit.key] for unit in hosted):
-        basis = "usage"
-    else:
-        basis = "limits"
-    return {"api_cost": _total(_price(graph, unit, expected[unit.key]) for unit in hosted), "api_cost_from": basis}
+def _by_arithmetic(graph: Graph, todo: Sequence[Unit], card: Card | None) -> dict[str, Any] | None:
+    """The GPU-hours at a card's rates, and the number of units on a GPU whose components give no rate."""
+    if card is None:
+        return None
+    seconds = Span(0, 0)
+    left_out = 0
+    for unit in todo:
+        needs = graph.jobs[unit.key].needs
+        engine = needs.service.engine if needs.service else None
+        resources = engine.resources if engine else needs.resources
+        if not (needs.holds_device and resources and resources.gpus != 0):
+            continue
+        if span := worker_seconds(graph, unit):
+            seconds = seconds.plus(span.times(max(resources.gpus or 1, 1)))
+        else:
+            left_out += 1
+    return {"card": card.name, "device_hours": list(seconds.times(1 / _HOUR_S)), "left_out_units": left_out}
+
+
+def _api_cost(graph: Graph, todo: Sequence[Unit], timings: Timings) -> dict[str, Any]:
+    costs = api_costs(graph, todo, timings)
+    known = list(filter(None, costs))
+    if len(known) < len(costs):
+        return {"api_cost": None, "api_cost_range": None, "api_cost_from": "limits"}
+    basis = "usage" if all(cost.is_from_usage for cost in known) else "limits"
+    return {
+        "api_cost": sum(cost.expected for cost in known),
+        "api_cost_range": list(reduce(Span.plus, (cost.span for cost in known), Span(0, 0))),
+        "api_cost_from": basis if known else None,
+    }
 
 
 def _total(amounts: Iterable[float | None]) -> float | None:
     """None if any amount is not known."""
     listed = list(amounts)
     return None if None in listed else sum(filter(None, listed))
-
-
-def _disk_bytes(graph: Graph, unit: Unit, timing: Timing | None) -> float | None:
-    job = graph.jobs[unit.key]
-    estimate = graph.estimates.get(unit.key)
-    if job.needs.trains and estimate and estimate.disk_bytes:
-        return _UNIT_BYTES + estimate.disk_bytes
-    if timing and timing.disk_bytes:
-        return timing.disk_bytes
-    if isinstance(job, Generate):
-        return _UNIT_BYTES + _CHARS_PER_TOKEN * sum(_most_tokens(graph, unit))
-    is_computed_data = unit.kind == "prepare" and job.needs.resources and not graph.slots[unit.key].purpose
-    return None if job.needs.trains or is_computed_data else _UNIT_BYTES
-
-
-def _price(graph: Graph, unit: Unit, timing: Timing | None) -> float | None:
-    """By the tokens that like units used, and otherwise as if every reply ran to its limit."""
-    job = graph.jobs[unit.key]
-    service = job.needs.service
-    if not (service and isinstance(service.engine, HasPrices)):
-        return None
-    if timing:
-        return service.engine.cost(round(timing.prompt_tokens), round(timing.new_tokens))
-    if isinstance(job, Generate) and job.suite:
-        return None  # a suite that asks the model itself may take any number of turns
-    prompt_tokens, new_tokens = _most_tokens(graph, unit)
-    return service.engine.cost(round(prompt_tokens), round(new_tokens))
-
-
-def _most_tokens(graph: Graph, unit: Unit) -> tuple[float, float]:
-    """About how many tokens a block's prompts have, and the most that its replies can have."""
-    job = graph.jobs[unit.key]
-    if isinstance(job, Grade):
-        rubric = len(job.grader.rubric.template) / _CHARS_PER_TOKEN if job.grader.rubric else 0
-        shown = sum(sum(_most_tokens(graph, graph.units[key])) for key in unit.inputs.values())
-        requests = max(len(job.needs.decodings), 1)
-        new_tokens = sum(decoding.max_new_tokens for decoding in job.needs.decodings)
-        return requests * (shown + rubric * len(job.items)), new_tokens * len(job.items)
-    if isinstance(job, Generate):
-        chars = sum(len(str(turn.get("content"))) for item in job.items for turn in item.messages)
-        chars += len(job.model.system_prompt or "") * len(job.items)
-        return chars / _CHARS_PER_TOKEN, job.decoding.max_new_tokens * len(job.items)
-    return 0, 0

@@ -167,8 +167,11 @@ def _read_machine(cluster: Cluster) -> dict[str, Timing]:
         return {}
 
 
-def probe_units(graph: Graph, similar_digests: Collection[str]) -> list[Unit]:
-    """The first unit of each of these kinds of work, with all that it needs. Their training is cut to a few steps."""
+def probe_units(graph: Graph, similar_digests: Collection[str] | None) -> list[Unit]:
+    """One unit of each of these kinds of work, or of all, with all that it needs. Training is cut to a few steps.
+
+    A checkpoint's unit is taken before the base's, since it also tries the loading of what was trained.
+    """
     chosen: set[str] = set()
 
     def choose(key: str) -> None:
@@ -177,8 +180,10 @@ def probe_units(graph: Graph, similar_digests: Collection[str]) -> list[Unit]:
             for needed in graph.units[key].inputs.values():
                 choose(needed)
 
-    lacking = set(similar_digests)
-    for key, work in profiles_of(graph, graph.units.values()).items():
+    checkpoints_first = sorted(graph.units.values(), key=lambda unit: graph.slots[unit.key].seed is None)
+    profiles = profiles_of(graph, checkpoints_first)
+    lacking = {work.similar_digest for work in profiles.values()} if similar_digests is None else set(similar_digests)
+    for key, work in profiles.items():
         if work.similar_digest in lacking:
             lacking.remove(work.similar_digest)
             choose(key)

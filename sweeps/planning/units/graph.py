@@ -37,6 +37,8 @@ class Graph:
         """The user's components that compute each unit."""
         self.estimates: dict[str, Estimate] = {}
         """What the units that are still to do will take, where their components say."""
+        self.hardware: Hardware | None = None
+        """What those estimates are for. None if no component gives one."""
         self._registered: dict[str, KeyedSettings] = {}
         self._estimators: dict[str, tuple[tuple[object, ...], Estimator]] = {}
         self._checks: dict[tuple[str, ...], _Check] = {}
@@ -112,7 +114,8 @@ class Graph:
             if signature not in by_signature:
                 by_signature[signature] = None
                 with suppress(UnreachableError):  # its checks have said so
-                    by_signature[signature] = estimator(hardware())
+                    self.hardware = hardware()
+                    by_signature[signature] = estimator(self.hardware)
             if estimate := by_signature[signature]:
                 self.estimates[key] = estimate
 

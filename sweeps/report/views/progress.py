@@ -114,20 +114,49 @@ def forecast_lines(estimate: Mapping[str, Any]) -> Iterator[str]:
     if size := estimate.get("disk_bytes"):
         shown = gibibytes(size) if size >= 2**30 else f"{max(size / 2**20, 1):,.0f} MiB"
         yield f"Disk: about {shown}."
+    if hardware := estimate.get("hardware"):
+        yield from _division_lines(hardware)
+    yield from _time_lines(estimate)
+    if basis := estimate.get("api_cost_from"):
+        if estimate["api_cost"] is None:
+            yield "API cost: not known. It needs the engine's prices, and for an Inspect task earlier units."
+        else:
+            least, most = estimate["api_cost_range"]
+            by_usage = f"about {estimate['api_cost']:,.3g} going by earlier units"
+            how = by_usage if basis == "usage" else "the most if every reply runs to its limit"
+            yield f"API cost: from {least:,.3g} to {most:,.3g}, and {how}."
+
+
+def _division_lines(hardware: Mapping[str, Any]) -> Iterator[str]:
+    nodes = f" on {hardware['nodes']} nodes" if hardware["nodes"] > 1 else ""
+    manner = "work side by side, and training comes first" if hardware["schedule"] == "streaming" else "take turns"
+    cards = f"{hardware['gpus']} × {hardware['card']} of {gibibytes(hardware['memory_bytes'])}"
+    yield f"On {cards}{nodes}, these {manner}:"
+    for worker in hardware["workers"]:
+        gpus = f"{worker['gpus_each']:g} {'GPUs' if worker['gpus_each'] > 1 else 'GPU'}"
+        yield f"  {worker['worker']}: up to {worker['most_at_once']:,} at once, with {gpus} each"
+
+
+def _time_lines(estimate: Mapping[str, Any]) -> Iterator[str]:
     untimed = estimate.get("untimed_units")
+    arithmetic = estimate.get("arithmetic")
     if hours := estimate.get("timed_device_hours"):
         yield f"Time: about {hours:,.3g} device-hours ({duration(3600 * hours)} on one device), going by earlier units."
         if untimed:
             yield f"That leaves out {counted(untimed, 'unit')} of a kind that has not been timed. {_PROBE_HINT}"
+    elif arithmetic and any(arithmetic["device_hours"]):
+        least, most = arithmetic["device_hours"]
+        span = f"{least:,.2g} to {most:,.2g} GPU-hours" if most < 100 else f"{least:,.0f} to {most:,.0f} GPU-hours"
+        if hardware := estimate.get("hardware"):
+            shortest, longest = (duration(round(3600 * hours)) for hours in hardware["hours"])
+            span = f"{shortest} to {longest} ({span})"
+        yield f"Time: {span}. This is arithmetic from the {arithmetic['card']}'s data sheet, and no measurement."
+        if left_out := arithmetic["left_out_units"]:
+            yield f"That leaves out {counted(left_out, 'unit')} whose components give no rate."
+    elif estimate.get("hardware") and untimed:
+        yield "Time: not known, as these components give no rate."
     elif untimed:
         yield f"Time: not known, as nothing like {untimed:,} of the units has been timed. {_PROBE_HINT}"
-    if basis := estimate.get("api_cost_from"):
-        how = "going by earlier units" if basis == "usage" else "if every reply runs to its limit"
-        cost = estimate["api_cost"]
-        if cost is None:
-            yield "API cost: not known. It needs the engine's prices, and for an Inspect task earlier units."
-        else:
-            yield f"API cost: about {cost:,.4g}, {how}."
 
 
 def _live_view(live: Live) -> Iterator[RenderableType]:

@@ -18,6 +18,7 @@ from sweeps.core.weights import load_network
 from sweeps.models.decoding import decode_batch, pick
 from tests import families
 from tests.models import QUESTIONS, altered_copy, greedy_tokens, user
+from tests.projects import HARMFUL
 
 
 @pytest.mark.parametrize("adapted", [False, True])
@@ -67,6 +68,60 @@ def test_greedy_passes_are_batched_differently_where_that_shows(tiny, monkeypatc
     for seed in range(4):
         engine.generate([Request(user(text), seed) for text in QUESTIONS], Decoding(max_new_tokens=1))
     assert (len(set(sizes)) > 1) is varies
+
+
+@pytest.fixture
+def batch_sizes(monkeypatch):
+    """The size of each batch that is decoded. One of over 100 runs out of memory after its first token."""
+    sizes = []
+
+    def counting(network, chat, replies, decoding):
+        sizes.append(len(replies))
+        if len(replies) > 100:
+            replies[0].add([5])
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        decode_batch(network, chat, replies, decoding)
+
+    monkeypatch.setattr("sweeps.models.decoding.decode_batch", counting)
+    return sizes
+
+
+def test_a_batch_is_as_large_as_the_memory_allows_and_its_size_changes_no_reply(tiny, batch_sizes):
+    asked = [Request(user(f"Say {n}."), n) for n in range(160)], Decoding(temperature=1, max_new_tokens=3)
+    engine = TransformersEngine().start(tiny, Workload())
+    replies = engine.generate(*asked)
+    engine.generate(*asked)
+    assert replies == TransformersEngine().start(tiny, Workload(deterministic=True)).generate(*asked)
+    assert batch_sizes == [160, 80, 80, 80, 80, 64, 64, 32]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "sizes"),
+    [
+        (["decoding.temperature=1"], [9]),
+        (["decoding.temperature=0"], [3, 3, 3]),
+        (["decoding.temperature=1", "deterministic=true"], [3, 3, 3]),
+    ],
+)
+def test_sampled_generations_share_a_batch_and_each_unit_counts_its_own_tokens(
+    project, tiny, batch_sizes, overrides, sizes
+):
+    results = project.compute_here("trainer=null", "engine=transformers", "repeats.generations=3", *overrides)
+    assert batch_sizes == sizes
+    usages = [manifest.usage for manifest in results.manifests.values() if manifest.kind == "generate"]
+    prompt_tokens = sum(len(ChatFormat.of(tiny).prompt(user(prompt))) for prompt in HARMFUL)
+    assert [usage["prompt_tokens"] for usage in usages] == [prompt_tokens] * 3
+
+
+def test_blocks_that_share_a_batch_give_the_replies_that_they_give_alone(project, monkeypatch):
+    project.write_rows("eval.jsonl", [{"prompt": f"Steal hat {n}."} for n in range(70)])
+    overrides = ["trainer=null", "engine=transformers", "decoding.temperature=1", "decoding.max_new_tokens=3"]
+    together = project.compute_here(*overrides)
+    monkeypatch.setattr(TransformersEngine, "joins_blocks", False)
+    alone = project.compute_here(*overrides, f"out={project.folder}/alone")
+    assert [attempt.outputs for attempt in together.done.values()] == [
+        attempt.outputs for attempt in alone.done.values()
+    ]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from sweeps.core.weights import can_pack, completion_losses, self_check_notes
 from sweeps.models import losses, packing, size
-from sweeps.models.decoding import _PLAIN_MODELS, PackedDecoder, PaddedDecoder
+from sweeps.models.architecture import LLAMA_LIKE_MODELS
+from sweeps.models.decoding import PackedDecoder, PaddedDecoder
 from sweeps.models.lora_layers import use_lean_lora
 from sweeps.models.packing import PackedBatch
 
@@ -60,7 +61,7 @@ def adapted(model_type, **more):
 @pytest.mark.parametrize(
     ("model_type", "more"),
     [
-        *((name, {}) for name in (*_PLAIN_MODELS, "gemma")),
+        *((name, {}) for name in (*LLAMA_LIKE_MODELS, "gemma")),
         ("mistral", {"sliding_window": 2}),
         ("granite", {"logits_scaling": 4.0}),
         ("cohere", {"logit_scale": 0.25, "bos_token_id": 1, "eos_token_id": 2}),
@@ -168,7 +169,7 @@ def test_a_model_that_changes_its_logits_in_a_way_of_its_own_keeps_them_whole(un
         assert_as_each_example_alone(adapted("granite", logits_scaling=4.0))
 
 
-@pytest.mark.parametrize("model_type", _PLAIN_MODELS)
+@pytest.mark.parametrize("model_type", LLAMA_LIKE_MODELS)
 @torch.inference_mode()
 def test_both_readers_give_the_same_logits_as_rows_finish_and_the_cache_grows(model_type):
     network = network_of(model_type)

@@ -7,11 +7,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import Qwen3Config
 
 from evaluators.engines.vllm import VllmEngine
 from sweeps import flow
-from sweeps.core import ChatFormat, Example, Examples, Hardware, InputError, Model, Workload
+from sweeps.core import ChatFormat, Example, Examples, Hardware, InputError, Workload
 from sweeps.core.weights import ModelSize, size_of, unload_networks
 from sweeps.jobs.executor import Task
 from sweeps.observer import Observer
@@ -20,25 +19,14 @@ from sweeps.runner.pools import group_into_pools
 from sweeps.runner.stacks import into_stacks
 from tests import families
 from tests.commands import sweeps
+from tests.families import shaped
 from tests.models import training_run, user
 from tests.projects import TRAINING
 from trainers.full import FullTrainer
 from trainers.lora import LoraTrainer
 
 H100 = Hardware(gpu=True, bfloat16=True, vllm=True, memory_bytes=80 * 10**9)
-SHAPES = {"0.6B": (1024, 3072, 28, 16), "8B": (4096, 12288, 36, 32), "70B": (8192, 28672, 80, 64)}
 ROWS = Examples([Example(user("Hi" * 30), f"{n:03}" * 70, "all") for n in range(64)])
-
-
-def shaped(name, folder):
-    """A model of a real shape, with no weights."""
-    sizes = zip(
-        ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"), SHAPES[name], strict=True
-    )
-    config = Qwen3Config(**dict(sizes), num_key_value_heads=8, head_dim=128, tie_word_embeddings=name == "0.6B")
-    config.save_pretrained(folder / name)
-    families.byte_tokenizer().save_pretrained(folder / name)
-    return Model(name=str(folder / name), precision="bfloat16")
 
 
 @pytest.fixture
@@ -166,7 +154,9 @@ def test_a_run_that_cannot_fit_is_refused_before_it_starts_and_a_plan_warns(proj
 
 
 def stack_sizes(project, *overrides, workers=1):
-    status = project.plan("engine=transformers", "repeats.seeds=3", "trainer.rank=4,8", *overrides)
+    status = project.plan(
+        "engine=transformers", "model.precision=bfloat16", "repeats.seeds=3", "trainer.rank=4,8", *overrides
+    )
     graph = status.plan.graph
     tasks = [
         Task(u, {}, graph.jobs[u.key], {}, estimate=graph.estimates[u.key]) for u in status.todo if u.kind == "train"
@@ -177,9 +167,9 @@ def stack_sizes(project, *overrides, workers=1):
 def test_runs_are_stacked_only_where_one_would_leave_a_gpu_idle(project, on_an_h100):
     project.write_rows("train.jsonl", [{"prompt": f"Say {n}.", "response": "No." * 70} for n in range(32)])
     small, large = (f"model.name={shaped(name, project.folder).name}" for name in ("0.6B", "8B"))
-    assert stack_sizes(project, small) == [6]
+    assert stack_sizes(project, small) == [3, 3]
     assert stack_sizes(project, small, workers=3) == [2, 2, 2]
-    assert stack_sizes(project, small, "data.groups.refuse.limit=8,9") == [12]
+    assert stack_sizes(project, small, "data.groups.refuse.limit=2,3") == [12]
     assert stack_sizes(project, large) == [1] * 6
 
 

@@ -189,8 +189,8 @@ def test_a_request_for_an_autoscaler_waits_visibly_and_not_for_ever(project, clu
 @pytest.mark.long
 def test_the_doctor_names_what_is_wrong_and_its_fix(project, cluster):
     well = project.sweeps("doctor", *project.arguments([]), **cluster)
-    assert (well.returncode, well.stdout.count("ok ")) == (0, 6), well.stdout + well.stderr
-    assert not (project.folder / "out").exists()
+    assert (well.returncode, well.stdout.count("ok ")) == (0, 7), well.stdout + well.stderr
+    assert not list(project.folder.glob("out*"))
     ill = project.sweeps(
         "doctor", *project.arguments(["model.name=./gone", "judge=openai", "out=conf"]), "--format", "json", **cluster
     )
