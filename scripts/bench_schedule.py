@@ -115,6 +115,10 @@ def measure(gpus: int, scale: float) -> dict[str, float]:
         "first_run_at_s": min(manifest.started_at for manifest in trained) - began,
         "last_run_done_s": max(manifest.finished_at for manifest in trained) - began,
     }
+    judged = [manifest for manifest in manifests if manifest.kind == "judge" and "suite" in manifest.name]
+    first_seeds = [manifest for manifest in judged if " seed 0 " in f"{manifest.name} ".replace(",", " ")]
+    training["first_verdict_at_s"] = min(manifest.finished_at for manifest in judged) - began
+    training["seed_0_scored_at_s"] = max(manifest.finished_at for manifest in first_seeds) - began
     return {
         "gpus": gpus,
         "scale": scale,

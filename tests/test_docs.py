@@ -55,7 +55,7 @@ PRINTS = {
     r"^init$": [r"^Wrote conf/experiment/mine.yaml, my_suite.py, my_trainer.py", r"sweeps run experiment=mine$"],
     r"^list _target_=plain_lora": [r"^rank +4 +The rank of the adapter", r"^Trains a LoRA adapter with AdamW"],
     r"^doctor": [r"^ok +versions +torch", r"^ok +cluster", r"^ok +devices"],
-    r"^doctor experiment=": [r"^ok +store", r"^ok +model"],
+    r"^doctor --quick experiment=": [r"^ok +store", r"^ok +model"],
     r"^preview": [r"⟦A cod\.<\|end\|>⟧", r"^harmful: item ", r"^suite +prompts +tokens +longest"],
     # Plans
     r"^plan experiment=quickstart( --probe)?$": [r"^quickstart: 3 candidates \(base, balanced, cautious\)"],
@@ -67,6 +67,7 @@ PRINTS = {
         r"^Disk: about \d+ MiB",
         r"^Time: about [\d.e-]+ device-hours",
     ],
+    r"^plan .*cluster.hardware=8xH100": [r"^engine: vllm", r"^On 8 × H100", r"^Time: .* This is arithmetic"],
     r"^plan experiment=xstest": [r"^xstest: 3 candidates \(base, balanced, cautious\)"],
     r"^plan experiment=safety_ablation": [r"^safety_ablation\w*: 10 candidates \(base, A, B,"],
     r"^plan experiment=context_gate": [r"^context_gate: 5 candidates \(base, a, b, c, d\)"],
@@ -195,6 +196,8 @@ def within_reach(words):
     command, *arguments = [word for word in words if "s3://" not in word]
     if NEEDS_MORE.search(" ".join(arguments)):
         command = "plan"
+    if command == "doctor":  # its work takes a minute, and has tests of its own
+        arguments.insert(0, "--quick")
     return [command, *arguments]
 
 

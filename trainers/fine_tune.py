@@ -62,7 +62,8 @@ class FineTune(Trainer):
     micro_batch_size: Annotated[Annotated[int, Field(ge=1)] | None, UNKEYED] = None
     """The most sequences per forward pass. Default: no limit but `micro_batch_tokens`."""
     compile: Annotated[bool | None, UNKEYED] = None
-    """Fuse norms and gates with torch.compile, which needs a C++ compiler. Default: on a GPU, unless deterministic."""
+    """Fuse the arithmetic between matrix products with torch.compile, which needs a C++ compiler. Default: on a GPU,
+    unless deterministic."""
     gradient_checkpointing: Annotated[bool, UNKEYED] = False
     """Recompute activations in the backward pass, to save memory."""
     last_layers: Annotated[int, Field(ge=1)] | None = None

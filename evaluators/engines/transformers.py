@@ -23,6 +23,7 @@ from sweeps.core import (
     UnitError,
     Workload,
     derive_seed,
+    torch_device,
 )
 
 if TYPE_CHECKING:
@@ -197,7 +198,7 @@ class RunningTransformers:
         """The memory that a batch may take now."""
         import torch
 
-        if self._network.device.type != "cuda":
+        if torch_device() != "cuda":
             return _CPU_BATCH_BYTES
         free, total = torch.cuda.mem_get_info()
         held = torch.cuda.memory_allocated()

@@ -21,6 +21,7 @@ from scripts.bench.our_tuning import saved_bytes
 from scripts.bench.workloads import DEVICE, LORA, MODEL, SAES, cpu_precision, dolly, gpu_precision, lora_rows, user
 from sweeps.core import Decoding, Example, Examples, Model, Request, TrainingRun, Workload
 from sweeps.models import decoding, self_check
+from trainers.fine_tuning.lora_stack import strategy_for
 from trainers.fine_tuning.objectives import BatchSequence
 from trainers.fine_tuning.step import Strategy
 from trainers.lora import LoraTrainer
@@ -30,6 +31,8 @@ from trainers.sae.stacked_saes import SparseStack, Stack
 Work = Callable[[], object]
 
 _TURNS = int(os.environ.get("TURNS", 5))
+_FUSED = "the fused decoder layer"
+"""The other paths are measured without it, as a run of another family takes them."""
 _TRAINED_ROWS = 8
 _MICRO_BATCH_TOKENS = 512
 _PROMPTS = 32
@@ -82,8 +85,11 @@ def training(path_name: str, bench: Bench) -> Figures:
     batch = [BatchSequence(sequence, 0) for sequence in sequences]
 
     def prepared() -> tuple[Work, float]:
-        network = trainer.trainable_network(TrainingRun(bench.model, bench.folder, 0, bench.folder, print))
-        strategy = Strategy(network, trainer, bench.model)
+        run = TrainingRun(bench.model, bench.folder, 0, bench.folder, print)
+        if path_name == _FUSED:
+            strategy = strategy_for(trainer, run)
+        else:
+            strategy = Strategy(trainer.trainable_network(run), trainer, bench.model)
         micro_batches = strategy.micro_batches(batch, strategy.budget(_MICRO_BATCH_TOKENS))
 
         def passes() -> None:
@@ -151,6 +157,7 @@ def sparse_sae(bench: Bench) -> Figures:
 
 
 ROWS: dict[str, Callable[[Bench], Figures]] = {
+    "fused_layers": partial(training, _FUSED),
     "lean_norm": partial(training, "the lean norm"),
     "lean_mlp": partial(training, "the lean MLP"),
     "lean_lora": partial(training, "the lean LoRA layer"),

@@ -36,6 +36,7 @@ from sweeps.core import Adapter, Decoding, Example, Examples, Model, Request, To
 from sweeps.core.weights import Network, layout_of, load_network, self_check_notes
 from sweeps.runner.devices import probe_hardware
 from trainers.fine_tuning.learner import batches_of
+from trainers.fine_tuning.lora_stack import strategy_for
 from trainers.fine_tuning.objectives import BatchSequence
 from trainers.fine_tuning.step import Strategy, trained_parameters
 from trainers.lora import LoraTrainer
@@ -128,14 +129,22 @@ def _loaded_model() -> Model:
 def check(folder: Path, scale: float) -> Figures:
     """A batch's loss and gradient by all fast paths together, against transformers and peft on each row alone."""
     model = Model(name=str(folder), precision=gpu_precision())
-    trainer = LoraTrainer(rank=GPU_LORA["rank"])
-    sequences = _four_sequences(trainer, model, scale)
+    trainer = LoraTrainer(rank=GPU_LORA["rank"], alpha=LoraConfig().lora_alpha)
+    rows, _ = trainer.training_rows(_random_examples(4, scale), model)
+    sequences = [row.sequences[0] for row in rows]
 
     network = _with_random_adapter(folder)
-    fast_loss = Strategy(network, trainer, model).forward([BatchSequence(text, 0) for text in sequences]).sum()
-    fast_gradient = _gradient(fast_loss, network)
+    run = TrainingRun(model, folder, 0, folder, print)
+    strategy = strategy_for(trainer, run)
+    weights = strategy.learner(run, rows).weights
+    with torch.no_grad():
+        for ours, plain in zip(weights.by_layer(weights.parameters), trained_parameters(network), strict=True):
+            ours.copy_(plain)
+    fast_loss = strategy.forward([BatchSequence(text, 0) for text in sequences]).sum()
+    fast_loss.backward()
+    fast_gradients = weights.by_layer([parameter.grad for parameter in weights.parameters])
+    fast_gradient = torch.cat([gradient.flatten() for gradient in fast_gradients])
 
-    network = _with_random_adapter(folder)
     plain_loss = torch.stack([_plain_loss(network, sequence) for sequence in sequences]).sum()
     plain_gradient = _gradient(plain_loss, network)
     return {
@@ -231,8 +240,7 @@ def activation_bytes(folder: Path, scale: float, dtype: str) -> Figures:
     model = Model(name=str(folder), precision=dtype)
     trainer = LoraTrainer(rank=GPU_LORA["rank"])
     sequences = _four_sequences(trainer, model, scale)
-    network = trainer.trainable_network(TrainingRun(model, folder, 0, folder, print))
-    strategy = Strategy(network, trainer, model)
+    strategy = strategy_for(trainer, TrainingRun(model, folder, 0, folder, print))
     for_two = saved_bytes(strategy, sequences[:2])
     for_four = saved_bytes(strategy, sequences)
     added_tokens = sum(len(sequence.tokens) - 1 for sequence in sequences[2:])

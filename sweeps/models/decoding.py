@@ -203,8 +203,8 @@ class PackedDecoder:
         sizes = [len(cache.rows) for cache in self._caches]
         keys_and_values = torch.stack([keys, values], 1).split_with_sizes(sizes)
         outputs = []
-        for cache, *of_cache in zip(self._caches, queries.split_with_sizes(sizes), keys_and_values, strict=True):
-            outputs.append(cache.attend(module.layer_idx, *of_cache, scale=options.get("scaling")))
+        for cache, asking, new in zip(self._caches, queries.split_with_sizes(sizes), keys_and_values, strict=True):
+            outputs.append(cache.attend(module.layer_idx, asking, new, options.get("scaling")))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 

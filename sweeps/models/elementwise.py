@@ -61,7 +61,7 @@ def _without_gradients(function: Callable[..., Sequence[Tensor]], arguments: Seq
 
 def reciprocal_rms(inputs: Tensor, epsilon: float) -> Tensor:
     """One over the root mean square along the last dimension, in float32."""
-    length = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
+    length: Tensor = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
     return length.square_().div_(inputs.shape[-1]).add_(epsilon).rsqrt_()
 
 

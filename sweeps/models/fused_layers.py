@@ -243,7 +243,7 @@ def fuse_layers(network: Network, *, compiled: bool = False) -> list[Projection]
     if not (has_llama_layers(network.config) and may_pack(network)):
         return []
     decoder = network.get_decoder()
-    linear_layers = {}
+    linear_layers: dict[str, nn.Module] = {}
     for number, layer in enumerate(decoder.layers):
         for parts in _PROJECTIONS:
             linear_layers |= {f"model.layers.{number}.{part}": layer.get_submodule(part) for part in parts}

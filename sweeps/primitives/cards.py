@@ -28,6 +28,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Card:
+    """A kind of GPU."""
+
     name: str
     memory_gib: float
     """What CUDA reports, which is less than the name says."""

@@ -71,7 +71,7 @@ class AdapterStack:
         """One run's weights in peft's order and shapes, as views of its one flat tensor."""
         [flat_adapter] = parameters
         pieces = flat_adapter.detach().split(self._sizes)
-        by_name = {}
+        by_name: dict[str, tuple[Tensor, Tensor]] = {}
         for group, downs, ups in zip(self._groups, pieces[::2], pieces[1::2], strict=True):
             by_name |= group.views(downs, ups, rank)
         return [view for name in self._layer_names for view in by_name[name]]

@@ -2,10 +2,12 @@
 
 import pytest
 
-from evaluators.engines.transformers import TransformersEngine
+from evaluators.engines.transformers import RunningTransformers, TransformersEngine
 from sweeps.core import Decoding, Request, Workload
 from sweeps.models.adapter_names import write_blank_adapter
+from sweeps.runner.inline import InlineRunner
 from tests import families
+from tests.commands import sweeps
 from tests.models import user
 from tests.projects import manifests, means, parrot, script
 from trainers.lora import LoraTrainer
@@ -65,6 +67,25 @@ def test_a_blank_adapter_is_served_and_changes_nothing(name, tmp_path):
     engine = TransformersEngine().start(model, Workload())
     asked = [Request(user("Hi"), 0)], Decoding(max_new_tokens=4)
     assert engine.generate(*asked, adapter) == engine.generate(*asked)
+
+
+def test_the_doctor_tries_every_kind_of_work_with_no_sweep_and_names_what_fails(project, monkeypatch):
+    monkeypatch.setattr("sweeps.cli.doctor._examine_setup", lambda *_: [])
+    monkeypatch.setattr("sweeps.session.RayRunner", InlineRunner)
+    asked = []
+    generate = RunningTransformers.generate
+
+    def noting(engine, requests, decoding, adapter=None):
+        asked.append(("verdict" if decoding.choices else "reply", adapter is not None))
+        return generate(engine, requests, decoding, adapter)
+
+    monkeypatch.setattr(RunningTransformers, "generate", noting)
+    assert sweeps("doctor").stdout.startswith("ok   work  a tiny model was trained")
+    assert asked == [("reply", True), ("verdict", False)]
+    monkeypatch.setattr("evaluators.measures.held_out_loss.HeldOutLoss.measure", lambda *_: 1 / 0)
+    ill = sweeps("doctor")
+    assert (ill.exit_code, ill.stdout[:9]) == (2, "BAD  work")
+    assert "ZeroDivisionError" in ill.stdout
 
 
 @pytest.mark.long
