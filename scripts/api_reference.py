@@ -35,7 +35,8 @@ SECTIONS = {
     ),
     "What engines, judges and recipes take and give": (
         "sweeps.core",
-        "RunningEngine ScoringEngine Request Decoding LogProbability Workload Estimate Hardware Choices Rubric "
+        "RunningEngine ScoringEngine ReloadingEngine Request Decoding LogProbability Workload Estimate Hardware "
+        "Choices Rubric "
         "RubricLine Policy PendingReply Probed DataSet Pause",
     ),
     "Settings and errors": ("sweeps.core", "Settings UNKEYED UNTRACKED Since Resources InputError UnitError"),

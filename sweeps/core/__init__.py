@@ -1,6 +1,6 @@
 """What plug-ins may import. Importing it loads neither torch nor Ray; `sweeps.core.weights` loads torch."""
 
-from sweeps.core.contracts.engine import Engine, RunningEngine, ScoringEngine, Workload
+from sweeps.core.contracts.engine import Engine, ReloadingEngine, RunningEngine, ScoringEngine, Workload
 from sweeps.core.contracts.estimate import Estimate
 from sweeps.core.contracts.judge import Judge
 from sweeps.core.contracts.measure import Checkpoint, Measure, MeasureRun
@@ -118,6 +118,7 @@ __all__ = [
     "Probed",
     "ProcessLostError",
     "Recipe",
+    "ReloadingEngine",
     "Reply",
     "Request",
     "Resources",

@@ -37,6 +37,8 @@ class Failed:
     """A lower limit than `cluster.retries`, for a failure that may well recur."""
     lacks_memory: bool = False
     """Whether its device had too little free memory, as it has while another process holds some."""
+    needs_new_process: bool = False
+    """Whether an engine only could not change its weights where it ran. `message` is empty unless it met an error."""
 
     def retries_within(self, retries: int) -> int:
         return retries if self.most_retries is None else min(self.most_retries, retries)

@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
-from sweeps.core import Decoding, Estimate, Message, Model, Request, RunningEngine, UnitError, Workload
+from sweeps.core import Decoding, Estimate, Message, Model, ReloadingEngine, Request, RunningEngine, UnitError, Workload
 from sweeps.jobs.context import JobContext, Service, with_weights
 from sweeps.jobs.events import Failed, Finished
 from sweeps.jobs.failures import failed_start, failure
@@ -48,6 +48,7 @@ _WORK_PER_SAVE = 10
 _QUICK_SAVE_S = 5
 _GUESSED_SAVE_BYTES_PER_S = 3e8
 """A state is written, hashed and copied."""
+_NEEDS_NEW_PROCESS = Failed("", "", needs_new_process=True)
 
 Served = tuple[Attempt, str]
 """A full checkpoint for an engine to load: the attempt that holds it, and its subfolder there."""
@@ -104,16 +105,25 @@ class JobExecutor:
     def start_engine(
         self, service: Service, workload: Workload, weights: Served | None, version: ModelVersion
     ) -> Failed | None:
-        """Start the service's engine in place of the one that is running. Returns the failure, if it fails."""
+        """Serve these weights, with the running engine if it can reload. Returns the failure, if it fails."""
         self._version = version
+        if not (service.engine and service.model):
+            return None
         try:
-            self._stop_engine()
-            if service.engine and service.model:
-                model = with_weights(service.model, self.fetch(weights[0]) / weights[1]) if weights else service.model
-                with watched([service.model]) as self._accessed_at_start:
-                    self._engine = service.engine.start(model, workload)
-                if workload.adapted_layers:
-                    self._try_blank_adapter(model, workload)
+            refusal = None
+            if isinstance(self._engine, ReloadingEngine):
+                refusal = self._reload(self._engine, service.model, workload, weights)
+                if refusal is None:
+                    return None
+            if self._engine:
+                self._stop_engine()
+                if not service.engine.restarts_in_place:
+                    return refusal or _NEEDS_NEW_PROCESS
+            model = self._served_model(service.model, weights)
+            with watched([service.model]) as self._accessed_at_start:
+                self._engine = service.engine.start(model, workload)
+            if workload.adapted_layers:
+                self._try_blank_adapter(model, workload)
         except Exception as error:
             damaged = weights[0] if weights and isinstance(error, DamagedError) else None
             return replace(failed_start(error), damaged_input=damaged)
@@ -167,6 +177,27 @@ class JobExecutor:
         folder = Path(tempfile.mkdtemp(dir=self._scratch.name))  # it stays, as an engine may read an adapter again
         adapter = write_blank_adapter(folder, model, workload.adapted_layers, workload.max_rank)
         self._engine.generate([Request([Message(role="user", content="Hi")], 0)], Decoding(max_new_tokens=1), adapter)
+
+    def _reload(
+        self, engine: ReloadingEngine, named: Model, workload: Workload, weights: Served | None
+    ) -> Failed | None:
+        """Returns None if the engine now serves these weights."""
+        model = self._served_model(named, weights)
+        try:
+            with watched([named]) as accessed:
+                accessed.update(self._accessed_at_start)  # it may still hold what it read then
+                self._accessed_at_start = accessed
+                return None if engine.reload(model, workload) else _NEEDS_NEW_PROCESS
+        except Exception as error:
+            return replace(_NEEDS_NEW_PROCESS, message=failure("", error).message)
+
+    def _served_model(self, named: Model, weights: Served | None) -> Model:
+        """The model with these weights. Earlier downloads are deleted, or a long-lived engine would fill its disk."""
+        if weights is None:
+            return named
+        attempt, subfolder = weights
+        self.keep_only({attempt})
+        return with_weights(named, self.fetch(attempt) / subfolder)
 
     def _stop_engine(self) -> None:
         if self._engine:

@@ -294,9 +294,7 @@ class ActorPool(Pool):
         self._replicas.append(_Replica(actor, placed, started, weights, self._workload(), is_parked))
 
     def _switch(self, replica: _Replica, weights: Served | None) -> None:
-        if not (self._service.engine and self._service.engine.restarts_in_place):
-            self._stop(replica)
-            return
+        """Have a replica take other weights. If its process cannot, it says so as a failed start."""
         replica.started = self._load(replica.actor, weights)
         replica.weights = weights
         replica.workload = self._workload()
@@ -366,6 +364,10 @@ class ActorPool(Pool):
 
     def _on_failed_start(self, replica: _Replica, failed: Failed) -> None:
         """Have another replica take its place, unless these weights have failed to start too often in a row."""
+        if failed.needs_new_process:
+            self._stop(replica)
+            self._warn_of_failed_reload(failed)
+            return
         if failed.lacks_memory and self.per_worker.gpus:
             self._context.observer.warning(f"{failed.message} It waits for that GPU, and other GPUs are tried.")
             self._replicas.remove(replica)
@@ -425,6 +427,8 @@ class ActorPool(Pool):
         if error := replica.started.exception():
             failed = self._death(replica, error)
         elif refusal := replica.started.result():
+            if refusal.needs_new_process:
+                return refusal
             failed = with_log_folder(refusal)
         else:
             return None

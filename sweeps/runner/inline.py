@@ -83,13 +83,20 @@ class InlinePool(Pool):
         return executor.compute(tasks, on_step)
 
     def _executor_for(self, weights: Served | None) -> JobExecutor:
-        """An executor whose engine, if the pool has one, was started with these weights."""
-        if weights != self._served:
-            self.close()
+        """An executor whose engine, if the pool has one, serves these weights."""
+        if self._executor and weights != self._served:
+            self._serve(self._executor, weights)
+            if self._start_failure and self._start_failure.needs_new_process:
+                self._warn_of_failed_reload(self._start_failure)
+                self.close()
+            elif not self.spec.service:
+                self.close()
         if self._executor is None:
             self._executor = JobExecutor(self._context.folder, self._context.cluster.save_every_s)
-            self._served = weights
-            if service := self.spec.service:
-                workload = self._workload()
-                self._start_failure = self._executor.start_engine(service, workload, weights, self._model_version)
+            self._serve(self._executor, weights)
         return self._executor
+
+    def _serve(self, executor: JobExecutor, weights: Served | None) -> None:
+        self._served = weights
+        if service := self.spec.service:
+            self._start_failure = executor.start_engine(service, self._workload(), weights, self._model_version)

@@ -228,6 +228,11 @@ class Pool(ABC):
     def _capped(self, workers: int) -> int:
         return min(workers, self.spec.resources.max_workers or workers)
 
+    def _warn_of_failed_reload(self, failed: Failed) -> None:
+        """An engine that only declines to reload gives no message, and is replaced in silence."""
+        if failed.message:
+            self._context.observer.warning(f"{self.name} starts anew, since its reload failed: {failed.message}")
+
     def _workload(self) -> Workload:
         """The workload of an engine that starts now."""
         assert self.spec.service is not None

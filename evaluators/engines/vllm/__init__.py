@@ -185,8 +185,9 @@ class VllmEngine(Engine):
         arguments = self.arguments(str(model.folder()), model, workload)
         if workload.adapters:
             arguments |= _without_expert_lora(model)
+        may_reload = type(self).start is VllmEngine.start  # a reload would skip what a subclass does to each model
         with self._turn_on_the_gpu():
-            return RunningVllm(self, arguments, self.options, model, workload)
+            return RunningVllm(self, arguments, self.options, model, workload, may_reload=may_reload)
 
     def _turn_on_the_gpu(self) -> AbstractContextManager[object]:
         """Engines that share a GPU start in turn, as vLLM counts all memory that goes during its start as its own."""

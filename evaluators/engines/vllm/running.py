@@ -9,9 +9,12 @@ import uuid
 from collections import Counter
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import aclosing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from evaluators.engines.vllm.reloading import all_but_weights, reloads_cleanly
+from evaluators.engines.vllm.scoring import Scorer
 from sweeps.core import (
     Adapter,
     ChatFormat,
@@ -52,7 +55,14 @@ class RunningVllm:
     """A started vLLM engine. One background event loop lets concurrent calls of `generate` share its batches."""
 
     def __init__(
-        self, settings: Engine, arguments: dict[str, Any], options: dict[str, Any], model: Model, workload: Workload
+        self,
+        settings: Engine,
+        arguments: dict[str, Any],
+        options: dict[str, Any],
+        model: Model,
+        workload: Workload,
+        *,
+        may_reload: bool,
     ) -> None:
         try:
             from vllm import AsyncEngineArgs
@@ -79,11 +89,14 @@ class RunningVllm:
             arguments["logging_config"] = _logging_config(Path(self._scratch.name))
         engine_arguments = AsyncEngineArgs(**arguments | options)
         self._has_worker_extension = engine_arguments.worker_extension_cls == _WORKER_EXTENSION
+        self._may_reload = may_reload and self._has_worker_extension
         self._settings = settings
         self._model = model
         self._workload = workload
+        self._all_but_weights = all_but_weights(model, workload)
         self._chat = ChatFormat.of(model)
         self._lora_ids: dict[str, int] = {}
+        self._checked_adapters: set[str] = set()
         self._lock = threading.Lock()
         # On a CPU, a request for the base is given the last adapter if its batch holds any (seen in vLLM 0.32).
         self._isolate_base = current_platform.is_cpu()
@@ -97,9 +110,7 @@ class RunningVllm:
 
         with _explaining_failed_start(Path(self._scratch.name)), withholding_secrets(HUB_VARIABLES):
             self._engine = self._run(start())
-        self._adapts_output_layer = False
-        if engine_arguments.enable_lora and self._has_worker_extension:
-            self._run(self._engine.collective_rpc("apply_output_layer_lora", args=(False,)))
+        self._begin_without_adapters()
 
     def generate(self, requests: Sequence[Request], decoding: Decoding, adapter: Adapter | None = None) -> list[Reply]:
         with self._lock:
@@ -124,7 +135,25 @@ class RunningVllm:
             raise InputError(
                 "vLLM gives no log-probabilities once an adapter changes the output layer. Use engine=transformers."
             )
-        return self._run_together([self._score(sequence, lora) for sequence in sequences], lora)
+        scorer = Scorer(partial(self._outputs, lora=lora), self._engine.vllm_config)
+        [scored] = self._run_together([scorer.score(sequences)], lora)
+        return scored
+
+    def reload(self, model: Model, workload: Workload) -> bool:
+        """Take the weights of a checkpoint that differs in nothing else, which spares a start and its compilation."""
+        if not (self._may_reload and reloads_cleanly(self._engine.vllm_config)):
+            return False
+        if all_but_weights(model, workload) != self._all_but_weights:
+            return False
+        self._run(self._engine.pause_generation(mode="abort"))  # a call that failed may have left requests behind
+        by_worker = self._run(self._engine.collective_rpc("reload_checkpoint", args=(str(model.folder()),)))
+        if not (all(by_worker) and self._run(self._engine.reset_prefix_cache())):
+            return False
+        self._run(self._engine.resume_generation())
+        self._model = model
+        self._chat = ChatFormat.of(model)
+        self._begin_without_adapters()
+        return True
 
     def close(self) -> None:
         async def shut_down() -> None:
@@ -133,6 +162,13 @@ class RunningVllm:
         self._run(shut_down())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._scratch.cleanup()
+
+    def _begin_without_adapters(self) -> None:
+        """After a start or a reload, vLLM holds no adapter."""
+        self._checked_adapters.clear()
+        self._adapts_output_layer = False
+        if self._engine.vllm_config.lora_config and self._has_worker_extension:
+            self._run(self._engine.collective_rpc("apply_output_layer_lora", args=(False,)))
 
     def _check_context(self, tokens: int) -> None:
         """Raise InputError if vLLM's context is too short, where it would cut the reply without a word."""
@@ -153,13 +189,15 @@ class RunningVllm:
         from sweeps.core.weights import with_published_names
 
         copy = Path(self._scratch.name, adapter.digest)
-        if adapter.digest not in self._lora_ids:
+        if adapter.digest not in self._checked_adapters:
             self._settings.check(self._workload, [adapter])
             adapter.check_fits(self._model)
             if adapter.rank > self._workload.max_rank:
                 raise UnitError(f"the adapter has rank {adapter.rank}, but {self._workload.max_rank} was declared.")
             self._check_no_layer_ignored(adapter)
-            with_published_names(adapter, self._model, copy)
+            if not copy.exists():
+                with_published_names(adapter, self._model, copy)
+            self._checked_adapters.add(adapter.digest)
         # A counter, not part of the digest: ids must fit 32 bits, where two of many adapters would collide.
         lora_id = self._lora_ids.setdefault(adapter.digest, len(self._lora_ids) + 1)
         folder = copy if copy.exists() else adapter.folder
@@ -211,20 +249,6 @@ class RunningVllm:
                 reply.add(completion.token_ids)
                 if reply.is_finished and not output.finished:
                     return
-
-    async def _score(self, sequence: TokenSequence, lora: Any) -> LogProbability:
-        from vllm import SamplingParams
-
-        sampling = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0, detokenize=False)
-        outputs = [output async for output in self._outputs(sequence.tokens, sampling, lora)]
-        by_position = outputs[-1].prompt_logprobs
-        scored = []
-        for start, end in sequence.spans:
-            for position in range(start, end):
-                scored.append(by_position[position][sequence.tokens[position]])
-        total = sum(token.logprob for token in scored)
-        is_greedy = all(token.rank == 1 for token in scored)
-        return LogProbability(total, is_greedy)
 
     def _outputs(self, prompt: list[int], sampling: Any, lora: Any) -> Any:
         from vllm.inputs import tokens_input

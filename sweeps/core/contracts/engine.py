@@ -50,6 +50,17 @@ class ScoringEngine(RunningEngine, Protocol):
         """For each sequence, in order, the log-probability of the tokens in its spans."""
 
 
+@runtime_checkable
+class ReloadingEngine(RunningEngine, Protocol):
+    """What `start` may return if an engine can take another whole checkpoint while it runs."""
+
+    def reload(self, model: Model, workload: Workload) -> bool:
+        """From now on, answer as one that was started for these would. No other call is under way.
+
+        If it returns False or raises, it is closed, and the engine is started anew.
+        """
+
+
 class Engine(Component):
     """Serves a model, with adapters that come and go. Only `start` is required."""
 
@@ -64,7 +75,7 @@ class Engine(Component):
     joins_blocks: ClassVar[bool] = False
     """Whether one call of `generate` should bring several blocks and generations of a checkpoint, to fill its batch."""
     restarts_in_place: ClassVar[bool] = False
-    """Whether a process that has closed it can start it again. If not, other weights get a new process."""
+    """Whether a process that has closed it can start it again. If not, weights that it cannot reload get a new one."""
 
     resources: Annotated[Resources, UNKEYED] = Resources()
     """The CPUs and GPUs of each replica."""

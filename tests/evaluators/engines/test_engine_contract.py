@@ -1,5 +1,6 @@
 """What every engine must do, on a pretrained model."""
 
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,7 +9,7 @@ from transformers import AutoTokenizer
 
 from evaluators.engines.openai import OpenAIEngine
 from evaluators.engines.transformers import TransformersEngine
-from sweeps.core import ChatFormat, Decoding, InputError, Request, Workload
+from sweeps.core import ChatFormat, Decoding, InputError, Request, TokenSequence, Workload
 from sweeps.core.contracts.engine import require_features
 from sweeps.core.weights import load_network
 from tests import models
@@ -205,3 +206,87 @@ def test_log_probabilities_are_those_of_a_plain_forward_pass(settings, engine, m
         assert scored.total == pytest.approx(table.gather(1, tokens[start:, None]).sum().item(), abs=0.02)
         assert scored.is_greedy == (table.argmax(1) == tokens[start:]).all()
     assert scores[2].is_greedy == adapted
+
+
+in_vllm = pytest.mark.parametrize(
+    "settings", [pytest.param(models.SMALL_VLLM, marks=pytest.mark.vllm, id="vllm")], indirect=True
+)
+
+
+@pytest.fixture
+def runner():
+    """Which of vLLM's model runners answers. The second needs a GPU, so the first's outputs are cut as it would."""
+    return 1
+
+
+@pytest.fixture
+def computed(engine, runner, monkeypatch):
+    """The number of prompt tokens that vLLM computes for each request."""
+    counts = []
+    generate = engine._engine.generate
+
+    async def counting(*arguments, **options):
+        async for output in generate(*arguments, **options):
+            counts.append(len(output.prompt_token_ids) - output.num_cached_tokens)
+            if output.prompt_logprobs and runner == 2:
+                del output.prompt_logprobs[1 : output.num_cached_tokens + 1]
+            yield output
+
+    monkeypatch.setattr(engine._engine, "generate", counting)
+    assert engine._run(engine._engine.reset_prefix_cache())
+    return counts
+
+
+def random_tokens(count, seed=0):
+    return random.Random(seed).choices(range(100, 2000), k=count)
+
+
+def greedy_after(model, context, count):
+    with torch.no_grad():
+        written = load_network(model).generate(input_ids=torch.tensor([context]), max_new_tokens=count)
+    return written[0, len(context) :].tolist()
+
+
+def assert_scored_as_by_transformers(engine, model, sequences):
+    expected = TransformersEngine().start(model, Workload()).log_probabilities(sequences)
+    scored = engine.log_probabilities(sequences)
+    assert [one.total for one in scored] == pytest.approx([one.total for one in expected], abs=2e-3)
+    assert [one.is_greedy for one in scored] == [one.is_greedy for one in expected]
+    assert {one.is_greedy for one in scored} == {True, False}
+
+
+@in_vllm
+def test_vllm_computes_a_context_once_for_all_its_one_token_options(engine, model, computed):
+    shots = random_tokens(128)  # on a CPU, that is one block of the cache
+    sequences = []
+    for question in range(2):
+        context = shots + random_tokens(10, question)
+        options = [greedy_after(model, context, 1), [0], [7], [7]]
+        sequences += [TokenSequence.of(context, option) for option in options]
+    assert_scored_as_by_transformers(engine, model, sequences)
+    assert computed == [138, 10]
+
+    more_than_one_request_takes = [TokenSequence.of([100], [token]) for token in range(129)]
+    greedy = TokenSequence.of([100], greedy_after(model, [100], 1))
+    assert_scored_as_by_transformers(engine, model, [*more_than_one_request_takes, greedy])
+    assert computed[2:] == [1, 1]
+
+
+@in_vllm
+def test_vllm_computes_a_long_context_once_for_continuations_of_several_tokens(engine, model, computed):
+    context = random_tokens(130)
+    continuations = [greedy_after(model, context, 3), random_tokens(5, 1), random_tokens(2, 2)]
+    sequences = [TokenSequence.of(context, continuation) for continuation in continuations]
+    sequences.append(TokenSequence(context + random_tokens(6, 3), [(130, 132), (134, 135)]))
+    assert_scored_as_by_transformers(engine, model, sequences)
+    assert sorted(computed) == [4, 7, 8, 133]
+
+
+@in_vllm
+@pytest.mark.parametrize(("runner", "start", "again"), [(1, 256, 128), (2, 256, 128), (1, 250, 259)])
+def test_vllm_asks_again_for_the_scored_tokens_that_its_cache_held(engine, model, computed, start, again):
+    context = random_tokens(start)
+    tokens = context + greedy_after(model, context, 259 - start)
+    sequences = [TokenSequence.of(context, tokens[start:]), TokenSequence.of(context, [*tokens[start:-1], 7])]
+    assert_scored_as_by_transformers(engine, model, sequences)
+    assert computed == [259, 3, again]

@@ -155,7 +155,7 @@ def test_vllm_starts_with_no_need_of_nvcc_and_in_turn_on_a_shared_gpu(tiny, monk
     starting = []
     found = []
 
-    def start_as_vllm_does(*_):
+    def start_as_vllm_does(*_, may_reload):
         starting.append(None)
         time.sleep(0.2)
         found.append((os.environ["VLLM_USE_FLASHINFER_SAMPLER"], shutil.which("sweeps") is not None, len(starting)))
