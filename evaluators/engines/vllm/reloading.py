@@ -6,6 +6,9 @@ from typing import Any
 from sweeps.core import Model, Workload, digest
 from sweeps.models.model import tokenizer_digest
 
+RELOADED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5", "gemma3", "gemma3_text", "gpt2")
+"""The model types whose reload is tested. A faulty one raises nothing: on a CPU, experts then give nonsense."""
+
 
 def all_but_weights(model: Model, workload: Workload) -> str:
     """A digest of all that an engine is built from, but for the values of its weights.
@@ -29,6 +32,8 @@ def reloads_cleanly(config: Any) -> bool:
     """Whether an engine with this `VllmConfig` keeps nothing of its weights where a reload would not reach."""
     offload = config.offload_config
     obstacles = [
+        config.model_config.hf_config.model_type not in RELOADED_FAMILIES,
+        config.model_config.model_impl not in ("auto", "vllm"),
         config.model_config.quantization,
         config.model_config.word_embeddings_untied_by_checkpoint,  # vLLM has tied them or not by their values
         config.speculative_config,

@@ -146,8 +146,8 @@ class RunningVllm:
         if all_but_weights(model, workload) != self._all_but_weights:
             return False
         self._run(self._engine.pause_generation(mode="abort"))  # a call that failed may have left requests behind
-        by_worker = self._run(self._engine.collective_rpc("reload_checkpoint", args=(str(model.folder()),)))
-        if not (all(by_worker) and self._run(self._engine.reset_prefix_cache())):
+        self._run(self._engine.collective_rpc("reload_checkpoint", args=(str(model.folder()),)))
+        if not self._run(self._engine.reset_prefix_cache()):
             return False
         self._run(self._engine.resume_generation())
         self._model = model

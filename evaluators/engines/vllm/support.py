@@ -100,19 +100,14 @@ class WorkerExtension:
     def ignored_lora_layers(self: Any, layers: Sequence[str]) -> list[str]:
         return ignored_layers(self.get_model(), layers)
 
-    def reload_checkpoint(self: Any, folder: str) -> bool:
-        """Load a checkpoint over the weights. False if the model derives state from them that a reload would keep."""
+    def reload_checkpoint(self: Any, folder: str) -> None:
         from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-        network = self.get_model()
-        if hasattr(network, "process_weights_after_loading"):
-            return False
         self.reload_weights(weights_path=folder)
         # vLLM passes over an output layer that is tied, which on a CPU multiplies by a packed copy of its weight.
-        for module in network.modules():
+        for module in self.get_model().modules():
             if isinstance(module, ParallelLMHead):
                 module.quant_method.process_weights_after_loading(module)
-        return True
 
     def apply_output_layer_lora(self: Any, applied: bool) -> None:
         """vLLM's LoRA on the output layer expects one row for each request, and fails on a prompt's many."""

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from evaluators.engines.transformers import TransformersEngine
 from evaluators.engines.vllm import VllmEngine
-from evaluators.engines.vllm.reloading import all_but_weights
+from evaluators.engines.vllm.reloading import RELOADED_FAMILIES, all_but_weights, reloads_cleanly
 from sweeps.core import ChatFormat, Decoding, Example, Model, Request, Workload
 from tests import families, models
 from tests.families import replies
@@ -19,7 +19,7 @@ TAUGHT = ("No way.", "Go ahead.")
 LONG_QUESTION = "Why? " * 30
 """It fills a block of the prefix cache."""
 ALWAYS_RUN = [("llama", False), ("llama", True)]
-OTHERS = [(name, None) for name in families.FAMILIES if name != "llama"]
+OTHERS = [(name, None) for name in RELOADED_FAMILIES if name != "llama"]
 
 
 def taught_checkpoints(base, folder):
@@ -65,7 +65,23 @@ def test_vllm_answers_from_the_checkpoint_that_it_has_reloaded(name, tied, tmp_p
         assert_serves(second, TAUGHT[1])
         assert engine.reload(first, workload)
         assert_serves(first, TAUGHT[0])
-        assert not engine.reload(families.write_family(name, tmp_path / "deeper", hidden_size=128), workload)
+        assert not engine.reload(families.write_family(name, tmp_path / "wider", hidden_size=128), workload)
+
+
+@pytest.mark.vllm
+@pytest.mark.long
+def test_vllm_does_not_reload_where_that_could_go_wrong_without_an_error(tmp_path):
+    from vllm import EngineArgs
+
+    def reloads(model, **options):
+        arguments = SMALL_VLLM.arguments(model.name, model, Workload()) | SMALL_VLLM.options | options
+        return reloads_cleanly(EngineArgs(**arguments).create_engine_config())
+
+    llama = families.write_family("llama", tmp_path / "llama")
+    assert reloads(llama)
+    assert not reloads(llama, cpu_offload_gb=1)
+    assert not reloads(llama, hf_overrides={"tie_word_embeddings": True})  # its files have an output layer
+    assert not reloads(families.write_family("qwen3_moe", tmp_path / "experts"))
 
 
 def test_vllm_reloads_only_a_checkpoint_that_differs_in_the_values_of_its_weights(tiny, tmp_path):
