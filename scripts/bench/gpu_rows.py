@@ -2,17 +2,24 @@
 
 import os
 import sys
+import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import sweeps
+from scripts.bench.gpu_use import busy_figures, query, sampling_use
 from scripts.bench.harness import OURS, Figures, SideError
+from sweeps.results import Results
 
 _FIRST_GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-_PYTHON = OURS.with_variables(CUDA_VISIBLE_DEVICES=_FIRST_GPU)
+_HUNG_AFTER_S = 3600
+_PYTHON = replace(OURS, limit_s=_HUNG_AFTER_S).with_variables(CUDA_VISIBLE_DEVICES=_FIRST_GPU)
 """The peers of these rows are installed beside us."""
 _PEER_TIME_S = 100
 """No further set of TRL's flags is begun after this long, once one has run."""
@@ -20,6 +27,9 @@ _LEAST_GIB = {"8B": 70, "1.7B": 22, "0.6B": 0}
 """The memory of a GPU that each shape is chosen for."""
 _TRL_LOSS_TOLERANCE = 0.05
 """TRL takes the mean over tokens and we over examples, and each in its own order."""
+_MOST_VLLM_GAP = 0.3
+"""An engine that serves other weights than it was asked for has a gap of 1 or more."""
+_TARGET_GPU = "H100"
 
 
 class Bench:
@@ -29,6 +39,9 @@ class Bench:
         self._folder = folder
         self.is_tiny = is_tiny
         self.device = _PYTHON.call("workloads.describe_gpu")
+        self.gpu: str | None = self.device.pop("uuid", None)
+        """The GPU's UUID, which names one machine and so is in no result."""
+        self.device["driver"] = query(self.gpu, "driver_version")
         self.has_gpu = self.device["name"] != "CPU"
         if not self.has_gpu and not is_tiny and list(rows) != ["activations"]:
             sys.exit("torch sees no GPU. Without one, run only the row activations, or all rows with --tiny.")
@@ -49,6 +62,15 @@ class Bench:
         if not folder.exists():
             _PYTHON.call("workloads.write_model", shape, folder, dtype, **changes)
         return folder
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self._folder))
+
+    def target(self, least: float, measured: float | None, *, shape: str) -> Figures:
+        """A figure beside its target. Whether that is met is null on another GPU or at another shape."""
+        applies = _TARGET_GPU in self.device["name"] and self.shape(shape) == shape
+        met = measured >= least if applies and measured is not None else None
+        return {"at_least": least, "on": f"one {_TARGET_GPU}, at the {shape} shape", "measured": measured, "met": met}
 
     def agrees(self, ours: Figures) -> bool:
         """Whether each of a side's errors against the plain path is small, and no fast path stepped aside."""
@@ -75,11 +97,15 @@ def lora(bench: Bench) -> Figures:
             break
         peers.append(flags | _try_peer("peer_tuning.gpu_lora", *work, **flags))
     best = max(peers, key=lambda peer: peer.get("tokens_per_s", 0))
-    if "failed" in best:
-        return {"shape": shape, "ours": ours, "trl": peers, "passes": False}
-    passes = abs(ours["loss"] / best["loss"] - 1) < _TRL_LOSS_TOLERANCE and not ours["stepped_aside"]
-    ratio = ours["tokens_per_s"] / best["tokens_per_s"]
-    return {"shape": shape, "ratio": ratio, "ours": ours, "trl": peers, "passes": passes}
+    has_peer = "failed" not in best
+    ratio = ours["tokens_per_s"] / best["tokens_per_s"] if has_peer else None
+    agrees = has_peer and abs(ours["loss"] / best["loss"] - 1) < _TRL_LOSS_TOLERANCE
+    targets = {
+        "tokens_per_s": bench.target(12_500, ours["tokens_per_s"], shape="8B"),
+        "ratio": bench.target(1.3, ratio, shape="8B"),
+    }
+    passes = agrees and not ours["stepped_aside"]
+    return {"shape": shape, "ratio": ratio, "ours": ours, "trl": peers, "targets": targets, "passes": passes}
 
 
 def stack(bench: Bench) -> Figures:
@@ -92,8 +118,63 @@ def stack(bench: Bench) -> Figures:
         "ratio": ours["in_turn"]["seconds"] / ours["together"]["seconds"],
         "ratio_of_steps": ours["in_turn"]["step_s"] / ours["together"]["step_s"],
         **ours,
+        "targets": {"tokens_per_s": bench.target(80_000, ours["together"]["tokens_per_s"], shape="0.6B")},
         "passes": bench.agrees(ours),
     }
+
+
+def sweep(bench: Bench) -> Figures:
+    """`sweeps run` through a local Ray, with the engine that `auto` takes, from the command's start to its end."""
+    shape = bench.shape("0.6B")
+    lrs = ["1e-4"] if bench.is_tiny else ["5e-5", "1e-4", "2e-4", "4e-4"]
+    seeds, examples, prompts, new_tokens = (2, 32, 4, 8) if bench.is_tiny else (4, 4800, 128, 128)
+    folder = bench.new_folder()
+    out = folder / "out"
+    _PYTHON.call("workloads.write_sweep_data", folder, examples, prompts, bench.scale)
+    arguments = [
+        *("experiment=quickstart", "candidates=null", "~suites.harmful", "~data.groups.refuse"),
+        *(f"model.name={bench.model(shape)}", "model.system_prompt=null", f"out={out}"),
+        *(f"data.groups.answer.path={folder}/train.jsonl", f"suites.benign.path={folder}/eval.jsonl"),
+        *(f"trainer.lr={','.join(lrs)}", "trainer.epochs=1", "trainer.batch_size=16", "trainer.last_layers=null"),
+        *("decoding.temperature=1", f"decoding.max_new_tokens={new_tokens}", "judge=rules", "judge.opening_chars=8"),
+        *(f"repeats.seeds={seeds}", "repeats.generations=2", "repeats.judge_passes=1"),
+    ]
+    python = _PYTHON.with_variables(SWEEPS_HOME=str(folder / "home"), RAY_ADDRESS="local")
+    with sampling_use(bench.gpu) as samples:
+        usage = python.run("sweeps", "run", *arguments)
+    busy = busy_figures(samples)
+    unit_s: Counter[str] = Counter()
+    for manifest in Results.open(str(out)).manifests.values():
+        unit_s[manifest.kind] += manifest.finished_at - manifest.started_at
+    loaded = sweeps.load(str(out))
+    runs = len(lrs) * seeds
+    return {
+        "shape": shape,
+        "runs": runs,
+        "engine": loaded.to_dict()["engine"],
+        "sweep_s": usage["seconds"],
+        **busy,
+        "unit_s": dict(unit_s),
+        "targets": {"busy_share": bench.target(0.85, busy["busy_share"], shape="0.6B")},
+        "passes": len(loaded.replies) == (runs + 1) * prompts * 2,
+    }
+
+
+def vllm(bench: Bench) -> Figures:
+    """vLLM at its defaults, with more adapters than slots. Its log-probabilities must be the transformers engine's."""
+    if find_spec("vllm") is None:
+        return {"skipped": "vLLM is not installed beside this Python. Install the extra `vllm` with its pip."}
+    shape = bench.shape("0.6B")
+    prompts, new_tokens = (4, 8) if bench.is_tiny else (128, 128)
+    model = bench.model(shape, head_dim=32) if bench.is_tiny else bench.model(shape)  # vLLM has no smaller heads
+    python = _PYTHON
+    if not bench.has_gpu:
+        python = python.with_variables(VLLM_CPU_KVCACHE_SPACE="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
+    folder = bench.new_folder()
+    expected = python.call("our_vllm.prepare", model, folder)["expected"]
+    ours = python.call("our_vllm.serve", model, folder, expected, prompts, new_tokens)
+    agrees = all(gap is not None and gap < _MOST_VLLM_GAP for gap in [*ours["gaps"], ours["reload_gap"]])
+    return {"shape": shape, **ours, "passes": agrees and ours["keeps_to_choices"] and ours["follows_seeds"]}
 
 
 def activations(bench: Bench) -> Figures:
@@ -110,10 +191,14 @@ def activations(bench: Bench) -> Figures:
 
 
 def sae(width: int, atoms: int, bench: Bench) -> Figures:
-    """One TopK SAE's steps on rows that are already on the device. Ours must learn what plain autograd does."""
-    work = {"width": width, "atoms": atoms, "k": 64, "batch_size": 4096, "steps": 30}
+    """One TopK SAE's steps on rows that are already on the device. Ours must learn what plain autograd does.
+
+    The peers begin with our weights, so their first losses must be ours. Each then learns by its own recipe.
+    """
+    work: Figures = {"width": width, "atoms": atoms, "k": 64, "batch_size": 4096, "steps": 30}
     if bench.is_tiny:
         work = {"width": width // 128, "atoms": atoms // 24, "k": 4, "batch_size": 256, "steps": 2}
+    work["start"] = bench.new_folder() / "start.pt"
     ours = _PYTHON.call("our_saes.top_k_steps", **work)
     peers = {
         "sparsify": _try_peer("peer_saes.sparsify_steps", **work),
@@ -121,13 +206,19 @@ def sae(width: int, atoms: int, bench: Bench) -> Figures:
     }
     if not bench.is_tiny:
         peers["SAELens, sparse"] = _try_peer("peer_saes.sae_lens_steps", **work, sparse=True)
-    best = max(peer.get("rows_per_s", 0) for peer in peers.values())
+    work["start"].unlink()
+    finished = [peer for peer in peers.values() if "failed" not in peer]
+    first_loss, last_loss = ours["losses"]
+    for peer in finished:
+        peer["loss_error"] = abs(peer["losses"][0] / first_loss - 1)
+        peer["share_of_our_fall"] = (peer["losses"][0] - peer["losses"][1]) / (first_loss - last_loss)
+    best = max((peer["rows_per_s"] for peer in finished), default=None)
     return {
         "shape": f"{work['width']} to {work['atoms']}",
         "ratio": ours["rows_per_s"] / best if best else None,
         "ours": ours,
         "peers": peers,
-        "passes": bench.agrees(ours),
+        "passes": bench.agrees(ours) and all(peer["loss_error"] < bench.tolerance for peer in finished),
     }
 
 
@@ -138,6 +229,8 @@ ROWS: dict[str, Callable[[Bench], Figures]] = {
     "activations": activations,
     "sae_4096": partial(sae, 4096, 32_768),
     "sae_768": partial(sae, 768, 24_576),
+    "vllm": vllm,
+    "sweep": sweep,
 }
 
 
@@ -158,4 +251,4 @@ def _try_peer(function: str, *arguments: Any, **options: Any) -> Figures:
     try:
         return _PYTHON.call(function, *arguments, **options)
     except SideError as error:
-        return {"failed": str(error).splitlines()[-1][:200]}
+        return {"failed": str(error).splitlines()[-1]}

@@ -5,6 +5,7 @@ Each side so starts with an empty device and with libraries that no other has pa
 
 import contextlib
 import json
+import math
 import os
 import pickle
 import subprocess
@@ -21,7 +22,7 @@ import psutil
 
 Figures = dict[str, Any]
 
-_ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[2]
 _OFFLINE = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -45,6 +46,8 @@ class Python:
 
     executable: str
     variables: Mapping[str, str] = field(default_factory=dict)
+    limit_s: float = math.inf
+    """A process that takes longer is killed, with its children."""
 
     def with_variables(self, **variables: str) -> "Python":
         return replace(self, variables={**self.variables, **variables})
@@ -60,17 +63,18 @@ class Python:
 
     def run(self, module: str, *arguments: object) -> Figures:
         """Run a module as a command, and return its `seconds` and `peak_gib`."""
-        python_path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
+        python_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         variables = {**os.environ, **_OFFLINE, "PYTHONPATH": python_path, **self.variables}
         command = [self.executable, "-m", module, *map(str, arguments)]
         with tempfile.TemporaryFile("w+") as output:
             began = time.perf_counter()
             process = psutil.Popen(command, env=variables, stdout=output, stderr=subprocess.STDOUT)
-            peak_bytes = _peak_bytes(process)
+            peak_bytes = _peak_bytes(process, began + self.limit_s)
             seconds = time.perf_counter() - began
             if process.returncode:
                 output.seek(0)
-                raise SideError(f"{module} failed:\n{output.read()[-_SHOWN_CHARS:].strip()}")
+                ending = f"was killed after {self.limit_s:.0f} s" if seconds > self.limit_s else "failed"
+                raise SideError(f"{module} {ending}:\n{_last_lines(output.read())}")
         return {"seconds": seconds, "peak_gib": peak_bytes / 2**30}
 
     def _call(self, function: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Figures, Figures]:
@@ -81,18 +85,28 @@ class Python:
 
 
 OURS = Python(sys.executable)
-PEERS = Python(str(_ROOT / ".venv-peers/bin/python"), _TUNED_MALLOC)
-VLLM = Python(str(_ROOT / ".venv-vllm/bin/python"))
+PEERS = Python(str(ROOT / ".venv-peers/bin/python"), _TUNED_MALLOC)
+VLLM = Python(str(ROOT / ".venv-vllm/bin/python"))
 
 
-def _peak_bytes(process: psutil.Popen) -> int:
+def _last_lines(output: str) -> str:
+    """Whole lines, since a path or a secret that is cut in two would not be known for one."""
+    if len(output) > _SHOWN_CHARS:
+        output = output[-_SHOWN_CHARS:].partition("\n")[2]
+    return output.strip()
+
+
+def _peak_bytes(process: psutil.Popen, deadline: float) -> int:
     """Wait for a process, and return the most memory that it and its children held, with shared pages counted once."""
     peak = 0
     while process.poll() is None:
         total = 0
         with contextlib.suppress(psutil.Error):
+            is_overdue = time.perf_counter() > deadline
             for member in [process, *process.children(recursive=True)]:
                 with contextlib.suppress(psutil.Error):
+                    if is_overdue:
+                        member.kill()
                     total += member.memory_full_info().pss
         peak = max(peak, total)
         with contextlib.suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):

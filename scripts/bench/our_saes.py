@@ -18,6 +18,7 @@ from scripts.bench.workloads import (
     GPU_SAE_LR,
     SAE_STREAM,
     SAES,
+    SaeStart,
     cpu_precision,
     explained_variance,
     explained_variances,
@@ -84,10 +85,11 @@ def stream(inputs: Path, folder: Path) -> Figures:
     return {"seconds": seconds, "explained_variance": explained_variances(saes, inputs)}
 
 
-def top_k_steps(width: int, atoms: int, k: int, batch_size: int, steps: int) -> Figures:
+def top_k_steps(width: int, atoms: int, k: int, batch_size: int, steps: int, start: Path | None = None) -> Figures:
     """The speed of our step, and how far its losses are from those of plain autograd, from the same first weights.
 
     `loss_error` is relative to the first loss, and `learning_error` to the fall of the loss over all steps.
+    The file `start` is given what a peer needs to take the same steps.
     """
     settings = TopKSae(
         k=k, batch_size=batch_size, expansion=atoms / width, steps=10**6, lr=GPU_SAE_LR, precision=gpu_precision()
@@ -107,7 +109,11 @@ def top_k_steps(width: int, atoms: int, k: int, batch_size: int, steps: int) -> 
         first_loss = loss()
         figures = time_steps(lambda rows: training.step(normalized(rows)), batches)
         last_loss = loss()
-    plain_first, plain_last = _plain_losses(first_weights, k, [normalized(rows)[0] for rows in batches])
+    normalized_batches = [normalized(rows)[0] for rows in batches]
+    plain_first, plain_last = _plain_losses(first_weights, k, normalized_batches)
+    if start:
+        first_atoms, decoder_bias, encoder, encoder_bias = first_weights
+        SaeStart(first_atoms.T, decoder_bias[0], encoder.T, encoder_bias[0], normalized_batches).write(start)
     return figures | {
         "losses": [first_loss, last_loss],
         "loss_error": abs(first_loss / plain_first - 1),

@@ -210,6 +210,8 @@ def stack(folder: Path, scale: float, runs: int, steps: int) -> Figures:
     brief = [trainer.model_copy(update={"steps": 2}) for trainer in trainers[:3]]
     _train_stacks(model, examples, [brief[:1], brief[1:]])
     together, stacked_losses = _train_stacks(model, examples, [trainers])
+    rows, _ = trainers[0].training_rows(examples, model)
+    together["tokens_per_s"] = runs * int(rows.token_counts.sum()) / together["seconds"]
     in_turn, lone_losses = _train_stacks(model, examples, [[trainer] for trainer in trainers])
     errors = [abs(stacked / alone - 1) for stacked, alone in zip(stacked_losses, lone_losses, strict=True)]
     return {"together": together, "in_turn": in_turn, "loss_error": max(errors), "stepped_aside": self_check_notes()}

@@ -17,6 +17,7 @@ from scripts.bench.workloads import (
     DEVICE,
     GPU_SAE_LR,
     SAE_STREAM,
+    SaeStart,
     cpu_precision,
     device_clock,
     explained_variance,
@@ -24,7 +25,6 @@ from scripts.bench.workloads import (
     gpu_precision,
     packed,
     peak_bytes,
-    random_batches,
     scored_rows,
     time_steps,
     train_on_all_cores,
@@ -144,13 +144,17 @@ def _rebuilt_by_sparsify(sae: Any, rows: Tensor) -> Tensor:
     return sae(rows).sae_out
 
 
-def sparsify_steps(width: int, atoms: int, k: int, batch_size: int, steps: int) -> Figures:
+def sparsify_steps(width: int, atoms: int, k: int, batch_size: int, steps: int, start: Path) -> Figures:
     """Its trainer needs a language model, so this takes that trainer's step, with fused Adam."""
     os.environ["SPARSIFY_DISABLE_TRITON"] = "1" if DEVICE == "cpu" else "0"
     from sparsify import SaeConfig, SparseCoder
 
     torch.set_float32_matmul_precision("high")
     sae = SparseCoder(width, SaeConfig(num_latents=atoms, k=k), DEVICE, torch.float32)
+    first = SaeStart.read(start, 2 * steps)
+    encoder_bias = first.encoder_bias + first.encoder @ first.decoder_bias  # it subtracts that bias from its input
+    encoder = {"encoder.weight": first.encoder, "encoder.bias": encoder_bias}
+    sae.load_state_dict(encoder | {"W_dec": first.atoms, "b_dec": first.decoder_bias})
     optimizer = torch.optim.Adam(sae.parameters(), GPU_SAE_LR, fused=True)
 
     def step(rows: Tensor) -> None:
@@ -160,27 +164,37 @@ def sparsify_steps(width: int, atoms: int, k: int, batch_size: int, steps: int) 
         optimizer.step()
         optimizer.zero_grad()
 
-    return time_steps(step, random_batches(width, batch_size, 2 * steps))
+    first_loss = first.loss(partial(_rebuilt_by_sparsify, sae))
+    figures = time_steps(step, first.batches)
+    return figures | {"losses": [first_loss, first.loss(partial(_rebuilt_by_sparsify, sae))]}
 
 
-def sae_lens_steps(width: int, atoms: int, k: int, batch_size: int, steps: int, *, sparse: bool) -> Figures:
+def sae_lens_steps(
+    width: int, atoms: int, k: int, batch_size: int, steps: int, start: Path, *, sparse: bool
+) -> Figures:
     """Its trainer runs its own loop, so the clock is read when it asks for a batch."""
     from sae_lens import TopKTrainingSAE, TopKTrainingSAEConfig
     from sae_lens.config import SAETrainerConfig
     from sae_lens.training.sae_trainer import SAETrainer
 
-    batches = random_batches(width, batch_size, 2 * steps + 1)
+    first = SaeStart.read(start, 2 * steps + 1)
+    shape = {"d_in": width, "d_sae": atoms, "k": k, "apply_b_dec_to_input": False}
+    sae = TopKTrainingSAE(TopKTrainingSAEConfig(**shape, use_sparse_activations=sparse, device=DEVICE))
+    encoder = {"W_enc": first.encoder.T, "b_enc": first.encoder_bias}
+    sae.load_state_dict(encoder | {"W_dec": first.atoms, "b_dec": first.decoder_bias})
+    losses = [first.loss(sae)]
     times = []
 
     def provide() -> Iterator[Tensor]:
-        for step, rows in enumerate(batches):
+        for step, rows in enumerate(first.batches):
             if step in (steps, 2 * steps):
                 times.append(device_clock())
+            if step == 2 * steps:
+                losses.append(first.loss(sae))
             yield rows
 
-    config = TopKTrainingSAEConfig(d_in=width, d_sae=atoms, k=k, use_sparse_activations=sparse, device=DEVICE)
     options = {"device": DEVICE, "autocast": gpu_precision() == "bfloat16", "lr": GPU_SAE_LR, "lr_end": GPU_SAE_LR}
-    trainer_config = SAETrainerConfig(len(batches) * batch_size, batch_size, **options)
-    SAETrainer(trainer_config, TopKTrainingSAE(config), provide()).fit()
+    trainer_config = SAETrainerConfig(len(first.batches) * batch_size, batch_size, **options)
+    SAETrainer(trainer_config, sae, provide()).fit()
     began, ended = times
-    return {"rows_per_s": steps * batch_size / (ended - began), "peak_gib": peak_bytes() / 2**30}
+    return {"rows_per_s": steps * batch_size / (ended - began), "peak_gib": peak_bytes() / 2**30, "losses": losses}

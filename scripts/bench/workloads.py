@@ -11,10 +11,11 @@ import resource
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -181,26 +182,29 @@ def gpu_precision() -> str:
 
 def describe_gpu() -> Figures:
     description = {"name": "CPU", "gib": 0, "precision": gpu_precision(), "torch": str(torch.__version__)}
+    description["cores"] = CORES
     if DEVICE == "cuda":
         _, total_bytes = torch.cuda.mem_get_info()
-        description |= {"name": torch.cuda.get_device_name(), "gib": total_bytes / 2**30}
+        description |= {"name": torch.cuda.get_device_name(), "gib": total_bytes / 2**30, "cuda": torch.version.cuda}
+        description["uuid"] = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
     return description
 
 
 def write_model(shape: str, folder: Path, dtype: str, **changes: int) -> None:
-    """Write a model of this shape, with a tokenizer that has one token for each of `chat_rows`' words."""
+    """Write a model of this shape, with a tokenizer that has one word for each token, `chat_rows`' among them."""
     from tokenizers import Tokenizer, pre_tokenizers
     from tokenizers.models import WordLevel
     from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
-    words = ["<|start|>", "<|end|>", "user", "assistant", "system", "?", *(f"w{n}" for n in range(_WORDS))]
+    config = Qwen3Config(**{"head_dim": 128, "eos_token_id": 1} | SHAPES[shape] | changes)
+    words = ["<|start|>", "<|end|>", "user", "assistant", "system", "?"]
+    words += [f"w{n}" for n in range(config.vocab_size - len(words))]
     core = Tokenizer(WordLevel({word: number for number, word in enumerate(words)}, "?"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     core.add_special_tokens(words[:2])
     tokens = {"eos_token": "<|end|>", "pad_token": "<|end|>"}
     PreTrainedTokenizerFast(tokenizer_object=core, chat_template=_TEMPLATE, **tokens).save_pretrained(folder)
     torch.manual_seed(0)
-    config = Qwen3Config(**{"head_dim": 128, "eos_token_id": 1} | SHAPES[shape] | changes)
     with torch.device(DEVICE):
         AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).save_pretrained(folder)
     torch.cuda.empty_cache()
@@ -218,11 +222,46 @@ def chat_rows(count: int, scale: float = 1) -> list[tuple[str, str]]:
     return [(text(50, 250), text(170, 750)) for _ in range(count)]
 
 
+def write_sweep_data(folder: Path, examples: int, prompts: int, scale: float) -> None:
+    """A sweep's `train.jsonl` and `eval.jsonl`."""
+    trained = [{"prompt": prompt, "response": response} for prompt, response in chat_rows(examples, scale)]
+    asked = [{"prompt": f"w{number} ? {prompt}"} for number, (prompt, _) in enumerate(chat_rows(prompts, scale))]
+    for name, rows in (("train.jsonl", trained), ("eval.jsonl", asked)):
+        (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
 def random_batches(width: int, batch_size: int, count: int) -> list[Tensor]:
     """Batches of activations on the device. A few are repeated, to take little memory."""
     torch.manual_seed(0)
     distinct = torch.randn(_RANDOM_BATCHES, batch_size, width, device=DEVICE) / width**0.5
     return [distinct[number % _RANDOM_BATCHES] for number in range(count)]
+
+
+@dataclass(frozen=True)
+class SaeStart:
+    """The first weights of our TopK SAE and the rows that it is given, so that a peer can take the same steps."""
+
+    atoms: Tensor
+    """One row for each latent, as the encoder has."""
+    decoder_bias: Tensor
+    encoder: Tensor
+    encoder_bias: Tensor
+    batches: list[Tensor]
+
+    def write(self, file: Path) -> None:
+        torch.save(vars(self) | {"batches": self.batches[:_RANDOM_BATCHES]}, file)
+
+    @classmethod
+    def read(cls, file: Path, batch_count: int) -> Self:
+        stored = torch.load(file, map_location=DEVICE)
+        distinct = stored.pop("batches")
+        return cls(**stored, batches=[distinct[number % len(distinct)] for number in range(batch_count)])
+
+    @torch.no_grad()
+    def loss(self, rebuild: Rebuild) -> float:
+        """The squared error of a row, on the first batch."""
+        rows = self.batches[0]
+        return float((rebuild(rows).float() - rows).square().sum(1).mean())
 
 
 def time_steps(step: Callable[[Tensor], object], batches: list[Tensor]) -> Figures:
