@@ -60,7 +60,7 @@ bench-gpu: .venv/liger-installed
 	@touch $@
 
 .venv/peers-installed: .venv/installed
-	.venv/bin/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt --editable '.[dev,peers,lm-eval,inspect-ai]'
+	.venv/bin/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt --editable '.[dev,peers,lm-eval,inspect-ai,mlflow,wandb]'
 	@touch $@
 
 .venv/liger-installed: .venv/peers-installed

@@ -8,13 +8,13 @@ from typing import Any
 
 import pandas as pd
 
+from sweeps import exporting
 from sweeps.cli.console import Terminal
 from sweeps.loaded import Analyzed, Loaded, Planned, Previewed, Reported
 from sweeps.report import report_of_results
 from sweeps.report.build import report_of_analysis
 from sweeps.report.views.advice import Pilot, advice_document
 from sweeps.results import Results
-from sweeps.results import export as exporting
 from sweeps.stats import ASSUMED_COSTS, Compare, Costs, Question, analyze_panel, panel_of_frame
 from sweeps.stats.power import advice
 
@@ -74,7 +74,7 @@ def export(
     objective: str | None = None,
     constraints: str | Sequence[str] = (),
 ) -> Path:
-    """Copy the checkpoint of a candidate, or of `best`, into a new or empty folder, and return that."""
+    """Copy the checkpoint of a candidate, or of `best`, into a new or empty folder with its card, and return that."""
     opened = Results.open(results.folder if isinstance(results, Loaded) else os.fspath(results))
     question = Question(objective=objective, constraints=_listed(constraints))
     Terminal().note(exporting.export(opened, candidate, Path(destination), seed, step, question))

@@ -1,6 +1,6 @@
 """The flow from a command line to a table: load, plan, ensure, report."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from sweeps.config import Sweep, find_own_modules, load_sweep
@@ -20,16 +20,29 @@ from sweeps.session import RunSession
 from sweeps.store import Folder
 from sweeps.store.folder import unique_name
 from sweeps.store.promotions import Promotion
+from sweeps.tracking import Tracker
 from sweeps.user_code.code import forget_stale_modules
 
 
 def run(arguments: Sequence[str], observer: Observer, *, only: str | None = None) -> tuple[Results, Document]:
     """`sweeps run`: compute what is missing, and write the report. An InputError leaves the folder as it was."""
     sweep = load(arguments, observer)
-    with RunSession(sweep, observer, only=only) as session:
-        status = search(session) if sweep.selects else session.planner.plan(sweep.candidates)
-        results = session.ensure(status)
-    return results, save_report(results)
+
+    def last_plan(session: RunSession) -> PlanStatus:
+        return search(session) if sweep.selects else session.planner.plan(sweep.candidates)
+
+    return _ensure_and_report(sweep, last_plan, observer, only)
+
+
+def _ensure_and_report(
+    sweep: Sweep, last_plan: Callable[[RunSession], PlanStatus], observer: Observer, only: str | None
+) -> tuple[Results, Document]:
+    with Tracker(sweep, observer) as tracker:
+        with RunSession(sweep, observer, only=only, tracker=tracker) as session:
+            results = session.ensure(last_plan(session))
+        report = save_report(results)
+        tracker.send_table(results, report)
+    return results, report
 
 
 def plan(arguments: Sequence[str], observer: Observer, *, probe: bool = False) -> PlanStatus:
@@ -117,10 +130,11 @@ def regrade(location: str, overrides: Sequence[str], observer: Observer) -> tupl
     arguments += [*overrides, *overrides_of({"out": location})]
     if not record.selection:
         return run(arguments, observer, only="judge")
-    with RunSession(load(arguments, observer), observer, only="judge") as session:
-        last = confirmation_again(session.sweep, record.selection)
-        results = session.ensure(session.planner.plan(last.candidates, None, last.selection))
-    return results, save_report(results)
+    sweep = load(arguments, observer)
+    last = confirmation_again(sweep, record.selection)
+    return _ensure_and_report(
+        sweep, lambda session: session.planner.plan(last.candidates, None, last.selection), observer, only="judge"
+    )
 
 
 def confirm(location: str, candidate: str, overrides: Sequence[str], observer: Observer) -> tuple[Results, Document]:

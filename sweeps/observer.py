@@ -27,3 +27,42 @@ class Observer:
 
     def failed(self, failure: Failure, lost: Sequence[Unit]) -> None:
         """`lost` holds the unit that failed, and all that needed it."""
+
+
+class Observers(Observer):
+    """Tells each of several observers."""
+
+    def __init__(self, *observers: Observer) -> None:
+        self._observers = observers
+
+    def note(self, message: str) -> None:
+        for observer in self._observers:
+            observer.note(message)
+
+    def warning(self, message: str) -> None:
+        for observer in self._observers:
+            observer.warning(message)
+
+    def debugging(self) -> None:
+        for observer in self._observers:
+            observer.debugging()
+
+    def began(self, todo: Sequence[Unit]) -> None:
+        for observer in self._observers:
+            observer.began(todo)
+
+    def step(self, unit: Unit, values: Mapping[str, float]) -> None:
+        for observer in self._observers:
+            observer.step(unit, values)
+
+    def outlook(self, outlook: Outlook) -> None:
+        for observer in self._observers:
+            observer.outlook(outlook)
+
+    def finished(self, unit: Unit) -> None:
+        for observer in self._observers:
+            observer.finished(unit)
+
+    def failed(self, failure: Failure, lost: Sequence[Unit]) -> None:
+        for observer in self._observers:
+            observer.failed(failure, lost)

@@ -11,7 +11,7 @@ from typing import Any, cast
 from sweeps.config import Sweep
 from sweeps.core import InputError, RunStoppedError, Workload
 from sweeps.monitor import Monitor
-from sweeps.observer import Observer
+from sweeps.observer import Observer, Observers
 from sweeps.planning.cost.timings import Timings
 from sweeps.planning.planner import Planner, PlanStatus
 from sweeps.planning.units.graph import Graph
@@ -25,6 +25,7 @@ from sweeps.store import CHOOSING, Failure, Folder, Run, RunRecord, Slot, Sugges
 from sweeps.store.compaction import FEWEST_PACKED, MOST_IN_A_PACK, pack_attempts
 from sweeps.store.environment import environment
 from sweeps.store.live import heartbeat, live_drivers
+from sweeps.tracking import Tracker
 
 _PACK_EVERY_S = 60.0
 
@@ -32,8 +33,16 @@ _PACK_EVERY_S = 60.0
 class RunSession(ExitStack):
     """Use it in a `with` block. Nothing is written before the first call of `ensure`."""
 
-    def __init__(self, sweep: Sweep, observer: Observer, *, may_guess: bool = False, only: str | None = None) -> None:
-        """`only` refuses units of any other kind.
+    def __init__(
+        self,
+        sweep: Sweep,
+        observer: Observer,
+        *,
+        may_guess: bool = False,
+        only: str | None = None,
+        tracker: Tracker | None = None,
+    ) -> None:
+        """`only` refuses units of any other kind. A `tracker` is told of training steps and of scores.
 
         `may_guess` is for plans that will not be run. They guess at what cannot be downloaded, and go by
         `cluster.hardware`.
@@ -43,8 +52,10 @@ class RunSession(ExitStack):
         self.folder = Folder(sweep.out)
         self._observer = observer
         self._only = only
+        self._tracker = tracker
+        of_units = Observers(observer, tracker) if tracker else observer
         runner_class = InlineRunner if sweep.cluster.schedule == "inline" else RayRunner
-        self._runner = self.enter_context(runner_class(sweep.cluster, self.folder, observer))
+        self._runner = self.enter_context(runner_class(sweep.cluster, self.folder, of_units))
         named = sweep.cluster.hardware if may_guess else None
         hardware = partial(named_hardware, named) if named else self._runner.hardware
         self.planner = Planner(sweep, self.folder, hardware, observer, may_guess=may_guess)
@@ -71,6 +82,14 @@ class RunSession(ExitStack):
 
     def ensure(self, status: PlanStatus, suggestions: Suggestions | None = None) -> Results:
         """Record the plan and compute its missing units. A search's `suggestions` are saved before those run."""
+        if self._tracker:
+            self._tracker.follow(status.sweep, status.plan.record)
+        results = self._ensure(status, suggestions)
+        if self._tracker:
+            self._tracker.send_scores(results)
+        return results
+
+    def _ensure(self, status: PlanStatus, suggestions: Suggestions | None) -> Results:
         graph = status.plan.graph
         self._note_edits(status.work)
         record = self._with_edits(self._with_earlier_rounds(status.plan.record))
@@ -83,9 +102,6 @@ class RunSession(ExitStack):
         if repeated and not repeated.damaged:
             return repeated
         self._runner.admit(graph, status.work)
-        has_callbacks = any(given is not None for _, given in self.sweep.callbacks)
-        if has_callbacks and any(graph.jobs[unit.key].needs.trains for unit in status.todo):
-            self._runner.track(self.sweep.callbacks, self.sweep.experiment)
         self._record(status, record)
         if suggestions:
             suggestions.save()

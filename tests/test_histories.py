@@ -19,7 +19,7 @@ from sweeps.core import SweepsError
 from sweeps.jobs.generate import Generate
 from sweeps.observer import Observer
 from sweeps.planning.units import blocks
-from sweeps.results.export import decide
+from sweeps.results.decision import decide
 from sweeps.stats import Question
 from sweeps.store import Folder
 from sweeps.store.upkeep import find_spare_checkpoints, find_unused, remove, verify_folder

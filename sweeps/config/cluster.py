@@ -50,14 +50,14 @@ class Cluster(Settings):
 
 
 class Callbacks(Settings):
-    """Tune's logger callbacks. Each training run is one trial to them, even in a stack."""
+    """The trackers that get each run's training steps and scores, and the sweep's table."""
 
     tensorboard: Annotated[str, Field(min_length=1)] | None = None
     """A local folder for TensorBoard's event files."""
     mlflow: dict[str, Any] | None = None
-    """The arguments of Tune's `MLflowLoggerCallback`: `{tracking_uri: ..., experiment_name: ...}`."""
+    """MLflow's `tracking_uri`, `registry_uri`, `experiment_name` and `tags`, as in `{tracking_uri: ...}`."""
     wandb: dict[str, Any] | None = None
-    """The arguments of Tune's `WandbLoggerCallback`: `{project: ...}`."""
+    """Arguments of `wandb.init`, as in `{project: ...}`, and `api_key_file`, `excludes` and `upload_timeout`."""
 
     @model_validator(mode="after")
     def _holds_no_secret(self) -> Self:

@@ -38,7 +38,7 @@ class Needs:
     own_inputs: tuple[str, ...] = ()
     """The roles of the inputs that may differ within a stack."""
     trains: bool = False
-    """Whether the job is a training run, which resumes from snapshots and is logged to the callbacks."""
+    """Whether the job is a training run, which resumes from snapshots."""
     decodings: tuple[Decoding, ...] = ()
     """The sampling parameters that it will send to the service's engine."""
     reads_inputs: bool = True

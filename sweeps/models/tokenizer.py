@@ -37,10 +37,10 @@ def load_tokenizer(model: Model, *, split_special_tokens: bool = False) -> Token
 class SpecialTokens:
     """Escapes special tokens in users' text before a template sees it, and encodes the template's output."""
 
-    def __init__(self, tokenizer: Tokenizer, model: Model) -> None:
+    def __init__(self, tokenizer: Tokenizer, literal: Tokenizer) -> None:
+        """`literal` splits special tokens. To switch that option on a shared tokenizer is not safe between threads."""
         self._tokenizer = tokenizer
-        # A second one, because switching the option on a shared tokenizer is not safe between threads.
-        self._literal = load_tokenizer(model, split_special_tokens=True)
+        self._literal = literal
         self.texts = frozenset(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
         self._escaped = [*sorted(self.texts, key=lambda text: (-len(text), text)), _MARK]
         self._pattern = re.compile("|".join(map(re.escape, self._escaped)))

@@ -8,6 +8,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
+from sweeps.contexts import SURVEY
 from sweeps.core import InputError
 from sweeps.data.tables.notices import Hints
 from sweeps.primitives.hashing import digest_file
@@ -107,6 +110,42 @@ def checkpoint_paths(results: Results) -> Iterator[tuple[str, int, Step | None, 
         for seed, step in seeds_and_steps:
             if path := StoredCheckpoint(results, candidate, seed, step).path:
                 yield candidate.name, seed, step, path
+
+
+@dataclass(frozen=True)
+class CheckpointMean:
+    """One checkpoint's mean of a metric."""
+
+    candidate: str
+    seed: int | None
+    step: Step | None
+    suite: str
+    metric: str
+    judge: str | None
+    context: str | None
+    value: float | None
+    """None if every score is missing."""
+    missing: int
+
+
+def checkpoint_means(results: Results) -> list[CheckpointMean]:
+    """As in the table, judge passes are averaged within a reply, and replies within an item."""
+    if results.scores.empty:
+        return []
+    owners = ["candidate", "seed", "step", "suite", "metric", "judge", "context"]
+    scores = results.scores[results.scores["context"] != SURVEY]
+    values = scores.set_index([*owners, "cluster", "item", "generation"])["value"]
+    missing = values.isna().groupby(owners, dropna=False).sum()
+    for within in (["cluster", "item", "generation"], ["cluster", "item"], []):
+        values = values.groupby([*owners, *within], dropna=False).mean()
+    means = []
+    for owner, value, count in zip(values.index, values, missing, strict=True):
+        of: dict[str, Any] = {name: None if pd.isna(cell) else cell for name, cell in zip(owners, owner, strict=True)}
+        for name in ("seed", "step"):
+            if of[name] not in (None, "last"):
+                of[name] = int(of[name])
+        means.append(CheckpointMean(**of, value=None if pd.isna(value) else float(value), missing=int(count)))
+    return means
 
 
 def findings_of(results: Results, candidate: str, seed: int, step: object) -> dict[str, dict[str, Any]]:

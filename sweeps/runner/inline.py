@@ -4,7 +4,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from sweeps.config.cluster import Callbacks
 from sweeps.core import torch_device
 from sweeps.jobs.events import Failed, Finished, Logged
 from sweeps.jobs.executor import JobExecutor, Served, Task
@@ -19,9 +18,6 @@ _THIS_PROCESS = Amount(cpus=1, gpus=0)
 
 class InlineRunner(Runner):
     """Uses the same scheduler and jobs as Ray's runner. A breakpoint in a plug-in stops in the user's terminal."""
-
-    def track(self, callbacks: Callbacks, experiment: str) -> None:
-        self._observer.warning("callbacks need Ray, so an inline run logs its training only to the results folder.")
 
     def _place(self, specs: Sequence[PoolSpec], context: PoolContext) -> Placement:
         self._observer.debugging()

@@ -8,14 +8,12 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from sweeps.config.cluster import Callbacks
 from sweeps.core import Hardware
 from sweeps.planning.units.graph import Graph
 from sweeps.runner.devices import Amount, choose_schedule, share_of_device
 from sweeps.runner.pools import Pool, PoolContext, PoolSpec
 from sweeps.runner.runner import Runner
 from sweeps.runner.scheduler import Placement
-from sweeps.runner.tracking import Tracker
 from sweeps.store import Folder, Unit
 
 
@@ -58,12 +56,6 @@ class RayRunner(Runner):
 
         self.nodes()
         check_reach(folder, model_folders)
-
-    def track(self, callbacks: Callbacks, experiment: str) -> None:
-        if self._tracker is None:
-            self.nodes()  # W&B's callback has actors, so it must end before Ray does
-            self._tracker = Tracker(callbacks, experiment, self._observer.warning)
-            self.callback(self._tracker.close)
 
     def _place(self, specs: Sequence[PoolSpec], context: PoolContext) -> Placement:
         from sweeps.runner.ray_cluster import ask_autoscaler, wait_for_room

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from queue import SimpleQueue
 
-from sweeps.config.cluster import Callbacks, Cluster
+from sweeps.config.cluster import Cluster
 from sweeps.core import Hardware, InputError, RunStoppedError, Workload
 from sweeps.core.contracts.engine import health_check
 from sweeps.jobs.metering import ModelVersion
@@ -19,7 +19,6 @@ from sweeps.runner.devices import Demand, divide, probe_hardware
 from sweeps.runner.pools import Pool, PoolContext, PoolSpec, group_into_pools
 from sweeps.runner.priorities import Priorities, is_training_long
 from sweeps.runner.scheduler import Placement, Scheduler
-from sweeps.runner.tracking import Tracker
 from sweeps.store import Failure, Folder, Unit
 
 _BUDGET_MARGIN = 1.25
@@ -36,7 +35,6 @@ class Runner(ExitStack):
         self._folder = folder
         self._observer = observer
         self._hardware: Hardware | None = None
-        self._tracker: Tracker | None = None
         self._has_announced = False
         self._given_up: set[str] = set()
         self._spent: defaultdict[str, float] = defaultdict(float)
@@ -84,10 +82,6 @@ class Runner(ExitStack):
             work = find_work()
 
     @abstractmethod
-    def track(self, callbacks: Callbacks, experiment: str) -> None:
-        """From now on, log every training step to these callbacks."""
-
-    @abstractmethod
     def _place(self, specs: Sequence[PoolSpec], context: PoolContext) -> Placement:
         """Make a pool for each spec, without starting a worker. Raises InputError for a pool that can never fit."""
 
@@ -97,7 +91,7 @@ class Runner(ExitStack):
         context = self._pool_context()
         placement = self._place(specs, context) if specs else Placement([], streaming=False, nodes=list)
         self._hand_over(placement.pools)
-        scheduler = Scheduler(graph, work.ledger, placement, context, self._tracker)
+        scheduler = Scheduler(graph, work.ledger, placement, context)
         self._observer.began(todo)
         scheduler.run(todo, self._priorities(graph, todo, placement), on_failure)
         self._given_up |= scheduler.given_up

@@ -17,7 +17,6 @@ from sweeps.primitives.secrets import redacted_message
 from sweeps.runner.devices import Amount, Demand, divide
 from sweeps.runner.pools import OverBudget, Pool, PoolContext, Urgent
 from sweeps.runner.priorities import Priorities, layers_to_try
-from sweeps.runner.tracking import Tracker
 from sweeps.store import Failure, Ledger, Unit, reject
 
 _TICK_S = 1.0
@@ -41,14 +40,11 @@ class Placement:
 class Scheduler:
     """Runs a list of units once: it queues each when its inputs are done, and retries those whose worker died."""
 
-    def __init__(
-        self, graph: Graph, ledger: Ledger, placement: Placement, context: PoolContext, tracker: Tracker | None
-    ) -> None:
+    def __init__(self, graph: Graph, ledger: Ledger, placement: Placement, context: PoolContext) -> None:
         self._graph = graph
         self._ledger = ledger
         self._placement = placement
         self._context = context
-        self._tracker = tracker
         self._cluster = context.cluster
         self._observer = context.observer
         self._pools = placement.pools
@@ -202,8 +198,6 @@ class Scheduler:
     def _on_logged(self, unit: Unit, event: Logged) -> None:
         self._context.activity.step(event)
         self._observer.step(unit, event.values)
-        if self._tracker and self._trains(unit):
-            self._tracker.step(unit, self._graph.settings[unit.settings], event.values)
 
     def _on_finished(self, unit: Unit, event: Finished) -> None:
         self._context.activity.end(unit.key, event.manifest)
@@ -299,8 +293,6 @@ class Scheduler:
     def _close(self, unit: Unit) -> None:
         del self._open[unit.key]
         self._context.activity.forget(unit.key)
-        if self._tracker:
-            self._tracker.end(unit, failed=unit.key not in self._ledger.done)
         self._runs_left -= self._trains(unit)
         if pool := self._pool_of.get(unit.key):
             pool.unfinished -= 1

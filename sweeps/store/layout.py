@@ -6,6 +6,8 @@ UNITS = "units"
 MANIFESTS = "manifests"
 """The folder of the copies of training runs' manifests."""
 INSPECT_LOGS = "inspect_logs"
+TRACKING = "tracking"
+"""The folder that says what each tracker has been sent."""
 
 REJECTED = "rejected.txt"
 """Marks an attempt that is never used again."""

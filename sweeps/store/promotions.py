@@ -22,7 +22,7 @@ class Promoted:
     sha256: str
     """The digest of `files` as compact JSON with sorted keys. For a model used as it is, its revision."""
     files: dict[str, str]
-    """The SHA-256 of each file that `sweeps export` copies."""
+    """The SHA-256 of each file of the checkpoint itself."""
     config: dict[str, Any]
 
 

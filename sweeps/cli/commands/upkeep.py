@@ -18,10 +18,10 @@ def export(
     objective: options.Objective = None,
     constraints: options.Constraints = None,
 ) -> None:
-    """Copy a candidate's checkpoint out of a results folder."""
+    """Copy a candidate's checkpoint out of a results folder, with its tokenizer and a model card."""
     with output.messages() as terminal:
+        from sweeps.exporting import export
         from sweeps.results import Results
-        from sweeps.results.export import export
         from sweeps.stats import Question
 
         question = Question(objective=objective, constraints=constraints or ())
@@ -79,7 +79,7 @@ def clean(
         run = results.run
         unused = find_unused(run)
         if checkpoints:
-            from sweeps.results.export import NoWinnerError, decide
+            from sweeps.results.decision import NoWinnerError, decide
             from sweeps.stats import Question
 
             try:

@@ -28,14 +28,14 @@ class ChatFormat:
         tokenizer = load_tokenizer(model)
         self._model = model
         self._tokenizer = tokenizer
-        self._specials = SpecialTokens(tokenizer, model)
+        self._specials = SpecialTokens(tokenizer, load_tokenizer(model, split_special_tokens=True))
         variables = self._specials.escape(model.chat_template_kwargs)
         self._template = ChatTemplate(tokenizer, model.name, plain_text=model.plain_text, variables=variables)
         self.raw = RawText(tokenizer, self._specials, self._template.start_tokens)
         limits = [model.context_tokens, getattr(config, "max_position_embeddings", None)]
         self.context_tokens: int = min(filter(None, limits), default=tokenizer.model_max_length)
 
-        self._declared_ends = _declared_end_tokens(model, tokenizer)
+        self._declared_ends = declared_end_tokens(model, tokenizer)
         declared_texts = [tokenizer.decode(token) for token in self._declared_ends if token < len(tokenizer)]
         endings = Endings.of(self._template, self._specials, declared_texts, tokenizer.eos_token)
         self.end_token = self._specials.encode(endings.reply)[0]
@@ -210,7 +210,7 @@ def text_config(model: Model) -> Any:
         raise InputError(f"cannot load the config of {model.name}: {first_line(error)}") from error
 
 
-def _declared_end_tokens(model: Model, tokenizer: Tokenizer) -> list[int]:
+def declared_end_tokens(model: Model, tokenizer: Tokenizer) -> list[int]:
     """The tokens at which the model's own files say to stop."""
     file = model.folder(weights=False) / "generation_config.json"
     in_config = json.loads(file.read_bytes()).get("eos_token_id") if file.exists() else None

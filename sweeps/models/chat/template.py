@@ -35,7 +35,7 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _QUESTION_PROBE = "Probequestion"
 _PIECE = re.compile(r"<[^<>\s]*>|\[[^\[\]]*\]|\w+|.", re.DOTALL)
 """A mark, a word or a character. Two texts may begin alike only up to the end of one."""
-_TODAY = datetime(2025, 1, 1)
+TODAY = datetime(2025, 1, 1)
 """The date that templates tell the model. With the real one, a prompt would change while its key did not."""
 _PLAIN_TEXT = (
     "{{ start_tokens }}{% for message in messages %}{{ message.content }}"
@@ -131,6 +131,16 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and fails in any way
             reason = first_line(error)
             raise InputError(f"the chat template of {self.model_name} rejects a conversation: {reason}") from error
+
+    def plain_call(self, messages: Sequence[Message], *, thinking: bool) -> tuple[list[Turn], dict[str, Any]]:
+        """The turns and arguments with which `apply_chat_template` gives the prompt of a chat without tools."""
+        turns = self._turns(messages, "object")
+        if turns[0]["role"] == "system" and not self.knows_system:
+            turns = _with_system_in_user_turn(turns)
+        arguments = {name: value for name, value in self._all_variables(thinking, None).items() if name in self.names}
+        if self.is_plain_text:
+            arguments |= {"chat_template": _PLAIN_TEXT, "start_tokens": self.start_tokens}
+        return self._in_parts(turns), arguments
 
     def prompt_with(
         self, variables: Variables, turns: Sequence[Message] = (QUESTION,), tools: Sequence[Tool] = ()
@@ -231,16 +241,19 @@ class ChatTemplate:
     def _all_variables(self, thinking: bool, more: Variables | None) -> Variables:
         return {**USUAL_SWITCH.set_to(thinking), **self.switch.set_to(thinking), **self._variables, **(more or {})}
 
+    def _in_parts(self, turns: list[Turn]) -> list[Turn]:
+        if not self._needs_parts:
+            return turns
+        return [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+
     def _apply(self, turns: list[Turn], tools: Sequence[Tool], variables: Variables, *, open_reply: bool) -> str:
-        if self._needs_parts:
-            turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
         text: str = self._tokenizer.apply_chat_template(
-            turns,
+            self._in_parts(turns),
             tools=list(tools) or None,
             chat_template=_PLAIN_TEXT if self.is_plain_text else None,
             tokenize=False,
             add_generation_prompt=open_reply,
-            strftime_now=_TODAY.strftime,
+            strftime_now=TODAY.strftime,
             start_tokens=self.start_tokens,
             **variables,
         )

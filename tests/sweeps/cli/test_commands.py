@@ -94,3 +94,11 @@ def test_reading_results_loads_no_heavy_library_and_no_plug_in(done, arguments):
     loaded = set(re.findall(r"\| +(\w+)$", result.stderr, re.MULTILINE))
     assert (result.returncode, "typer" in loaded) == (0, True)
     assert not loaded & {"torch", "ray", "transformers", "hydra", "trainers", "evaluators"}
+
+
+@pytest.mark.slow
+def test_an_export_reads_the_tokenizer_with_no_torch_and_no_plug_in(done):
+    result = done.sweeps("export", "out", "best", "mine", python=["-X", "importtime"])
+    loaded = set(re.findall(r"\| +(\w+)$", result.stderr, re.MULTILINE))
+    assert json.loads((done.folder / "mine/inference.json").read_text())["stop_token_ids"]
+    assert loaded & {"tokenizers", "torch", "ray", "hydra", "trainers", "evaluators"} == {"tokenizers"}

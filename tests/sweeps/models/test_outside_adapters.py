@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from evaluators.engines.transformers import TransformersEngine
 from sweeps.core import Adapter, InputError, Model, load_tokenizer
 from sweeps.core.weights import load_network
-from sweeps.results.export import export
+from sweeps.exporting import export
 from tests.families import VOCABULARY_SIZE, byte_tokenizer, write_family
 from tests.models import altered_copy
 

@@ -7,11 +7,11 @@ import pytest
 
 from sweeps.config.promotions import load_gating
 from sweeps.core import Choices, InputError, UnitError
+from sweeps.exporting import export
 from sweeps.planning.units.builder import PlanBuilder, UserCode
 from sweeps.planning.units.candidates import build_plan
 from sweeps.report import report_of_results
 from sweeps.report.views.promotion import promote
-from sweeps.results.export import export
 from sweeps.stats import Question
 
 CONTEXTS = {
@@ -117,7 +117,8 @@ def test_the_record_names_what_passed_by_its_content_and_nothing_passing_exits_3
     [promoted] = json.loads((project.folder / "out/promotion.json").read_text())["promoted"]
     assert (promoted["candidate"], promoted["step"], promoted["config"]["trainer"]["policy"]) == ("true", 2, "always")
     export(results, "true", folder := project.folder / "last")
-    assert promoted["files"] == {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in folder.iterdir()}
+    copied = [file for file in folder.iterdir() if file.name != "README.md"]
+    assert promoted["files"] == {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in copied}
     export(results, "true", project.folder / "early", step=1)
     assert (project.folder / "early/config.json").read_text() == "never"
 

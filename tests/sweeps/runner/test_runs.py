@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import psutil
 import pytest
 
@@ -185,14 +186,18 @@ def test_a_search_of_stacked_saes_with_asha_logs_each_run_to_tensorboard(project
     assert "Round 1, to 33% of training" in messages and "Confirming the winner" in messages
 
     board = EventMultiplexer().AddRunsFromDirectory("boards").Reload()
-    logs = {file.parents[1].name: file for file in project.folder.glob("out/units/train/*/*/log.jsonl")}
-    assert len(logs) >= 10
-    for name, file in logs.items():
-        stored = [json.loads(line) for line in file.read_text().splitlines()]
-        logged = board.Scalars(name, "ray/tune/loss")
-        expected = stored[15:] if "to_100" in name else stored
-        assert [event.step for event in logged] == [row["step"] for row in expected]
-        assert [event.value for event in logged] == pytest.approx([row["loss"] for row in expected])
+    trained = [name for name, tags in board.Runs().items() if "loss" in tags["scalars"]]
+    curves = [[(event.step, event.value) for event in board.Scalars(name, "loss")] for name in trained]
+    logs = []
+    for file in project.folder.glob("out/units/train/*/*/log.jsonl"):
+        rows = map(json.loads, file.read_text().splitlines())
+        logs.append([(row["step"], float(np.float32(row["loss"]))) for row in rows])
+    longest = [log for log in logs if not any(other != log and other[: len(log)] == log for other in logs)]
+    assert len(logs) > len(longest) >= 6  # the rungs of a run are one curve
+    assert sorted(curves) == sorted(longest)
+    for name, curve in zip(trained, curves, strict=True):
+        scores = [tag for tag in board.Runs()[name]["scalars"] if tag.startswith(("search/", "eval/"))]
+        assert max(event.step for tag in scores for event in board.Scalars(name, tag)) == curve[-1][0]
 
 
 SCRIPT = """

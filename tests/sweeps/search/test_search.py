@@ -9,9 +9,9 @@ import pytest
 
 from sweeps import flow
 from sweeps.core import InputError, UnitError
+from sweeps.exporting import export
 from sweeps.observer import Observer
 from sweeps.report import report_of_results
-from sweeps.results.export import export
 from sweeps.search.samplers import Asha
 from sweeps.stats import Question
 from sweeps.store import Folder, Listing

@@ -158,7 +158,7 @@ def test_export_copies_only_what_the_manifest_lists(done):
     Path("private.txt").write_text("private")
     (first_file("units/train/*/*/checkpoint") / "planted").symlink_to(Path("private.txt").absolute())
     sweeps("export", "out", "tuned", "exported", "--seed", "0")
-    assert sorted(file.name for file in Path("exported").iterdir()) == ["rate", "weights"]
+    assert sorted(file.name for file in Path("exported").iterdir()) == ["README.md", "rate", "weights"]
 
 
 def beside(lab, monkeypatch, *overrides):

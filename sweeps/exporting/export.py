@@ -1,50 +1,25 @@
-"""Acting on the report's winner: what `export` copies out of a results folder, and what `clean` keeps."""
+"""Which checkpoint is exported, and the files that go with it."""
 
 import json
 import re
 import shutil
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from sweeps.core import Dictionary, InputError, counted, short_list, suggest
+from sweeps.core import Dictionary, InputError, counted, short_list
+from sweeps.exporting.card import CARD, card_of
+from sweeps.exporting.usage import TUNED_BASE, Usage, make_usable
+from sweeps.results import Results
 from sweeps.results.checkpoints import StoredCheckpoint, findings_of
-from sweeps.results.gates import ScoredCheckpoint, gate_conclusion, gated_checkpoints, passing, passing_steps
-from sweeps.results.panels import diverged_seeds, objective_of, panel_of
-from sweeps.results.reading import Results
-from sweeps.stats import Analysis, Question, analyze_panel
-from sweeps.stats.analysis.conclusions import conclusions_of
-from sweeps.store import CandidateRecord, Step
+from sweeps.results.decision import Decision, NoWinnerError, candidate_with_checkpoint, decide
+from sweeps.results.panels import diverged_seeds
+from sweeps.stats import Question
+from sweeps.store import CandidateRecord, DamagedRunError, Step
 
-
-class NoWinnerError(InputError):
-    """The report names no winner."""
-
-
-@dataclass(frozen=True)
-class Decision:
-    """A report's winner, for the commands that act on it."""
-
-    candidate: CandidateRecord
-    step: object
-    conclusion: str
-    analysis: Analysis
-    passed: list[ScoredCheckpoint]
-    """The checkpoints that pass every gate."""
-
-    @property
-    def in_the_running(self) -> set[str]:
-        """The candidates that could be the best in any metric, pass the gates, or still lack runs."""
-        names = {self.candidate.name, *(checkpoint.candidate.name for checkpoint in self.passed)}
-        if self.analysis.choice:
-            names.update(self.analysis.choice.contenders)
-        for estimate in self.analysis.estimates:
-            is_unfinished = estimate.absent and not estimate.diverged
-            if (estimate.near_best or is_unfinished) and not estimate.of.slice:
-                names.add(estimate.candidate)
-        return names
+_TRAINERS_CARD = "README.trainer.md"
 
 
 def export(
@@ -55,17 +30,18 @@ def export(
     step: int | None = None,
     question: Question | None = None,
 ) -> str:
-    """Copy a candidate's checkpoint, verified, to a new or empty folder. Returns a sentence on what was copied."""
+    """Copy a candidate's checkpoint, verified, to a new or empty folder. Returns sentences on what was copied."""
+    question = question or Question()
     results.record.require_ended()
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise InputError(f"{destination} already exists and is not an empty folder. Name a new one.")
-    if question and (question.objective or question.constraints) and name != "best":
+    if (question.objective or question.constraints) and name != "best":
         raise InputError("--objective and --constraint say which candidate is the best, so they go with best.")
     try:
-        decision = decide(results, question or Question()) if name == "best" else None
+        decision = decide(results, question) if name == "best" else None
     except NoWinnerError as error:
         raise InputError(f"{error} To export one all the same, give its name in place of best.") from None
-    candidate = decision.candidate if decision else _named(results, name)
+    candidate = decision.candidate if decision else candidate_with_checkpoint(results, name)
     chosen_step = _step_to_export(candidate, step, decision)
     diverged = diverged_seeds(results).get(candidate.name, frozenset())
     finished = [index for index, key in enumerate(candidate.checkpoints) if key in results.done]
@@ -76,7 +52,7 @@ def export(
     if seed not in finished:
         raise InputError(f"{candidate.name} has no finished seed {seed}. It has: {short_list(finished, 20)}.")
     try:
-        on_files = _copy_out(StoredCheckpoint(results, candidate, seed, chosen_step), destination)
+        on_files = _copy_out(StoredCheckpoint(results, candidate, seed, chosen_step), question, destination)
     except OSError as error:
         raise InputError(f"cannot write to {destination}: {error}") from error
 
@@ -95,8 +71,6 @@ def export(
     ended = diverged.union(map(str, finished))
     if unfinished := len(candidate.checkpoints) - len(ended):
         sentences.append(f"{unfinished} of its seeds did not finish.")
-    if candidate.on_tuned_base:
-        sentences.append("It is an adapter of the tuned base: export base too.")
     return " ".join(sentences)
 
 
@@ -133,14 +107,21 @@ def _default_seed(
     return min(finished, key=drawbacks)
 
 
-def _copy_out(checkpoint: StoredCheckpoint, destination: Path) -> list[str]:
-    """Copy its files, and what measures found about it. Returns sentences on those."""
+def _copy_out(checkpoint: StoredCheckpoint, question: Question, destination: Path) -> list[str]:
+    """Copy its files, and add what it takes to use them, measures' findings and a card. Returns sentences on those."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     nearby = destination if destination.exists() else destination.parent
     with tempfile.TemporaryDirectory(prefix=".sweeps-", dir=nearby) as scratch:
         copy = Path(scratch)
         checkpoint.copy_to(copy)
-        sentences = _write_dictionary(copy) if Dictionary.is_in(copy) else []
+        setup, sentences = _setup_of(checkpoint)
+        if Dictionary.is_in(copy):
+            sentences += _write_dictionary(copy)
+        if usage := make_usable(checkpoint, setup, copy):
+            sentences += _sentences_on(usage)
+        if (copy / CARD).exists():
+            (copy / CARD).rename(copy / _TRAINERS_CARD)
+        (copy / CARD).write_text(card_of(checkpoint, setup, usage, question), "utf-8")
         findings = findings_of(checkpoint.results, checkpoint.candidate.name, checkpoint.seed, checkpoint.step)
         for measure, finding in findings.items():
             file_name = re.sub(r"[^A-Za-z0-9_-]", "_", measure) + ".json"
@@ -152,32 +133,23 @@ def _copy_out(checkpoint: StoredCheckpoint, destination: Path) -> list[str]:
     return sentences
 
 
-def _named(results: Results, name: str) -> CandidateRecord:
-    candidates = {candidate.name: candidate for candidate in results.record.candidates}
-    if name not in candidates:
-        raise InputError(f"there is no candidate called {name}. {suggest(name, [*candidates, 'best'])}")
-    if any(not given.key for given in candidates[name].given):
-        raise InputError(f"{name} is made of your own whole models, which stay where they are.")
-    if not candidates[name].checkpoints:
-        raise InputError(f"{name} is the model {candidates[name].model} as it is, so there is nothing to export.")
-    return candidates[name]
+def _setup_of(checkpoint: StoredCheckpoint) -> tuple[dict[str, Any], list[str]]:
+    """The candidate's settings, or else a sentence on why they are not known."""
+    try:
+        return checkpoint.results.run.config.get("candidates", {}).get(checkpoint.candidate.name, {}), []
+    except DamagedRunError as error:
+        return {}, [f"The export lacks the settings that it was measured with, and any tokenizer: {error}"]
 
 
-def decide(results: Results, question: Question) -> Decision:
-    """The decision of the report that asks this question. Raises InputError if its winner has no checkpoint."""
-    if results.scores.empty:
-        raise NoWinnerError(f"no candidate has a score for {objective_of(results.record)[1]}.")
-    gated = gated_checkpoints(results)
-    panel = panel_of(results, question, passing=passing_steps(gated))
-    analysis = analyze_panel(panel, must_pair=False)
-    sentences = conclusions_of(analysis, panel.design) or [f"No candidate has a score for {panel.design.objective}."]
-    if gated:
-        sentences.insert(0, gate_conclusion(gated))
-    conclusion = " ".join(sentences)
-    winner = analysis.winner
-    if not winner:
-        raise NoWinnerError(f"there is no best candidate. {conclusion}")
-    return Decision(_named(results, winner.candidate), winner.of.step, conclusion, analysis, passing(gated))
+def _sentences_on(usage: Usage) -> list[str]:
+    sentences = [usage.lacking] if usage.lacking else []
+    if usage.on_tuned_base:
+        sentences.append(f"It is an adapter of the tuned base, which is in its folder {TUNED_BASE}/.")
+    elif usage.is_adapter and not usage.is_on_hub:
+        sentences.append("Its base is a local folder, which whoever uses it needs too.")
+    if usage.model.system_prompt is not None:
+        sentences.append(f"It was measured with a system prompt: {CARD} shows how to use it.")
+    return sentences
 
 
 def _write_dictionary(folder: Path) -> list[str]:
