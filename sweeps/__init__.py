@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 from sweeps.user_code import watching
 
 if TYPE_CHECKING:
-    from sweeps.api import advise, analyze, export, grade, load, plan, preview, run
+    from sweeps.api import advise, analyze, bundle, export, grade, load, plan, preview, repeat, run
 
-__all__ = ["advise", "analyze", "export", "grade", "load", "plan", "preview", "run"]
+__all__ = ["advise", "analyze", "bundle", "export", "grade", "load", "plan", "preview", "repeat", "run"]
 
 watching.install()  # now, since a plug-in's module may read its files as soon as it has imported us
 

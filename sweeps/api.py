@@ -35,6 +35,21 @@ def run(*overrides: Overrides, **settings: Any) -> Loaded:
         return Loaded(*flow.run(_of_sweep(overrides, settings), terminal))
 
 
+def repeat(folder: str | os.PathLike[str], *overrides: Overrides, yes: bool = False, **settings: Any) -> Loaded:
+    """What `sweeps run --from` does. Without `yes` it only says which code would run, and raises InputError.
+
+    `to_dict()["repeat"]` says whether each cell was reproduced.
+    """
+    from sweeps import flow
+
+    with Terminal() as terminal:
+        results, report, against = flow.repeat(
+            os.fspath(folder), _arguments(overrides, settings), terminal, lambda: yes
+        )
+        terminal.note(" ".join(against.conclusions))
+    return Loaded(results, report.with_sections([against]))
+
+
 def plan(*overrides: Overrides, probe: bool = False, **settings: Any) -> Planned:
     """What `run` would compute, and its cost. With `probe`, a little of the work that was never timed is timed."""
     from sweeps import flow
@@ -78,6 +93,22 @@ def export(
     opened = Results.open(results.folder if isinstance(results, Loaded) else os.fspath(results))
     question = Question(objective=objective, constraints=_listed(constraints))
     Terminal().note(exporting.export(opened, candidate, Path(destination), seed, step, question))
+    return Path(destination)
+
+
+def bundle(
+    results: Loaded | str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    *,
+    replies: bool = False,
+    training_data: bool = False,
+) -> Path:
+    """What `sweeps bundle` does: write a new zip file that `load` and `repeat` take, and return its path."""
+    from sweeps.sharing.bundle import write_bundle
+
+    opened = Results.open(results.folder if isinstance(results, Loaded) else os.fspath(results))
+    for warning in write_bundle(opened, Path(destination), replies=replies, training_data=training_data).warnings:
+        Terminal().warning(warning)
     return Path(destination)
 
 

@@ -1,27 +1,38 @@
 """The flow from a command line to a table: load, plan, ensure, report."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 
 from sweeps.config import Sweep, find_own_modules, load_sweep
-from sweeps.config.overrides import overrides_of
+from sweeps.config.overrides import last_value, overrides_of, parse_override, unescaped, without_hydra_keys
 from sweeps.config.promotions import load_gating
 from sweeps.core import InputError, counted
 from sweeps.observer import Observer
 from sweeps.planning.cost.timings import Timings, probe_units, profiles_of
 from sweeps.planning.planner import PlanStatus
 from sweeps.report import Document, save_report
+from sweeps.report.document import Section
 from sweeps.report.views.progress import Progress
+from sweeps.report.views.repeat import other_keys_warning, repeat_section
 from sweeps.results import Results
 from sweeps.runner.division import division_of
 from sweeps.search import search_rounds
 from sweeps.search.selection import confirmation_again
 from sweeps.session import RunSession
+from sweeps.sharing import restoring
+from sweeps.sharing.disclosure import disclosure
 from sweeps.store import Folder
 from sweeps.store.folder import unique_name
 from sweeps.store.promotions import Promotion
 from sweeps.tracking import Tracker
 from sweeps.user_code.code import forget_stale_modules
+
+_KEEPS_NO_PROJECT = (
+    "an earlier release wrote {location}, so it keeps no config, code or data. Its command is run with those of the "
+    "working folder, which must be its project's unless all of them are built in. One more `sweeps run` into "
+    "{location} from that project makes it keep them."
+)
 
 
 def run(arguments: Sequence[str], observer: Observer, *, only: str | None = None) -> tuple[Results, Document]:
@@ -43,6 +54,48 @@ def _ensure_and_report(
         report = save_report(results)
         tracker.send_table(results, report)
     return results, report
+
+
+def repeat(
+    location: str, overrides: Sequence[str], observer: Observer, agrees: Callable[[], bool]
+) -> tuple[Results, Document, Section]:
+    """`sweeps run --from`: a folder's last run in a new folder, and its table against the original's.
+
+    `agrees` is asked once the observer has been told which code would run. Until then the folder is only read.
+    """
+    original = Results.open(location)
+    original.record.require_ended()
+    project = original.run.project
+    arguments = project.arguments if project else _repeatable(original.record.arguments)
+    if not any(text.lstrip("+").startswith("experiment=") for text in arguments):
+        raise InputError(f"{location} is the run of a promotion record. Repeat it with sweeps gate and that record.")
+    changes = [parse_override(text)[0] for text in without_hydra_keys(overrides)]
+    if last_value(changes, "experiment"):
+        raise InputError(f"--from repeats the experiment of {location}. Leave out experiment=.")
+    if not last_value(changes, "out"):
+        raise InputError("--from needs a new folder for the repeat. Add out=DIR.")
+    out = Folder(unescaped(last_value(changes, "out")))
+    restoring.check_destination(original.run, project, out)
+    for line in disclosure(original.run, project):
+        observer.note(line)
+    for lack in project.lacking if project else [_KEEPS_NO_PROJECT.format(location=location)]:
+        observer.warning(lack)
+    if not agrees():
+        raise InputError("nothing was run. If you trust all that, add --yes, or in Python yes=True.")
+
+    pinned = restoring.find_pinned(project, overrides) if project else {}
+    arguments = [*arguments, *restoring.from_working_folder(overrides), *overrides_of({"out": out.absolute})]
+    with restoring.begun(original.run, project, out), ExitStack() as stack:
+        if project:
+            folder = restoring.restore(project, original.run.folder, pinned, out)
+            stack.enter_context(restoring.working_in(folder, project.files))
+        sweep = replace(load(arguments, observer), choices=original.record.choices)
+        with RunSession(sweep, observer) as session:
+            status = search(session) if sweep.selects else session.planner.plan(sweep.candidates)
+            if not sweep.selects and (other_keys := other_keys_warning(original.record, status.plan.record)):
+                observer.warning(other_keys)
+            results = session.ensure(status)
+    return results, save_report(results), repeat_section(original, results)
 
 
 def plan(arguments: Sequence[str], observer: Observer, *, probe: bool = False) -> PlanStatus:

@@ -21,6 +21,7 @@ from sweeps.results import Results
 from sweeps.runner.devices import named_hardware
 from sweeps.runner.inline import InlineRunner
 from sweeps.runner.ray_runner import RayRunner
+from sweeps.sharing.keeping import ProjectKeeper
 from sweeps.store import CHOOSING, Failure, Folder, Run, RunRecord, Slot, Suggestions, Unit, count_kinds, reject
 from sweeps.store.compaction import FEWEST_PACKED, MOST_IN_A_PACK, pack_attempts
 from sweeps.store.environment import environment
@@ -50,6 +51,7 @@ class RunSession(ExitStack):
         super().__init__()
         self.sweep = sweep
         self.folder = Folder(sweep.out)
+        self.folder.refuse_bundle()
         self._observer = observer
         self._only = only
         self._tracker = tracker
@@ -66,6 +68,7 @@ class RunSession(ExitStack):
             max_rank = max((trainer.adapter_rank or 0 for trainer in trainers), default=0)
             self._runner.later_rounds = Workload(adapters=sys.maxsize, max_rank=max_rank)
         self._run: Run | None = None
+        self._keeper: ProjectKeeper | None = None
         self._monitor: Monitor
         self._packing = threading.Lock()
         self._earlier_units: dict[str, tuple[Unit, Slot]] = {}
@@ -100,6 +103,9 @@ class RunSession(ExitStack):
         self._observer.note(status.summary)
         repeated = self._repeated_results(status, record)
         if repeated and not repeated.damaged:
+            if not ProjectKeeper.is_complete(repeated.run):
+                with suppress(OSError):  # whoever may only read the folder still gets its table
+                    self._keep_project(repeated.run, repeated)
             return repeated
         self._runner.admit(graph, status.work)
         self._record(status, record)
@@ -111,6 +117,7 @@ class RunSession(ExitStack):
                 self._observer.warning(f"{problem} It will be computed again.")
                 reject(self.folder, attempt, problem)
             results = self._compute(status, self.planner.find_work(status.plan))
+        self._keep_project(results.run, results)
         return results
 
     def time_units(self, graph: Graph, work: Work) -> Timings:
@@ -144,6 +151,7 @@ class RunSession(ExitStack):
             migration.save()
             self._observer.note(migration.note)
         self._run = Run.begin(self.folder, record, config, environment(), status.plan.gated_items)
+        self._keep_project(self._run)
         for other in live_drivers(self.folder):
             self._observer.warning(
                 f"another run is at work in this folder ({other}). That is safe, but may repeat work."
@@ -153,6 +161,15 @@ class RunSession(ExitStack):
         self._monitor = Monitor(self._run, self._runner.activity, self._observer)
         self.enter_context(self._monitor.watching(self.sweep.cluster, lambda: bool(self._runner.stopped)))
         return self._run
+
+    def _keep_project(self, run: Run, results: Results | None = None) -> None:
+        """Keep what a repeat needs, with the files that were read for `results`."""
+        if self.sweep.sources is None:
+            return
+        self._keeper = self._keeper or ProjectKeeper(self.sweep, self.sweep.sources, run)
+        if results:
+            self._keeper.add_reads(results)
+        self._keeper.save()
 
     def _compute(self, status: PlanStatus, work: Work) -> Results:
         """Compute `work`, and what then turns out to be missing."""

@@ -127,6 +127,9 @@ PRINTS = {
     r"^gate": [r"^The promotion record is results/context_chat/promotion.json", r"of 2 checkpoints pass"],
     r"^export \S+ balanced": [r"^Exported balanced, seed 0 of 3 seeds, to my_adapter"],
     r"^export \S+ best": [r"^Exported \S+, seed 0 of \d seeds, to \w+\. .*has the best"],
+    r"^run --from results/quickstart": [r"^balanced +refusal on harmful .* identical", r"every score is identical"],
+    r"^bundle": [r"^Wrote supplement.zip, [\d.]+ MB, without checkpoints, replies"],
+    r"^report supplement.zip": QUICKSTART_TABLE,
     r"^verify": [r"^All \d+ stored units are whole"],
     r"^clean": [r"^Everything is in use|^Removed "],
 }

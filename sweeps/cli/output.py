@@ -13,6 +13,7 @@ import typer
 if TYPE_CHECKING:
     from sweeps.cli.console import Terminal
     from sweeps.report import Document
+    from sweeps.report.document import Section
     from sweeps.report.views.progress import Progress
 
 # Exit statuses.
@@ -75,12 +76,21 @@ def write_plots(document: "Document", folder: Path, terminal: "Terminal") -> Non
     terminal.note(f"Wrote {counted(len(charts), 'chart')} to {folder}, as PDF and PNG.")
 
 
-def print_results(report: "Document", form: str, location: str, *, full: bool = True) -> None:
+def print_results(
+    report: "Document", form: str, location: str, *, full: bool = True, ending: "Section | None" = None
+) -> None:
+    """A terminal shows `ending` whole, after the report. Any other format holds it within the report."""
     from sweeps.cli.console import Terminal
+    from sweeps.report import Document
     from sweeps.report.saving import PAGE
 
-    print_document(report, form, full=full)
+    is_within = ending and form != "terminal"
+    print_document(report.with_sections([ending]) if ending and is_within else report, form, full=full)
     Terminal().note(f"Results are in {location}. Open {location.rstrip('/')}/{PAGE} for the charts.")
+    if ending and is_within:
+        Terminal().note(" ".join(ending.conclusions))
+    elif ending:
+        print_document(Document("", {}, []).with_sections([ending]), form)
     if report.lacking:
         raise typer.Exit(INCOMPLETE)
 

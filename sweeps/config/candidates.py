@@ -77,6 +77,7 @@ def load_sweep(arguments: Sequence[str], user_conf: Path = Path("conf")) -> Swee
         space=space,
         retry_missing=outline.retry_missing,
         retrain=outline.retrain,
+        sources=composer.sources,
         question=Question(
             constraints=outline.constraints,
             margins=outline.margins,
@@ -266,5 +267,6 @@ class _Design:
                 f"a secret cannot be swept, since it would be part of a candidate's name: {redacted(name)}. "
                 "If it is no secret, give its setting or its variable another name."
             )
+        self.composer.sources.setups.append(setup)
         overrides = {change.path: change.value for change in changes}
         return Candidate(name, redacted(overrides), baseline, setup)

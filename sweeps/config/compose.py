@@ -17,6 +17,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from sweeps.config.overrides import MOST_NESTING, Change, unescaped
 from sweeps.config.secrets import remember_from_environment
+from sweeps.config.sources import Sources, Surroundings
 from sweeps.config.user_files import MOST_VALUES, check_conf, read_mapping
 from sweeps.core import InputError, first_line, suggest
 from sweeps.data.files.locations import BUILT_IN_CONF
@@ -39,6 +40,7 @@ class Composer:
         if user_conf.is_dir() and user_conf.absolute() != BUILT_IN_CONF:
             check_conf(user_conf.absolute())
             self._folders.insert(0, user_conf.absolute())
+        self.sources = Sources(Surroundings.of(user_conf.absolute().parent))
         self._composed: dict[tuple[str, ...], DictConfig] = {}
         self.groups: dict[str, dict[str, Path]] = {}
         """Each group's options, with their files."""
@@ -49,6 +51,13 @@ class Composer:
 
     def settings(self, changes: Sequence[Change], keys: Sequence[str], *, keep: bool) -> dict[str, Any]:
         """Plain data after the changes: only the top-level `keys` if `keep`, and otherwise all but those."""
+        surroundings = self.sources.surroundings
+        with surroundings.environment():
+            settings = self._resolved_settings(changes, keys, keep=keep)
+        # The paths in a grid stay as they were written, since candidates are named after them.
+        return settings if keep else surroundings.with_paths_moved(settings)
+
+    def _resolved_settings(self, changes: Sequence[Change], keys: Sequence[str], *, keep: bool) -> dict[str, Any]:
         group_overrides = [self._group_override(change) for change in changes]
         composed = self._compose(tuple(filter(None, group_overrides)))
         config = pickle.loads(pickle.dumps(composed))  # a copy, in a fraction of the time that deepcopy takes
@@ -59,6 +68,7 @@ class Composer:
         unresolved = OmegaConf.to_container(config)
         _check_interpolations(unresolved)
         remember_from_environment(unresolved)
+        self.sources.note_variables(unresolved)
         try:
             return {str(key): _without_auto_engines(_resolved(config[key])) for key in config if (key in keys) == keep}
         except MissingMandatoryValue as error:
@@ -116,7 +126,11 @@ class Composer:
         if overrides not in self._composed:
             search_path = json.dumps([f"file://{folder}" for folder in self._folders], ensure_ascii=False)
             try:
-                with warnings.catch_warnings(), initialize_config_dir(str(ROOTS), version_base="1.3"):
+                with (
+                    warnings.catch_warnings(),
+                    initialize_config_dir(str(ROOTS), version_base="1.3"),
+                    self.sources.noting_files(self._folders),
+                ):
                     warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")
                     arguments = [f"hydra.searchpath={search_path}", *overrides]
                     self._composed[overrides] = _with_out(compose(self._root, arguments, return_hydra_config=True))

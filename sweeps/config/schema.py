@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from sweeps.config.cluster import Callbacks, Cluster
 from sweeps.config.search import Search, Space
+from sweeps.config.sources import Sources
 from sweeps.contexts import Contexts
 from sweeps.core import Choices, Decoding, Engine, Item, Judge, Measure, Model, Recipe, Settings, Source, Suite, Trainer
 from sweeps.core.contracts.suite import Split
@@ -242,6 +243,10 @@ class Sweep:
     """A search's space. A point gives a candidate, after its baseline. `candidates` are then its corners."""
     retry_missing: bool = False
     retrain: tuple[str, ...] = ()
+    sources: Sources | None = field(default=None, compare=False)
+    """What it was composed from. None for the sweep of a promotion record."""
+    choices: dict[str, str] = field(default_factory=dict)
+    """In a repeat: the `auto` choices and the revisions of the original."""
     question: Question = field(default_factory=Question)
     """What its reports ask, unless they are told otherwise."""
     confirm: str | None = None

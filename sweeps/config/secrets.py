@@ -27,6 +27,12 @@ def remember_from_environment(unresolved: Any) -> None:
                 secrets.remember(value, variable, setting)
 
 
+def variables_in(unresolved: Any) -> Iterator[str]:
+    """The NAME of each `${oc.env:NAME}`."""
+    for _, text in _texts(unresolved, ""):
+        yield from _VARIABLE.findall(str(text))
+
+
 def remember_in_settings(settings: Settings | Mapping[str, Any]) -> None:
     """Remember every SecretStr, and the value of every setting such as `api_key`."""
     for setting, text in _texts(settings, ""):

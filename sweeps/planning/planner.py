@@ -83,7 +83,7 @@ class Planner:
         self._user_code = UserCode()
         self._work_finder = WorkFinder(sweep, folder, self.history, self._user_code.kept)
         last = self.history.last_record
-        self._choices = Choices(last.choices if last else {}, hardware)
+        self._choices = Choices(last.choices if last else sweep.choices, hardware)
 
     def validate(self, candidates: Sequence[Candidate]) -> RunRecord:
         """The record that a run of these candidates would have. Raises InputError if they could not run."""

@@ -46,6 +46,13 @@ _WORD_OR_NUMBER = re.compile(r".{1,5}|[^\W\d_]{1,11}|[\d.]{1,11}", re.DOTALL)
 """A secret of this form may well stand in a text by chance."""
 _GENERATED_VALUE = re.compile(r"(?=\S*\d)(?=\S*[A-Za-z])\S*[A-Za-z0-9]{10}\S*|(sk-|hf_)\S{8,}")
 _VENDOR_KEY = re.compile(r"(sk-|hf_|gh[opsu]_|github_pat_|glpat-|xox[abp]-|AIza|AKIA)[\w-]{0,40}[A-Za-z0-9]{16}[\w-]*")
+_VENDOR_KEY_IN_TEXT = re.compile(rf"(?<![\w-]){_VENDOR_KEY.pattern}")
+_ASSIGNMENT = re.compile(r"""\b(\w{1,64})['"]? ?[=:] ?['"]?((?=[\w+/-]*\d)[\w+/-]{12,}=*)['"]?(?:[,;}\s]|$)""")
+_SECRET_FILE = re.compile(
+    r"\.env(\..*)?|.*\.(env|pem|key|p12)|\.?netrc|id_(rsa|ed25519|ecdsa)"
+    r"|(.*[._-])?(secrets?|credentials?|passwords?|api[_-]?keys?)(\.(txt|json|ya?ml|toml|ini))?|(.*[._-])?token(\.txt)?",
+    re.IGNORECASE,
+)
 _PASSWORD_IN_URL = re.compile(r"(://[^\s/:@]*:)([^\s/@]+)(?=@)")
 _CREDENTIAL_IN_MESSAGE = re.compile(
     r"([?&][\w-]{0,40}(?:key|token|secret|password|sig|signature|credential)=|\b(?:Bearer|Basic) (?=[\w.~+/=-]{16}))"
@@ -156,6 +163,22 @@ def redact_files(folder: Path) -> None:
             if cleaned != text:
                 file.unlink()  # it may be a hard link to one of the user's files
                 file.write_bytes(cleaned.encode(errors="surrogateescape"))
+
+
+def is_secret_file_name(name: str) -> bool:
+    return bool(_SECRET_FILE.fullmatch(name))
+
+
+def holds_secret(content: bytes) -> bool:
+    """Whether a file holds a known secret or, if it is small, a vendor's key or a line such as `api_key: VALUE`."""
+    if any(secret.encode(errors="replace") in content for secret in _known() if not _WORD_OR_NUMBER.fullmatch(secret)):
+        return True
+    if len(content) > _LARGEST_TEXT_BYTES:
+        return False
+    text = content.decode(errors="replace")
+    if redacted(text) != text or _VENDOR_KEY_IN_TEXT.search(text):
+        return True
+    return any(is_secret_setting(name, value) for name, value in _ASSIGNMENT.findall(text))
 
 
 def redact_error(error: BaseException | None) -> None:

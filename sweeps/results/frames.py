@@ -48,6 +48,10 @@ def reply_tables(
             folder = results.run.folder
             try:
                 manifest = results.manifests.get(slot.key) or attempt.manifest(folder)
+                if REPLIES not in manifest.files:
+                    raise InputError(
+                        f"{folder.location} is a bundle without replies. sweeps bundle --replies adds them."
+                    )
                 stored = attempt.table(folder, manifest, REPLIES).sort_by("item")
             except DamagedError as error:
                 mark_damaged(folder, attempt, str(error))

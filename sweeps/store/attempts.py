@@ -179,14 +179,23 @@ def digest_of_inputs(outputs: Mapping[str, str], code: str) -> str:
 
 def commit(folder: Folder, unit: Unit, outputs: Path, manifest: Manifest) -> Attempt:
     """Copy finished outputs into a new attempt."""
+    attempt = new_attempt(unit, manifest)
+    for name in manifest.files:
+        folder.upload(outputs / name, f"{attempt.path}/{name}")
+    commit_manifest(folder, attempt, manifest)
+    return attempt
+
+
+def new_attempt(unit: Unit, manifest: Manifest) -> Attempt:
     path = f"{unit_path(unit)}/{unique_name()}"
     made = short_digest(manifest.files)
     made_from = digest_of_inputs(manifest.inputs, unit.code)
-    attempt = Attempt(path, unit.key, made, made_from, f"manifest-{made}-{made_from}.json")
-    for name in manifest.files:
-        folder.upload(outputs / name, f"{path}/{name}")
+    return Attempt(path, unit.key, made, made_from, f"manifest-{made}-{made_from}.json")
+
+
+def commit_manifest(folder: Folder, attempt: Attempt, manifest: Manifest) -> None:
+    """Call it once the outputs are there, since it says that the attempt is finished."""
     _write_with_copy(folder, attempt, attempt.manifest_name, _MANIFEST.dump_json(manifest, indent=2))
-    return attempt
 
 
 def fetch(folder: Folder, attempt: Attempt, scratch: Path) -> Path:

@@ -1,6 +1,7 @@
 """A results folder on any filesystem that pyarrow knows. Paths are relative to its root."""
 
 import contextlib
+import errno
 import hashlib
 import io
 import json
@@ -18,12 +19,14 @@ from pyarrow import ArrowException, fs
 from sweeps.core import InputError, first_line
 from sweeps.data.files.locations import is_local, refuse_credentials
 from sweeps.store.packs import PACKS, FileInfo, Packs
+from sweeps.store.zipped import is_zipped, unzipped
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 FORMAT = 2
 PARTIAL = ".partial"
+BUNDLE_NOTE = "ABOUT_THIS_BUNDLE.txt"
 _READERS = 16
 _MARKER = "format.json"
 _COPY_BYTES = 1 << 24
@@ -48,9 +51,10 @@ class Folder:
     def __init__(self, location: str) -> None:
         refuse_credentials(location)
         self.location = location
+        self._is_zipped = is_local(location) and is_zipped(location)
         if is_local(location):
             self._files = fs.LocalFileSystem()
-            self._root = str(Path(location).expanduser().resolve())
+            self._root = str(unzipped(location) if self._is_zipped else Path(location).expanduser().resolve())
         else:
             try:
                 self._files, self._root = fs.FileSystem.from_uri(location.rstrip("/"))
@@ -104,6 +108,13 @@ class Folder:
                 self.write(_MARKER, json.dumps({"format": FORMAT}))
         except OSError as error:
             raise InputError(f"cannot write to {self.location}: {first_line(error)}") from error
+
+    def refuse_bundle(self) -> None:
+        if BUNDLE_NOTE in self.names(""):
+            raise InputError(
+                f"{self.location} is a bundle, which lacks what a run would go on from. "
+                f"Repeat it with: sweeps run --from {self.location} out=DIR"
+            )
 
     def names(self, path: str) -> list[str]:
         """What lies directly in `path`, sorted."""
@@ -268,6 +279,8 @@ class Folder:
         )
 
     def _created(self, path: str) -> str:
+        if self._is_zipped:
+            raise OSError(errno.EROFS, f"{self.location} can only be read, until it is unzipped")
         full = self._full(path)
         if not self._is_object_store:
             self._files.create_dir(full)

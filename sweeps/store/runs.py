@@ -13,6 +13,8 @@ from pydantic import TypeAdapter, ValidationError
 from sweeps.core import InputError, Item, first_line
 from sweeps.store.carried_over import carried_over
 from sweeps.store.folder import FORMAT, Folder, LinkError, unique_name
+from sweeps.store.project import FILE as PROJECT_FILE
+from sweeps.store.project import Project
 from sweeps.store.run_record import Failure, PlugInRecord, RunRecord, checked, with_checksum
 
 Items = dict[str, list[Item]]
@@ -128,6 +130,11 @@ class Run:
     @property
     def items(self) -> Items:
         return self._parsed("items.json", ITEMS.validate_json) if "items.json" in self.folder.names(self.path) else {}
+
+    @property
+    def project(self) -> Project | None:
+        """None for a run of an earlier release, or of a promotion record."""
+        return self._parsed(PROJECT_FILE, Project.from_json) if PROJECT_FILE in self.folder.names(self.path) else None
 
     def note_later_runs(self) -> None:
         """Record the latest run that has begun while this one is at work, so that `clean` keeps the units of both."""

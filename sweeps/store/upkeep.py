@@ -14,7 +14,7 @@ from sweeps.store.layout import FREED, MANIFESTS, MARKS, UNITS, is_checkpoint_fi
 from sweeps.store.ledger import Ledger, Listing, mark_damaged
 from sweeps.store.live import FRESH_S, live_drivers
 from sweeps.store.packs import PACKS
-from sweeps.store.run_record import RunRecord
+from sweeps.store.project import KEPT, KeptFiles
 from sweeps.store.runs import DamagedRunError, Run
 from sweeps.store.snapshots import UNFINISHED
 
@@ -42,11 +42,14 @@ def verify_folder(folder: Folder) -> Verified:
         raise InputError(f"{folder.location} holds no results.")
     damage = []
     for run in reversed(runs):
-        for part in ("record", "config", "environment", "items"):
+        for part in ("record", "config", "environment", "items", "project"):
             try:
                 getattr(run, part)
             except DamagedRunError as error:
                 damage.append(str(error))
+    with suppress(DamagedRunError):
+        if project := runs[0].project:
+            damage += KeptFiles(folder).verify(project)
     listing = Listing(folder)
     damage += folder.damaged_packs()
     conditions = listing.conditions(listing.all_attempts(), reads_all=True)
@@ -87,6 +90,8 @@ def find_unused(run: Run) -> list[Unused]:
     for file, info in run.folder.loose_files_below(PACKS).items():
         if file.endswith(PARTIAL) or file in run.folder.packs.damaged:
             sizes[file, "a pack that cannot be opened"] += info.size
+    for name, size in _unused_kept_files(run).items():
+        sizes[f"{KEPT}/{name}", "a kept file of an earlier config"] += size
     return [Unused(path, size, reason) for (path, reason), size in sorted(sizes.items())]
 
 
@@ -161,7 +166,7 @@ def _in_use(latest: Run, listing: Listing) -> tuple[dict[str, bool], set[str]]:
     """Whether each planned unit is done, by its key, and the paths of the attempts that are or may be used."""
     is_done: dict[str, bool] = {}
     used: set[str] = set()
-    for record in _records_in_use(latest):
+    for record in (run.record for run in _runs_in_use(latest)):
         done = Ledger(listing, record.units, record.outdated).done
         for unit in record.units:
             is_done[unit.key] = is_done.get(unit.key, True) and unit.key in done
@@ -170,12 +175,22 @@ def _in_use(latest: Run, listing: Listing) -> tuple[dict[str, bool], set[str]]:
     return is_done, used
 
 
-def _records_in_use(latest: Run) -> list[RunRecord]:
-    """The records of the latest run, and of the runs that were at work beside it, or beside one of those."""
-    records = [latest.record]
+def _unused_kept_files(latest: Run) -> dict[str, int]:
+    """The bytes of each, by its name. None is unused while it is not known which are needed."""
+    try:
+        projects = [run.project for run in _runs_in_use(latest)]
+    except DamagedRunError:
+        return {}
+    used = {sha256 for project in projects if project for sha256 in project.kept}
+    return {name: size for name, size in KeptFiles(latest.folder).sizes.items() if name.partition(".")[0] not in used}
+
+
+def _runs_in_use(latest: Run) -> list[Run]:
+    """The latest run, and the runs that were at work beside it, or beside one of those."""
+    runs = [latest]
     first = latest.number
     for run in Run.every(latest.folder):
         if run.path != latest.path and run.last_seen >= first:
-            records.append(run.record)
+            runs.append(run)
             first = min(first, run.number)
-    return records
+    return runs

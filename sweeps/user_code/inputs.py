@@ -54,7 +54,7 @@ def reads_of(
     written = accesses.written
     named = _named(plug_in, written)
     covered = {str(plug_in.paths[entry]) for entry, state in named.items() if state != WRITTEN}
-    no_inputs = {*ours, *plug_in.ignored, *_cache_folders()}
+    no_inputs = {*_without_project(ours), *plug_in.ignored, *_cache_folders()}
 
     def is_input(path: str) -> bool:
         is_of_model = any(is_digested_file(model, Path(path)) for model in models)
@@ -79,6 +79,7 @@ def remember(plug_in: PlugIn, watched: watching.Accesses, ours: Sequence[str]) -
     """Have a unit's accesses count for the plug-in's later units, but for those in `ours`, which would pile up."""
     of_class = watching.by_class[type(plug_in.component)]
     of_class.update(watched)
+    ours = _without_project(ours)
     of_class.forget_within(ours)
     for file in _module_files(plug_in) & watching.modules.keys():
         watching.modules[file].later.forget_within(ours)
@@ -152,6 +153,11 @@ def _present_state(kind: str, name: str) -> str:
     if kind == "code":
         return syntax_of(path.read_bytes(), str(path)).digest[:16]
     return ABSENT
+
+
+def _without_project(ours: Sequence[str]) -> list[str]:
+    """A repeat works in a project within its results folder. Only that folder's units are then ours."""
+    return [f"{folder}/units" if Path.cwd().parent == Path(folder) else folder for folder in ours]
 
 
 def _remembered(plug_in: PlugIn) -> watching.Accesses:

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 from sweeps.core import UNTRACKED, InputError, Model, Settings, digest
@@ -81,7 +82,7 @@ class PlugInFinder:
     def plug_ins_in(self, value: object) -> Iterator[PlugIn]:
         """The user's components in some settings, at any depth."""
         counts = Counter[type]()
-        for component in _users_components_in(value):
+        for component in users_components_in(value):
             counts[type(component)] += 1
             yield self._plug_in(component, counts[type(component)])
 
@@ -112,14 +113,14 @@ def models_in(value: object) -> Iterator[Model]:
     """The models in some settings, at any depth."""
     if isinstance(value, Model):
         yield value
-    for _, member in _members(value):
+    for _, member in members_of(value):
         yield from models_in(member)
 
 
 def files_named_in(code: Code) -> list[Path]:
     """The existing files that strings in the code name, from the working folder or from beside a module."""
     folders = {Path.cwd(), *(Path(file).parent for file in code.files.values())}
-    names = [name for name in code.strings if "." in name and _could_be_path(name)]
+    names = [name for name in code.strings if "." in name and could_be_path(name)]
     return sorted({folder / name for folder in folders for name in names if os.path.isfile(folder / name)})  # noqa: PTH113
 
 
@@ -129,6 +130,15 @@ def state_of(path: Path) -> str:
         return cached_digest(path)[:16]
     if not os.path.isdir(path) or holds_results(path):  # noqa: PTH112
         return ABSENT
+    return digest({file.relative_to(path).as_posix(): cached_digest(file) for file in files_in(path)})[:16]
+
+
+def files_in(path: Path) -> list[Path]:
+    """A file itself, or the files in a folder, without hidden ones and results."""
+    if os.path.isfile(path):  # noqa: PTH113
+        return [path]
+    if not os.path.isdir(path) or holds_results(path):  # noqa: PTH112
+        return []
     files = []
     visited = set()
     for root, folders, names in os.walk(path, followlinks=True):
@@ -140,7 +150,7 @@ def state_of(path: Path) -> str:
                 f"a plug-in's setting names {path}, which has more than {_MOST_FILES:,} files, the limit. "
                 "Name a smaller folder, or mark the setting as Annotated[str, UNTRACKED]."
             )
-    return digest({file.relative_to(path).as_posix(): cached_digest(file) for file in files if file.is_file()})[:16]
+    return sorted(file for file in files if file.is_file())
 
 
 def holds_results(folder: Path) -> bool:
@@ -158,11 +168,11 @@ def code_digest(digests: list[str]) -> str:
     return short_digest(sorted(set(digests))) if digests else ""
 
 
-def _users_components_in(value: object) -> Iterator[Component]:
+def users_components_in(value: object) -> Iterator[Component]:
     if isinstance(value, Component) and not is_built_in(type(value)):
         yield value
-    for _, member in _members(value):
-        yield from _users_components_in(member)
+    for _, member in members_of(value):
+        yield from users_components_in(member)
 
 
 def _files_read_unseen(code: Code) -> list[Path]:
@@ -186,27 +196,32 @@ def _is_input_folder(folder: Path, visited: set[Path]) -> bool:
 
 def _paths_in(value: object, setting: str, *, is_tracked: bool) -> Iterator[tuple[str, Path, bool]]:
     """Each text among the settings as a path, but for a folder that holds the project, such as `/`."""
-    if isinstance(value, str | Path) and _could_be_path(str(value)):
+    if isinstance(value, str | Path) and could_be_path(str(value)):
         path = Path(os.path.abspath(os.path.expanduser(value)))  # noqa: PTH100, PTH111
         if not Path.cwd().is_relative_to(path):
             yield setting, path, is_tracked
-    for name, member in _members(value):
+    for name, member in members_of(value):
         if not isinstance(member, Component | Model):
             is_own = not isinstance(value, Settings) or _is_tracked(type(value), name)
             yield from _paths_in(member, f"{setting}.{name}".lstrip("."), is_tracked=is_tracked and is_own)
 
 
-def _could_be_path(text: str) -> bool:
+def could_be_path(text: str) -> bool:
     return len(text) < _LONGEST_PATH and "\0" not in text and "\n" not in text
 
 
-def _is_tracked(cls: type[Settings], setting: str) -> bool:
+@lru_cache(maxsize=4096)
+def is_built_in_setting(cls: type[Settings], setting: str) -> bool:
     built_in = next(base for base in cls.__mro__ if issubclass(base, Settings) and is_built_in(base))
-    is_inherited = issubclass(cls, Component) and setting in built_in.model_fields
+    return setting in built_in.model_fields
+
+
+def _is_tracked(cls: type[Settings], setting: str) -> bool:
+    is_inherited = issubclass(cls, Component) and is_built_in_setting(cls, setting)
     return not is_inherited and UNTRACKED not in cls.model_fields[setting].metadata
 
 
-def _members(value: object) -> Iterator[tuple[str, object]]:
+def members_of(value: object) -> Iterator[tuple[str, object]]:
     if isinstance(value, Settings):
         yield from ((name, getattr(value, name, None)) for name in type(value).model_fields)
     elif isinstance(value, Mapping):

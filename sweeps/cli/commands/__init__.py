@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from sweeps.cli.commands import grading, reporting, starting, sweeping, upkeep
+from sweeps.cli.commands import grading, reporting, sharing, starting, sweeping, upkeep
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": sweeping.run,
@@ -16,6 +16,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "analyze": reporting.analyze,
     "advise": reporting.advise,
     "export": upkeep.export,
+    "bundle": sharing.bundle,
     "samples": reporting.samples,
     "diff": reporting.diff,
     "init": starting.init,

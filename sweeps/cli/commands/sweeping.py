@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -22,8 +23,14 @@ def run(
     share_seed_noise: options.ShareSeedNoise = True,
     multirun: options.Multirun = False,
     cfg: options.Cfg = None,
+    source: Annotated[
+        str | None, typer.Option("--from", metavar="DIR", help="Repeat this results folder or bundle, in out=DIR.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="With --from: run its code without asking.")] = False,
 ) -> None:
     """Compute what is missing, and print the table."""
+    if cfg and source:
+        raise typer.BadParameter("a results folder's config is in its runs/*/config.yaml.", param_hint="--cfg")
     if cfg:
         output.print_config(overrides or [])
         return
@@ -32,8 +39,17 @@ def run(
         from sweeps.cli.flags import as_overrides
 
         asked = as_overrides(objective, constraints, margins, share_seed_noise)
-        results, report = flow.run([*(overrides or []), *asked], terminal)
-    output.print_results(report, form, results.run.folder.location, full=full)
+        arguments = [*(overrides or []), *asked]
+        if source:
+            results, report, against = flow.repeat(source, arguments, terminal, lambda: yes or _agrees_to_run())
+        else:
+            results, report = flow.run(arguments, terminal)
+            against = None
+    output.print_results(report, form, results.run.folder.location, full=full, ending=against)
+
+
+def _agrees_to_run() -> bool:
+    return sys.stdin.isatty() and typer.confirm("Run it?", err=True)
 
 
 def plan(
