@@ -1,5 +1,6 @@
 """Progress and messages: live bars on a terminal, and plain lines anywhere else."""
 
+import math
 import sys
 import threading
 import time
@@ -9,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from typing import Self
 
+import typer
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 from rich.text import Text
@@ -77,6 +79,14 @@ class Terminal(Observer):
 
     def error(self, message: str) -> None:
         self._say("error: ", message, "bold red")
+
+    def agrees(self, question: str) -> bool:
+        """The user's answer, which is no if there is no terminal to ask at."""
+        self._said_at = math.inf  # no line about work may break in while they think
+        try:
+            return sys.stdin.isatty() and typer.confirm(question, err=True)
+        finally:
+            self._said_at = time.monotonic()
 
     def debugging(self) -> None:
         self._is_debugging = True

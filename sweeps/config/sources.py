@@ -135,8 +135,9 @@ def _without_secrets(text: str) -> str:
     document = yaml.compose(text, yaml.SafeLoader)
     if document is None:
         return ""
-    remember_in_settings({"": yaml.safe_load(text)})  # one that an override replaced was never validated
     for key, node in scalars_in(document):
+        if node.tag == _TEXT_TAG or key.endswith("password"):
+            remember_in_settings({key: node.value})  # one that an override replaced was never validated
         [cleaned] = redacted({key: node.value}).values()
         if cleaned != node.value:
             node.value = cleaned

@@ -191,7 +191,7 @@ class _Copy:
             is_left_out = file.sha256 in training and not (self._has_training_data or file.absence)
             listed = replace(file, origin="", absence="left out" if is_left_out else file.absence)
             files[place] = listed if listed.absence else self._copy_file(place, listed, source, target)
-        by_absence = defaultdict(list)
+        by_absence: defaultdict[str, list[str]] = defaultdict(list)
         for place, file in files.items():
             if file.absence and file.role != "model":
                 by_absence[file.absence].append(place)

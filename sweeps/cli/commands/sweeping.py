@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -41,15 +40,13 @@ def run(
         asked = as_overrides(objective, constraints, margins, share_seed_noise)
         arguments = [*(overrides or []), *asked]
         if source:
-            results, report, against = flow.repeat(source, arguments, terminal, lambda: yes or _agrees_to_run())
+            results, report, against = flow.repeat(
+                source, arguments, terminal, lambda: yes or terminal.agrees("Run it?")
+            )
         else:
             results, report = flow.run(arguments, terminal)
             against = None
     output.print_results(report, form, results.run.folder.location, full=full, ending=against)
-
-
-def _agrees_to_run() -> bool:
-    return sys.stdin.isatty() and typer.confirm("Run it?", err=True)
 
 
 def plan(

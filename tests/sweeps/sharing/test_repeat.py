@@ -10,14 +10,17 @@ from pathlib import Path
 import pytest
 
 import sweeps as api
+from evaluators.suites.inspect.suite import InspectSuite
 from sweeps import flow
 from sweeps.core import InputError
 from sweeps.observer import Observer
 from sweeps.results import Results
+from sweeps.sharing.named_files import mentions_in
 from sweeps.store.project import ProjectFile
 from tests.archives import contents, unpack
 from tests.commands import sweeps, sweeps_json
 from tests.lab import table_of
+from tests.projects import Project
 
 REPEAT = ("run", "--from", "original", "--yes", "out=again")
 KEY = "sk-" + "a1b2c3d4" * 4
@@ -213,3 +216,22 @@ def test_a_folder_of_format_1_is_repeated_from_its_project_and_with_its_streams_
     assert done.stdout.splitlines()[-1].startswith("The table of plug_ins is")
     assert sweeps("run", *overrides, "cluster=inline").exit_code == 0
     assert_identical(sweeps_json("run", "--from", "plug_ins", "--yes", "out=again"), original="plug_ins")
+
+
+@pytest.mark.long
+def test_ray_s_workers_run_the_kept_code_on_the_kept_files(lab, leave):
+    lab.calls()
+    elsewhere = Project(leave())
+    done = elsewhere.sweeps(*REPEAT, "cluster.schedule=staged", "cluster.cpus=2", "--format", "json")
+    assert "Running on a local Ray" in done.stderr
+    assert_identical(json.loads(done.stdout))
+
+
+def test_the_files_of_a_task_are_kept_with_those_that_it_imports_and_names(tmp_path, monkeypatch, write):
+    monkeypatch.chdir(tmp_path)
+    write("tasks/quiz.py", "from scoring import exact\n\nQUESTIONS = 'quiz.jsonl'\n")
+    for name in ("scoring.py", "quiz.jsonl", "unused.py"):
+        write(f"tasks/{name}", "")
+    [mention] = mentions_in({"quiz": InspectSuite(task="tasks/quiz.py@quiz")})
+    roles = {file.name: mention.role_of(file) for file in mention.files()}
+    assert roles == {"quiz.py": "code", "scoring.py": "code", "quiz.jsonl": "data"}
