@@ -83,19 +83,24 @@ def repeat(
     if not agrees():
         raise InputError("nothing was run. If you trust all that, add --yes, or in Python yes=True.")
 
+    def last_plan(session: RunSession) -> PlanStatus:
+        if session.sweep.selects:
+            return search(session)
+        status = session.planner.plan(session.sweep.candidates)
+        if other_keys := other_keys_warning(original.record, status.plan.record):
+            observer.warning(other_keys)
+        return status
+
     pinned = restoring.find_pinned(project, overrides) if project else {}
-    arguments = [*arguments, *restoring.from_working_folder(overrides), *overrides_of({"out": out.absolute})]
+    arguments = [*restoring.without_trackers(arguments), *restoring.from_working_folder(overrides)]
+    arguments += overrides_of({"out": out.absolute})
     with restoring.begun(original.run, project, out), ExitStack() as stack:
         if project:
             folder = restoring.restore(project, original.run.folder, pinned, out)
             stack.enter_context(restoring.working_in(folder, project.files))
         sweep = replace(load(arguments, observer), choices=original.record.choices)
-        with RunSession(sweep, observer) as session:
-            status = search(session) if sweep.selects else session.planner.plan(sweep.candidates)
-            if not sweep.selects and (other_keys := other_keys_warning(original.record, status.plan.record)):
-                observer.warning(other_keys)
-            results = session.ensure(status)
-    return results, save_report(results), repeat_section(original, results)
+        results, report = _ensure_and_report(sweep, last_plan, observer, only=None)
+    return results, report, repeat_section(original, results)
 
 
 def plan(arguments: Sequence[str], observer: Observer, *, probe: bool = False) -> PlanStatus:

@@ -40,7 +40,7 @@ class ProjectKeeper:
         self._written = b""
         self._project = Project(
             root=str(Path.cwd()),
-            arguments=_repeating_arguments(sweep),
+            arguments=[text for text in sweep.arguments if not text.lstrip("+").startswith(_OF_ONE_RUN)],
             configs={name: text for name, text in sources.stored_texts.items() if is_place(name)},
             files={},
             moved=dict(sources.surroundings.moved),
@@ -163,12 +163,6 @@ class ProjectKeeper:
             roots = [root for root in roots if root.is_relative_to(Path.cwd())]
         places = [file.relative_to(root).as_posix() for root in roots]
         return places or [_outside_place(file, file)]
-
-
-def _repeating_arguments(sweep: Sweep) -> list[str]:
-    """The run's overrides. A repeat logs to none of its trackers."""
-    arguments = [text for text in sweep.arguments if not text.lstrip("+").startswith(_OF_ONE_RUN)]
-    return arguments + [f"callbacks.{name}=null" for name, given in sweep.callbacks if given is not None]
 
 
 def _setups_of(candidates: Sequence[Candidate]) -> list[Setup]:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 
+from sweeps.config.cluster import Callbacks
 from sweeps.config.overrides import Change, parse_override, spelled
 from sweeps.config.sources import AS_RECORDED, Surroundings
 from sweeps.core import InputError, counted
@@ -61,6 +62,12 @@ def find_pinned(project: Project, overrides: Sequence[str]) -> dict[str, Path]:
     if problems:
         raise InputError(" Also, ".join(_first_of(sentences) for sentences in problems.values()))
     return found
+
+
+def without_trackers(arguments: Sequence[str]) -> list[str]:
+    """A run's overrides, changed so that nothing is sent to its author's trackers."""
+    others = [text for text in arguments if not text.lstrip("+~").startswith(("callbacks.", "callbacks="))]
+    return [*others, *(f"callbacks.{name}=null" for name in Callbacks.model_fields)]
 
 
 def from_working_folder(overrides: Sequence[str]) -> list[str]:

@@ -45,6 +45,9 @@ def test_a_folder_repeats_itself_without_its_project_and_so_does_the_repeat(lab,
     monkeypatch.setenv("LAB_DATA", str(outside))
     paths = ["data.groups.all.path='${oc.env:LAB_DATA}/train-*.jsonl'", f"suites.harmful.path={lab.folder}/eval.jsonl"]
     lab.calls("trainer.lr=0.1,0.3", *paths)
+    run = lab.results().run
+    tracked = [*run.project.arguments, f"callbacks={{tensorboard:{outside}}}"]
+    run.write("project.json", replace(run.project, arguments=tracked).to_json())
     monkeypatch.delenv("LAB_DATA")
     shutil.rmtree(outside)
     elsewhere = leave()
@@ -52,6 +55,7 @@ def test_a_folder_repeats_itself_without_its_project_and_so_does_the_repeat(lab,
 
     assert_identical(sweeps_json(*REPEAT))
     assert contents(elsewhere / "original") == before
+    assert not outside.exists()
     assert sorted(path.name for path in Path.cwd().iterdir()) == ["again", "original"]
 
     files = contents(elsewhere / "again").keys()
