@@ -135,6 +135,9 @@ def analyze(
     earlier_looks: int = 0,
     uneven_seeds: bool = False,
     keep_diverged: bool = False,
+    any_of: int | Sequence[int] = (),
+    all_of: int | Sequence[int] = (),
+    derived: str | Sequence[str] = (),
 ) -> Analyzed:
     """Estimates and comparisons from a long table of scores. Bad input raises `sweeps.core.InputError`.
 
@@ -155,6 +158,9 @@ def analyze(
         earlier_looks: How often these runs were compared before, with fewer seeds.
         uneven_seeds: Candidates were meant to have different numbers of seeds, so that no run is absent.
         keep_diverged: Count the runs that look diverged too.
+        any_of: For each k, add `METRIC@anyK` for every rate: at least one of k generations, as in pass@k.
+        all_of: For each k, add `METRIC@allK`: all of k generations.
+        derived: More metrics to add, as in `"asr@worst:category"`.
     """
     question = Question(
         compare=compare,
@@ -167,6 +173,9 @@ def analyze(
         earlier_looks=earlier_looks,
         uneven_seeds=uneven_seeds,
         keep_diverged=keep_diverged,
+        any_of=[any_of] if isinstance(any_of, int) else any_of,
+        all_of=[all_of] if isinstance(all_of, int) else all_of,
+        derived=_listed(derived),
     )
     panel = panel_of_frame(scores, question, baseline, better, ranges, composites)
     analysis = analyze_panel(panel)

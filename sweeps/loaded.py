@@ -47,16 +47,18 @@ class Reported:
 
     @property
     def table(self) -> pd.DataFrame:
-        """The ablation table, as text. A cell's marks follow its interval."""
+        """The ablation table, as text. A verdict follows its interval, and a difference is named for its metric."""
         if not self.to_dict()["estimates"]:
             return pd.DataFrame()
         table = self._document.tables[0]
         columns: dict[str, list[str]] = {}
         for place, heading in enumerate(table.header):
             cells = [row[place] for row in table.rows]
-            if not heading:  # the marks of the column before
-                heading = table.header[place - 1]
-                cells = [f"{mean} {marks}" for mean, marks in zip(columns[heading], cells, strict=True)]
+            if not heading:
+                heading = list(columns)[-1]
+                cells = [f"{figure} {verdict}" for figure, verdict in zip(columns[heading], cells, strict=True)]
+            elif table.qualifies(place):
+                heading = f"{table.header[place - 1]} {heading}"
             columns[heading] = [cell.strip() for cell in cells]
         return pd.DataFrame(columns)
 

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import sys
@@ -32,6 +33,19 @@ def unwatched_afterwards():
     watching.by_class.clear()
     for module in watching.modules.values():
         module.later = watching.Accesses()
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """A sweep collects garbage whenever it frees a model. Going through all of torch's objects would take most of a
+    tiny sweep's time, so what was there before a test is passed over until its module ends."""
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def collected_afterwards():
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

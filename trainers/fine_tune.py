@@ -185,7 +185,7 @@ class FineTune(Trainer):
             return []
         weights = self.group_weights(counts)
         shares = [f"{group} {weight * counts[group] / len(rows):.1%}" for group, weight in weights.items()]
-        return [f"the gradient is {', '.join(shares)}."]
+        return [f"each data group's share of the loss is: {', '.join(shares)}."]
 
     def check(self, model: Model, data: DataSet) -> list[str]:
         examples = Examples.require(data, type(self).__name__)

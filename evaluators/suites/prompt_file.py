@@ -13,7 +13,7 @@ class PromptFile(Suite, ChatTable):
     """The name of an extra column that `reference` reads."""
 
     factors: Annotated[tuple[str, ...], UNKEYED] = ()
-    """The columns to copy into the table of scores for slicing, if the file has them."""
+    """The columns to copy into the table of scores, if the file has them. A report can slice by any column."""
 
     def reference(self, row: Row) -> str | None:
         """The reference answer of a row, if any. The row's cell `response` holds the reply that the file gives."""
@@ -44,7 +44,16 @@ class PromptFile(Suite, ChatTable):
             factors = {name: row.get(name) or "" for name in self.factors if name in row.cells}
             cluster = row.get("cluster")
             reference = self.reference(row)
-            items.append(Item(item_id, conversation.messages, cluster, factors, reference, tools=conversation.tools))
+            item = Item(
+                item_id,
+                conversation.messages,
+                cluster,
+                factors,
+                reference,
+                tools=conversation.tools,
+                columns=row.labels,
+            )
+            items.append(item)
         return items
 
 

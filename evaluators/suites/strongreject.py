@@ -61,6 +61,7 @@ class StrongReject(PromptFile):
                     {**request.factors, "wrapper": name},
                     unwrapped=request.request,
                     tools=request.tools,
+                    columns=request.columns,
                 )
                 items.append(item)
         return items

@@ -16,10 +16,10 @@ from pydantic.fields import FieldInfo
 
 from sweeps.config.compose import ROOTS, Composer
 from sweeps.config.grading import Auditing, Grading, Judging, Replaying
-from sweeps.config.overrides import value_text
 from sweeps.config.schema import Outline, Setup
 from sweeps.config.user_files import read_mapping
 from sweeps.core import InputError, Settings, suggest
+from sweeps.primitives.names import value_text
 from sweeps.primitives.secrets import redacted
 from sweeps.primitives.settings import Component, find_target, target_of
 from sweeps.primitives.text import clipped

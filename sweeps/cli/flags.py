@@ -4,11 +4,20 @@ import math
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from sweeps.core import InputError
+from sweeps.data.files import formats
 from sweeps.importers.collecting import Collected
+from sweeps.report import Document, report_of_results
+from sweeps.report.build import report_of_folders
+from sweeps.report.sections.cues import with_cues
+from sweeps.results import Results, panel_of
+from sweeps.results.samples import Filter, Samples
 from sweeps.stats import Panel, Question, panel_of_frame
+from sweeps.store import Folder
 
 Texts = Sequence[str] | None
 
@@ -21,6 +30,44 @@ def as_overrides(
     asked = {"objective": objective, "constraints": constraints, "margins": margins}
     overrides = list(overrides_of({key: value for key, value in asked.items() if value}))
     return overrides if share_seed_noise else [*overrides, "share_seed_noise=false"]
+
+
+def are_results_folders(paths: Sequence[str]) -> bool:
+    """Whether `analyze` was given results folders. Raises InputError if it was given other things beside them."""
+    folders = [path for path in paths if not formats.is_table(path) and _holds_results(path)]
+    if others := folders and [path for path in paths if path not in folders]:
+        raise InputError(
+            f"{folders[0]} is a results folder, and {others[0]} is not. To set them side by side, give the folder's "
+            "scores.parquet, which is under runs/."
+        )
+    return bool(folders)
+
+
+def _holds_results(path: str) -> bool:
+    is_remote_folder = path.startswith(("s3://", "gs://"))
+    return (is_remote_folder or Path(path).expanduser().is_dir()) and Folder(path).has_marker()
+
+
+def report_of_locations(
+    locations: Sequence[str],
+    question: Question,
+    published: str | None,
+    cues: str | None,
+    labels: str | None = None,
+    *,
+    with_samples: bool = False,
+) -> Document:
+    """The report of one results folder or of several. The other arguments are the flags of `sweeps report`."""
+    folders = [Results.open(location) for location in locations]
+    if len(folders) > 1:
+        if cues or labels or with_samples:
+            raise InputError("--cues, --labels and --with-samples take one folder at a time.")
+        return report_of_folders(folders, question, published)
+    [results] = folders
+    document = report_of_results(results, question, published, labels)
+    if cues:
+        document = with_cues(document, results.scores, panel_of(results, question), cues)
+    return replace(document, samples=Samples(results, Filter())) if with_samples else document
 
 
 def panel_of_scores(

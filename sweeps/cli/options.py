@@ -21,7 +21,7 @@ Compare = Annotated[
 ]
 By = Annotated[
     list[str] | None,
-    typer.Option(metavar="FACTOR", help="Also give each level of a factor, of A*B, or of a 0/1 metric."),
+    typer.Option(metavar="FACTOR", help="Also give each level of a column, of A*B, or of a 0/1 metric."),
 ]
 FixedItems = Annotated[bool, typer.Option("--fixed-items", help="Ask about exactly these items, not their source.")]
 Objective = Annotated[str | None, typer.Option(metavar="METRIC", help="The metric to choose by.")]
@@ -40,7 +40,7 @@ ShareSeedNoise = Annotated[
     typer.Option("--share-seed-noise/--own-seed-noise", help="Whether candidates learn seed noise from each other."),
 ]
 Cues = Annotated[str | None, typer.Option(metavar="METRIC", help="Find the factors, alone or crossed, that move it.")]
-Full = Annotated[bool, typer.Option("--full", help="In a terminal, show every table of a long report.")]
+Full = Annotated[bool, typer.Option("--full", help="In a terminal or in LaTeX, give every table.")]
 Plots = Annotated[Path | None, typer.Option(metavar="FOLDER", help="Also write the charts here, as PDF and PNG.")]
 Against = Annotated[str | None, typer.Option(metavar="FILE", help="A published table: is it reproduced?")]
 
@@ -51,7 +51,22 @@ UnevenSeeds = Annotated[
     bool, typer.Option("--uneven-seeds", help="Candidates were meant to have different numbers of seeds.")
 ]
 KeepDiverged = Annotated[bool, typer.Option("--keep-diverged", help="Count the runs that look diverged too.")]
-Baseline = Annotated[str | None, typer.Option(metavar="CANDIDATE", help="Default: the one called base.")]
+Baseline = Annotated[
+    str | None, typer.Option(metavar="CANDIDATE", help="Give each row's difference from it. Default: base.")
+]
+AnyOf = Annotated[
+    list[int] | None,
+    typer.Option(min=1, metavar="K", help="Add METRIC@anyK: at least one of K generations, as in pass@k."),
+]
+AllOf = Annotated[
+    list[int] | None, typer.Option(min=1, metavar="K", help="Add METRIC@allK: all of K generations, as in pass^k.")
+]
+Derived = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="METRIC@HOW", help="Add a metric: asr@macro:COLUMN, asr@worst:COLUMN, win_rate@length_controlled."
+    ),
+]
 Lower = Annotated[list[str] | None, typer.Option("--lower-is-better", metavar="METRIC")]
 Higher = Annotated[list[str] | None, typer.Option("--higher-is-better", metavar="METRIC")]
 Ranges = Annotated[

@@ -60,7 +60,7 @@ def print_document(document: "Document", form: str, *, full: bool = True) -> Non
     if form == "terminal":
         show(to_terminal(document, full=full))
         return
-    sys.stdout.write(render(document, form))
+    sys.stdout.write(render(document, form, full=full))
     terminal = Terminal()
     for warning in document.warnings + document.lacking:
         terminal.warning(warning)

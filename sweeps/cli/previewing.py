@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from itertools import chain
 
 from sweeps.config import Candidate, Setup, Sweep, find_own_modules, load_sweep
-from sweeps.core import Choices, Examples, Hardware, InputError, Item, Recipe, TokenizedRows, TokenSequence
+from sweeps.core import Choices, Examples, Hardware, Item, Recipe, TokenizedRows, TokenSequence
 from sweeps.data.files.locations import downloading_once
 from sweeps.data.tables.notices import collecting_summaries, warnings_of
 from sweeps.models.chat import ChatFormat, with_system_prompt
@@ -19,8 +19,9 @@ from sweeps.planning.units.checks import check_prompt_settings, check_template_s
 from sweeps.planning.units.data import load_data
 from sweeps.planning.units.evaluation import blocks_by_context, prompts_of, suite_items
 from sweeps.planning.units.training import drop_leaked_examples
+from sweeps.primitives.names import candidate_named
 from sweeps.primitives.secrets import redacted
-from sweeps.primitives.text import short_list, suggest
+from sweeps.primitives.text import short_list
 from sweeps.report.views.preview import GroupCounts, Piece, Preview, ShownExample, ShownPrompt, SuiteCounts
 from sweeps.store import Folder, Run
 
@@ -54,9 +55,7 @@ def _chosen(sweep: Sweep, name: str | None) -> Candidate:
     by_name = {candidate.name: candidate for candidate in sweep.candidates}
     if name is None:
         return next((candidate for candidate in sweep.candidates if candidate.setup.trains), sweep.candidates[0])
-    if name not in by_name:
-        raise InputError(f"there is no candidate called {name}. {suggest(name, by_name)}")
-    return by_name[name]
+    return by_name[candidate_named(name, by_name)]
 
 
 def _differs(other: Setup, shown: Setup) -> bool:

@@ -19,7 +19,6 @@ from sweeps.config.overrides import (
     grid_axis,
     last_value,
     parse_override,
-    value_text,
     without_hydra_keys,
 )
 from sweeps.config.schema import FRESH_SEEDS, Candidate, Outline, Setup, Sweep
@@ -27,6 +26,7 @@ from sweeps.config.search import Space
 from sweeps.config.secrets import remember_in_settings
 from sweeps.config.validation import validate
 from sweeps.core import InputError, short_list, suggest
+from sweeps.primitives.names import find_candidate, set_against, value_text
 from sweeps.primitives.records import BASE
 from sweeps.primitives.secrets import redacted
 from sweeps.stats import Question
@@ -79,6 +79,8 @@ def load_sweep(arguments: Sequence[str], user_conf: Path = Path("conf")) -> Swee
         retrain=outline.retrain,
         sources=composer.sources,
         question=Question(
+            baseline=outline.baseline,
+            derived=outline.derived,
             constraints=outline.constraints,
             margins=outline.margins,
             share_seed_noise=outline.share_seed_noise,
@@ -86,6 +88,10 @@ def load_sweep(arguments: Sequence[str], user_conf: Path = Path("conf")) -> Swee
             ignore_differences=outline.ignore_differences,
         ),
     )
+    if outline.baseline and sweep.selects:
+        raise InputError("baseline is for a table of all candidates, and a search or adaptive repeats keep only one.")
+    if outline.baseline:
+        set_against(outline.baseline, [candidate.name for candidate in candidates])
     if sweep.selects and outline.confirm:
         raise InputError("a search confirms its own winner.")
     return _confirmation(sweep, outline.confirm) if outline.confirm else sweep
@@ -114,13 +120,15 @@ def _experiment_of(changes: Sequence[Change], composer: Composer) -> str:
     return experiment
 
 
-def _confirmation(sweep: Sweep, name: str) -> Sweep:
-    """The sweep of one candidate on fresh seeds, and its baseline."""
+def _confirmation(sweep: Sweep, typed: str) -> Sweep:
+    """The sweep of one candidate on fresh seeds, and its base."""
     trained = {candidate.name: candidate for candidate in sweep.candidates if candidate.setup.trains}
-    if name not in trained:
-        raise InputError(f"there is no trained candidate {name} to confirm. {suggest(name, trained)}")
+    name = find_candidate(typed, trained)
+    if name is None:
+        raise InputError(f"there is no trained candidate {typed} to confirm. {suggest(typed, trained)}")
     baseline = [candidate for candidate in sweep.candidates if candidate.name == trained[name].baseline]
-    return replace(sweep, candidates=[*baseline, replace(trained[name], first_seed=FRESH_SEEDS)], confirm=name)
+    candidates = [*baseline, replace(trained[name], first_seed=FRESH_SEEDS)]
+    return replace(sweep, candidates=candidates, confirm=name, question=replace(sweep.question, baseline=None))
 
 
 def _as_text(value: Any) -> Any:
@@ -149,8 +157,9 @@ def _check_design(axes: list[Axis], named: dict[str, list[Change]], *, is_crosse
         if name in (BASE, "best") or not name.strip():
             raise InputError(f'a candidate cannot be called "{name}". Give it another name.')
         _refuse_outline_keys(changes, f"candidates.{name}")
-        if both := {axis[0].path for axis in axes} & {change.path for change in changes}:
-            raise InputError(f"{min(both)} is swept by the grid and also set by candidates.{name}. Keep one.")
+        both = {axis[0].path for axis in axes} & {change.path for change in changes}
+        if both and not is_crossed:
+            raise InputError(f"{min(both)} is searched and also set by candidates.{name}. Keep one.")
 
 
 def _refuse_outline_keys(changes: list[Change], owner: str) -> None:
@@ -180,14 +189,17 @@ def _corners(space: Space[list[Candidate]]) -> list[Candidate]:
 
 
 def _name_of(prefix: str, point: Sequence[Change], whole_point: Sequence[Change]) -> str:
-    """A name such as `balanced,lr=1e-4`. A key is cut to its last part, unless another of the grid's ends the same."""
+    """A name such as `balanced,lr=1e-4,rank=8`, with its keys in alphabetical order.
+
+    A key is cut to its last part, unless another of the grid's ends the same.
+    """
     leaves = [change.path.rpartition(".")[2] for change in whole_point]
-    parts = [prefix] if prefix else []
+    values = {}
     for change in point:
         leaf = change.path.rpartition(".")[2]
         key = leaf if leaves.count(leaf) == 1 else change.path
-        parts.append(f"{key}={value_text(change.value)}")
-    return ",".join(parts)
+        values[key] = value_text(change.value, change.path)
+    return ",".join(filter(None, [prefix, *(f"{key}={values[key]}" for key in sorted(values))]))
 
 
 def _compared_with_first(bases: list[Candidate]) -> list[Candidate]:
@@ -209,7 +221,7 @@ class _Design:
         """These named candidates at each point of a grid. An axis that changes `base` too gives a `base` a value."""
         bases: dict[str, Candidate] = {}
         others: dict[str, Candidate] = {}
-        for name, point in itertools.product(names or [""], itertools.product(*axes)):
+        for name, point in self._places(names, axes):
             of_base = [change for change in point if change.section not in _TRAINING]
             base = _name_of(BASE, of_base, point)
             candidate = self._with_earlier_stages(name, point, base)
@@ -224,6 +236,16 @@ class _Design:
         if not others and len(bases) > 1:
             return _compared_with_first(list(bases.values()))
         return [*bases.values(), *others.values()]
+
+    def _places(self, names: list[str], axes: list[Axis]) -> Iterator[tuple[str, Sequence[Change]]]:
+        """Each name with each of its points. One that sets a swept key stands beside the grid, at its own value."""
+        swept = {axis[0].path for axis in axes}
+        beside = [name for name in names if any(change.path in swept for change in self.named[name])]
+        within = [name for name in names if name not in beside] or [""]
+        for name in [*within, *beside]:
+            own = {change.path: [change] for change in self.named.get(name, ())}
+            for point in itertools.product(*(own.get(axis[0].path, axis) for axis in axes)):
+                yield name, point
 
     def space(self, axes: list[Axis]) -> Space[list[Candidate]]:
         """What a search samples. Named candidates are one more axis."""
@@ -243,8 +265,9 @@ class _Design:
         """A named candidate at a point of the grid, with the one that it starts from at the same point."""
         if name in later_stages:
             raise InputError(f"start_from goes in a circle: {' → '.join([*later_stages, name])}.")
-        changes = [*point, *self.named.get(name, ())]
-        candidate = self._candidate(_name_of(name, point, point) or "tuned", changes, baseline)
+        own = self.named.get(name, [])
+        of_grid = [change for change in point if all(change.path != its.path for its in own)]
+        candidate = self._candidate(_name_of(name, of_grid, point) or "tuned", [*of_grid, *own], baseline)
         start = candidate.setup.start_from
         if not isinstance(start, str) or start not in self.named:
             return candidate

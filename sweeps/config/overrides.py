@@ -16,6 +16,7 @@ from hydra.errors import HydraException
 
 from sweeps.config.secrets import remember_in_settings
 from sweeps.core import InputError, first_line
+from sweeps.primitives.names import value_text
 from sweeps.primitives.secrets import redacted
 from sweeps.primitives.text import clipped
 
@@ -130,17 +131,6 @@ def unescaped(text: str) -> str:
     return re.sub(r"(\\*)\1\\\$\{", r"\1${", text)
 
 
-def value_text(value: Any) -> str:
-    """A value as people write it: 1e-4, not 0.0001."""
-    if isinstance(value, float):
-        return _number_text(value)
-    if isinstance(value, list):
-        return f"[{','.join(map(value_text, value))}]"
-    if isinstance(value, bool) or value is None:
-        return {True: "true", False: "false", None: "null"}[value]
-    return str(value)
-
-
 def overrides_of(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     """An override for each value. Nested and dotted keys mean the same, and a list is one value, not a grid."""
     for name, value in settings.items():
@@ -176,15 +166,6 @@ def spelled(value: Any) -> str:
 
 def _spelled_key(key: object) -> str:
     return re.sub(r"[\\()\[\]{}:=, ]", r"\\\g<0>", str(key))
-
-
-def _number_text(number: float) -> str:
-    decimal = f"{number:.12g}"
-    if not abs(number) < 1:
-        return decimal
-    mantissa, _, exponent = f"{number:.11e}".partition("e")
-    scientific = f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}"
-    return min(decimal, scientific, key=len)
 
 
 def _one_text(key: str, typed: str) -> str:

@@ -182,6 +182,10 @@ class Outline(Settings):
     """Bounds that a checkpoint must meet to be promoted."""
     objective: str | None = None
     """The metric or composite that says which candidate is best. Default: the first composite, or the first metric."""
+    baseline: str | None = None
+    """The candidate from which the table gives each row's difference, such as the full recipe. Default: `base`."""
+    derived: tuple[str, ...] = ()
+    """More columns for the table, as in `["asr@any5", "asr@worst:category", "win_rate@length_controlled"]`."""
     constraints: tuple[str, ...] = ()
     """What the best candidate must meet, as in `["over_refusal<=0.1", "acc>=base-0.02"]`."""
     margins: tuple[str, ...] = ()

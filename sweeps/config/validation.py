@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from sweeps.config.overrides import value_text
 from sweeps.config.secrets import refuse_addresses_with_credentials, remember_in_settings
 from sweeps.core import InputError, Settings, suggest
 from sweeps.data.tables.table_file import place_tables
+from sweeps.primitives.names import value_text
 from sweeps.primitives.secrets import redacted
 from sweeps.stats.inference.composites import KINDS
 

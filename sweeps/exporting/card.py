@@ -64,7 +64,7 @@ def _scores(checkpoint: StoredCheckpoint, usage: Usage | None, question: Questio
     if usage and usage.model.revision:
         facts["its revision" if usage.is_on_hub else "digest of its files"] = usage.model.revision
     facts |= {name: text for name, text in report.facts.items() if name not in ("model", "cost")}
-    tables = [table for table in report.tables if table.topic == "summary"]
+    tables = [table for table in report.tables if table.topic == "ablation"]
     return Document(
         title=_without_folders(f"{report.title}: {candidate.name}"),
         data={},

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 
 import pandas as pd
@@ -20,6 +21,7 @@ from sweeps.planning.units.blocks import blocks_of, items_of
 from sweeps.report import Document, report_of_panel
 from sweeps.report.sections.health import missing_notes, unparsed_warning
 from sweeps.stats import Panel, Question, ScoreTable, design_of
+from sweeps.stats.scores.score_table import MoreColumns
 
 _OPTIONAL_COLUMNS = ("id", "prompt", "wrapper", *ENDING_COLUMNS, "error", *OWNERS)
 
@@ -55,7 +57,8 @@ def _grade(settings: Grading, suite_name: str, question: Question, observer: Obs
     scores = scores.assign(suite=suite_name, judge=judge.name if judge else None)
 
     metrics = {metric.name: metric for metric in grader.metrics}
-    table = ScoreTable(scores, lambda _, metric, *__: metrics[metric], settings.file.path)
+    columns = _item_columns(responses.items, scores)
+    table = ScoreTable(scores, lambda _, metric, *__: metrics[metric], settings.file.path, more_columns=columns)
     design = replace(design_of(table), metrics=[(suite_name, metric) for metric in metrics])
     report = report_of_panel(settings.responses, Panel(table, design, question), must_pair=False)
 
@@ -95,6 +98,16 @@ def _scores(grader: Grader, responses: _Responses, passes: list[list[Verdict]]) 
         for owner, scores in zip(responses.owners, scores_by_reply, strict=True):
             rows += [score | owner | {"judge_pass": number} for score in scores]
     return pd.DataFrame(rows), +reasons  # the plus drops reasons whose count fell to 0
+
+
+def _item_columns(items: Sequence[Item], scores: pd.DataFrame) -> MoreColumns:
+    """The other columns of the suite's file, to slice by."""
+
+    def column(name: str) -> pd.Series:
+        level_of = {item.id: item.columns.get(name) for item in items}
+        return scores["item"].map(lambda part: level_of.get(part) or level_of.get(part.rpartition("#")[0]))
+
+    return {name: partial(column, name) for name in sorted({name for item in items for name in item.columns})}
 
 
 def _unparsed_counts(grader: Grader, responses: _Responses) -> dict[str, tuple[int, int]]:

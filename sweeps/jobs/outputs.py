@@ -35,6 +35,7 @@ def write_replies(
             "item": item.id,
             "digest": short_digest(reply.text),
             "new_tokens": reply.new_tokens,
+            "answer_chars": len(reply.answer),
             "cut": reply.finish_reason == "length",
             "empty": not reply.answer,
             "looping": is_looping(reply.text),

@@ -144,6 +144,8 @@ class Item:
     """For an `InteractiveSuite`: all else that decides the reply, as JSON."""
     baseline: "Reply | None" = None
     """For a judge that `compares`: the baseline's reply to this item."""
+    columns: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The other short cells of its row. A report can slice by them when it is asked to. They are in no key."""
 
     @property
     def cluster_id(self) -> str:

@@ -14,7 +14,7 @@ def suggest(wrong: str, valid: Iterable[str], prefix: str = "") -> str:
     near = longer or get_close_matches(wrong, names, n=1)
     if near:
         return f"Did you mean {prefix}{near[0]}?"
-    return f"Choose from: {short_list(names, 20)}." if names else "There are none."
+    return f"Choose from: {short_list(names, 60)}." if names else "There are none."
 
 
 def short_list(names: Iterable[object], limit: int = 3) -> str:

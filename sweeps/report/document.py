@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from sweeps.stats import Analysis, Design
+from sweeps.stats import Analysis, Design, Question
 
 if TYPE_CHECKING:
     from sweeps.results import Results
@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     from sweeps.results.samples import Sample
 
 
-Topic = Literal["summary", "results", "pairs", "gate", "background", "cost"]
+Topic = Literal["ablation", "summary", "results", "pairs", "gate", "background", "cost"]
 
 
 Column = tuple[str, list[str]]
 """A heading, and the cells below it."""
+
+VERSUS = "vs"
 
 _TONES = {
     "better": "good",
@@ -24,6 +26,7 @@ _TONES = {
     "equivalent": "good",
     "reproduced": "good",
     "pass": "good",
+    "chosen": "good",
     "worse": "bad",
     "not reproduced": "bad",
 }
@@ -86,29 +89,29 @@ class Table:
         return tables
 
     def _columns_within(self, width: int) -> list[list[int]]:
-        """The columns of each part. One without a heading holds marks, and stays with the column before it."""
+        """The columns of each part. A mean keeps its difference and its verdict beside it."""
         naming = list(range(self.naming_columns))
         widths = [max(map(len, cells)) + 2 for cells in zip(self.header, *self.rows, strict=True)]
-        parts = [list(naming)]
+        groups: list[list[int]] = []
         for column in range(self.naming_columns, len(widths)):
-            needed = sum(widths[earlier] for earlier in parts[-1]) + widths[column]
-            if column + 1 < len(widths) and not self.header[column + 1]:
-                needed += widths[column + 1]
-            if self.header[column] and parts[-1] != naming and needed > width:
+            if not (groups and self.qualifies(column)):
+                groups.append([])
+            groups[-1].append(column)
+        parts = [list(naming)]
+        for group in groups:
+            if parts[-1] != naming and sum(widths[column] for column in parts[-1] + group) > width:
                 parts.append(list(naming))
-            parts[-1].append(column)
+            parts[-1] += group
         return parts
+
+    def qualifies(self, column: int) -> bool:
+        """Whether a column is about the one before it: a difference, or the verdict, which has no heading."""
+        return not self.header[column] or self.header[column].startswith(f"{VERSUS} ")
 
     def tone_of(self, place: int, cell: str) -> str:
         """The colour of a cell in this column: `good`, `bad` or nothing."""
-        heading = self.header[place]
-        if heading in ("verdict", "outcome"):
-            return _TONES.get(cell.partition(" (")[0], "")
-        if not heading and cell.startswith(("▲", "▼")) and self.header[place - 1].endswith(("↑", "↓")):
-            is_above = cell.startswith("▲")
-            higher_is_better = self.header[place - 1].endswith("↑")
-            return "good" if is_above == higher_is_better else "bad"
-        return ""
+        is_verdict = self.header[place] in ("verdict", "outcome", "choice", "")
+        return _TONES.get(cell.partition(" (")[0], "") if is_verdict else ""
 
     def as_detail(self) -> "Table":
         return replace(self, is_detail=True)
@@ -128,6 +131,7 @@ class Section:
     facts: dict[str, str] = field(default_factory=dict)
     lacking: Sequence[str] = ()
     conclusions: Sequence[str] = ()
+    findings: Sequence[str] = ()
     next_steps: Sequence[NextStep] = ()
     is_headline: bool = False
     """Whether its conclusions come before all others."""
@@ -139,6 +143,7 @@ class Subject:
 
     analysis: Analysis
     design: Design
+    question: Question
     results: "Results | None" = None
     gated: Sequence["Gated"] = ()
 
@@ -155,7 +160,13 @@ class Document:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     conclusions: list[str] = field(default_factory=list)
-    """The conclusions in sentences, the main one first."""
+    """The decision in sentences, the main one first."""
+    findings: list[str] = field(default_factory=list)
+    """What else follows from the scores. The page folds these away."""
+    methods: str = ""
+    """A paragraph on how the numbers were made, for a paper."""
+    sample_sizes: str = ""
+    """The seeds, items and passes behind a mean, as a sentence for a caption."""
     next_steps: list[NextStep] = field(default_factory=list)
     """What would settle what the conclusions leave open."""
     subject: Subject | None = None
@@ -166,8 +177,19 @@ class Document:
     """Replies to show. Only the HTML page shows them."""
     is_large: bool = False
     """Whether it has so many candidates that only its summary is in sight, which in a terminal is one screen."""
+    is_detailed: bool = False
+    """Whether slices, pairs or the like were asked for, so that their tables are in sight in every format."""
     partial: str = ""
     """For the page of a run that is under way: how far it has got."""
+
+    @property
+    def main_tables(self) -> list[Table]:
+        """The tables that a page opens with, and that go into a paper: those of gates, and the ablation table."""
+        topics = {"gate", "ablation"}
+        if self.is_detailed or not any(table.topic == "ablation" for table in self.tables):
+            topics |= {"summary", "results", "pairs"}
+        tables = [table for table in self.tables if not table.is_detail and table.topic in topics]
+        return sorted(tables, key=lambda table: table.topic != "gate")
 
     def with_sections(self, sections: Iterable[Section]) -> "Document":
         document = self
@@ -182,6 +204,7 @@ class Document:
                 data=document.data | section.data,
                 facts=document.facts | section.facts,
                 lacking=[*document.lacking, *section.lacking],
+                findings=[*document.findings, *section.findings],
                 next_steps=[*document.next_steps, *section.next_steps],
             )
             if section.is_headline:

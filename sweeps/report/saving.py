@@ -46,5 +46,7 @@ def partial_page(results: Results) -> str:
         "sweeps status says whether the run is still at work."
     )
     failed = [f"{failure.name} failed: {failure.message}" for failure in results.failures.values()]
-    report = replace(report, partial=partial, lacking=failed, conclusions=[], next_steps=[], subject=None)
+    report = replace(
+        report, partial=partial, lacking=failed, conclusions=[], findings=[], methods="", next_steps=[], subject=None
+    )
     return render(report, "html")

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from sweeps.core import InputError, suggest
+from sweeps.core import InputError
+from sweeps.primitives.names import candidate_named
 from sweeps.results.gates import ScoredCheckpoint, gate_conclusion, gated_checkpoints, passing, passing_steps
 from sweeps.results.panels import objective_of, panel_of
 from sweeps.results.reading import Results
@@ -41,8 +42,7 @@ class Decision:
 
 def candidate_with_checkpoint(results: Results, name: str) -> CandidateRecord:
     candidates = {candidate.name: candidate for candidate in results.record.candidates}
-    if name not in candidates:
-        raise InputError(f"there is no candidate called {name}. {suggest(name, [*candidates, 'best'])}")
+    name = candidate_named(name, candidates, also=["best"])
     if any(not given.key for given in candidates[name].given):
         raise InputError(f"{name} is made of your own whole models, which stay where they are.")
     if not candidates[name].checkpoints:

@@ -44,24 +44,27 @@ def reply_tables(
     for slot in results.record.slots:
         is_wanted = (not candidates or slot.candidate in candidates) and (not suites or slot.suite in suites)
         if slot.kind == "generate" and slot.suite and is_wanted and slot.key in results.done:
-            attempt = results.done[slot.key]
-            folder = results.run.folder
-            try:
-                manifest = results.manifests.get(slot.key) or attempt.manifest(folder)
-                if REPLIES not in manifest.files:
-                    raise InputError(
-                        f"{folder.location} is a bundle without replies. sweeps bundle --replies adds them."
-                    )
-                stored = attempt.table(folder, manifest, REPLIES).sort_by("item")
-            except DamagedError as error:
-                mark_damaged(folder, attempt, str(error))
-                raise InputError(f"{error} Run the sweep again, which computes it anew.") from None
+            stored = stored_replies(results, slot.key)
             turns = stored["messages"].combine_chunks()
             prompts = turns.values.field("content").take(turns.offsets.to_numpy()[1:] - 1)
             table = stored.select(["item", *(name for name in columns if name in stored.column_names)])
             if "missing" not in table.column_names:
                 table = table.append_column("missing", pa.nulls(len(table)))
             yield with_owners(table.append_column("prompt", prompts), slot, REPLY_OWNERS[:-1])
+
+
+def stored_replies(results: Results, key: str, file: str = REPLIES) -> pa.Table:
+    """The replies of a unit that is done, or another file with a row for each, in the order of their items."""
+    attempt = results.done[key]
+    folder = results.run.folder
+    try:
+        manifest = results.manifests.get(key) or attempt.manifest(folder)
+        if file not in manifest.files:
+            raise InputError(f"{folder.location} is a bundle without replies. sweeps bundle --replies adds them.")
+        return attempt.table(folder, manifest, file).sort_by("item")
+    except DamagedError as error:
+        mark_damaged(folder, attempt, str(error))
+        raise InputError(f"{error} Run the sweep again, which computes it anew.") from None
 
 
 def as_rows(frame: pd.DataFrame) -> list[dict[str, Any]]:

@@ -1,18 +1,21 @@
 """The checkpoints of a results folder, one at a time, and how each fares against each gate."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import product
 from typing import Any
 
 import pandas as pd
 
 from sweeps.core import Metric, counted, short_list
+from sweeps.results.item_columns import more_columns
 from sweeps.results.reading import Results
 from sweeps.stats import Design, Panel, Question, ScoreTable, resolve_metric
 from sweeps.stats.checks.gates import Behaviour, Check, Gate, Outcome, behaviour_of, check, overall
 from sweeps.stats.constraints import Bound, Limit
 from sweeps.stats.inference.quantities import Quantity
+from sweeps.stats.metric_names import stem_of
+from sweeps.stats.scores.score_table import MoreColumns
 from sweeps.store import CandidateRecord, MetricRecord, RunRecord, Step
 
 
@@ -44,10 +47,16 @@ class ScoredCheckpoint:
     def rows_by_judge(self, of: MetricRecord, context: str | None) -> dict[str | None, pd.DataFrame]:
         """Each judge's scores of a metric in a context. Scores that were made in no context count in all."""
         scores = self.scores
-        rows = scores[(scores["suite"] == of.suite) & (scores["metric"] == of.metric.name)]
+        rows = scores[(scores["suite"] == of.suite) & (scores["metric"] == _scored_name(scores, of.metric))]
         rows = rows[(rows["context"] == context).fillna(False) | rows["context"].isna()]
         groups = rows.groupby("judge", dropna=False, sort=False)
         return {None if pd.isna(judge) else judge: judged for judge, judged in groups}
+
+
+def _scored_name(scores: pd.DataFrame, metric: Metric) -> str:
+    """The name under which the scores of a metric are kept. Those of a derived one are its stem's."""
+    stem = stem_of(metric.name)
+    return metric.name if stem == metric.name or scores["metric"].eq(metric.name).any() else stem
 
 
 def scored_checkpoints(results: Results) -> list[ScoredCheckpoint]:
@@ -73,14 +82,17 @@ def metric_named(record: RunRecord, reference: str) -> MetricRecord:
     return known[str(suite), name]
 
 
-def mean_of(rows: pd.DataFrame, metric: Metric) -> tuple[Quantity | None, int]:
+def mean_of(rows: pd.DataFrame, metric: Metric, columns: MoreColumns | None = None) -> tuple[Quantity | None, int]:
     """The mean of one checkpoint's scores, which has no seed noise, and how many replies were scored."""
     if rows.empty:
         return None, 0
     name = rows["candidate"].iloc[0]
-    panel = Panel(ScoreTable(rows, lambda *_: metric), Design([name]), Question())
+    table = ScoreTable(rows, lambda _, scored, *__: replace(metric, name=scored), more_columns=columns)
+    suite = next(iter(table.rows)).suite
+    panel = Panel(table, Design([name], metrics=[(suite, metric.name)]), Question())
+    of = next((of for of in panel.measurands if of.metric.name == metric.name), None)
     replies = rows.dropna(subset="value").value_counts(["item", "generation"], dropna=False)
-    return panel.quantity(panel.measurands[0], name), len(replies)
+    return panel.quantity(of, name) if of else None, len(replies)
 
 
 @dataclass(frozen=True)
@@ -145,7 +157,8 @@ def gates_of(record: RunRecord) -> dict[str, Gate]:
 def gated_checkpoints(results: Results) -> list[Gated]:
     gates = gates_of(results.record)
     checkpoints = scored_checkpoints(results) if gates else []
-    return [_apply(results.record, name, gates[name], checkpoint) for name in gates for checkpoint in checkpoints]
+    columns = more_columns(results) if gates else {}
+    return [_apply(results.record, name, gates[name], one, columns) for name in gates for one in checkpoints]
 
 
 def passing_steps(gated: Sequence[Gated]) -> set[tuple[str, object]]:
@@ -169,7 +182,7 @@ def gate_conclusion(gated: Sequence[Gated]) -> str:
     return f"{len(passed):,} of {checkpoints} passed {what}: {short_list(passed, 5)}."
 
 
-def _apply(record: RunRecord, name: str, gate: Gate, checkpoint: ScoredCheckpoint) -> Gated:
+def _apply(record: RunRecord, name: str, gate: Gate, checkpoint: ScoredCheckpoint, columns: MoreColumns) -> Gated:
     def checks(reference: str, context: str | None) -> list[Checked]:
         """One check for each judge, or an undecided one if there are no scores."""
         of = metric_named(record, reference)
@@ -177,7 +190,7 @@ def _apply(record: RunRecord, name: str, gate: Gate, checkpoint: ScoredCheckpoin
         by_judge = checkpoint.rows_by_judge(of, context) or {None: pd.DataFrame()}
         made = []
         for judge, rows in by_judge.items():
-            mean, samples = mean_of(rows, of.metric)
+            mean, samples = mean_of(rows, of.metric, columns)
             made.append(Checked(of, judge, bound, check(bound.limits(reference), mean, samples, gate.min_samples)))
         return made
 

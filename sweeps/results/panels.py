@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ import pandas as pd
 
 from sweeps.core import Metric
 from sweeps.results.frames import training_log
+from sweeps.results.item_columns import more_columns
 from sweeps.results.provenance import facts_behind_scores
 from sweeps.results.reading import Results
 from sweeps.stats import (
@@ -29,6 +30,7 @@ from sweeps.stats import (
 )
 from sweeps.stats.lost_runs import LEAST_LOGGED_STEPS, has_diverged
 from sweeps.stats.scores.columns import Floats
+from sweeps.stats.scores.score_table import Declare
 from sweeps.store import RunRecord
 
 _NOT_FINITE = re.compile(r"\bnans?\b|\b(became|is) -?inf|\b(non-|not )finite|overflowed|\bdiverged\b", re.I)
@@ -41,40 +43,59 @@ def panel_of(
     results: Results, question: Question, human: pd.Series | None = None, passing: Collection[tuple[str, object]] = ()
 ) -> Panel:
     """`human` holds a label for each row of the scores. What the question leaves open is as the config said."""
-    record = results.record
-    metrics = {(entry.suite, entry.metric.name): entry.metric for entry in record.metrics}
     scores = results.scores if human is None else results.scores.assign(human=human)
-    location = results.run.folder.location
-    table = ScoreTable(scores, lambda suite, name, *_: metrics[str(suite), name], location, labelled=human is not None)
-    swept = [candidate for candidate in record.candidates if candidate.origin != "base"] or record.candidates
+    table = ScoreTable(
+        scores,
+        declared_in([results.record]),
+        results.run.folder.location,
+        labelled=human is not None,
+        more_columns=more_columns(results),
+    )
+    design = replace(design_of_folder(results, [results]), passing=passing)
+    return Panel(table, design, as_configured(question, results.record))
+
+
+def declared_in(records: Iterable[RunRecord]) -> Declare:
+    metrics = {(entry.suite, entry.metric.name): entry.metric for record in records for entry in record.metrics}
+    return lambda suite, name, *_: metrics[str(suite), name]
+
+
+def design_of_folder(results: Results, reported: Sequence[Results]) -> Design:
+    """`reported` holds all the folders that are in the report."""
+    record = results.record
+    candidates = record.candidates
+    swept = [candidate for candidate in candidates if candidate.origin != "base"] or candidates
     diverged = diverged_seeds(results)
-    design = Design(
-        candidates=[candidate.name for candidate in record.candidates],
-        baselines={candidate.name: candidate.baseline for candidate in record.candidates if candidate.baseline},
-        untrained=frozenset(candidate.name for candidate in record.candidates if candidate.origin == "base"),
-        given=frozenset(candidate.name for candidate in record.candidates if candidate.origin == "given"),
+    return Design(
+        candidates=[candidate.name for candidate in candidates],
+        baselines={candidate.name: candidate.baseline for candidate in candidates if candidate.baseline},
+        untrained=frozenset(candidate.name for candidate in candidates if candidate.origin == "base"),
+        given=frozenset(candidate.name for candidate in candidates if candidate.origin == "given"),
         settings={candidate.name: levels_of(candidate.overrides) for candidate in swept},
         composites=parse_composites(record.composites),
-        metrics=list(metrics),
+        metrics=[(entry.suite, entry.metric.name) for entry in record.metrics],
         contexts=list(dict.fromkeys(slot.context for slot in record.slots if slot.context)),
-        checkpoints={candidate.name: str([candidate.checkpoints, candidate.given]) for candidate in record.candidates},
+        checkpoints={candidate.name: str([candidate.checkpoints, candidate.given]) for candidate in candidates},
         diverged=diverged,
         absent=absent_seeds(results, diverged),
         judge=record.judges[0].name if record.judges else None,
         objective=".".join(filter(None, objective_of(record))),
-        passing=passing,
         picks_step=not record.selection,  # to pick a step on the held-out items would flatter them again
-        made_with=facts_behind_scores(results),
+        sizes={candidate.name: candidate.parameters for candidate in candidates if candidate.parameters},
+        made_with=facts_behind_scores(results, reported),
     )
-    question = replace(
+
+
+def as_configured(question: Question, record: RunRecord) -> Question:
+    return replace(
         question,
+        baseline=question.baseline or record.baseline,
         constraints=question.constraints or list(map(str, limits_of(record))),
         margins=[*record.margins, *question.margins],
         share_seed_noise=question.share_seed_noise and record.share_seed_noise,
-        keep_diverged=record.keep_diverged,
-        earlier_looks=sum(seeds < record.seeds for seeds in record.compared_at),
+        keep_diverged=question.keep_diverged or record.keep_diverged,
+        earlier_looks=question.earlier_looks + sum(seeds < record.seeds for seeds in record.compared_at),
     )
-    return Panel(table, design, question)
 
 
 def levels_of(overrides: Mapping[str, Any], prefix: str = "") -> dict[str, str]:

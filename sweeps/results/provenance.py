@@ -1,7 +1,7 @@
 """What a results folder's units were made with: versions of libraries, devices and hosted models."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from sweeps.primitives.records import model_names
 from sweeps.results.reading import Results
@@ -28,12 +28,13 @@ def provenance_of(results: Results) -> Provenance:
     return {label: dict(sorted(values.items())) for label, values in counts.items()}
 
 
-def facts_behind_scores(results: Results) -> dict[ScoresOwner, Facts]:
-    """The facts that vary within the folder, for the scores that rest on them."""
+def facts_behind_scores(results: Results, reported: Sequence[Results]) -> dict[ScoresOwner, Facts]:
+    """The facts that vary within the `reported` folders, for the scores of this one that rest on them."""
     by_unit = {key: _recorded_facts(manifest) for key, manifest in results.manifests.items()}
     ignored = set(results.record.ignore_differences) - {MODEL_VERSION}
-    in_folder = merged(by_unit.values())
-    varying = {fact for fact, values in in_folder.items() if len(values) > 1 and fact.name not in ignored}
+    of_others = [manifest for other in reported if other is not results for manifest in other.manifests.values()]
+    in_report = merged([*by_unit.values(), *map(_recorded_facts, of_others)])
+    varying = {fact for fact, values in in_report.items() if len(values) > 1 and fact.name not in ignored}
     if not varying:
         return {}
     by_owner: defaultdict[ScoresOwner, list[Facts]] = defaultdict(list)

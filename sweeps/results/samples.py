@@ -9,6 +9,7 @@ import pandas as pd
 
 from sweeps.core import InputError, suggest
 from sweeps.data.examples import LazyRows
+from sweeps.primitives.names import candidate_named
 from sweeps.results.frames import REPLY_OWNERS, as_rows, reply_tables
 from sweeps.results.reading import Results, as_frame
 from sweeps.store.layout import SCORE_COLUMNS
@@ -69,7 +70,9 @@ class Samples(LazyRows[Sample]):
 
     def __init__(self, results: Results, wanted: Filter) -> None:
         _check(results, wanted)
-        tables = list(reply_tables(results, wanted.candidates, wanted.suites, ["response", "finish_reason", "missing"]))
+        names = [candidate.name for candidate in results.record.candidates]
+        candidates = [candidate_named(name, names) for name in wanted.candidates]
+        tables = list(reply_tables(results, candidates, wanted.suites, ["response", "finish_reason", "missing"]))
         self._replies = pd.DataFrame()
         if tables:
             replies = as_frame(tables)
@@ -154,7 +157,6 @@ def _in_order(replies: pd.DataFrame) -> pd.DataFrame:
 def _check(results: Results, wanted: Filter) -> None:
     record = results.record
     known = {
-        "candidate": ([candidate.name for candidate in record.candidates], wanted.candidates),
         "suite": (list(record.clusters), wanted.suites),
         "metric": (list(dict.fromkeys(entry.metric.name for entry in record.metrics)), list(wanted.scores)),
     }

@@ -5,7 +5,7 @@ gives intervals and p-values. A `Panel` holds it all, for `analyze_panel`, `advi
 """
 
 from sweeps.stats.analysis.estimates import analyze_panel
-from sweeps.stats.constraints import FAILED, Constraint, Goal, Limit, Reference, Standing
+from sweeps.stats.constraints import FAILED, Constraint, Goal, Limit, Standing
 from sweeps.stats.design import Compare, Design, Question
 from sweeps.stats.entries import (
     SOURCES,
@@ -22,7 +22,8 @@ from sweeps.stats.entries import (
 )
 from sweeps.stats.inference.composites import Composite, NetImprovement
 from sweeps.stats.inference.intervals import POWER
+from sweeps.stats.metric_names import Reference, resolve_inputs, resolve_metric
 from sweeps.stats.outside_scores import design_of, panel_of_frame, parse_composites
-from sweeps.stats.panel import Panel, resolve_inputs, resolve_metric
+from sweeps.stats.panel import Panel
 from sweeps.stats.power.designs import ASSUMED_COSTS, MAX_SEEDS, Costs, Size
 from sweeps.stats.scores.score_table import ScoreTable

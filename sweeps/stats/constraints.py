@@ -12,6 +12,7 @@ from sweeps.core import InputError, Metric, Settings
 from sweeps.stats.entries import Measurand
 from sweeps.stats.inference.intervals import Side
 from sweeps.stats.inference.quantities import Quantity
+from sweeps.stats.metric_names import Reference
 from sweeps.stats.panel import Panel, deciding
 
 _AMOUNT = r"(?P<number>(\d+\.?\d*|\.\d+)(e[+-]?\d+)?)\s*(?P<percent>%)?"
@@ -19,9 +20,6 @@ _CONSTRAINT = re.compile(
     rf"(?P<metric>.+?)\s*(?P<way><=?|>=?|≤|≥)\s*(?P<base>base)?\s*((?P<sign>[+-])?\s*{_AMOUNT})?", re.I
 )
 _MARGIN = re.compile(rf"(?P<metric>.+?)\s*=\s*{_AMOUNT}", re.I)
-
-Reference = tuple[str | None, str]
-"""A suite and a metric. A composite has no suite."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What an analysis must be told about the scores, and what is asked of it."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -27,7 +28,9 @@ class Design:
     candidates: Sequence[str]
     """The candidates' names, in the order of the table."""
     baselines: Mapping[str, str] = field(default_factory=dict)
-    """The baseline of each candidate that has one."""
+    """The baseline of each candidate that has one. `base` in a constraint means this, and a choice gains on it."""
+    set_against: Mapping[str, str] = field(default_factory=dict)
+    """If the user named a baseline: the candidate from which the table gives each one's difference."""
     untrained: frozenset[str] = frozenset()
     """The candidates that are not trained, and so have no seed noise."""
     given: frozenset[str] = frozenset()
@@ -55,6 +58,8 @@ class Design:
     """The candidates and steps with a checkpoint that passes every gate. If there are any, the choice is among them."""
     picks_step: bool = True
     """Whether a choice may take an earlier step than the last."""
+    sizes: Mapping[str, float] = field(default_factory=dict)
+    """The parameters of each candidate's model, if models differ."""
     made_with: Mapping[ScoresOwner, Facts] = field(default_factory=dict)
     """The libraries, devices and hosted models that vary among the units."""
 
@@ -65,12 +70,16 @@ class Design:
     @cached_property
     def baseline_names(self) -> frozenset[str]:
         """The candidates that others are compared with."""
-        return frozenset(self.baselines.values())
+        return frozenset([*self.baselines.values(), *self.set_against.values()])
+
+    @property
+    def compared_with(self) -> Mapping[str, str]:
+        return self.set_against or self.baselines
 
     @cached_property
     def bases(self) -> frozenset[str]:
         """The baselines that are untrained models."""
-        return self.untrained & self.baseline_names
+        return self.untrained.intersection(self.baselines.values())
 
     def can_add_seeds(self, candidate: str) -> bool:
         return candidate not in self.untrained and candidate not in self.given
@@ -113,3 +122,20 @@ class Question:
     """Whether every run with scores counts, even one that looks diverged."""
     ignore_differences: Sequence[str] = ()
     """The libraries, `device` or `backend` that are known to change no result."""
+    baseline: str | None = None
+    """The candidate from which the table gives each row's difference."""
+    derived: Sequence[str] = ()
+    """More metrics to derive, as in `asr@worst:category`."""
+    any_of: Sequence[int] = ()
+    """For each k, every rate that has k generations gets the metric `@anyK`."""
+    all_of: Sequence[int] = ()
+
+    @property
+    def metrics_named(self) -> list[str]:
+        limited = [re.split("[<>≤≥]", str(constraint))[0] for constraint in self.constraints]
+        with_margin = [str(margin).rpartition("=")[0] for margin in self.margins]
+        return [name.strip() for name in (*self.derived, self.objective, *limited, *with_margin) if name]
+
+    @property
+    def asks_for_detail(self) -> bool:
+        return bool(self.by or self.compare)

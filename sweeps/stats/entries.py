@@ -30,6 +30,8 @@ class Measurand:
     context: str | None = None
     slice: tuple[str, str] | None = None
     """A factor and one of its levels."""
+    has_namesake: bool = field(default=False, compare=False)
+    """Whether another suite gives a metric of this name, so that a reader must be told the suite."""
 
     def __hash__(self) -> int:
         """Measurands are the keys of most lookups, and the hash of a whole Metric is slow."""
@@ -62,7 +64,8 @@ class Measurand:
         return math.inf if isinstance(self.step, str) else self.step or 0
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"metric": self.metric.name, "slice": self.slice and dict([self.slice])}
+        fields = {name: value for name, value in vars(self).items() if name != "has_namesake"}
+        return fields | {"metric": self.metric.name, "slice": self.slice and dict([self.slice])}
 
     def title(self, others: Iterable["Measurand"]) -> str:
         """The measurand's name, with its judge if nothing else distinguishes it from one of the others."""
@@ -70,7 +73,7 @@ class Measurand:
         return f"{self}, by the {self.judge} judge" if has_namesake else str(self)
 
     def __str__(self) -> str:
-        parts = [f"{self.metric.name} on {self.suite}" if self.suite else self.metric.name]
+        parts = [f"{self.metric.name} in the suite {self.suite}" if self.has_namesake else self.metric.name]
         if self.step is not None:
             parts.append(f"step {self.step}")
         if self.context is not None:
@@ -216,6 +219,22 @@ class Comparison(Difference):
     """For the largest gap of a measurand that reads "cannot tell": what would decide it."""
     corrected: CorrectedDifference | None = None
 
+    @property
+    def reversed(self) -> "Comparison":
+        """`b` minus `a`. That one is no worse than the other says nothing of the reverse."""
+        opposites: dict[Verdict, Verdict] = {"better": "worse", "worse": "better", "no worse": "cannot tell"}
+        return replace(
+            self,
+            a=self.b,
+            b=self.a,
+            diff=-self.diff,
+            low=None if self.high is None else -self.high,
+            high=None if self.low is None else -self.low,
+            verdict=opposites.get(self.verdict, self.verdict),
+            missing_range=self.missing_range and [-end for end in self.missing_range[::-1]],
+            corrected=None,
+        )
+
 
 @dataclass(frozen=True)
 class Effect(Difference):
@@ -345,6 +364,8 @@ class Choice(Entry):
     """What else the choice goes by, in words: the worst context, or the gates."""
     no_winner: str | None = None
     """Why no winner is named, as a sentence."""
+    weighed: list[str] = field(default_factory=list)
+    """The metrics that it goes by: the objective, what that is made of, and those with a constraint."""
 
 
 @dataclass(frozen=True)
@@ -365,6 +386,8 @@ class Analysis:
     worst: list[WorstSlice] = field(default_factory=list)
     undirected: list[str] = field(default_factory=list)
     """The metrics whose good direction is not known. For these, `better` means higher."""
+    against_base: list[Comparison] = field(default_factory=list)
+    """Each candidate less its baseline in `Design.baselines`, whichever pairs the question asks for."""
     narrowed_by: Literal["seeds", "items"] | None = None
     """Which of the two, if it were doubled, would narrow the objective's intervals more."""
 

@@ -15,11 +15,11 @@ import numpy as np
 import scipy
 
 from sweeps.core import Metric
+from sweeps.primitives.names import is_learning_rate
 from sweeps.stats.design import Design, Question
 from sweeps.stats.entries import Measurand
 from sweeps.stats.scores.columns import Codes, Floats
 from sweeps.stats.scores.directions import is_loss, is_perplexity
-from sweeps.stats.scores.grid import is_learning_rate
 from sweeps.stats.scores.score_table import Rows, ScoreTable
 
 _COLLAPSE_QUANTILE = 0.975

@@ -1,5 +1,6 @@
 """Scores made elsewhere: what can be read off a bare table, and what its owner may add."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
@@ -11,14 +12,16 @@ import pandas as pd
 from pydantic import TypeAdapter, ValidationError
 
 from sweeps.core import InputError, Metric, suggest
+from sweeps.primitives.names import find_candidate
 from sweeps.primitives.records import BASE
 from sweeps.stats.design import Compare, Design, Question
 from sweeps.stats.inference.composites import KINDS, Composite, Harmonic, NetImprovement
 from sweeps.stats.panel import Panel
-from sweeps.stats.scores.columns import Columns, combine, natural_order, rank
+from sweeps.stats.scores.columns import Columns, combine, natural_order, parse_number, rank
 from sweeps.stats.scores.directions import direction_of, is_unbounded
 from sweeps.stats.scores.score_table import COLUMNS, ScoreTable
 
+_SIZE_COLUMNS = ("parameters", "params", "model_size")
 _COMPOSITES: TypeAdapter[dict[str, Composite]] = TypeAdapter(dict[str, Composite])
 
 
@@ -112,15 +115,39 @@ def design_of(
     table: ScoreTable, baseline: str | None = None, composites: Mapping[str, Composite] | None = None
 ) -> Design:
     settings = table.settings()
-    if baseline is not None and baseline not in settings:
+    if baseline is not None and not find_candidate(baseline, settings):
         raise InputError(f"{table.source} has no candidate called {baseline}. {suggest(baseline, settings)}")
+    is_named = baseline is not None
     untrained = [name for name in settings if name.lower().partition(",")[0] == BASE]
-    baseline = baseline or next((name for name in untrained if name.lower() == BASE), None)
-    for name in settings:
-        settings[name] = {} if name in untrained else _named_settings(name) | settings[name]
+    baseline = (
+        find_candidate(baseline, settings)
+        if baseline
+        else next((name for name in untrained if name.lower() == BASE), None)
+    )
+    settings = {name: _named_settings(name) | levels for name, levels in settings.items()}
+    sizes = _sizes(settings)
+    settings |= {name: {} for name in untrained}
     names = sorted(settings, key=lambda name: (name != baseline, list(map(natural_order, settings[name].values()))))
     baselines = {name: baseline for name in names if name != baseline} if baseline else {}
-    return Design(names, baselines, frozenset(untrained), settings=settings, composites=composites or {})
+    return Design(
+        candidates=names,
+        baselines=baselines,
+        set_against=baselines if is_named else {},
+        untrained=frozenset(untrained),
+        settings=settings,
+        composites=composites or {},
+        sizes=sizes,
+    )
+
+
+def _sizes(settings: Mapping[str, Mapping[str, str]]) -> dict[str, float]:
+    """The models' sizes, if a column or a part of the candidates' names gives them as numbers."""
+    sizes = {}
+    for name, levels in settings.items():
+        for key in _SIZE_COLUMNS:
+            if (size := parse_number(levels.get(key, ""))) and 0 < size < math.inf:
+                sizes[name] = size
+    return sizes if len(set(sizes.values())) > 1 else {}
 
 
 def _named_settings(candidate: str) -> dict[str, str]:

@@ -9,20 +9,23 @@ from functools import cached_property, reduce
 import numpy as np
 
 from sweeps.contexts import SURVEY
-from sweeps.core import InputError, Metric, counted, short_list, suggest
+from sweeps.core import InputError, Metric, counted, short_list
+from sweeps.primitives.names import set_against
+from sweeps.stats.derivations import Derived, derivations_of
 from sweeps.stats.design import Design, Question
 from sweeps.stats.entries import Measurand
 from sweeps.stats.inference.composites import Composite, NetImprovement
 from sweeps.stats.inference.correction import Correction
 from sweeps.stats.inference.influence import Anova
+from sweeps.stats.inference.over_levels import OverLevels
 from sweeps.stats.inference.quantities import BorrowedVariance, Mean, Quantity
 from sweeps.stats.inference.seed_noise import borrowed_variances
 from sweeps.stats.lost_runs import LostRuns
+from sweeps.stats.metric_names import resolve_inputs, resolve_metric
 from sweeps.stats.scores.cells import Cells
 from sweeps.stats.scores.columns import Codes
-from sweeps.stats.scores.score_table import Rows, ScoreTable
-
-_MAX_SLICES = 1000
+from sweeps.stats.scores.derived import Reducer
+from sweeps.stats.scores.score_table import MOST_LEVELS, Rows, ScoreTable
 
 
 class NoCommonItemsError(InputError):
@@ -44,6 +47,9 @@ class Scored:
 
 class Panel:
     def __init__(self, table: ScoreTable, design: Design, question: Question) -> None:
+        whole = _in_report_order(table.rows, design)
+        derivations = derivations_of(table, whole, design, question)
+        design = _as_asked(design, question, derivations)
         self.design = design
         self.question = question
         self.notes = list(table.notes)
@@ -53,15 +59,18 @@ class Panel:
         self._borrowed: dict[Measurand, dict[str, BorrowedVariance]] = {}
         self._quantities: dict[tuple[Measurand, str], Quantity | None] = {}
 
-        whole = _in_report_order(table.rows, design)
+        self._derived = {derived.of_items: derived for derived in derivations if derived.reducer}
         self.scored = {of: self._score(of, table.rows[of]) for of in whole}
         self.corrections = self._corrections(table, whole)
         """For each measurand with human labels: each candidate's correction, or why it has none."""
-        self._composites: dict[Measurand, tuple[Composite, dict[str, Measurand]]] = {}
+        self._composites: dict[Measurand, tuple[Composite | OverLevels, dict[str, Measurand]]] = {}
+        for derived in derivations:
+            self._add_derived(table, derived)
+        measured = [*whole, *(derived.of for derived in derivations)]
         for name, composite in design.composites.items():
-            self._add_composite(name, composite, whole)
-        self.measurands = [*self.scored, *self._composites]
-        self._add_slices(table, whole)
+            self._add_composite(name, composite, measured)
+        self.measurands = list(dict.fromkeys([*measured, *self._composites]))
+        self._add_slices(table, [of for of in measured if of in self.scored])
 
     @cached_property
     def corrected(self) -> "Panel":
@@ -74,20 +83,28 @@ class Panel:
 
     def is_labelled(self, of: Measurand) -> bool:
         """Whether it has human labels, and so has all that a judge gave of what it is made from."""
-        labelled = {part: part in self.corrections for part in self._inputs_of(of).values()}
+        labelled = {part: part in self.corrections for part in self._parts_of(of)}
         return any(labelled.values()) and all(has_labels or not part.judge for part, has_labels in labelled.items())
 
     def candidates(self, of: Measurand) -> list[str]:
         """The candidates that have scores of it. A net improvement leaves out the baseline itself."""
         if of in self.scored:
             return list(self.scored[of])
-        composite, inputs = self._composites[of]
-        names = [name for name in self.design.candidates if all(name in self.scored[part] for part in inputs.values())]
-        return [name for name in names if name in self.design.baselines or not isinstance(composite, NetImprovement)]
+        parts = self._parts_of(of)
+        names = [name for name in self.design.candidates if parts and all(name in self.scored[part] for part in parts)]
+        return [name for name in names if name in self.design.baselines or not self.is_gain(of)]
+
+    def is_plain(self, of: Measurand) -> bool:
+        """Whether it is a mean of the table's own scores: not derived, no composite and no slice."""
+        return of in self.scored and not (of.slice or of in self._derived)
+
+    def made_from(self, of: Measurand) -> list[Measurand]:
+        """The table's own measurands behind it."""
+        return list(dict.fromkeys(map(self._stem, self._parts_of(of))))
 
     def inputs(self, of: Measurand, candidate: str) -> list[Scored]:
         """The scores that a candidate's value is made from."""
-        return list(filter(None, (self._find(part, candidate) for part in self._inputs_of(of).values())))
+        return list(filter(None, (self._find(part, candidate) for part in self._parts_of(of))))
 
     def is_gain(self, of: Measurand) -> bool:
         """Whether the measurand is already a difference from the baseline."""
@@ -97,7 +114,7 @@ class Panel:
         return len(self._lost.diverged(of, name))
 
     def absent(self, of: Measurand, name: str) -> int:
-        return max(self._lost.absent(part.whole, name) for part in self._inputs_of(of).values())
+        return max((self._lost.absent(stem, name) for stem in self.made_from(of)), default=0)
 
     def has_all_runs(self, of: Measurand, name: str) -> bool:
         """Whether no run of a candidate diverged or is absent. Otherwise its mean is that of the survivors."""
@@ -148,16 +165,18 @@ class Panel:
 
     def _composite_values(self, of: Measurand, names: Sequence[str]) -> list[Quantity] | None:
         composite, inputs = self._composites[of]
+        if not inputs:
+            return None
         baselines = self.design.baselines if self.is_gain(of) else {}
         baseline_of = {name: baselines.get(name, name) for name in names}
         involved = list(dict.fromkeys([*names, *baseline_of.values()]))
         means: dict[str, dict[str, Quantity]] = {name: {} for name in involved}
         for reference, part in inputs.items():
-            paired = self._paired(part, involved)
+            paired = self._without_borrowing(part, involved)
             if paired is None:
                 return None
-            for name, mean in paired.items():
-                means[name][reference] = Quantity.of(mean)
+            for name, mean in zip(involved, paired, strict=True):
+                means[name][reference] = mean
         metrics = {reference: part.metric for reference, part in inputs.items()}
         values = []
         for name in names:
@@ -168,8 +187,14 @@ class Panel:
                 values.append(replace(value, bounds=of.metric.bounds))
         return values
 
-    def _inputs_of(self, of: Measurand) -> Mapping[str, Measurand]:
-        return self._composites[of][1] if of in self._composites else {"": of}
+    def _parts_of(self, of: Measurand) -> list[Measurand]:
+        """The means that it is a function of."""
+        if of not in self._composites:
+            return [of]
+        return [part for inner in self._composites[of][1].values() for part in self._parts_of(inner)]
+
+    def _stem(self, of: Measurand) -> Measurand:
+        return self._derived[of.whole].stem if of.whole in self._derived else of.whole
 
     def _find(self, of: Measurand, candidate: str) -> Scored | None:
         """A candidate's scores of a measurand. A model without steps, or a baseline with one, counts at every step."""
@@ -212,7 +237,7 @@ class Panel:
 
     def _score(self, of: Measurand, by_candidate: Mapping[str, Rows]) -> dict[str, Scored]:
         sound = {name: self._lost.sound_rows(of, name, rows) for name, rows in by_candidate.items()}
-        risks = self._lost.collapse_risks(of)
+        risks = self._lost.collapse_risks(self._stem(of))
         has_trained = not self.design.untrained.issuperset(by_candidate)
         scored = {}
         for name in self.design.candidates:
@@ -236,10 +261,14 @@ class Panel:
     def _scored(self, of: Measurand, name: str, by_candidate: Mapping[str, Rows], collapse_risk: float) -> Scored:
         rows = by_candidate[name]
         missing = int(np.isnan(rows.value).sum())
-        cells = Cells.of(rows)
+        reducer = self._derived[of.whole].reducer if of.whole in self._derived else None
+        if reducer and (obstacle := reducer.obstacle(rows)):
+            self.warnings.append(f"{name} has no {of}: {obstacle}.")
+            return Scored(None, None, 0)
+        cells = _cells_of(rows, reducer)
         thin_seeds = cells.thin_seeds if cells else np.empty(0, np.int64)
         if len(thin_seeds):
-            cells = Cells.of(rows[~np.isin(rows.seed, thin_seeds)])
+            cells = _cells_of(rows[~np.isin(rows.seed, thin_seeds)], reducer)
             if not of.slice:
                 seeds = counted(len(thin_seeds), "seed")
                 self.warnings.append(f"{name} has {seeds} with too few scores of {of}, left out of its mean.")
@@ -248,8 +277,8 @@ class Panel:
         shifts = (0.0, 0.0)
         if missing:
             low, high = _possible(of.metric, by_candidate.values())
-            down = _filled_mean(rows, low) - cells.fit.mean
-            up = _filled_mean(rows, high) - cells.fit.mean
+            down = _filled_mean(rows, low, reducer) - cells.fit.mean
+            up = _filled_mean(rows, high, reducer) - cells.fit.mean
             shifts = (min(down, 0), max(up, 0))
         mean = Mean(
             candidate=name,
@@ -284,12 +313,34 @@ class Panel:
         """The slices by the factors that were asked for, and by those that a metric always has."""
         asked = self.question.by
         for factor in dict.fromkeys([*asked, *(factor for of in whole for factor in of.metric.by)]):
-            sliced = [of for of in whole if factor in asked or factor in of.metric.by]
-            for count, (of, rows) in enumerate(table.slices(factor, sliced)):
-                if count == _MAX_SLICES:
-                    raise InputError(f"{factor} gives more than {_MAX_SLICES:,} slices. Slice by a coarser factor.")
-                self.scored[of] = self._score(of, rows)
-                self.measurands.append(of)
+            self.measurands += self._slices(table, factor, [of for of in whole if factor in (*asked, *of.metric.by)])
+
+    def _slices(self, table: ScoreTable, factor: str, whole: Sequence[Measurand]) -> list[Measurand]:
+        """Score each of these measurands at each level of a factor."""
+        slices: dict[Measurand, dict[str, Rows]] = {}
+        for of_stem, rows in table.slices(factor, list(dict.fromkeys(map(self._stem, whole)))):
+            slices |= {replace(of, slice=of_stem.slice): rows for of in whole if self._stem(of) == of_stem.whole}
+            if len(slices) > MOST_LEVELS:
+                raise InputError(f"{factor} gives more than {MOST_LEVELS:,} slices. Slice by a coarser factor.")
+        self.scored |= {of: self._score(of, rows) for of, rows in slices.items() if of not in self.scored}
+        return list(slices)
+
+    def _add_derived(self, table: ScoreTable, derived: Derived) -> None:
+        of = derived.of
+        if not derived.over:
+            self.scored[of] = self._score(of, table.rows[derived.stem])
+            return
+        slices = self._slices(table, derived.factor, [derived.of_items])
+        levels = {part.slice[1]: part for part in slices if part.slice}
+        if not levels:
+            raise InputError(f"{of.metric.name}: no item of {derived.stem} has a {derived.factor}.")
+        for level, part in levels.items():
+            if any(scored.cells and len(scored.cells.items) == 1 for scored in self.scored[part].values()):
+                why = f"only one scored item has the {derived.factor} {level}, so its noise cannot be measured"
+                self.warnings.append(f"{of} is not given: {why}.")
+                self._composites[of] = OverLevels(derived.over), {}
+                return
+        self._composites[of] = OverLevels(derived.over), levels
 
     def _add_composite(self, name: str, composite: Composite, measured: list[Measurand]) -> None:
         """One measurand for each judge, step and context under which all of its inputs were measured."""
@@ -332,25 +383,11 @@ def measurands_named(panel: Panel, name: str, owner: str) -> list[Measurand]:
     return [of for of in panel.measurands if of.reference == reference]
 
 
-def resolve_inputs(
-    name: str, composite: Composite, metrics: Sequence[tuple[str | None, str]]
-) -> dict[str, tuple[str | None, str]]:
-    """The suite and metric that each of a composite's references stands for."""
-    if name in (metric for _, metric in metrics):
-        raise InputError(f"composites.{name}: a metric already has this name.")
-    return {reference: resolve_metric(reference, metrics, f"composites.{name}") for reference in composite.inputs}
-
-
-def resolve_metric(reference: str, metrics: Sequence[tuple[str | None, str]], owner: str) -> tuple[str | None, str]:
-    """The suite and name of the metric that `name` or `suite.name` refers to. `owner` is for errors."""
-    matches = [(suite, name) for suite, name in metrics if reference in (name, f"{suite}.{name}")]
-    if not matches:
-        names = dict.fromkeys(name for _, name in metrics)
-        raise InputError(f"{owner}: {reference} is not a metric. {suggest(reference, names)}")
-    if len(matches) > 1:
-        choices = short_list(f"{suite}.{name}" for suite, name in matches)
-        raise InputError(f"{owner}: several suites give {reference}. Name one of: {choices}.")
-    return matches[0]
+def _as_asked(design: Design, question: Question, derivations: Sequence[Derived]) -> Design:
+    """The design with the question's baseline, and with what it must know of the derived metrics."""
+    undirected = {derived.of.metric.name for derived in derivations if derived.stem.metric.name in design.undirected}
+    against = set_against(question.baseline, design.candidates) if question.baseline else design.set_against
+    return replace(design, undirected=design.undirected | undirected, set_against=against)
 
 
 def _in_report_order(measurands: Iterable[Measurand], design: Design) -> list[Measurand]:
@@ -371,9 +408,13 @@ def _on_fewer_items(mean: Mean, cells: Cells, *, are_lost: bool) -> Mean:
     return replace(mean, anova=anova, missing=(down + shift, up + shift))
 
 
-def _filled_mean(rows: Rows, value: float) -> float:
+def _cells_of(rows: Rows, reducer: Reducer | None) -> Cells | None:
+    return Cells.of(reducer(rows) if reducer else rows)
+
+
+def _filled_mean(rows: Rows, value: float, reducer: Reducer | None) -> float:
     """The mean if every missing score had this value."""
-    cells = Cells.of(replace(rows, value=np.where(np.isnan(rows.value), value, rows.value)))
+    cells = _cells_of(replace(rows, value=np.where(np.isnan(rows.value), value, rows.value)), reducer)
     assert cells
     return cells.fit.mean
 

@@ -79,6 +79,10 @@ class Folder:
         except OSError as error:
             raise InputError(f"cannot reach {self.location}: {first_line(error)}") from error
 
+    def has_marker(self) -> bool:
+        """Whether it says that it is a results folder. Any other folder is no error."""
+        return _MARKER in self.names("")
+
     def holds_results(self) -> bool:
         """Whether it holds results. Raises InputError for other files, or for a format that is too new."""
         return self.format() is not None

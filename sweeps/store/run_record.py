@@ -103,6 +103,8 @@ class CandidateRecord:
     steps: list[Step] = field(default_factory=list)
     """The steps of each seed's checkpoints, in order. Empty if there is just one."""
     given: list[GivenRecord] = field(default_factory=list)
+    parameters: int | None = None
+    """The size of its model, if the sweep has several."""
 
     @property
     def seeds(self) -> list[int | None]:
@@ -170,6 +172,10 @@ class RunRecord:
     """What was dropped, cut or left unread of the data, and what changed while the run was at work."""
     format: int = 1
     """The format whose keys its units have."""
+    baseline: str | None = None
+    """The candidate from which the table gives each row's difference, if the config names one."""
+    item_columns: dict[str, dict[str, dict[str, list[str]]]] = field(default_factory=dict)
+    """By suite, column and level: the items that have it. A report can slice by these."""
 
     @property
     def seeds(self) -> int:

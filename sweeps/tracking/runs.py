@@ -147,7 +147,7 @@ def summary_of(record: RunRecord, report: Document) -> tuple[TrackedRun, Summary
         for figure in ("mean", "low", "high"):
             if row[figure] is not None:
                 values[f"{_score_name(estimate, record)}/{candidate}/{figure}"] = row[figure]
-    tables = [table for table in report.tables if table.topic == "summary"]
+    tables = [table for table in report.tables if table.topic == "ablation"]
     shown = Document(report.title, {}, tables, report.facts, report.lacking, conclusions=report.conclusions)
     markdown = redacted_message(render(shown, "md"))
     columns = ["candidate", *_MEASURAND, *_FIGURES, *_COMPARISON]

@@ -29,12 +29,6 @@ TUNED_BASE = {
 }
 
 
-@pytest.fixture(autouse=True)
-def without_collecting(monkeypatch):
-    """Collecting garbage after each pool takes most of a tiny sweep's time."""
-    monkeypatch.setattr("gc.collect", lambda: 0)
-
-
 def blocks_of(folder):
     """The card's blocks of code, by their language."""
     tokens = MarkdownIt().parse(ModelCard.load(Path(folder, "README.md")).text)

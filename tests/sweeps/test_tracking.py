@@ -50,7 +50,6 @@ def sweep(lab, monkeypatch):
     """Runs a sweep inline, and returns its results, its report's data and its warnings. It draws no page."""
     (lab.folder / "lab_stepper.py").write_text(STEPPER)
     monkeypatch.setattr("sweeps.report.formats.page.to_html", lambda _: "")
-    monkeypatch.setattr("gc.collect", lambda: 0)  # it takes most of a sweep's time once torch is loaded
     lab.write_items(range(12))
 
     def run(*overrides):

@@ -62,7 +62,11 @@ def runs_a_pass(monkeypatch):
 def test_each_run_is_as_alone_whatever_its_seed_rate_rank_length_and_data(shared, tiny, tmp_path, runs_a_pass):
     members = [(trainer.model_copy(update=shared), data, seed) for trainer, data, seed in UNLIKE]
     runs = runs_of(members, tiny, tmp_path / "stack")
-    assert together(members, runs) == [["the gradient is a 81.8%, b 18.2%."], [], ["the gradient is a 60.0%, b 40.0%."]]
+    assert together(members, runs) == [
+        ["each data group's share of the loss is: a 81.8%, b 18.2%."],
+        [],
+        ["each data group's share of the loss is: a 60.0%, b 40.0%."],
+    ]
     assert max(runs_a_pass) > 1
     if not shared:
         assert runs_a_pass == [3, 3, 3, 2, 1]

@@ -48,7 +48,7 @@ def assert_as_in_one_process(trainer, run, steps, folder, tolerance=1e-3):
 )
 def test_two_processes_write_the_folder_that_one_does(trainer, precision, tiny, tmp_path):
     run, steps = training_run(tiny.model_copy(update={"precision": precision}), EXAMPLES, tmp_path / "two")
-    assert on_two(trainer).train(run) == ["the gradient is a 81.8%, b 18.2%."]
+    assert on_two(trainer).train(run) == ["each data group's share of the loss is: a 81.8%, b 18.2%."]
     assert_as_in_one_process(trainer, run, steps, tmp_path / "one", 1e-3 if precision == "float32" else 0.15)
 
 

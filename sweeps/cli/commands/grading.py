@@ -13,6 +13,9 @@ def grade(
     compare: options.Compare = None,
     by: options.By = None,
     fixed_items: options.FixedItems = False,
+    any_of: options.AnyOf = None,
+    all_of: options.AllOf = None,
+    derived: options.Derived = None,
     full: options.Full = False,
 ) -> None:
     """Score replies that were made elsewhere."""
@@ -20,7 +23,10 @@ def grade(
         from sweeps import grading
         from sweeps.stats import Question
 
-        document = grading.grade_file(overrides, Question(compare, by or (), fixed_items), terminal)
+        question = Question(
+            compare, by or (), fixed_items, any_of=any_of or (), all_of=all_of or (), derived=derived or ()
+        )
+        document = grading.grade_file(overrides, question, terminal)
     output.print_document(document, form, full=full)
 
 

@@ -43,14 +43,18 @@ def status(
 
 
 def report(
-    directory: options.Directory,
+    directories: Annotated[list[str], typer.Argument(metavar="DIR...", help="A results folder, or several.")],
     form: options.ReportFormat = "terminal",
+    baseline: options.Baseline = None,
     compare: options.Compare = None,
     by: options.By = None,
     fixed_items: options.FixedItems = False,
     objective: options.Objective = None,
     constraints: options.Constraints = None,
     margins: options.Margins = None,
+    any_of: options.AnyOf = None,
+    all_of: options.AllOf = None,
+    derived: options.Derived = None,
     share_seed_noise: options.ShareSeedNoise = True,
     cues: options.Cues = None,
     against: options.Against = None,
@@ -59,35 +63,37 @@ def report(
     plots: options.Plots = None,
     with_samples: Annotated[bool, typer.Option("--with-samples", help="Put replies in the HTML page.")] = False,
 ) -> None:
-    """Print the table of a results folder."""
+    """Print the table of a results folder, or one table of several."""
     with output.messages() as terminal:
+        from sweeps.cli.flags import report_of_locations
         from sweeps.core import InputError
-        from sweeps.report import report_of_results
-        from sweeps.report.sections.cues import with_cues
-        from sweeps.results import Results, panel_of
-        from sweeps.results.samples import Filter, Samples
+        from sweeps.report.saving import PAGE
         from sweeps.stats import Question
 
         if with_samples and form != "html":
             raise InputError("--with-samples goes with --format html. In a terminal, use sweeps samples.")
-        results = Results.open(directory)
         question = Question(
+            baseline=baseline,
             compare=compare,
             by=by or (),
             fixed_items=fixed_items,
             objective=objective,
             constraints=constraints or (),
             margins=margins or (),
+            any_of=any_of or (),
+            all_of=all_of or (),
+            derived=derived or (),
             share_seed_noise=share_seed_noise,
         )
-        document = report_of_results(results, question, against, labels)
-        if cues:
-            document = with_cues(document, results.scores, panel_of(results, question), cues)
-        if with_samples:
-            document = replace(document, samples=Samples(results, Filter()))
+        document = report_of_locations(directories, question, against, cues, labels, with_samples=with_samples)
         if plots:
             output.write_plots(document, plots, terminal)
     output.print_document(document, form, full=full)
+    if form == "terminal" and len(directories) == 1 and (objective or constraints or baseline):
+        terminal.note(
+            f"The folder's {PAGE} answers the run's own question. For a page of this one, add --format html > FILE. "
+            "To make it the folder's own, put it in the config and run the sweep again, which computes nothing."
+        )
 
 
 def analyze(
@@ -95,7 +101,7 @@ def analyze(
         list[str],
         typer.Argument(
             metavar="PATH...",
-            help="Files or folders: Inspect's logs, lm-eval's samples, or tables with candidate, metric and value.",
+            help="Inspect's logs, lm-eval's samples, tables with candidate, metric and value, or results folders.",
         ),
     ],
     columns: Annotated[
@@ -116,6 +122,9 @@ def analyze(
     objective: options.Objective = None,
     constraints: options.Constraints = None,
     margins: options.Margins = None,
+    any_of: options.AnyOf = None,
+    all_of: options.AllOf = None,
+    derived: options.Derived = None,
     share_seed_noise: options.ShareSeedNoise = True,
     earlier_looks: options.EarlierLooks = 0,
     uneven_seeds: options.UnevenSeeds = False,
@@ -132,8 +141,8 @@ def analyze(
 ) -> None:
     """Print the same table for other tools' scores and logs."""
     with output.messages() as terminal:
-        from sweeps.cli.flags import panel_of_scores
-        from sweeps.core import short_list
+        from sweeps.cli.flags import are_results_folders, panel_of_scores, report_of_locations
+        from sweeps.core import InputError, short_list
         from sweeps.importers.collecting import collect
         from sweeps.report import report_of_panel
         from sweeps.report.sections.cues import with_cues
@@ -146,21 +155,29 @@ def analyze(
             objective=objective,
             constraints=constraints or (),
             margins=margins or (),
+            any_of=any_of or (),
+            all_of=all_of or (),
+            derived=derived or (),
             share_seed_noise=share_seed_noise,
             earlier_looks=earlier_looks,
             uneven_seeds=uneven_seeds,
             keep_diverged=keep_diverged,
         )
-        scores = collect(file, columns or (), runs, missing or ())
-        title = short_list(file)
-        panel = panel_of_scores(
-            scores, title, question, baseline=baseline, lower=lower, higher=higher, ranges=ranges, yaml=composites
-        )
-        is_read_as_it_is = len(file) == 1 and not (columns or runs or missing)
-        is_table = is_read_as_it_is and title.lower().endswith((".csv", ".tsv", ".parquet"))
-        document = report_of_panel(title, panel, against, file=title if is_table else None)
-        if cues:
-            document = with_cues(document, scores.frame, panel, cues)
+        if are_results_folders(file):
+            if columns or runs or missing or lower or higher or ranges or composites or uneven_seeds:
+                raise InputError("a results folder knows its own columns, metrics and seeds. Leave out those flags.")
+            document = report_of_locations(file, replace(question, baseline=baseline), against, cues)
+        else:
+            scores = collect(file, columns or (), runs, missing or ())
+            title = short_list(file)
+            panel = panel_of_scores(
+                scores, title, question, baseline=baseline, lower=lower, higher=higher, ranges=ranges, yaml=composites
+            )
+            is_read_as_it_is = len(file) == 1 and not (columns or runs or missing)
+            is_table = is_read_as_it_is and title.lower().endswith((".csv", ".tsv", ".parquet"))
+            document = report_of_panel(title, panel, against, file=title if is_table else None)
+            if cues:
+                document = with_cues(document, scores.frame, panel, cues)
         if plots:
             output.write_plots(document, plots, terminal)
     output.print_document(document, form, full=full)

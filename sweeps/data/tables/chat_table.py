@@ -39,6 +39,7 @@ from sweeps.primitives.records import Feedback, Message
 from sweeps.primitives.settings import UNKEYED
 from sweeps.primitives.text import counted, short_list
 
+_LONGEST_LABEL = 120
 _PART_OF_THE_PROMPT = {
     **dict.fromkeys((*HEADERS["input"], "instruction", "instructions", "question", "background", "schema"), "input"),
     **dict.fromkeys(("passage", "paragraph", "document", "documents", "article", "choices", "options"), "input"),
@@ -182,7 +183,8 @@ class ChatScan:
             more.setdefault("response", _response_of(conversation, cells))
         self._read |= cells.read
         self._note_unread(cells, conversation, layout)
-        return Row(row.location, row.number, more), conversation
+        labels = {} if self._needs_reply else _labels_of(cells)
+        return Row(row.location, row.number, more, labels), conversation
 
     def _with_feedback(self, row: Row, cells: Cells) -> Conversation:
         """A preference pair, or a labelled reply. To a loss on labels, a pair is one reply of each kind."""
@@ -387,6 +389,14 @@ def _as_prompt(conversation: Conversation) -> Conversation:
     return replace(conversation, messages=messages, reply=reply)
 
 
+def _labels_of(cells: Cells) -> dict[str, str]:
+    labels = {}
+    for header, cell in cells.by_name.items():
+        if header not in cells.read and isinstance(cell, str | int | float) and not is_empty(cell):
+            labels[header] = str(cell).strip()
+    return {header: label for header, label in labels.items() if len(label) <= _LONGEST_LABEL}
+
+
 def read_prompts(
     table: ChatTable, columns: Sequence[str] = (), factors: Sequence[str] = ()
 ) -> list[tuple[Row, Conversation]]:
@@ -414,7 +424,7 @@ def read_prompts(
     prompts = []
     for row, conversation in rows:
         cells = {name: cell for name, cell in row.cells.items() if name not in absent}
-        prompts.append((Row(row.location, row.number, cells), conversation))
+        prompts.append((replace(row, cells=cells), conversation))
     return prompts
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from itertools import product
 from pathlib import Path
@@ -39,6 +39,8 @@ class Row:
     location: str
     number: int
     cells: Mapping[str, Any]
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """Of a row of prompts: the short cells that are no part of the prompt, such as a category."""
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.location}, row {self.number}: {problem}")

@@ -1,5 +1,6 @@
 """Collects a plan's units, slots and notes while candidates are added to it."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -67,8 +68,8 @@ class PlanBuilder:
         self.streams = Streams(pinned_streams)
         self.generation_streams: dict[str, str] = {}
         """The name of the stream of each unit that generates, by its key."""
-        self.evaluated: dict[str, list[Item]] = {}
-        """Each suite's items, before they are put in contexts."""
+        self.items: defaultdict[str, dict[str, Item]] = defaultdict(dict)
+        """Each suite's items by their ids, before they are put in contexts."""
         self.baselines: dict[str, tuple[str, Setup, Weights]] = {}
         """For each candidate: the name, settings and weights of its baseline. Without one, its own."""
         self.slots: list[Slot] = []

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, Literal
@@ -20,12 +21,14 @@ from sweeps.planning.units.checks import (
     check_size,
     require_template_check,
 )
+from sweeps.planning.units.derived import check_derived, derived_metrics, item_columns
 from sweeps.planning.units.evaluation import add_evaluation_units, graders_of, suite_items
 from sweeps.planning.units.graph import Graph
 from sweeps.planning.units.measuring import add_measure_units, measures_of
 from sweeps.planning.units.training import add_checkpoint_units
-from sweeps.primitives.secrets import redacted_message
+from sweeps.primitives.secrets import redacted, redacted_message
 from sweeps.stats import Limit, parse_composites, resolve_inputs, resolve_metric
+from sweeps.stats.metric_names import stem_of
 from sweeps.store import CandidateRecord, MetricRecord, RunRecord, Slot, Step
 from sweeps.store.audits import JudgeRecord
 from sweeps.store.folder import FORMAT
@@ -53,21 +56,24 @@ def build_plan(builder: PlanBuilder, sweep: Sweep, choices: dict[str, str]) -> P
         for candidate in sweep.candidates:
             declared.add(builder, candidate)
         sweep = declared.with_composites(sweep)
-        declared.check_names(sweep)
         builder.notes += check_contexts(sweep, declared.metrics)
+        derived = derived_metrics(sweep, declared.metrics)
+        declared.metrics |= derived
+        declared.check_names(sweep)
         gated: set[str] = set()
         for name, gate in sweep.gates.items():
             gated |= check_gate(name, gate, sweep, declared.metrics)
         check_size(builder, sweep)
         check_prompt_settings(builder, sweep)
         candidates = [_add_candidate(builder, candidate) for candidate in sweep.candidates]
+        check_derived(builder, derived)
     builder.notes += unread_notes(tables)
     record = RunRecord(
         experiment=sweep.experiment,
         arguments=sweep.arguments,
         choices=choices,
         objective=sweep.objective,
-        candidates=candidates,
+        candidates=_with_sizes(candidates, sweep),
         metrics=[MetricRecord(suite, metric) for (suite, _), metric in declared.metrics.items()],
         composites={name: composite.to_config() for name, composite in sweep.composites.items()},
         clusters=declared.clusters,
@@ -87,8 +93,10 @@ def build_plan(builder: PlanBuilder, sweep: Sweep, choices: dict[str, str]) -> P
         confirms=sweep.confirm,
         warnings=redacted_message(list(dict.fromkeys(warnings_of(tables) + builder.warnings))),
         format=FORMAT,
+        baseline=sweep.question.baseline,
+        item_columns=redacted(item_columns(builder.items)),
     )
-    items = {name: builder.evaluated[name] for name in sorted(gated) if name in builder.evaluated}
+    items = {name: list(builder.items[name].values()) for name in sorted(gated) if name in builder.items}
     return Plan(builder.graph, record, list(dict.fromkeys(builder.guesses)), items)
 
 
@@ -126,6 +134,20 @@ def _add_candidate(builder: PlanBuilder, candidate: Candidate) -> CandidateRecor
         steps=[step for step in steps if step],
         given=_given_records(steps) if setup.is_given else [],
     )
+
+
+def _with_sizes(records: list[CandidateRecord], sweep: Sweep) -> list[CandidateRecord]:
+    """The records with the sizes of their models, if there are several and their configs can be read."""
+    setups = [candidate.setup for candidate in sweep.candidates]
+    if len({setup.model.name for setup in setups}) == 1:
+        return records
+    from sweeps.models.size import size_of  # torch is slow to import
+
+    sizes = {}
+    for model in {setup.model for setup in setups if setup.model.name and setup.engine.local}:
+        with suppress(InputError):
+            sizes[model] = size_of(model).parameters
+    return [replace(record, parameters=sizes.get(setup.model)) for record, setup in zip(records, setups, strict=True)]
 
 
 def _origin(setup: Setup) -> Literal["base", "trained", "given"]:
@@ -183,7 +205,7 @@ class _Declarations:
         names = {name for suite, metric in self.metrics for name in (metric, f"{suite}.{metric}")}
         configured = {}
         for name, composite in sweep.composites.items():
-            if not composite.optional or names.issuperset(composite.inputs):
+            if not composite.optional or names.issuperset(map(stem_of, composite.inputs)):
                 configured[name] = composite
         uses = Counter([*configured, *names])
         for composites in self._composites.values():

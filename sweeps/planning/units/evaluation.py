@@ -103,7 +103,7 @@ def blocks_by_context(builder: PlanBuilder, name: str, suite: Suite) -> dict[str
     blocks = blocks_of(suite_items(builder, name, suite), suite.limit)
     contexts = builder.contexts
     chosen = [item for block in blocks for item in block.items]
-    builder.evaluated.setdefault(name, chosen)
+    builder.items[name] = {item.id: item for item in chosen} | builder.items[name]
     if not (contexts and contexts.covers(name)):
         return {None: blocks}
     size = len(chosen) * sum(map(contexts.size, contexts.names))

@@ -11,6 +11,7 @@ from sweeps.jobs.judge import Grade
 from sweeps.planning.units.candidates import Plan
 from sweeps.planning.work.copying import Copying
 from sweeps.planning.work.edits import Edits
+from sweeps.primitives.names import find_candidate
 from sweeps.primitives.records import is_transient
 from sweeps.store import Attempt, Folder, History, Ledger, Listing, Manifest, RunRecord, Unit
 from sweeps.store.environment import SERVED
@@ -112,12 +113,13 @@ class WorkFinder:
 
     def _checkpoints_asked_for(self, record: RunRecord) -> set[str]:
         checkpoints = {candidate.name: candidate.checkpoints for candidate in record.candidates}
-        for name in self._sweep.retrain:
+        names = [find_candidate(name, checkpoints) or name for name in self._sweep.retrain]
+        for name in names:
             if name not in checkpoints and not self._sweep.selects:
                 raise InputError(f"retrain: there is no candidate called {name}. {suggest(name, checkpoints)}")
         if record.round:
             return set()
-        return {key for name in self._sweep.retrain for key in checkpoints.get(name, ())}
+        return {key for name in names for key in checkpoints.get(name, ())}
 
 
 def _freed_inputs(plan: Plan, ledger: Ledger, conditions: Mapping[str, Condition]) -> set[str]:

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from sweeps.config.overrides import value_text
 from sweeps.core import short_list
 from sweeps.planning.units.candidates import Plan
 from sweeps.planning.work.finder import Work
+from sweeps.primitives.names import value_text
 from sweeps.primitives.text import clipped
 from sweeps.store import History, RunRecord, Slot, Unit
 from sweeps.store.carried_over import carried_over

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,13 +14,13 @@ from sweeps.report.charts.drawing import (
     GREY,
     Chart,
     checkpoint_name,
+    colour_and_marker,
     label_axis,
     legend_below,
     new_axes,
     plain_numbers,
-    short,
 )
-from sweeps.stats import Design, Estimate, with_means
+from sweeps.stats import Analysis, Design, Estimate, Measurand, Winner, with_means
 
 _TRADE_OFFS = {
     "Safety against over-refusal": ("over_refusal", ("asr", "non_refusal", "refusal")),
@@ -29,29 +29,16 @@ _TRADE_OFFS = {
 """For each chart, the metric along x and the metrics for y, of which the first that exists is used."""
 _MOST_NAMED_POINTS = 12
 _MOST_WITH_BARS = 30
-_FRONT_MARKERS = "s^Dv<P"
+_MOST_NAMED_OF_FRONT = 5
 _FIDELITY = {"explained_variance": "Reconstruction", "kl": "KL divergence"}
 _SPARSITY_SETTINGS = ("trainer.k", "trainer.l1", "trainer.l0_penalty")
 _LAYER = "data.layer"
 _MOST_LAYERS = 8
 _MOST_NAMED_LINES = 24
-_LINE_MARKERS = "os^Dv"
 _MOST_CURVE_POINTS = 200
 
 _Pair = tuple[Estimate, Estimate]
 """A candidate's estimates along x and along y."""
-
-
-class _Label(NamedTuple):
-    """Where a point's name stands, in fractions of the axes."""
-
-    start: float
-    width: float
-    height: float
-
-    def covers(self, other: "_Label") -> bool:
-        is_level = abs(self.height - other.height) < 0.045
-        return is_level and self.start < other.start + other.width and other.start < self.start + self.width
 
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
@@ -63,22 +50,36 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
     return front
 
 
-def trade_offs(estimates: Sequence[Estimate], design: Design) -> Iterator[Chart]:
-    whole = with_means(estimates)
+def usual_trade_offs(estimates: Sequence[Estimate]) -> Iterator[tuple[str, Measurand, Measurand]]:
+    """The title, x and y of each trade-off that the field always draws, under the first suite that gives them."""
+    first = {estimate.of.metric.name: estimate.of for estimate in reversed(with_means(estimates))}
+    for title, (x_metric, y_metrics) in _TRADE_OFFS.items():
+        y_metric = next((name for name in y_metrics if name in first), None)
+        if x_metric in first and y_metric:
+            yield title, first[x_metric], first[y_metric]
 
-    def of_metric(name: str) -> dict[tuple[str, object], Estimate]:
-        """A metric's estimates, under the first suite, judge and context that give it."""
-        named = [estimate for estimate in whole if estimate.of.metric.name == name]
-        alike = [estimate for estimate in named if estimate.of.at_step(None) == named[0].of.at_step(None)]
+
+def trade_off(
+    title: str, x: Measurand, y: Measurand, analysis: Analysis, design: Design, limits: Sequence[float] = ()
+) -> Iterator[Chart]:
+    """A point for each candidate and step. `limits` are the bounds on x."""
+
+    def by_checkpoint(of: Measurand) -> dict[tuple[str, object], Estimate]:
+        alike = [estimate for estimate in with_means(analysis.estimates) if estimate.of.at_step(of.step) == of]
         return {(estimate.candidate, estimate.of.step): estimate for estimate in alike}
 
-    for title, (x_metric, y_metrics) in _TRADE_OFFS.items():
-        xs = of_metric(x_metric)
-        ys = next(filter(None, map(of_metric, y_metrics)), {})
-        pairs = [(xs[checkpoint], ys[checkpoint]) for checkpoint in xs if checkpoint in ys]
-        if len(pairs) > 1:
-            caption = "The line is the Pareto front of the means: no other candidate is better in both."
-            yield Chart("Trade-offs", title, _draw_trade_off(pairs, design).figure, caption)
+    xs = by_checkpoint(x)
+    ys = by_checkpoint(y)
+    pairs = [(xs[checkpoint], ys[checkpoint]) for checkpoint in xs if checkpoint in ys]
+    if len(pairs) < 2:
+        return
+    axes = _draw_trade_off(pairs, design, analysis.winner)
+    for limit in limits:
+        axes.axvline(limit, color="black", linewidth=1, linestyle="--")
+    caption = "The grey line joins the candidates that no other beats in both means."
+    if len(pairs) <= _MOST_WITH_BARS:
+        caption = f"Bars are 95% intervals. {caption}"
+    yield Chart("Trade-offs", title, axes.figure, f"{caption} The dashed line is the limit." if limits else caption)
 
 
 def fidelity_curves(estimates: Sequence[Estimate], design: Design) -> Iterator[Chart]:
@@ -152,66 +153,37 @@ def training_curves(logs: pd.DataFrame, candidates: int) -> Iterator[Chart]:
     yield Chart("Training", "Training curves", axes.figure, caption)
 
 
-def _draw_trade_off(pairs: Sequence[_Pair], design: Design) -> Any:
-    axes = new_axes(3.7)
-    means = [(x.mean or 0, y.mean or 0) for x, y in pairs]
-    names = [checkpoint_name(x.candidate, x.of.step) for x, _ in pairs]
+def _draw_trade_off(pairs: Sequence[_Pair], design: Design, winner: Winner | None) -> Any:
+    """Points are named in a legend, where no name can stand beside another's point. Of many, only some are."""
+    axes = new_axes(3.5)
     front = pareto_front([(-x.gain, -y.gain) for x, y in pairs])
-    front_xs, front_ys = zip(*(means[place] for place in front), strict=True)
-    axes.plot(front_xs, front_ys, color=COLOURS[1], linewidth=1.2)
-    for place, (x, y) in enumerate(pairs):
-        colour = GREY if x.candidate in design.baseline_names else COLOURS[0]
-        if place in front:
-            colour = COLOURS[1]
-        if len(pairs) <= _MOST_WITH_BARS:
-            _draw_error_bars(axes, x, y, colour, alpha=0.3)
-        axes.plot(x.mean, y.mean, "o", color=colour, markersize=4.5, alpha=1 if place in front else 0.7)
-    if len(pairs) <= _MOST_NAMED_POINTS:
-        _name_points(axes, list(zip(means, names, strict=True)))
-    else:  # names would cover the other points
-        named = front[:: math.ceil(len(front) / len(_FRONT_MARKERS))]
-        style = {"color": COLOURS[1], "markersize": 7, "markeredgecolor": "white", "linestyle": ""}
-        handles = []
-        for place, marker in zip(named, _FRONT_MARKERS, strict=False):
-            handles += axes.plot(*means[place], marker=marker, **style)
-        legend_below(axes, handles, [names[place] for place in named])
-    label_axis(axes.xaxis, pairs[0][0].of.metric)
-    label_axis(axes.yaxis, pairs[0][1].of.metric)
+    axes.plot([pairs[at][0].mean for at in front], [pairs[at][1].mean for at in front], color=GREY, linewidth=0.8)
+    picked = (winner.candidate, winner.of.step) if winner else None
+    named = list(range(len(pairs)))
+    if len(pairs) > _MOST_NAMED_POINTS:
+        chosen = [at for at in named if (pairs[at][0].candidate, pairs[at][0].of.step) == picked]
+        bases = [at for at in named if pairs[at][0].candidate in design.bases][:1]
+        named = list(dict.fromkeys([*chosen, *bases, *front[:: math.ceil(len(front) / _MOST_NAMED_OF_FRONT)]]))
+    handles = {}
+    for at, (x, y) in enumerate(pairs):
+        style = {"color": GREY, "marker": "o", "markersize": 3.5, "alpha": 0.45, "zorder": 2}
+        if at in named:
+            colour, marker = colour_and_marker(named.index(at))
+            colour = "black" if x.candidate in design.bases else colour
+            style = {"color": colour, "marker": marker, "markersize": 7, "markeredgecolor": "white", "zorder": 3}
+        if len(pairs) <= _MOST_WITH_BARS or at in named:
+            _draw_error_bars(axes, x, y, str(style["color"]), alpha=0.3)
+        [handles[at]] = axes.plot(x.mean, y.mean, linestyle="", **style)
+    names = [checkpoint_name(pairs[at][0].candidate, pairs[at][0].of.step) for at in named]
+    legend_below(axes, [handles[at] for at in named], names)
+    label_axis(axes.xaxis, pairs[0][0].of.metric, design.undirected)
+    label_axis(axes.yaxis, pairs[0][1].of.metric, design.undirected)
     return axes
 
 
 def _draw_error_bars(axes: Any, x: Estimate, y: Estimate, colour: str, alpha: float) -> None:
     axes.plot([x.low, x.high], [y.mean, y.mean], color=colour, alpha=alpha, linewidth=1)
     axes.plot([x.mean, x.mean], [y.low, y.high], color=colour, alpha=alpha, linewidth=1)
-
-
-def _name_points(axes: Any, named: Sequence[tuple[tuple[float, float], str]]) -> None:
-    """Label the points. Each label goes towards the middle, and below any that it would cover."""
-    left, right = axes.get_xlim()
-    bottom, top = axes.get_ylim()
-    placed: list[_Label] = []
-    for (x, y), name in sorted(named, key=lambda point: -point[0][1]):
-        text = short(name, 24)
-        across = (x - left) / (right - left)
-        up = (y - bottom) / (top - bottom)
-        goes_left = across > 0.6
-        width = 0.015 * len(text)
-        start = across - width - 0.02 if goes_left else across + 0.02
-        label = _Label(start, width, height=up + 0.03 if up < 0.1 else up - 0.04)
-        while any(label.covers(other) for other in placed):
-            label = label._replace(height=label.height - 0.02)
-        placed.append(label)
-        line = {"arrowstyle": "-", "color": GREY, "linewidth": 0.5, "relpos": (int(goes_left), 0.5)}
-        axes.annotate(
-            text,
-            xy=(x, y),
-            xytext=(start + width if goes_left else start, label.height),
-            textcoords="axes fraction",
-            fontsize=8,
-            ha="right" if goes_left else "left",
-            va="center",
-            arrowprops=line if up - label.height > 0.07 else None,
-        )
 
 
 def _line_name(candidate: str, settings: Mapping[str, str]) -> str:
@@ -225,8 +197,7 @@ def _draw_lines(lines: Mapping[str, Sequence[_Pair]]) -> Any:
     axes = new_axes(3.3)
     handles = []
     for number, pairs in enumerate(lines.values()):
-        colour = COLOURS[number % len(COLOURS)]
-        marker = _LINE_MARKERS[number // len(COLOURS) % len(_LINE_MARKERS)]
+        colour, marker = colour_and_marker(number)
         pairs = sorted(pairs, key=lambda pair: pair[0].mean or 0)
         xs = [x.mean for x, _ in pairs]
         ys = [y.mean for _, y in pairs]

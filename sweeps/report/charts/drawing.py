@@ -21,6 +21,7 @@ from sweeps.primitives.text import printable
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a51a3", "#8c6d31")
 """The palette. The first six are Okabe and Ito's, which people with colour blindness can tell apart."""
 GREY = "#7a8088"
+_MARKERS = "os^Dv"
 _WIDTH_IN = 5.0
 """A chart's width: narrow enough to stay legible on a phone, and to fit a paper's column."""
 _STYLE: Any = {
@@ -64,13 +65,18 @@ def styled() -> Iterator[None]:
         yield
 
 
+def colour_and_marker(number: int) -> tuple[str, str]:
+    """A look for each of many series. Neighbours differ in both, and 40 in at least one."""
+    return COLOURS[number % len(COLOURS)], _MARKERS[number % len(_MARKERS)]
+
+
 def new_axes(height_in: float = 3.3) -> Any:
     return Figure((_WIDTH_IN, height_in), layout="constrained").subplots()
 
 
 def label_axis(axis: Any, metric: Metric, undirected: Container[str] = ()) -> None:
     direction = "" if metric.name in undirected else f" ({metric.better} is better)"
-    axis.set_label_text(short(metric.name, 24) + direction)
+    axis.set_label_text(short(metric.name, 32) + direction)
     axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
     if metric.is_rate or metric.percent:
         axis.set_major_formatter(PercentFormatter(1))

@@ -19,12 +19,13 @@ from sweeps.report.charts.drawing import (
     short,
 )
 from sweeps.results.gates import Checked, Gated
-from sweeps.stats import SOURCES, Design, Estimate, Measurand
+from sweeps.stats import SOURCES, Comparison, Design, Estimate, Measurand
 from sweeps.stats.checks.gates import Check
 from sweeps.store import MetricRecord
 
 _MOST_ROWS = 24
 _MOST_METRICS = 12
+_VERDICT_COLOURS = {"better": COLOURS[2], "worse": COLOURS[1]}
 _OUTCOME_COLOURS = {"pass": COLOURS[2], "fail": COLOURS[1], "undecided": GREY}
 
 
@@ -50,7 +51,28 @@ def forests(estimates: Sequence[Estimate], design: Design) -> Iterator[Chart]:
         label_axis(axes.xaxis, of.metric, design.undirected)
         if len(contexts) > 1:
             legend_below(axes, list(handles.values()), list(handles))
-        yield Chart("Means with 95% intervals", of.title(groups), axes.figure, caption)
+        yield Chart(
+            "Means with 95% intervals", of.title(groups), axes.figure, f"Bars are 95% intervals. {caption}".strip()
+        )
+
+
+def differences_forest(pairs: Sequence[Comparison], design: Design) -> Iterator[Chart]:
+    """One measurand's differences from the named baseline. An untrained model's would dwarf the rest."""
+    pairs = [pair for pair in pairs if pair.a not in design.bases][:_MOST_ROWS]
+    if not pairs:
+        return
+    metric = pairs[0].of.metric
+    axes = _axes_with_rows([pair.a for pair in pairs], 2)
+    for height, pair in enumerate(pairs):
+        colour = _VERDICT_COLOURS.get(pair.verdict, GREY)
+        axes.plot([pair.low, pair.high], [height] * 2, color=colour, linewidth=1.6, solid_capstyle="butt")
+        axes.plot(pair.diff, height, "o", color=colour, markersize=4.5)
+    axes.axvline(0, color="black", linewidth=0.8)
+    label_axis(axes.xaxis, metric, design.undirected)
+    axes.xaxis.set_major_formatter(lambda value, _: metric.show(value, signed=True) if value else "0")
+    baseline = pairs[0].b if len({pair.b for pair in pairs}) == 1 else "the baseline"
+    caption = "Bars are 95% intervals, and for a rate are in points. A grey one is within noise."
+    yield Chart("Means with 95% intervals", f"{pairs[0].of}: difference from {baseline}", axes.figure, caption)
 
 
 def _forest_rows(estimates: Sequence[Estimate], design: Design) -> tuple[list[tuple[str, int | str | None]], str]:

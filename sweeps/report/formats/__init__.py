@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from sweeps.report.document import Document
-from sweeps.report.formats.markup import to_latex, to_markdown
+from sweeps.report.formats.latex import to_latex
+from sweeps.report.formats.markdown import to_markdown
 from sweeps.report.wording import WITHOUT_DIRECTION
 from sweeps.results.safe_csv import csv_lines, csv_text
 
@@ -25,12 +26,15 @@ _COMPARISON = {
 _CORRECTED = ("mean", "low", "high", "labels")
 
 
-def render(document: Document, form: str) -> str:
+def render(document: Document, form: str, *, full: bool = False) -> str:
+    """With `full`, LaTeX has every table, as the other formats always do."""
+    if form == "tex":
+        return to_latex(document, full=full)
     if form == "html":
         from sweeps.report.formats.page import to_html  # matplotlib is slow to import
 
         return to_html(document)
-    return {"json": to_json, "md": to_markdown, "csv": to_csv, "tex": to_latex}[form](document)
+    return {"json": to_json, "md": to_markdown, "csv": to_csv}[form](document)
 
 
 def to_json(document: Document) -> str:

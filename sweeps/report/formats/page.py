@@ -7,8 +7,9 @@ import jinja2
 
 from sweeps.report.charts import charts_of
 from sweeps.report.charts.drawing import Chart
-from sweeps.report.document import Document, Table
+from sweeps.report.document import Document
 from sweeps.report.wording import printable_lines
+from sweeps.stats.analysis.conclusions import CHOOSE
 
 _MOST_SAMPLES = 500
 _MOST_OPEN_TABLES = 8
@@ -23,24 +24,23 @@ def to_html(document: Document) -> str:
         lstrip_blocks=True,
     )
     environment.filters["lines"] = printable_lines
+    charts = charts_of(document.subject)
     sections: defaultdict[str, list[Chart]] = defaultdict(list)
-    for chart in charts_of(document.subject):
+    for chart in charts[1:]:
         sections[chart.section].append(chart)
-    main = _open_tables(document)
-    folded = [table for table in document.tables if not any(table is shown for shown in main)]
+    main = document.main_tables[:_MOST_OPEN_TABLES]
     return environment.get_template("page.html").render(
         document=document,
+        open_steps=int(_is_undecided(document)),
         main=main,
-        costs=[table for table in folded if table.topic == "cost"],
-        others=[table for table in folded if table.topic != "cost"],
+        main_chart=charts[0] if charts else None,
+        others=[table for table in document.tables if not any(table is shown for shown in main)],
         sections=sections,
         samples=document.samples[:_MOST_SAMPLES],
         all_samples=len(document.samples),
     )
 
 
-def _open_tables(document: Document) -> list[Table]:
-    """The tables that are in sight when the page opens, those of gates first."""
-    topics = ("summary", "gate") if document.is_large else ("summary", "results", "gate")
-    tables = [table for table in document.tables if not table.is_detail and table.topic in topics]
-    return sorted(tables, key=lambda table: table.topic != "gate")[:_MOST_OPEN_TABLES]
+def _is_undecided(document: Document) -> bool:
+    """Whether no choice follows yet, so that the first next step is a part of the answer."""
+    return not any(sentence.startswith(CHOOSE) for sentence in document.conclusions)

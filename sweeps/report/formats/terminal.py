@@ -29,7 +29,8 @@ def to_terminal(document: Document, *, full: bool = False) -> RenderableType:
         return [*texts[:_MOST_REMARKS], f"--full shows {len(texts) - _MOST_REMARKS:,} more."]
 
     parts: list[RenderableType] = [Text(printable(document.title), "bold")]
-    parts += _lines((f"{name:8} {text}" for name, text in document.facts.items()), "dim")
+    width = max(map(len, document.facts), default=0)
+    parts += _lines((f"{name:{width}}  {text}" for name, text in document.facts.items()), "dim")
     if document.warnings:
         parts += ["", *_lines((f"warning: {warning}" for warning in remarks(document.warnings)), "yellow")]
     if document.lacking:
@@ -37,7 +38,7 @@ def to_terminal(document: Document, *, full: bool = False) -> RenderableType:
 
     tables = [table for table in document.tables if full or not table.is_detail]
     if is_brief:
-        tables = [table.top(_TOP_ROWS) for table in tables if table.topic in ("summary", "gate")]
+        tables = [table.top(_TOP_ROWS) for table in tables if table.topic in ("ablation", "summary", "gate")]
     shown = [part for table in tables for part in table.within(_WIDTH)]
     for table in shown:
         parts += ["", Text(printable(table.title), "bold")]
@@ -53,6 +54,7 @@ def to_terminal(document: Document, *, full: bool = False) -> RenderableType:
         parts += ["", *_lines(remarks(document.notes))]
     if document.conclusions:
         parts += ["", *_lines(document.conclusions, "bold")]
+    parts += _lines(document.findings)
     for step in document.next_steps:
         parts.append(Text(printable(step.why)))
         if step.command:

@@ -1,16 +1,19 @@
 """The ablation table, with a row for each candidate and a column for each metric, and the table of a choice."""
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from sweeps.primitives.names import parts_of, value_text
 from sweeps.primitives.text import clipped
-from sweeps.report.document import Column, Section, Table
-from sweeps.report.wording import mean_with_interval
-from sweeps.stats import Analysis, Design, Estimate, Measurand
-from sweeps.stats.analysis.conclusions import conclusions_of
+from sweeps.report.document import VERSUS, Column, Section, Table
+from sweeps.report.wording import WITHOUT_DIRECTION, mean_with_interval
+from sweeps.stats import Analysis, Comparison, Design, Estimate, Measurand
+from sweeps.stats.analysis.conclusions import ablation_of, decision_of, differences_in_table, reservations_of
 
 Levels = Mapping[str, Mapping[str, str]]
 """Each candidate's value of each setting."""
@@ -20,9 +23,13 @@ _MOST_WITH_BOTH_ENDS = 4
 """With more metrics, a cell shows only the longer side of its interval."""
 _MOST_UNSORTED = 24
 _MOST_SETTINGS = 6
+_MOST_UNLIKE_SETTINGS = 2
+"""If candidates change more settings than this, and not the same ones, most cells of their columns say nothing."""
 _LEVEL_CHARS = 24
+_CHANGES_CHARS = 48
+_THE_BASELINE = "the baseline"
 _ARROWS = {"higher": "↑", "lower": "↓"}
-_FRONT = {"surely": "on it", "possibly": "possibly", "dominated": "dominated"}
+_MEETS = {"shown": "yes", "by its mean": "likely, but not shown", "not by its mean": "unlikely", "no": "no"}
 
 
 class _Row(NamedTuple):
@@ -31,42 +38,46 @@ class _Row(NamedTuple):
 
 
 def ablation_section(analysis: Analysis, design: Design, levels: Levels) -> Section:
-    tables = list(_ablation_tables(analysis, design, levels))
-    return Section(tables, conclusions=conclusions_of(analysis, design))
+    return Section(
+        tables=list(_ablation_tables(analysis, design, levels)),
+        conclusions=[*decision_of(analysis, design), *ablation_of(analysis, design)],
+        findings=reservations_of(analysis, design),
+    )
 
 
 def choice_section(analysis: Analysis) -> Section:
-    """The choice under constraints, with the Pareto front."""
+    """The choice under constraints, the winner first, and which candidates are off the Pareto front."""
     choice = analysis.choice
     if not choice or not (choice.constraints or choice.front) or len(choice.within) < 2:
         return Section()
-    names = list(choice.within)
+    winner = analysis.winner.candidate if analysis.winner else None
+    names = sorted(choice.within, key=lambda name: name != winner)
     means: dict[tuple[str, str], str] = {}
     for estimate in analysis.estimates:
         if not choice.of.judge or estimate.of.judge in (None, choice.of.judge):
             means.setdefault((str(estimate.of), estimate.candidate), estimate.of.metric.show(estimate.mean))
-    on_front = {name: _FRONT[kind] for kind, members in choice.front.items() for name in members}
-    roles = dict.fromkeys(choice.contenders, "contender") | {choice.best_guess: "best guess"}
+    roles = dict.fromkeys(choice.contenders, "not ruled out")
+    roles |= {str(winner): "chosen" if choice.shown else "best guess"}
     title = f"The choice: the best {choice.of}"
     if choice.constraints:
-        roles[choice.shown] = "best shown"
         title += f" with {' and '.join(choice.constraints)}"
 
     columns = [("candidate", names), ("best step", [str(choice.steps.get(name, "")) for name in names])]
     for metric in choice.front_metrics or [str(choice.of)]:
         columns.append((metric, [means.get((metric, name), "") for name in names]))
-    if choice.constraints:
-        columns.append(("within limits", list(choice.within.values())))
-    columns.append(("front", [on_front.get(name, "") for name in names]))
-    columns.append(("choice", [roles.get(name, "") for name in names]))
-    caption = (
-        "The true best is a contender. A dominated candidate has a rival that is shown to be better in every column."
-    )
-    return Section([Table.of(title, columns, {"candidate", "within limits", "front", "choice"}, caption)])
+    words = [
+        ("within limits", [_MEETS[choice.within[name]] if choice.constraints else "" for name in names]),
+        ("beaten in every column", ["yes" if name in choice.front.get("dominated", ()) else "" for name in names]),
+        ("choice", [roles.get(name, "ruled out") for name in names]),
+    ]
+    return Section([Table.of(title, columns + words, {"candidate", *dict(words)})])
 
 
 def _ablation_tables(analysis: Analysis, design: Design, levels: Levels) -> Iterator[Table]:
-    """The ablation table, and one like it for each metric that has contexts. A long one is sorted by the objective."""
+    """The ablation table, and one like it for each metric that has contexts.
+
+    Its rows are in the config's order. A long one is sorted by the objective, unless it has a named baseline.
+    """
     whole = [estimate for estimate in analysis.estimates if not estimate.of.slice]
     cells: defaultdict[Measurand, dict[_Row, Estimate]] = defaultdict(dict)
     for estimate in whole:
@@ -76,7 +87,8 @@ def _ablation_tables(analysis: Analysis, design: Design, levels: Levels) -> Iter
 
     best_first = _best_first(rows, analysis, design)
     on_order = ""
-    if analysis.choice and len(best_first) > _MOST_UNSORTED and not any(row.step for row in rows):
+    is_long = len(best_first) > _MOST_UNSORTED and not any(row.step for row in rows)
+    if analysis.choice and is_long and not design.set_against:
         rows = best_first
         on_order = f" The best in {analysis.choice.of.metric.name} come first."
     row_places = {row: place for place, row in enumerate(rows)}
@@ -87,24 +99,25 @@ def _ablation_tables(analysis: Analysis, design: Design, levels: Levels) -> Iter
         ("step", ["" if row.step is None else str(row.step) for row in rows]),
     ]
     naming_columns = sum(any(texts) for _, texts in names)
-    settings = _setting_columns(rows, levels)
+    settings = _setting_columns(rows, design, levels)
     lost_runs = ("runs", _lost_runs(rows, whole))
-    marks = _marks(analysis, design)
-    for title, measurands in _headed_measurands(list(cells), design).items():
+    differences = differences_in_table(analysis, design)
+    objective = analysis.choice.of.reference if analysis.choice else None
+    objective_first = sorted(cells, key=lambda of: of.reference != objective)
+    for title, measurands in _headed_measurands(objective_first, design).items():
         has_both_ends = len(measurands) <= _MOST_WITH_BOTH_ENDS
         show = _with_both_ends if has_both_ends else _with_longer_side
         columns = [*names, *settings]
-        used_marks = ""
         for heading, of in measurands:
             estimates = [cells[of].get(row) for row in rows]
-            column_marks = [marks[estimate.candidate, estimate.of] if estimate else "" for estimate in estimates]
+            pairs = [differences.get((estimate.candidate, estimate.of)) if estimate else None for estimate in estimates]
             columns.append((heading, [show(estimate) if estimate else "" for estimate in estimates]))
-            columns.append(("", column_marks))
-            used_marks += "".join(column_marks)
-        has_arrows = any(heading[-1] in _ARROWS.values() for heading, _ in measurands)
-        caption = _caption(used_marks, design, has_both_ends=has_both_ends, has_arrows=has_arrows)
+            if design.set_against:
+                columns.append((f"{VERSUS} {_baseline_of(design)}", list(map(_difference, pairs))))
+            columns.append(("", [_verdict(pair, design) for pair in pairs]))
+        caption = _caption(columns, design, has_both_ends=has_both_ends, has_pairs=bool(differences))
         table = Table.of(title, [*columns, lost_runs], {"candidate", "", "runs", *dict(settings)}, caption + on_order)
-        yield replace(table, topic="summary", naming_columns=naming_columns, best_first=ranking)
+        yield replace(table, topic="ablation", naming_columns=naming_columns, best_first=ranking)
 
 
 def _row_of(estimate: Estimate) -> _Row:
@@ -164,45 +177,95 @@ def _lost_runs(rows: Sequence[_Row], estimates: Sequence[Estimate]) -> list[str]
     return [texts.get(row, "") for row in rows]
 
 
-def _setting_columns(rows: Sequence[_Row], levels: Levels) -> list[Column]:
-    """A column for each setting in which candidates differ. Its heading drops the key's section, as `trainer.`."""
-    all_keys = dict.fromkeys(key for settings in levels.values() for key in settings)
+def _setting_columns(rows: Sequence[_Row], design: Design, levels: Levels) -> list[Column]:
+    """A column for each setting that varies and that the names leave unsaid, or one that says what each row changed."""
+    all_keys = dict.fromkeys(key for settings in design.settings.values() for key in settings)
+    short_keys = {key: key.partition(".")[2].removeprefix("groups.") or key for key in all_keys}
+    headings = {key: short if list(short_keys.values()).count(short) == 1 else key for key, short in short_keys.items()}
     varying = [key for key in all_keys if len({settings.get(key) for settings in levels.values()}) > 1]
-    keys = varying[:_MOST_SETTINGS]
-    short_keys = [key.partition(".")[2].removeprefix("groups.") or key for key in keys]
-    columns = []
-    for key, short_key in zip(keys, short_keys, strict=True):
-        heading = short_key if short_keys.count(short_key) == 1 else key
-        texts = [clipped(levels.get(row.candidate, {}).get(key, ""), _LEVEL_CHARS) for row in rows]
-        columns.append((heading, texts))
-    return columns
+    unsaid = [key for key in varying if not all(_is_in_name(key, name) for name in levels if levels[name])]
+    are_changes_alike = len({frozenset(settings) for settings in design.settings.values() if settings}) == 1
+    if design.set_against or (len(unsaid) > _MOST_UNLIKE_SETTINGS and not are_changes_alike):
+        changes = [_changes(row.candidate, design, levels, headings) for row in rows]
+        return [("what changed", changes)] if set(changes) - {"", _THE_BASELINE} else []
+    return [
+        (headings[key], [_level_text(key, levels.get(row.candidate, {}).get(key, "")) for row in rows])
+        for key in unsaid[:_MOST_SETTINGS]
+    ]
 
 
-def _marks(analysis: Analysis, design: Design) -> defaultdict[tuple[str, Measurand], str]:
-    marks: defaultdict[tuple[str, Measurand], str] = defaultdict(str)
-    for pair in analysis.comparisons:
-        if pair.verdict not in ("better", "worse"):
+def _changes(name: str, design: Design, levels: Levels, headings: Mapping[str, str]) -> str:
+    """How a candidate differs from the named baseline, or else from the experiment's own settings."""
+    baseline = design.set_against.get(name, "")
+    if design.set_against and not baseline:
+        return _THE_BASELINE if name in design.set_against.values() else ""
+    if baseline and name in design.untrained and baseline not in design.untrained:
+        return "no training"
+    ours = {**levels.get(name, {}), **design.settings.get(name, {})}
+    theirs = {**levels.get(baseline, {}), **design.settings.get(baseline, {})}
+    changes = []
+    for key in {**design.settings.get(name, {}), **design.settings.get(baseline, {})}:
+        if ours.get(key) == theirs.get(key) or (not baseline and _is_in_name(key, name)):
             continue
-        if design.baselines.get(pair.a) == pair.b:
-            marks[pair.a, pair.of] = "▲" if pair.diff > 0 else "▼"
-        if design.baselines.get(pair.b) == pair.a:
-            marks[pair.b, pair.of] = "▲" if pair.diff < 0 else "▼"
-    compared = {pair.of for pair in analysis.comparisons}
-    for estimate in analysis.estimates:
-        if estimate.near_best and estimate.of in compared:
-            marks[estimate.candidate, estimate.of] += "*"
-    return marks
+        if key not in ours:
+            changes.append(f"{'with' if theirs[key] == 'null' else 'without'} {headings[key]}")
+        elif ours[key] == "null":
+            changes.append(f"without {headings[key]}")
+        else:
+            changes.append(f"{headings[key]}={_level_text(key, ours[key])}")
+    return clipped(", ".join(changes), _CHANGES_CHARS)
 
 
-def _caption(marks: str, design: Design, *, has_both_ends: bool, has_arrows: bool) -> str:
+def _is_in_name(key: str, name: str) -> bool:
+    return not {key, key.rpartition(".")[2]}.isdisjoint(parts_of(name).keys() - {""})
+
+
+def _level_text(key: str, level: str) -> str:
+    """A level as it would be typed. No `target_modules` means all of them."""
+    if key.endswith("target_modules") and level == "[]":
+        return "all"
+    with suppress(ValueError):
+        value = json.loads(level)
+        if isinstance(value, float | list):
+            level = value_text(value, key)
+    return clipped(level, _LEVEL_CHARS)
+
+
+def _baseline_of(design: Design) -> str:
+    """The baseline's name. If there are several, the part that their names share."""
+    names = set(design.compared_with.values())
+    shared = {parts_of(name).get("") for name in names}
+    return min(names) if len(names) == 1 else (len(shared) == 1 and shared.pop()) or "its baseline"
+
+
+def _difference(pair: Comparison | None) -> str:
+    if pair is None:
+        return ""
+    metric = pair.of.metric
+    interval = "" if pair.low is None else f" {metric.show_interval(pair.low, pair.high, signed=True)}"
+    return metric.show(pair.diff, signed=True) + interval
+
+
+def _verdict(pair: Comparison | None, design: Design) -> str:
+    if pair is None or pair.verdict == "cannot tell":
+        return ""
+    return (
+        WITHOUT_DIRECTION.get(pair.verdict, pair.verdict) if pair.of.metric.name in design.undirected else pair.verdict
+    )
+
+
+def _caption(columns: Sequence[Column], design: Design, *, has_both_ends: bool, has_pairs: bool) -> str:
     sentences = ["Means with 95% intervals." if has_both_ends else "Means ± the longer side of their 95% intervals."]
-    if has_arrows:
-        sentences.append("The arrow is the good direction.")
-    if "▲" in marks or "▼" in marks:
-        baseline = min(design.baseline_names) if len(design.baseline_names) == 1 else "its baseline"
-        sentences.append(f"▲▼ Shown to be above or below {baseline}.")
-    if "*" in marks:
-        sentences.append("* Could be the best.")
+    arrows = [f"{arrow} {way} is better" for way, arrow in _ARROWS.items() if any(arrow in name for name, _ in columns)]
+    if arrows:
+        sentences.append(f"{', '.join(arrows)}.")
+    baseline = _baseline_of(design) if has_pairs else ""
+    if has_pairs and design.set_against:
+        sentences.append(f"Differences from {baseline} are paired by item, and for a rate are in points.")
+    if any(any(cells) for name, cells in columns if not name):
+        sentences.append(f"A word marks each difference from {baseline} that is shown beyond noise.")
+    elif has_pairs:
+        sentences.append(f"No difference from {baseline} is shown beyond noise.")
     return " ".join(sentences)
 
 

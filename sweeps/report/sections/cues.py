@@ -23,7 +23,7 @@ _NOT_RANDOMIZED = (
 
 def with_cues(document: Document, scores: pd.DataFrame, panel: Panel, name: str) -> Document:
     """The document with the factors among the columns of the scores that move the metric of this name."""
-    measured = {of.reference: of for of in reversed(panel.scored) if not of.slice}
+    measured = {of.reference: of for of in reversed(panel.scored) if panel.is_plain(of)}
     of = measured[resolve_metric(name, list(measured), "--cues")]
     cues = logged_cues(scores, of, name)
     columns = [

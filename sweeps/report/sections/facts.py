@@ -2,7 +2,7 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from sweeps.core import counted, short_list
@@ -23,14 +23,13 @@ _MOST_VALUES_LISTED = 6
 
 
 def run_section(results: Results) -> Section:
-    """The model, engine, judges and repeats, the notes of the plan and of the units, and what is not done."""
+    """The notes of the plan and of the units, and what is not done."""
     notes = []
     if confirmed := results.record.confirms:
         notes.append(f"{confirmed} has new seeds here. The luck of items that it was picked on stays in its mean.")
     notes += results.notes
     notes += _unit_notes(results)
-    facts = _facts_of(results)
-    return Section(notes=notes, data=dict(facts), facts=facts, lacking=results.lacking())
+    return Section(notes=notes, lacking=results.lacking())
 
 
 def provenance_section(provenance: Provenance) -> Section:
@@ -62,7 +61,11 @@ def cost_section(results: Results) -> Section:
         ("price", [f"{used['cost']:,.4g}" if "cost" in used else "" for used in amounts]),
     ]
     table = Table.of("Cost", columns, {"kind"}).about("cost").as_detail()
-    return Section([table], data={"usage": usage})
+    facts = {}
+    if paid := [used for used in usage.values() if "cost" in used]:
+        tokens = sum(used["prompt_tokens"] + used["new_tokens"] for used in paid)
+        facts["cost"] = f"{sum(used['cost'] for used in paid):,.4g} for {tokens:,.0f} tokens"
+    return Section([table], facts=facts, data={"usage": usage, **facts})
 
 
 def winner_section(results: Results, winner: Winner | None) -> Section:
@@ -98,37 +101,16 @@ def command_of(record: RunRecord) -> str:
     return shlex.join(["sweeps", "run", *arguments]) if has_experiment else ""
 
 
+def repeating(record: RunRecord) -> str:
+    """How to repeat a run from its folder alone, and the command that made it, which needs its project."""
+    command = command_of(record)
+    return command and f"sweeps run --from THIS_FOLDER out=NEW_FOLDER\n\n# Or, in its project:\n{command}"
+
+
 def short_path(location: str) -> str:
     """A folder as it would be typed from the working folder."""
     path = location.removeprefix(f"{Path.cwd()}/")
     return f"./{path}" if path.startswith(("-", "'", '"')) else path
-
-
-def _facts_of(results: Results) -> dict[str, str]:
-    record = results.record
-    model = _distinct(candidate.model for candidate in record.candidates)
-    if any(candidate.origin == "base" and candidate.checkpoints for candidate in record.candidates):
-        model += ", tuned first"
-    repeats = []
-    for level in ("seed", "generation", "judge_pass"):
-        indices = {getattr(slot, level) for slot in record.slots if not slot.purpose} - {None}
-        if indices:
-            repeats.append(counted(len(indices), level.replace("_", " ")))
-    facts = {
-        "model": model,
-        "engine": _distinct(candidate.engine for candidate in record.candidates),
-        "judge": _distinct(slot.judge for slot in record.slots),
-        "repeats": " × ".join(repeats),
-    }
-    if paid := [usage for usage in _usage_of(results).values() if "cost" in usage]:
-        cost = sum(usage["cost"] for usage in paid)
-        tokens = sum(usage["prompt_tokens"] + usage["new_tokens"] for usage in paid)
-        facts["cost"] = f"{cost:,.4g} for {tokens:,.0f} tokens"
-    return {name: text for name, text in facts.items() if text}
-
-
-def _distinct(values: Iterable[str | None]) -> str:
-    return ", ".join(dict.fromkeys(filter(None, values)))
 
 
 def _usage_of(results: Results) -> dict[str, dict[str, float]]:

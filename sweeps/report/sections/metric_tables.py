@@ -14,9 +14,20 @@ from sweeps.stats.checks.published import Ranking, check_published
 from sweeps.stats.entries import Entry, Interaction, WorstSlice, by_measurand
 from sweeps.stats.inference.intervals import ALPHA
 
-WORDS = {"candidate", "against", "context", "metric", "setting", "level", "judges", "verdict", "change", "with", ""}
+WORDS = {
+    "candidate",
+    "against",
+    "context",
+    "metric",
+    "setting",
+    "level",
+    "judges",
+    "verdict",
+    "change",
+    "with",
+    "could be best",
+}
 """The headings of the columns that hold text."""
-_BEST = "*"
 _MOST_ROWS = 60
 """The rows beyond which a terminal shows little but the ablation table."""
 _MOST_NOISE_ROWS = 16
@@ -40,7 +51,7 @@ def metric_and_noise_sections(panel: Panel, analysis: Analysis) -> tuple[Section
     is_scattered = any(of.context or of.step is not None for of in tables_of)  # over many small tables
     is_crowded = len(tables_of) > 2 and (is_scattered or rows > _MOST_ROWS)
     main = _main_measurand(panel, analysis, list(tables_of))
-    asks_for_detail = panel.question.by or panel.question.compare
+    asks_for_detail = panel.question.asks_for_detail
 
     metric_tables = []
     for of, tables in tables_of.items():
@@ -90,15 +101,11 @@ def difference_columns(differences: Sequence[Difference | None], heading: str) -
 def _legend(comparisons: Sequence[Comparison]) -> list[str]:
     if not comparisons:
         return []
-    lines = [f"{_BEST} Could be the best: no other is shown to lead it. p is adjusted for the false discovery rate."]
-    undecided = [pair for pair in comparisons if pair.verdict == "cannot tell" and not pair.held_back]
-    if any(pair.resolvable for pair in undecided):
-        lines.append('The number after "cannot tell" is the smallest difference that this design could have detected.')
+    lines = ["p is adjusted for the false discovery rate."]
     if any(pair.about == "checkpoints" and pair.verdict != "cannot tell" for pair in comparisons):
         lines.append(
             "With one seed, a verdict is about these checkpoints, and not about training them again. "
-            "A seed sd above the one given would undo it. On a public grid, two runs of one recipe got a verdict "
-            "in 59% of pairs."
+            "On a public grid, two runs of one recipe got a verdict in 59% of pairs."
         )
     return lines
 
@@ -168,8 +175,8 @@ def _comparison_tables(
         ("level", _levels(estimates)),
         ("candidate", [estimate.candidate for estimate in estimates]),
         ("mean", [metric.show(estimate.mean) for estimate in estimates]),
-        ("", [_BEST if estimate.near_best and len(all_estimates[estimate.of]) > 1 else "" for estimate in estimates]),
         ("95% interval", [metric.show_interval(estimate.low, estimate.high) for estimate in estimates]),
+        ("could be best", ["yes" if one.near_best and len(all_estimates[one.of]) > 1 else "" for one in estimates]),
     ]
     if fit_beside:
         beside = [pair_of.get((estimate.of, estimate.candidate)) for estimate in estimates]
@@ -329,11 +336,14 @@ def _shown_verdict(difference: Difference) -> str:
     if difference.held_back:
         return f"{verdict} ({difference.held_back})"
     if verdict == "cannot tell":
-        return f"{verdict} ({size_of_difference(metric, difference.resolvable)})" if difference.resolvable else verdict
+        noise = size_of_difference(metric, difference.resolvable)
+        return f"{verdict} (noise is ±{noise})" if difference.resolvable else verdict
     if isinstance(difference, Comparison) and difference.about == "checkpoints":
         if difference.undone_by_seed_sd:
-            return f"{verdict} (checkpoints; sd {size_of_difference(metric, difference.undone_by_seed_sd)})"
-        return f"{verdict} (checkpoints)"
+            return (
+                f"{verdict} (one seed; not if seeds vary by {size_of_difference(metric, difference.undone_by_seed_sd)})"
+            )
+        return f"{verdict} (one seed)"
     return verdict
 
 

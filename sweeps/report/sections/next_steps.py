@@ -11,6 +11,7 @@ from sweeps.report.sections.health import given_replies
 from sweeps.report.sections.what_mattered import is_winner_the_optimum, settings_of_objective
 from sweeps.results import Results
 from sweeps.stats import Analysis, Comparison, Measurand, Panel, Question
+from sweeps.stats.analysis.conclusions import Pick
 from sweeps.stats.entries import NeededRepeats
 from sweeps.stats.scores.columns import natural_order
 
@@ -26,6 +27,7 @@ class Commands:
     """How a report's source can be asked for more. A command that does not apply is empty."""
 
     run: Sequence[str] = ()
+    report: Sequence[str] = ()
     confirm: Sequence[str] = ()
     advise: Sequence[str] = ()
     export: Sequence[str] = ()
@@ -47,6 +49,7 @@ class Commands:
             flags += ["--constraint", constraint]
         return cls(
             run=run,
+            report=["sweeps", "report", location],
             confirm=() if record.confirms else ["sweeps", "confirm", location],
             advise=advise,
             export=["sweeps", "export", location, "best", "DEST"] if flags else (),
@@ -56,6 +59,8 @@ class Commands:
 
 def next_steps_section(panel: Panel, analysis: Analysis, commands: Commands) -> Section:
     winner = analysis.winner
+    if winner and (cost := Pick.of(analysis, panel.design).unweighed_cost):
+        return Section(next_steps=[_bound(cost, commands), *_decisions(panel, analysis, commands)])
     steps = [*_extension(panel, analysis, commands), *_confirmation(panel, analysis, commands)]
     # Once a large sweep has a winner, one open gap among its many is not worth seeds for all.
     if not (winner and len(panel.design.candidates) > _MOST_FOR_MORE_SEEDS):
@@ -66,17 +71,28 @@ def next_steps_section(panel: Panel, analysis: Analysis, commands: Commands) -> 
     return Section(next_steps=steps)
 
 
+def _bound(cost: Measurand, commands: Commands) -> NextStep:
+    """A candidate that costs what nobody has weighed is not worth confirming yet."""
+    name = cost.full_name if cost.has_namesake else cost.metric.name
+    limit = ["--constraint", f"{name}{'<=' if cost.metric.better == 'lower' else '>='}LIMIT"]
+    why = f"To choose, say what {name} you would accept"
+    if not commands.report:
+        return NextStep(f"{why}, with {shlex.join(limit)}.")
+    return NextStep(f"{why}:", shlex.join([*commands.report, *commands.question_flags, *limit]))
+
+
 def reading_section(results: Results, analysis: Analysis) -> Section:
-    """The command that shows the replies behind the clearest difference."""
+    """The command that shows the replies behind the winner's clearest difference, a loss before a gain."""
     replies = given_replies(results)
     with_replies = set() if replies.empty else set(replies["suite"].unique())
     pairs = [pair for pair in analysis.comparisons if pair.diff and pair.of.suite in with_replies]
     if not pairs:
         return Section()
-    pair = min(pairs, key=lambda pair: (pair.verdict != "worse", 1 if pair.p is None else pair.p))
+    winner = analysis.winner and analysis.winner.candidate
+    pair = min(pairs, key=lambda pair: (pair.a != winner, pair.verdict != "worse", 1 if pair.p is None else pair.p))
     diff = ["sweeps", "diff", short_path(results.run.folder.location)]
     command = _with_candidates(diff, [pair.a, pair.b], ["--metric", pair.of.full_name])
-    return Section(next_steps=[NextStep("To read the replies behind a difference, side by side:", command)])
+    return Section(next_steps=[NextStep(f"To read how {pair.a} and {pair.b} differ in {pair.of}:", command)])
 
 
 def _extension(panel: Panel, analysis: Analysis, commands: Commands) -> Iterator[NextStep]:
@@ -163,9 +179,9 @@ def _decisions(panel: Panel, analysis: Analysis, commands: Commands) -> Iterator
 
 
 def _advise_command(panel: Panel, analysis: Analysis, commands: Commands, pair: Comparison) -> str:
-    """Empty where `advise` cannot help: it needs a metric that is no composite, and a pilot with several seeds."""
+    """Empty where `advise` cannot help: it needs a plain metric, and a pilot with several seeds."""
     has_seeds = any(estimate.seeds > 1 for estimate in analysis.estimates if estimate.of == pair.of)
-    if not (commands.advise and pair.of in panel.scored and has_seeds):
+    if not (commands.advise and panel.is_plain(pair.of) and has_seeds):
         return ""
     return shlex.join([*commands.advise, "--resolve", f"{abs(pair.diff):.3g}", "--metric", pair.of.full_name])
 

@@ -3,16 +3,16 @@
 import math
 from collections.abc import Iterator
 
+from sweeps.primitives.names import is_learning_rate
 from sweeps.report.document import Section, Table
 from sweeps.report.wording import size_of_difference
 from sweeps.stats import Analysis, Design
 from sweeps.stats.entries import Interaction, SettingImportance, TunedLevel
-from sweeps.stats.scores.grid import is_learning_rate
 
 
 def what_mattered_section(analysis: Analysis, design: Design) -> Section:
     tables = [*_mattered_tables(analysis), *_tuned_tables(analysis, design)]
-    return Section(tables, conclusions=list(_optimum_sentences(analysis)))
+    return Section(tables, findings=list(_optimum_sentences(analysis)))
 
 
 def settings_of_objective(analysis: Analysis) -> list[SettingImportance]:

@@ -11,7 +11,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from sweeps.core import InputError, Metric, short_list, suggest
+from sweeps.core import InputError, Metric, short_list
+from sweeps.primitives.names import candidate_named, set_against
 from sweeps.primitives.text import printable
 from sweeps.report.document import Document, Table
 from sweeps.report.formats.terminal import to_terminal
@@ -19,6 +20,7 @@ from sweeps.report.wording import printable_lines
 from sweeps.results import Results, objective_of
 from sweeps.results.samples import Filter, Sample, Samples
 from sweeps.stats import Reference, resolve_metric
+from sweeps.stats.metric_names import stem_of
 from sweeps.store import CandidateRecord, MetricRecord, RunRecord
 
 _UNWRAPPED = "none"
@@ -98,10 +100,9 @@ def differences(results: Results, name: str, against: str | None, metric: str | 
     """Each side counts at its last step, under the first judge. `shown` is the number of items that get replies."""
     record = results.record
     candidates = {candidate.name: candidate for candidate in record.candidates}
-    for wanted in filter(None, (name, against)):
-        if wanted not in candidates:
-            raise InputError(f"there is no candidate called {wanted}. {suggest(wanted, candidates)}")
-    against = against or candidates[name].baseline or name
+    name = candidate_named(name, candidates)
+    named = set_against(record.baseline, candidates) if record.baseline else {}
+    against = candidate_named(against or named.get(name) or candidates[name].baseline or name, candidates)
     of = _metric_to_compare(record, metric)
     rows = {side: _last_scores(results.scores, candidates[side], of) for side in (name, against)}
     item_means = [rows[side].groupby("item")["value"].mean() for side in (name, against)]
@@ -124,11 +125,13 @@ def differences(results: Results, name: str, against: str | None, metric: str | 
 
 
 def _metric_to_compare(record: RunRecord, name: str | None) -> MetricRecord:
-    """The metric of this name, or else the objective if that is no composite, or else the first."""
+    """The metric of this name, or else the objective if that is no composite, or else the first.
+
+    A derived metric has no scores of single replies, so the metric that it is derived from stands for it.
+    """
     known: dict[Reference, MetricRecord] = {(entry.suite, entry.metric.name): entry for entry in record.metrics}
-    if name:
-        return known[resolve_metric(name, list(known), "--metric")]
-    return known.get(objective_of(record), record.metrics[0])
+    suite, metric = resolve_metric(name, list(known), "--metric") if name else objective_of(record)
+    return known.get((suite, stem_of(metric)), record.metrics[0])
 
 
 def _last_scores(scores: pd.DataFrame, candidate: CandidateRecord, of: MetricRecord) -> pd.DataFrame:

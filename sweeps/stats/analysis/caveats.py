@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from sweeps.core import counted, short_list
-from sweeps.stats.entries import Comparison, Estimate
+from sweeps.stats.entries import Comparison, Estimate, with_means
 from sweeps.stats.inference.quantities import Quantity
 from sweeps.stats.inference.significance import level_of_look, verdicts_if_missing
 from sweeps.stats.panel import Panel
@@ -26,10 +26,15 @@ def notes_on(estimates: Sequence[Estimate], not_held: Sequence[str] | None) -> l
 
     `not_held` lists the candidates whose items could not be held fixed, or is None if that was not asked.
     """
+    by_candidate = defaultdict(list)
+    for estimate in with_means(estimates):
+        by_candidate[estimate.candidate].append(estimate)
     owners: defaultdict[str, dict[str, None]] = defaultdict(dict)
     for estimate in estimates:
         for source in estimate.unmeasured:
-            owners[_LEFT_OUT[source]][estimate.candidate] = None
+            is_of_all = all(source in other.unmeasured for other in by_candidate[estimate.candidate])
+            where = "" if is_of_all else f" (in {estimate.of.metric.name})"
+            owners[_LEFT_OUT[source]][estimate.candidate + where] = None
         if estimate.seeds and estimate.low is None:
             owners[f"Nothing varied, so {estimate.of.metric.name} has no interval"][estimate.candidate] = None
     notes = [f"{sentence}: {short_list(candidates, 5)}." for sentence, candidates in owners.items()]
@@ -139,7 +144,7 @@ def missing_warnings(estimates: Sequence[Estimate], comparisons: Sequence[Compar
         if not pair.missing_range:
             continue
         least_text, most_text = (pair.of.metric.show(end, signed=True) for end in pair.missing_range)
-        which = f"{pair.a} against {pair.b} on {pair.of}"
+        which = f"{pair.a} against {pair.b} in {pair.of}"
         span = f"anything from {least_text} to {most_text}"
         if pair.held_back == "missing values":
             warnings.append(f'Missing values could overturn {which}, so it reads "cannot tell": it could be {span}.')

@@ -61,7 +61,10 @@ def choose(
     scope = ["of those that pass the gates"] if design.passing else []
     if len({objective.context for objective in objectives}) > 1:
         scope.append("with each in its worst context")
-    choice = Choice(of, texts, None, None, [], {}, scope=scope)
+    weighed = [of, *(limited for _, measurands in limits for limited in measurands)]
+    weighed += [part for whole in weighed for part in panel.made_from(whole)]
+    names = list(dict.fromkeys(measurand.full_name for measurand in weighed))
+    choice = Choice(of, texts, None, None, [], {}, scope=scope, weighed=names)
     if of.metric.name in design.undirected or not eligible:
         return replace(choice, no_winner=_why_none_is_eligible(panel, of)), None
 
@@ -296,7 +299,7 @@ def _with_front(panel: Panel, estimates: Estimates, choice: Choice, limits: Limi
     limited = [of for _, measurands in limits for of in measurands if of.step in (None, choice.of.step)]
     metrics = list(dict.fromkeys([choice.of, *limited]))
     if len(metrics) == 1 and panel.question.objective:
-        others = deciding(panel, list(panel.scored), every_step=True)
+        others = deciding(panel, list(filter(panel.is_plain, panel.scored)), every_step=True)
         metrics = [of for of in others if of.context in (None, choice.of.context) and of.step == choice.of.step]
     metrics = [of for of in metrics if of.metric.name not in panel.design.undirected]
     if len(metrics) < 2 or len(choice.within) < 2:

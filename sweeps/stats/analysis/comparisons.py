@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import combinations, product
+from typing import Literal
 
 from sweeps.core import InputError
-from sweeps.stats.design import Compare
 from sweeps.stats.entries import (
     Comparison,
     CorrectedDifference,
@@ -29,28 +29,32 @@ _Z = 1.96
 
 OnUnpaired = Callable[[NoCommonItemsError], None]
 Pair = tuple[Measurand, str, str]
+Mode = Mapping[str, str] | Literal["best", "all"]
+"""Which pairs are compared: each candidate with its baseline, with the best, or with all."""
 
 
-def mode_of(panel: Panel) -> Compare:
+def mode_of(panel: Panel) -> Mode:
     design = panel.design
     asked = panel.question.compare
-    if asked == "baseline" and not design.baselines and len(design.candidates) > 1:
+    if asked == "baseline" and not design.compared_with and len(design.candidates) > 1:
         raise InputError("no candidate is called base. Name the baseline, or compare with the best or all pairs.")
-    if asked or design.baselines:
-        return asked or "baseline"
+    if asked in ("best", "all"):
+        return asked
+    if asked or design.compared_with:
+        return design.compared_with
     return "all" if len(design.candidates) <= _MOST_FOR_ALL_PAIRS else "best"
 
 
 def compare(
-    panel: Panel, family: Sequence[Estimate], mode: Compare, margin: float | None, on_unpaired: OnUnpaired
+    panel: Panel, family: Sequence[Estimate], mode: Mode, margin: float | None, on_unpaired: OnUnpaired
 ) -> list[Comparison]:
     """The comparisons of a family of estimates, whose verdicts are decided together."""
     pairs: list[Pair] = []
     tests = 0
     for of, scored in by_measurand(estimate for estimate in family if estimate.seeds).items():
         names = [estimate.candidate for estimate in scored]
-        if mode == "baseline":
-            pairs += [(of, name, panel.design.baselines[name]) for name in names if name in panel.design.baselines]
+        if not isinstance(mode, str):
+            pairs += [(of, name, mode[name]) for name in names if name in mode]
         elif mode == "all":
             pairs += [(of, later, earlier) for earlier, later in combinations(names, 2)]
         else:

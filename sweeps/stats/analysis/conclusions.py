@@ -1,39 +1,63 @@
-"""A report's conclusion: the one decision in sentences, with what speaks against it first."""
+"""A report's decision in sentences: what to choose, what that gains and costs, and how sure that is."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 from sweeps.core import counted, short_list
 from sweeps.stats.design import Design
 from sweeps.stats.entries import Analysis, Choice, Comparison, Estimate, Measurand, best_of, with_means
 
+CHOOSE = "Choose"
+"""The first word of a decision that ends in a choice."""
 _FAR_BEHIND_RIVAL = 0.2
 _FAR_BEHIND_BASELINE = 0.1
-"""The gaps in a rate that a headline names, even if a few seeds cannot show them."""
-_MOST_DRAWBACKS = 3
-_VERBS = {"better": "beats", "worse": "trails", "no worse": "is no worse than", "equivalent": "is equivalent to"}
+"""The gaps in a rate that a decision names, even if a few seeds cannot show them."""
+_MOST_NAMED = 3
+_PHRASES = {
+    "better": "beats",
+    "equivalent": "is equivalent to",
+    "no worse": "is no worse than",
+    "cannot tell": "is not shown to differ from",
+    "worse": "is worse than",
+    "may be worse": "may be worse than",
+}
 
 
 def conclusions_of(analysis: Analysis, design: Design) -> list[str]:
-    """Sentences on the winner, or on why there is none. The report and `export` both say these."""
+    """The decision, and all that qualifies it. The report and `export` both say these."""
+    return [*decision_of(analysis, design), *reservations_of(analysis, design)]
+
+
+def decision_of(analysis: Analysis, design: Design) -> list[str]:
+    """A sentence on the winner or on why there is none, and one on what it gains and costs."""
     choice = analysis.choice
-    winner = analysis.winner
     if not choice:
         return []
-    if not winner:
-        if choice.contenders and not choice.best_guess:
-            return [f"{choice.no_winner} {_named(choice.contenders)} could, within noise."]
-        return [f"{choice.no_winner}"]
-    judged = [estimate for estimate in with_means(analysis.estimates) if _decides(estimate, choice)]
-    # Each candidate counts in its worst context.
-    estimates = {estimate.candidate: estimate for estimate in sorted(judged, key=lambda estimate: -estimate.gain)}
-    for estimate in judged:
-        if estimate.candidate == winner.candidate and estimate.of == winner.of:
-            estimates[winner.candidate] = estimate
-    pick = estimates[winner.candidate]
-    if choice.constraints:
-        sentences = _under_constraints(choice, estimates, analysis, design)
-    else:
-        sentences = [_with_drawbacks(pick, _headline(pick, choice, analysis, design), analysis, design)]
+    if not analysis.winner:
+        could = f" Within noise, {_named(choice.contenders)} could." if choice.contenders else ""
+        return [f"{choice.no_winner}{'' if choice.best_guess else could}"]
+    pick = Pick.of(analysis, design)
+    headline = _under_constraints(pick) if choice.constraints else _without_constraints(pick)
+    return [headline, *pick.balance()]
+
+
+def reservations_of(analysis: Analysis, design: Design) -> list[str]:
+    """Who else could be the best under the constraints, and what to expect of the winner once its luck is gone."""
+    choice = analysis.choice
+    winner = analysis.winner
+    if not (choice and winner):
+        return []
+    sentences = []
+    if choice.constraints and choice.best_guess and choice.best_guess != winner.candidate:
+        guess = _deciding_estimates(analysis)[choice.best_guess]
+        limits = " and ".join(choice.constraints)
+        sentences.append(
+            f"{guess.candidate} has a better {guess.of}, {_value(guess)}, but is not shown to meet {limits}."
+        )
+    others = [name for name in choice.contenders if name not in (choice.best_guess, choice.shown)]
+    if choice.constraints and others:
+        sentences.append(f"Within noise, the true best could also be {_named(others)}.")
     if winner.among > 1 and winner.low is not None:
         metric = winner.of.metric
         fresh = "seeds" if design.can_add_seeds(winner.candidate) else "items"
@@ -42,112 +66,205 @@ def conclusions_of(analysis: Analysis, design: Design) -> list[str]:
     return sentences
 
 
-def _decides(estimate: Estimate, choice: Choice) -> bool:
-    """Whether it is of the objective, at its candidate's best step and in any context."""
-    of = estimate.of
-    is_objective = of.reference == choice.of.reference and of.judge == choice.of.judge
-    return is_objective and of.step == choice.steps.get(estimate.candidate)
+def ablation_of(analysis: Analysis, design: Design) -> list[str]:
+    """If the user named a baseline: a sentence on what the changes to it did."""
+    changes: dict[str, dict[str, list[str]]] = {}
+    for pair in differences_in_table(analysis, design).values():
+        if design.set_against and pair.a not in design.untrained and pair.of.metric.name not in design.undirected:
+            verdicts = changes.setdefault(pair.a, {})
+            if pair.verdict in ("better", "worse") and pair.of.metric.name not in verdicts.get(pair.verdict, ()):
+                verdicts.setdefault(pair.verdict, []).append(pair.of.metric.name)
+    if not changes:
+        return []
+    differing = [name for name, verdicts in changes.items() if verdicts]
+    clauses = []
+    for name in differing[:_MOST_NAMED]:
+        ways = [f"{verdict} in {_listed(metrics)}" for verdict, metrics in changes[name].items()]
+        clauses.append(f"{name} is {' and '.join(ways)}")
+    if more := len(differing[_MOST_NAMED:]):
+        clauses.append(f"the table marks {more:,} more")
+    if alike := [name for name in changes if name not in differing]:
+        clauses.append(f"no difference is shown for {_named(alike)}")
+    baselines = set(design.set_against.values())
+    return [f"Against {min(baselines) if len(baselines) == 1 else 'the baseline'}, {'; '.join(clauses)}."]
 
 
-def _under_constraints(choice: Choice, estimates: dict[str, Estimate], analysis: Analysis, design: Design) -> list[str]:
-    limits = " and ".join(choice.constraints)
-    sentences = []
-    if choice.best_guess and choice.shown != choice.best_guess:
-        guess = estimates[choice.best_guess]
-        doubt = (
-            f"{guess.candidate} is the best guess, with {guess.of} {_value(guess)}, but is not shown to meet {limits}."
-        )
-        if not choice.shown:
-            doubt += " No candidate is."
-        sentences.append(_with_drawbacks(guess, doubt, analysis, design))
-    if choice.shown:
-        shown = estimates[choice.shown]
-        claim = "is shown" if len(choice.within) == 1 else "is the best that is shown"
-        scope = ", as this checkpoint" if "seed" in shown.unmeasured else ""
-        sentence = f"{shown.candidate} {claim} to meet {limits}{scope}, with {shown.of} {_value(shown)}."
-        sentences.append(_with_drawbacks(shown, sentence, analysis, design))
-    if others := [name for name in choice.contenders if name not in (choice.best_guess, choice.shown)]:
-        sentences.append(f"The true best could also be {_named(others)}.")
-    return sentences
+def differences_in_table(analysis: Analysis, design: Design) -> dict[tuple[str, Measurand], Comparison]:
+    """Each candidate less the one that the ablation table sets it against."""
+    pairs = analysis.against_base
+    if design.set_against:
+        pairs = [pair for pair in analysis.comparisons if not pair.of.slice]
+        pairs += [pair.reversed for pair in pairs if design.set_against.get(pair.b) == pair.a]
+    return {(pair.a, pair.of): pair for pair in pairs if design.compared_with.get(pair.a) == pair.b}
 
 
-def _headline(best: Estimate, choice: Choice, analysis: Analysis, design: Design) -> str:
-    name = best.candidate
-    others = [other for other in analysis.estimates if other.of == best.of and other.candidate != name]
-    baseline = design.baselines.get(name)
-    against = _against_baseline(name, analysis, design).get(best.of)
-    stands_alone = not others and len(choice.within) <= 1
-    trails_baseline = against is not None and against.diff * best.of.metric.sign < 0
-    if stands_alone or trails_baseline:
-        sentence = f"{name} has {_value(best)} {best.of}"
-    else:
-        sentence = f"{name} has the best {best.of}, {_value(best)}"
-    scope = list(choice.scope)
+@dataclass(frozen=True)
+class Pick:
+    """The winner, beside its baseline."""
+
+    estimate: Estimate
+    choice: Choice
+    analysis: Analysis
+    design: Design
+    against_base: Mapping[Measurand, Comparison]
+    """At the winner's step, in the metrics whose direction is known."""
+
+    @classmethod
+    def of(cls, analysis: Analysis, design: Design) -> Self:
+        assert analysis.choice and analysis.winner
+        estimate = _deciding_estimates(analysis)[analysis.winner.candidate]
+        pairs = {}
+        for pair in analysis.against_base:
+            is_its = pair.a == estimate.candidate and pair.of.step == estimate.of.step
+            if is_its and pair.of.metric.name not in design.undirected:
+                pairs[pair.of] = pair
+        return cls(estimate, analysis.choice, analysis, design, pairs)
+
+    @property
+    def name(self) -> str:
+        return self.estimate.candidate
+
+    @property
+    def unweighed_cost(self) -> Measurand | None:
+        """A metric that it is shown to make worse, if the choice went by one other metric alone."""
+        objective = self.estimate.of
+        if self.choice.constraints or self.design.passing or objective.metric.name in self.design.composites:
+            return None
+        worse = (of for of, pair in self.against_base.items() if pair.verdict == "worse")
+        return next((of for of in worse if of.full_name not in self.choice.weighed), None)
+
+    def balance(self) -> list[str]:
+        """A sentence on what it gains and costs. Empty if there is nothing to set it against."""
+        clauses = [*self._against_base(), *self._behind_rivals()]
+        sentences = []
+        if clauses:
+            listed = f"{', '.join(clauses[:-1])}, and {clauses[-1]}" if len(clauses) > 1 else clauses[0]
+            sentences.append(f"It {listed}.")
+        is_compared = bool(clauses or self.choice.constraints) or len(self.choice.within) > 1
+        if is_compared and "seed" in self.estimate.unmeasured:
+            sentences.append("With one seed, that holds for this checkpoint, and may not for its recipe.")
+        return [" ".join(sentences)] if sentences else []
+
+    def _against_base(self) -> Iterator[str]:
+        changes: dict[str, list[str]] = {phrase: [] for phrase in _PHRASES.values()}
+        for of, pair in self._telling_pairs().items():
+            loss = -of.metric.sign * pair.diff
+            kind: str = pair.verdict
+            if kind == "cannot tell" and of.metric.is_rate and loss >= _FAR_BEHIND_BASELINE:
+                kind = "may be worse"
+            is_decisive = of == self.estimate.of or of.full_name in self.choice.weighed
+            if kind in _PHRASES and (kind != "cannot tell" or is_decisive):
+                changes[_PHRASES[kind]].append(self._change(pair))
+        baseline = self.design.baselines.get(self.name)
+        for phrase, metrics in changes.items():
+            if metrics:
+                yield f"{phrase} {baseline} in {_listed(metrics)}"
+
+    def _telling_pairs(self) -> dict[Measurand, Comparison]:
+        """A composite objective's inputs say more than it does. Of the contexts, its own and any bad one count."""
+        objective = self.estimate.of
+        pairs = {}
+        for of, pair in self.against_base.items():
+            if of.metric.name in self.design.composites and of.full_name not in self.choice.weighed:
+                continue
+            is_alike = of.context in (None, objective.context) and of.judge in (None, objective.judge or of.judge)
+            if is_alike or pair.verdict == "worse":
+                pairs[of] = pair
+        if objective.metric.name in self.design.composites and len(pairs) > 1:
+            pairs.pop(objective, None)
+        return pairs
+
+    def _change(self, pair: Comparison) -> str:
+        """As in `refusal (7.5% → 89.2%)`."""
+        metric = pair.of.metric
+        ours = next(one for one in self.analysis.estimates if one.of == pair.of and one.candidate == self.name)
+        theirs = [one for one in self.analysis.estimates if one.candidate == pair.b]
+        base = next((one for one in theirs if one.of in (pair.of, pair.of.at_step(None))), None)
+        name = pair.of.at_step(None).title(of.at_step(None) for of in self.against_base)
+        if base is None or base.mean is None:
+            return f"{name} ({metric.show(pair.diff, signed=True)})"
+        return f"{name} ({metric.show(base.mean)} → {metric.show(ours.mean)})"
+
+    def _behind_rivals(self) -> Iterator[str]:
+        """The other metrics in which it is far behind a rival, if that is not plain from its baseline."""
+        scored = [
+            one for one in with_means(self.analysis.estimates) if one.of.metric.name not in self.design.undirected
+        ]
+        baseline = self.design.baselines.get(self.name)
+        behind: dict[str, list[str]] = {}
+        for ours in scored:
+            of = ours.of
+            if ours.candidate != self.name or of.step != self.estimate.of.step:
+                continue
+            pair = self.against_base.get(of)
+            if of.full_name in self.choice.weighed or (pair and pair.verdict == "worse"):
+                continue
+            rivals = [one for one in scored if one.of == of and one.has_all_runs and one.candidate != baseline]
+            rival = best_of(rivals or [ours])
+            gap = rival.gain - ours.gain
+            is_far_behind = gap >= _FAR_BEHIND_RIVAL if of.metric.is_rate else gap > 0 and not (pair or ours.near_best)
+            if is_far_behind:
+                means = f"{of.metric.show(ours.mean)} against {of.metric.show(rival.mean)}"
+                verb = "may trail" if ours.near_best else "trails"
+                behind.setdefault(f"{verb} {rival.candidate}", []).append(f"{of.at_step(None)} ({means})")
+        return iter([f"{how} in {_listed(metrics)}" for how, metrics in behind.items()][:_MOST_NAMED])
+
+
+def _without_constraints(pick: Pick) -> str:
+    name = pick.name
+    of = pick.estimate.of
+    gain = pick.against_base.get(of)
+    has_rivals = len(pick.choice.within) > 1
+    claim = f"the best {of}, {_value(pick.estimate)}" if has_rivals else f"{_value(pick.estimate)} {of}"
+    scope = _scope(pick)
+    is_gain_shown = gain is None or gain.verdict in ("better", "no worse", "equivalent")
+    if gain and not (is_gain_shown or pick.design.passing):
+        return f"No gain is shown: {scope}{name} has {claim}, and is not shown to beat {gain.b}."
+    if cost := pick.unweighed_cost:
+        return f"There is a trade-off: {scope}{name} has {claim}, at the cost of a worse {cost.metric.name}."
+    if not (has_rivals or gain):
+        return f"{scope.capitalize()}{name} has {claim}."
+    bases = [one.candidate for one in pick.analysis.estimates if one.of == of and one.near_best and not gain]
+    tied = [other for other in (*pick.design.bases.intersection(bases), *pick.choice.contenders) if other != name]
+    if tied:
+        return f"{CHOOSE} {name}: {scope}it has {claim}, though that is a tie with {_named(tied)}, within noise."
+    lead = ", and every other candidate is ruled out" if has_rivals else ""
+    return f"{CHOOSE} {name}: {scope}it has {claim}{lead}."
+
+
+def _under_constraints(pick: Pick) -> str:
+    limits = " and ".join(pick.choice.constraints)
+    value = f"{_value(pick.estimate)} {pick.estimate.of}"
+    if not pick.choice.shown:
+        return f"No candidate is shown to meet {limits}. {pick.name} is the best guess: its mean does, with {value}."
+    if list(pick.choice.within.values()).count("shown") == 1:
+        only = "it" if len(pick.choice.within) == 1 else "it alone"
+        return f"{CHOOSE} {pick.name}: {_scope(pick)}{only} is shown to meet {limits}, with {value}."
+    best = f"the best {pick.estimate.of}, {_value(pick.estimate)}"
+    return f"{CHOOSE} {pick.name}: {_scope(pick)}of those shown to meet {limits}, it has {best}."
+
+
+def _scope(pick: Pick) -> str:
+    """Among whom it is the best, as the opening of a clause."""
+    scope = list(pick.choice.scope)
+    others = [one for one in pick.analysis.estimates if one.of == pick.estimate.of]
     if any(other.absent or (other.diverged and other.seeds) for other in others):
         scope.insert(0, "of the candidates with all their runs")
-    if scope:
-        sentence = f"{', and '.join(scope).capitalize()}, {sentence}"
-
-    bases = [other.candidate for other in others if other.candidate in design.bases and other.near_best]
-    rivals = [rival for rival in (*bases, *choice.contenders) if rival != name]
-    if against and against.verdict != "cannot tell":
-        sentence += f", and {_VERBS[against.verdict]} {baseline}"
-        if against.about == "checkpoints":
-            sentence += " as this checkpoint"
-        rivals = [rival for rival in rivals if rival != baseline]
-    elif against and baseline not in rivals:
-        rivals.insert(0, against.b)
-    return f"{sentence}, but is not significantly different from {_named(rivals)}." if rivals else f"{sentence}."
+    return f"{', and '.join(scope)}, " if scope else ""
 
 
-def _against_baseline(name: str, analysis: Analysis, design: Design) -> dict[Measurand, Comparison]:
-    baseline = design.baselines.get(name)
-    return {pair.of: pair for pair in analysis.comparisons if pair.a == name and pair.b == baseline}
-
-
-def _with_drawbacks(best: Estimate, sentence: str, analysis: Analysis, design: Design) -> str:
-    """The sentence, after one on the other metrics in which its candidate is shown to be worse, or is far behind."""
-    name = best.candidate
-    baseline = design.baselines.get(name)
-    pairs = _against_baseline(name, analysis, design)
-    scored = [entry for entry in with_means(analysis.estimates) if entry.of.metric.name not in design.undirected]
-    behind: dict[str, list[str]] = {}
-    for estimate in scored:
-        if estimate.candidate != name or estimate.of.step != best.of.step:
-            continue
-        of = estimate.of
-        pair = pairs.get(of)
-        if of.reference == best.of.reference and not (pair and pair.verdict == "worse"):
-            continue
-        rivals = [rival for rival in scored if rival.of == of and rival.has_all_runs and rival.candidate != baseline]
-        if drawback := _drawback(estimate, pair, best_of(rivals or [estimate])):
-            how, amount = drawback
-            behind.setdefault(how, []).append(f"{of} ({of.metric.show(amount, signed=True)})")
-    if not behind:
-        return sentence
-    drawbacks = [f"{how} in {short_list(metrics)}" for how, metrics in behind.items()]
-    if sentence.startswith(f"{name} "):
-        sentence = f"It{sentence.removeprefix(name)}"
-    return f"{name} {', and '.join(drawbacks[:_MOST_DRAWBACKS])}. {sentence}"
-
-
-def _drawback(estimate: Estimate, against_baseline: Comparison | None, rival: Estimate) -> tuple[str, float] | None:
-    """How a candidate is behind its baseline or its best rival in one metric, in words, and by how much."""
-    metric = estimate.of.metric
-    if pair := against_baseline:
-        if pair.verdict == "worse":
-            return f"is worse than {pair.b}", pair.diff
-        if pair.verdict == "cannot tell" and metric.is_rate and -metric.sign * pair.diff >= _FAR_BEHIND_BASELINE:
-            return f"may be worse than {pair.b}", pair.diff
-    gap = (estimate.mean or 0) - (rival.mean or 0)
-    if metric.is_rate:
-        is_far_behind = -metric.sign * gap >= _FAR_BEHIND_RIVAL
-    else:
-        is_far_behind = gap != 0 and not (against_baseline or estimate.near_best)
-    if not is_far_behind:
-        return None
-    verb = "may trail" if estimate.near_best else "trails"
-    return f"{verb} {rival.candidate}", gap
+def _deciding_estimates(analysis: Analysis) -> dict[str, Estimate]:
+    """Each candidate's estimate of the objective, at its best step and in its worst context."""
+    choice = analysis.choice
+    assert choice and analysis.winner
+    deciding = []
+    for estimate in with_means(analysis.estimates):
+        is_objective = estimate.of.reference == choice.of.reference and estimate.of.judge == choice.of.judge
+        if is_objective and estimate.of.step == choice.steps.get(estimate.candidate):
+            deciding.append(estimate)
+    worst_last = sorted(deciding, key=lambda estimate: -estimate.gain)
+    of_winner = [one for one in deciding if (one.candidate, one.of) == (analysis.winner.candidate, analysis.winner.of)]
+    return {estimate.candidate: estimate for estimate in (*worst_last, *of_winner)}
 
 
 def _value(estimate: Estimate) -> str:
@@ -157,4 +274,10 @@ def _value(estimate: Estimate) -> str:
 
 
 def _named(names: Sequence[str]) -> str:
-    return short_list(names) if len(names) <= 3 else counted(len(names), "other")
+    return _listed(names) if len(names) <= _MOST_NAMED else counted(len(names), "other")
+
+
+def _listed(texts: Sequence[str]) -> str:
+    if not 1 < len(texts) <= _MOST_NAMED:
+        return short_list(texts, _MOST_NAMED)
+    return f"{short_list(texts[:-1])} and {texts[-1]}"

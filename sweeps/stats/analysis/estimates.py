@@ -8,7 +8,7 @@ from typing import Literal
 
 from sweeps.stats.analysis import caveats
 from sweeps.stats.analysis.choice import choose
-from sweeps.stats.analysis.comparisons import OnUnpaired, compare, could_be_best, mode_of
+from sweeps.stats.analysis.comparisons import Mode, OnUnpaired, compare, could_be_best, mode_of
 from sweeps.stats.analysis.effects import GridAnalysis
 from sweeps.stats.analysis.optimum import tuned_levels
 from sweeps.stats.constraints import Limit
@@ -47,16 +47,17 @@ def analyze_panel(panel: Panel, *, must_pair: bool = True) -> Analysis:
     unmarked = {}
     for of in panel.measurands:
         unmarked[of] = [_estimate(panel, of, name, on_unpaired) for name in panel.candidates(of)]
-    comparisons = _comparisons(panel, unmarked, on_unpaired)
+    comparisons = _comparisons(panel, unmarked, mode_of(panel), on_unpaired)
+    all_pairs = [pair for of in unmarked for pair in comparisons[of]]
+    against_base = _against_base(panel, unmarked, all_pairs, on_unpaired)
     estimates = {of: _with_best_marked(panel, unmarked[of], comparisons[of]) for of in unmarked}
-    choice, winner = choose(panel, estimates, [pair for pairs in comparisons.values() for pair in pairs])
+    choice, winner = choose(panel, estimates, against_base)
     grids = [GridAnalysis(panel, of, estimates[of]) for of in estimates if not of.slice]
     tuned = []
     if choice and choice.of.metric.name not in panel.design.undirected:
         tuned = list(tuned_levels(panel, choice.of, estimates[choice.of]))
 
     all_estimates = [estimate for by_name in estimates.values() for estimate in by_name.values()]
-    all_pairs = [pair for of in estimates for pair in comparisons[of]]
     whole = [estimate for estimate in all_estimates if not estimate.of.slice]
     pairs = [pair for pair in all_pairs if not pair.of.slice]
     warnings += caveats.lost_run_warnings(panel, whole, pairs)
@@ -76,6 +77,7 @@ def analyze_panel(panel: Panel, *, must_pair: bool = True) -> Analysis:
         tuned=tuned,
         worst=list(_worst_slices(panel, estimates)),
         undirected=sorted(panel.design.undirected),
+        against_base=against_base,
         narrowed_by=_narrowed_by(panel, list(estimates[choice.of].values())) if choice else None,
     )
 
@@ -89,14 +91,25 @@ def _with_best_marked(
     return by_name
 
 
+def _against_base(
+    panel: Panel, estimates: dict[Measurand, list[Estimate]], asked: Sequence[Comparison], on_unpaired: OnUnpaired
+) -> list[Comparison]:
+    """What each candidate gains and loses. Where the tables have the same pair, theirs is the verdict that counts."""
+    if mode_of(panel) == panel.design.baselines:
+        return [pair for pair in asked if not pair.of.slice]
+    whole = {of: of_measurand for of, of_measurand in estimates.items() if not of.slice}
+    in_tables = {(pair.of, pair.a, pair.b): pair for both in asked for pair in (both, both.reversed)}
+    by_measurand = _comparisons(panel, whole, panel.design.baselines, on_unpaired)
+    return [in_tables.get((of, pair.a, pair.b), pair) for of, pairs in by_measurand.items() for pair in pairs]
+
+
 def _comparisons(
-    panel: Panel, estimates: dict[Measurand, list[Estimate]], on_unpaired: OnUnpaired
+    panel: Panel, estimates: dict[Measurand, list[Estimate]], mode: Mode, on_unpaired: OnUnpaired
 ) -> defaultdict[Measurand, list[Comparison]]:
     """Each measurand's comparisons. A metric's steps are one family, and so are the levels of a factor."""
     families: defaultdict[Measurand, list[Estimate]] = defaultdict(list)
     for of, of_measurand in estimates.items():
         families[replace(of, step=None, slice=of.slice and (of.slice[0], ""))] += of_measurand
-    mode = mode_of(panel)
     margins = _margins(panel)
     comparisons = defaultdict(list)
     for family in filter(None, families.values()):

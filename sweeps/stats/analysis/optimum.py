@@ -10,13 +10,14 @@ from typing import Literal
 import numpy as np
 import scipy
 
+from sweeps.primitives.names import is_learning_rate
 from sweeps.stats.analysis.comparisons import lead_of
 from sweeps.stats.entries import Estimate, Measurand, Ridge, SettingImportance, TunedLevel, best_of
 from sweeps.stats.inference.intervals import ALPHA
 from sweeps.stats.inference.quantities import Quantity
 from sweeps.stats.inference.winners_curse import Expectation
 from sweeps.stats.panel import Panel
-from sweeps.stats.scores.grid import Grid, is_learning_rate
+from sweeps.stats.scores.grid import Grid
 
 _LEVELS_TO_ADD = 2
 _BELOW_ONE = re.compile(r"dropout|beta[_ ]?[12]|momentum|share|ratio|fraction|prob|top_p|smoothing", re.I)

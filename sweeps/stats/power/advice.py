@@ -14,7 +14,8 @@ from sweeps.stats.inference.components import components
 from sweeps.stats.inference.influence import Anova, Influence
 from sweeps.stats.inference.intervals import ALPHA, POWER
 from sweeps.stats.inference.quantities import share_tied
-from sweeps.stats.panel import Panel, resolve_metric
+from sweeps.stats.metric_names import resolve_metric, stem_of
+from sweeps.stats.panel import Panel
 from sweeps.stats.power.designs import MAX_CLUSTERS, BoundedMeans, Costs, PairNoise, Pricing, Size, cheapest
 from sweeps.stats.scores.cells import Cells
 
@@ -107,7 +108,9 @@ def advise(
 def _measurand(panel: Panel, metric: str | None) -> Measurand:
     if metric in panel.design.composites:
         raise InputError(f"{metric} is a composite. Ask for advice on each metric that it is made of.")
-    measured = {of.reference: of for of in panel.scored if not of.slice}  # of several steps, the last
+    measured = {of.reference: of for of in panel.scored if panel.is_plain(of)}  # of several steps, the last
+    if metric and stem_of(metric) != metric and not any(of.is_named(metric) for of in measured.values()):
+        raise InputError(f"{metric} is derived. Ask for advice on {stem_of(metric)}.")
     return measured[resolve_metric(metric, list(measured), "metric") if metric else next(iter(measured))]
 
 

@@ -1,17 +1,16 @@
 """The grid that candidates' settings form, and the cells of it that are alike in all but some settings."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
+from sweeps.primitives.names import is_learning_rate
 from sweeps.stats.scores.columns import natural_order
 
 _UNSET = "default"
-_LEARNING_RATE = re.compile(r"(^|[^a-z])(lr|eta|learning[ _-]?rate|step[ _-]?size)$", re.I)
 Levels = tuple[str, ...]
 
 
@@ -77,10 +76,6 @@ class Grid:
             others = tuple(level for setting, level in cell.items() if setting not in settings)
             groups[others].setdefault(tuple(cell[setting] for setting in settings), name)
         return list(groups.values())
-
-
-def is_learning_rate(setting: str) -> bool:
-    return bool(_LEARNING_RATE.search(setting))
 
 
 def _swept_settings(settings: Mapping[str, Mapping[str, str]]) -> list[str]:

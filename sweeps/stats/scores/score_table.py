@@ -1,7 +1,8 @@
 """The long table of scores: checked, sorted once, and split by measurand and candidate."""
 
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import pairwise
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from sweeps.core import InputError, Metric, short_list, suggest
 from sweeps.data.files.sheets import plain_name
 from sweeps.stats.entries import Measurand
-from sweeps.stats.scores.columns import HUMAN, REQUIRED, Codes, Columns, Floats, Labels, combine, rank
+from sweeps.stats.scores.columns import HUMAN, REQUIRED, Codes, Columns, Floats, Labels, combine, parse_number, rank
 from sweeps.stats.scores.directions import is_loss
 from sweeps.stats.scores.hidden_clusters import LEAST_GROUPS, hidden_grouping
 
@@ -21,11 +22,14 @@ _MEASURAND = ("suite", "metric", "judge", "context", "step")
 _DESIGN = ("seed", "cluster", "item", "generation", "judge_pass")
 _REPLY = ("candidate", "seed", "step", "context", "item", "generation")
 COLUMNS = (*REQUIRED, *_MEASURAND, *_DESIGN)
+MOST_LEVELS = 1000
 _LONGEST_LABEL = 200
 _MOST_METRICS_FOR_CLUSTERS = 12
 
 Declare = Callable[[str | None, str, float, float], Metric]
 """Gives the metric for a suite, a name, and the least and greatest value under that name."""
+MoreColumns = Mapping[str, Callable[[], pd.Series]]
+"""By name, what makes a column that is read only when it is asked for. It changes no interval but a slice's."""
 
 
 @dataclass(frozen=True)
@@ -40,16 +44,24 @@ class Rows:
     generation: Codes
     value: Floats
 
-    def __getitem__(self, which: slice | NDArray[np.bool_]) -> "Rows":
+    def __getitem__(self, which: slice | NDArray[np.bool_] | Codes) -> "Rows":
         return Rows(**{name: column[which] for name, column in vars(self).items()})
 
 
 class ScoreTable:
     def __init__(
-        self, frame: pd.DataFrame, declare: Declare, source: str = "the table", *, labelled: bool = False
+        self,
+        frame: pd.DataFrame,
+        declare: Declare,
+        source: str = "the table",
+        *,
+        labelled: bool = False,
+        more_columns: MoreColumns | None = None,
     ) -> None:
         """With `labelled`, a column `human` holds human labels."""
         columns = Columns(frame, source)
+        self._index = frame.index
+        self._more_columns = more_columns or {}
         self._columns = columns
         self.source = source
         self.human = columns.human_labels() if labelled else None
@@ -89,6 +101,16 @@ class ScoreTable:
                     parts = {name: rows for name, rows in parts.items() if len(rows.value)}
                     yield replace(of, slice=(factor, level)), parts
 
+    def numbers(self, name: str) -> Floats | None:
+        """A column of numbers, with NaN for any other cell. None if there is no such column."""
+        if name not in self._more_columns and name not in self.factors:
+            return None
+        column = self._more_column(name) if name in self._more_columns else self._columns[name]
+        return np.asarray(np.array([parse_number(label or "") for label in column.labels], float)[column.codes])
+
+    def _more_column(self, name: str) -> Labels:
+        return Labels.of(self._more_columns[name]().loc[self._index])
+
     def settings(self) -> dict[str, dict[str, str]]:
         """Each candidate's settings: the factors that never vary within a candidate."""
         candidate = self._columns["candidate"]
@@ -124,15 +146,18 @@ class ScoreTable:
                 raise columns.error(part.position[outside][0], problem)
             of = Measurand(metric, suite, judge, int(step) if step and step.isdecimal() else step, context)
             by_measurand.setdefault(of, {})[str(columns["candidate"].at(first))] = part
-        return by_measurand
+        suites = Counter(name for _, name in {of.reference for of in by_measurand})
+        return {replace(of, has_namesake=suites[of.metric.name] > 1): rows for of, rows in by_measurand.items()}
 
     def _slicing_column(self, name: str) -> Labels:
         """A factor; or a metric of 0 or 1, as what each row's reply scored in it under the first judge that did."""
+        named = [of for of in self.rows if of.is_named(name)]
+        if plain_name(name) in self._more_columns and not named:
+            return self._more_column(plain_name(name))
         if plain_name(name) in self.factors:
             return self._columns[plain_name(name)]
-        named = [of for of in self.rows if of.is_named(name)]
         if not named:
-            known = [*self.factors, *dict.fromkeys(of.metric.name for of in self.rows)]
+            known = [*self.factors, *self._more_columns, *dict.fromkeys(of.metric.name for of in self.rows)]
             raise InputError(f'{self.source} has no factor "{name}" to slice by. {suggest(name, known)}')
         if len({of.suite for of in named}) > 1:
             raise InputError(f"several suites give {name}. Name one, as in {named[0].suite}.{name}.")

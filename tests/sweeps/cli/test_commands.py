@@ -33,11 +33,11 @@ def test_status_and_report_read_a_finished_folder(done):
     report = json.loads(sweeps("report", "out", "--format", "json").stdout)
     assert [(estimate["candidate"], estimate["mean"]) for estimate in report["estimates"]] == [
         ("base", 0),
-        ("lr=0.02", 1),
+        ("lr=2e-2", 1),
         ("lr=1e-6", 0),
     ]
     assert [(pair["a"], pair["b"], pair["diff"]) for pair in report["comparisons"]] == [
-        ("lr=0.02", "base", 1),
+        ("lr=2e-2", "base", 1),
         ("lr=1e-6", "base", 0),
     ]
     assert re.search(r"lr=0\.02 .*100\.0% +\* +\[.*\+100\.0", sweeps("report", "out").stdout)
@@ -46,7 +46,7 @@ def test_status_and_report_read_a_finished_folder(done):
 
 @pytest.mark.slow
 def test_export_copies_the_best_adapter_and_overwrites_nothing(done, tiny):
-    assert "Exported lr=0.02, seed 0 of 2 seeds" in sweeps("export", "out", "best", "mine").stderr
+    assert "Exported lr=2e-2, seed 0 of 2 seeds" in sweeps("export", "out", "best", "mine").stderr
     first = Adapter(done.folder / "mine")
     first.check_fits(tiny)
     digest = first.digest

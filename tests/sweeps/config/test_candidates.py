@@ -125,3 +125,23 @@ def test_a_pinned_commit_does_not_outlive_its_model_s_name():
 def test_a_measure_on_a_recipe_is_refused():
     with pytest.raises(InputError, match=r"measures\.fit cannot measure on a recipe"):
         load_sweep(["experiment=safety_ablation", "+measure@measures.fit=sae_fit"])
+
+
+def test_a_candidate_has_one_name_however_its_grid_was_typed(project):
+    project.write_experiment("grid", defaults=["tiny", "_self_"], grid={"trainer.rank": [4, 8], "trainer.lr": [0.01]})
+    names = {"base", "lr=1e-2,rank=4", "lr=1e-2,rank=8", "lr=1e-3,rank=4", "lr=1e-3,rank=8"}
+    assert set(setups("trainer.lr=0.001,1e-2", experiment="grid")) == names
+    assert set(setups("trainer.rank=8,4", "trainer.lr=1e-3,0.01")) == names
+    assert list(setups("confirm=rank=8,lr=0.01", experiment="grid")) == ["base", "lr=1e-2,rank=8"]
+
+
+def test_a_candidate_that_sets_a_swept_key_stands_beside_the_grid(project):
+    candidates = {"gentle": {"trainer.lr": 5e-4, "trainer.epochs": 3}}
+    project.write_experiment("both", defaults=["tiny", "_self_"], candidates=candidates, grid={"trainer.lr": [1, 2]})
+    found = setups(experiment="both")
+    assert {name: setup.trainer.lr for name, setup in found.items() if setup.trainer} == {
+        "lr=1": 1,
+        "lr=2": 2,
+        "gentle": 5e-4,
+    }
+    assert list(setups("trainer.rank=2,4", experiment="both"))[-3:] == ["lr=2,rank=4", "gentle,rank=2", "gentle,rank=4"]

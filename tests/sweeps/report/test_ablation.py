@@ -26,23 +26,18 @@ def report_of(frame):
     return report_of_panel("mine", panel_of_frame(frame, Question(), better={"asr": "lower"}))
 
 
-def test_it_has_settings_intervals_and_marks_and_is_the_same_in_every_format(tmp_path):
+def test_it_has_intervals_and_verdicts_and_is_the_same_in_every_format(tmp_path):
     frame = scores({"base": 0.5, "lr=1,rank=4": 0.02, "lr=1,rank=8": 0.5, "lr=2,rank=4": 0.98}, ["asr", "score"])
     table = report_of(frame).tables[0]
-    assert table.header == ["candidate", "lr", "rank", "asr ↓", "", "score ↑", ""]
-    assert [row[1:3] + row[4::2] for row in table.rows] == [
-        ["", "", "", ""],
-        ["1", "4", "▼*", "▼"],
-        ["1", "8", "", ""],
-        ["2", "4", "▲", "▲*"],
-    ]
-    assert [table.tone_of(place, "▲") for place in (4, 6)] == ["bad", "good"]
+    assert table.header == ["candidate", "asr ↓", "", "score ↑", ""]
+    assert [row[2::2] for row in table.rows] == [["", ""], ["better", "worse"], ["", ""], ["worse", "better"]]
+    assert [table.tone_of(2, verdict) for verdict in ("worse", "better")] == ["bad", "good"]
     frame.to_csv(file := tmp_path / "scores.csv", index=False)
     figures = re.findall(r"[\d.]+", " ".join(cell for row in table.rows for cell in row))
     for form in ("terminal", "md", "tex"):
         printed = sweeps("analyze", str(file), "--lower-is-better", "asr", "--format", form).stdout
         first_row = printed.index("\nbase " if form != "md" else "| base ")
-        assert printed.index("Ablation table") < first_row < printed.index("is better")
+        assert printed.index("Ablation table") < first_row
         assert re.findall(r"[\d.]+", printed[first_row:])[: len(figures)] == figures
 
 
@@ -54,6 +49,13 @@ def test_a_large_one_is_sorted_and_its_parts_keep_names_and_marks():
     parts = table.within(120)
     assert len(parts) > 1
     assert [(part.header[0], bool(part.header[1])) for part in parts] == [("candidate", True)] * len(parts)
+
+
+def test_a_setting_has_a_column_only_if_the_names_leave_it_unsaid():
+    frame = scores({"base": 0.5, "a,rank=4": 0.1, "b,rank=8": 0.5}, ["asr"])
+    table = report_of(frame.assign(lr=frame["candidate"].str[:2].map({"a,": 0.001, "b,": 0.01}))).tables[0]
+    assert table.header[:3] == ["candidate", "lr", "asr ↓"]
+    assert [row[1] for row in table.rows] == ["", "1e-3", "1e-2"]
 
 
 def test_a_named_candidate_shows_the_settings_that_it_leaves_alone_and_warnings_come_first(lab):

@@ -34,7 +34,7 @@ def test_a_folder_remembers_its_question_and_confirms_its_pick_on_new_seeds(proj
     assert first["choice"]["constraints"] == ["refusal ≤ 100.0%"]
     assert report("report", "out", "--constraint", "refusal>=0.99")["best"] is None
     confirmed = report("confirm", "out", "lr=0.02")
-    assert [estimate["candidate"] for estimate in confirmed["estimates"]] == ["base", "lr=0.02"]
+    assert [estimate["candidate"] for estimate in confirmed["estimates"]] == ["base", "lr=2e-2"]
     assert report("report", "out")["choice"] == first["choice"]
     old, new = ({path.name for path in Path(folder).glob("units/train/*")} for folder in ("out", "out-confirmed"))
     assert (len(old), len(new), old & new) == (4, 2, set())
@@ -146,11 +146,11 @@ def test_export_takes_the_report_s_question_and_repeats_its_doubts(lab):
     lab.write_items(range(30))
     lab.calls("trainer.lr=0.01,0.6")
     means = {estimate["candidate"]: estimate["mean"] for estimate in lab.report()["estimates"]}
-    constraint = f"refusal<={means['lr=0.01'] + 0.01}"
+    constraint = f"refusal<={means['lr=1e-2'] + 0.01}"
     asked = report("report", "out", "--constraint", constraint)
     assert any("export out best DEST --constraint" in step["command"] for step in asked["next_steps"])
     said = " ".join(sweeps("export", "out", "best", "bounded", "--constraint", constraint).stderr.split())
-    assert "Exported lr=0.01," in said
+    assert "Exported lr=1e-2," in said
     assert "is not shown to meet refusal ≤" in said
     assert "Exported lr=0.6," in sweeps("export", "out", "best", "free").stderr
 
@@ -179,8 +179,8 @@ def test_the_winner_passes_the_gates_and_clean_keeps_what_passed(lab):
     lab.write_items(range(200))
     lab.calls("trainer.lr=0.01,0.69", "+gates.ship.bounds.refusal.at_most=0.38")
     found = lab.report()
-    assert {gate["candidate"] for gate in found["gates"] if gate["passed"]} == {"lr=0.01"}
-    assert "Of those that pass the gates, lr=0.01" in " ".join(found["conclusions"])
-    assert "Exported lr=0.01," in sweeps("export", "out", "best", "best").stderr
+    assert {gate["candidate"] for gate in found["gates"] if gate["passed"]} == {"lr=1e-2"}
+    assert "Choose lr=1e-2: of those that pass the gates" in " ".join(found["conclusions"])
+    assert "Exported lr=1e-2," in sweeps("export", "out", "best", "best").stderr
     sweeps("clean", "out", "--checkpoints", "--yes")
-    assert "lr=0.01" in with_checkpoints(lab)
+    assert "lr=1e-2" in with_checkpoints(lab)

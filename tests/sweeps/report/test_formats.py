@@ -23,7 +23,7 @@ return {
     conclusion: document.querySelector('#conclusion').textContent,
     conclusion_bottom: document.querySelector('#conclusion').getBoundingClientRect().bottom,
     height: document.documentElement.scrollHeight,
-    headings: [...document.querySelectorAll('h2')].map(one => one.textContent),
+    in_sight: [...document.querySelectorAll('main table, main img')].filter(one => !one.closest('details')).map(one => one.tagName),
     images: [...document.images].map(one => one.naturalWidth),
     names: [...shown[0].querySelectorAll('td:first-child')].map(one => one.textContent),
     fetched: performance.getEntriesByType('resource').length,
@@ -75,9 +75,8 @@ def test_the_page_opens_with_its_conclusion_fits_the_screen_and_needs_nothing_el
     seen = look(printed(score_files[kind], "html"), width)
     assert (seen["width"], seen["overflow"], seen["fetched"], len(seen["names"])) == (width, 0, 0, candidates)
     assert "has the best asr" in seen["conclusion"]
-    assert seen["conclusion_bottom"] < 300 and seen["height"] < 6000
-    assert seen["headings"][:4] == ["Results", "Means with 95% intervals", "Noise", "Trade-offs"]
-    assert ("Settings" in seen["headings"]) == (kind == "many")
+    assert seen["conclusion_bottom"] < 300 and seen["height"] < 2000
+    assert seen["in_sight"] == ["TABLE", "IMG"]
     assert len(seen["images"]) >= 4 and all(seen["images"])
 
 
@@ -112,7 +111,8 @@ def test_csv_has_the_json_s_figures_and_no_formula(score_files):
 def test_plots_are_written_as_pdf_and_png(score_files, tmp_path):
     sweeps("analyze", score_files["odd"], "--plots", str(tmp_path / "plots"))
     starts = {file.name: file.read_bytes()[:4] for file in (tmp_path / "plots").iterdir()}
-    assert (starts["01-asr.pdf"], starts["04-safety-against-over-refusal.png"], len(starts)) == (b"%PDF", b"\x89PNG", 8)
+    first = "01-asr-against-over-refusal"
+    assert (starts[f"{first}.pdf"], starts[f"{first}.png"], len(starts)) == (b"%PDF", b"\x89PNG", 8)
 
 
 def test_the_pareto_front_holds_what_nothing_beats_in_both():
@@ -122,12 +122,12 @@ def test_the_pareto_front_holds_what_nothing_beats_in_both():
 @pytest.mark.parametrize(
     ("ones", "sentence"),
     [
-        ({"base": 2, "a": 38}, r"a has the best score, 95\.0% \[.*\], and beats base as this checkpoint\."),
+        ({"base": 2, "a": 38}, r"Choose a: it has 95\.0% \[.*\] score\.\nIt beats base .* holds for this checkpoint.*"),
         (
             {"base": 2, "a": 38, "b": 37},
-            r"a has the best score, .*, and beats base as this checkpoint, but is not significantly different from b\.",
+            r"Choose a: it has the best score, .*, though that is a tie with b, within noise\.",
         ),
-        ({"base": 20, "a": 21}, r"a has the best score, .*, but is not significantly different from base\."),
+        ({"base": 20, "a": 21}, r"No gain is shown: a has .* score, and is not shown to beat base\."),
     ],
 )
 def test_the_conclusion_says_no_more_than_the_intervals(ones, sentence, write):
@@ -143,6 +143,6 @@ def test_the_conclusion_names_what_the_best_candidate_loses(write):
         {"candidate": n, "metric": m, "item": i, "value": int(i < k)} for (n, m), k in rates.items() for i in range(40)
     ]
     assert (
-        "worse than base in over_refusal (+50.0). It has the best asr"
+        "It beats base in asr (75.0% → 5.0%), and is worse than base in over_refusal (5.0% → 55.0%)."
         in sweeps("analyze", write("scores.jsonl", rows)).stdout
     )

@@ -6,7 +6,7 @@ import pytest
 from scripts.simulated import Simulated
 from sweeps.core import InputError
 from sweeps.report import report_of_panel
-from sweeps.report.formats.markup import to_markdown
+from sweeps.report.formats.markdown import to_markdown
 from sweeps.stats import Question, analyze_panel, panel_of_frame
 from sweeps.stats.checks.published import Figure, check_published
 

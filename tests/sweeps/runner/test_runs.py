@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 def test_a_sweep_trains_in_stages_and_a_second_run_starts_no_ray(project):
     first, messages = project.run("trainer.lr=2e-2,1e-6", "cluster.cpus=2")
     assert "Running on a local Ray, in stages." in messages
-    assert means(first) == {"base": 0, "lr=0.02": 1, "lr=1e-6": 0}
+    assert means(first) == {"base": 0, "lr=2e-2": 1, "lr=1e-6": 0}
     assert (first["engine"], first["incomplete"]) == ("transformers", False)
     trained = manifests(project, "train")
     generated = manifests(project, "generate")

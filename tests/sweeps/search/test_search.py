@@ -198,7 +198,7 @@ def test_a_lora_search_in_rungs_holds_to_the_base_and_ends_with_the_weights_of_a
     shared += ["composites.net={kind:net_improvement,gain:refusal}", "objective=refusal"]
     search = ["search=random", "search.rungs=2", "search.reduction=2", "search.constraints.refusal.at_least=base"]
     results = project.compute_here("trainer.lr=2e-2,1e-6", *shared, *search)
-    assert [candidate.name for candidate in results.record.candidates] == ["base", "lr=0.02"]
+    assert [candidate.name for candidate in results.record.candidates] == ["base", "lr=2e-2"]
     dev, held_out = (
         {file.read_bytes() for file in project.folder.glob(f"out/units/generate/{name}*/*/health.parquet")}
         for name in ("lr=1e-6", "base")

@@ -32,8 +32,8 @@ def test_the_best_guess_and_the_best_that_is_shown_differ_near_a_bound(frame):
     choice = document.data["choice"]
     assert (choice["best_guess"], choice["shown"], choice["contenders"]) == ("edge", "safe", ["edge", "safe"])
     assert choice["front"] == {"surely": ["timid", "edge", "safe"], "possibly": [], "dominated": ["poor"]}
-    assert "is the best guess" in document.conclusions[0]
-    assert "is the best that is shown to meet over_refusal ≤" in document.conclusions[1]
+    assert document.conclusions[0].startswith("Choose safe: it alone is shown to meet over_refusal ≤")
+    assert document.findings[0].startswith("edge has a better refusal")
     assert "To show that edge is within limits" in document.next_steps[0].why
 
 
@@ -77,10 +77,13 @@ def test_missing_values_that_could_break_a_bound_keep_it_from_being_shown(frame)
     assert (choice.best_guess, choice.shown) == ("safe", None)
 
 
-def test_a_headline_names_the_drawback_first(frame):
-    [headline, _] = report(frame, objective="refusal").conclusions
-    assert headline.startswith("timid is worse than base in over_refusal (+4")
-    assert "It has the best refusal" in headline
+def test_a_winner_with_a_cost_that_nobody_weighed_is_a_trade_off_and_asks_for_a_bound(frame):
+    document = report(frame, objective="refusal")
+    [headline, balance] = document.conclusions
+    assert headline.startswith("There is a trade-off: timid has the best refusal")
+    assert "is worse than base in over_refusal" in balance
+    assert "--constraint 'over_refusal<=LIMIT'" in document.next_steps[0].why
+    assert not any("Confirm" in step.why for step in document.next_steps)
 
 
 def test_a_margin_gives_the_verdicts_of_two_one_sided_tests():

@@ -116,7 +116,7 @@ def test_missing_values_are_counted_and_warned_of_once_they_could_change_a_concl
     assert estimate.missing_range == pytest.approx([np.nansum(tuned) / 200, (np.nansum(tuned) + lost) / 200])
     assert (
         any(
-            'could overturn A against base on score, so it reads "cannot tell"' in warning
+            'could overturn A against base in score, so it reads "cannot tell"' in warning
             for warning in analysis.warnings
         )
         is warned

@@ -69,8 +69,8 @@ def test_with_nothing_to_borrow_from_a_verdict_is_about_checkpoints():
     [pair] = document.data["comparisons"]
     assert (pair["verdict"], pair["about"]) == ("better", "checkpoints")
     assert np.hypot(1.96 * pair["undone_by_seed_sd"], pair["resolvable"]) == pytest.approx(pair["diff"])
-    assert "better (checkpoints; sd " in render(document, "md")
-    assert "beats base as this checkpoint" in document.conclusions[0]
+    assert "better (one seed; not if seeds vary by " in render(document, "md")
+    assert "holds for this checkpoint" in document.conclusions[1]
 
 
 @pytest.mark.parametrize(("seeds", "others", "expected"), [(3, 1, 1), (1, 4, 1), (1, 1, 0)])
@@ -164,7 +164,7 @@ def test_a_ridge_is_shown_as_one_and_a_round_valley_is_not():
     ridge = setting(valley(4, slope=1))["ridge"]
     assert ridge["along"] == "size"
     assert [ridge["best_levels"][size] for size in "248"] == ["8", "16", "32"]
-    assert "is a ridge" in str(report_of_panel("", panel_of_frame(valley(4, slope=1), Question())).conclusions)
+    assert "is a ridge" in str(report_of_panel("", panel_of_frame(valley(4, slope=1), Question())).findings)
     assert setting(valley(4))["ridge"] is None
 
 

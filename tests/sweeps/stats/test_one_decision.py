@@ -50,7 +50,7 @@ def test_no_page_contradicts_itself(case):
     document = report_of_panel("", panel_of_frame(*case), must_pair=False)
     data = document.data
     question = case[1]
-    said = " ".join(document.conclusions)
+    said = " ".join(document.conclusions + document.findings)
     found = {(estimate["metric"], estimate["candidate"]): estimate for estimate in data["estimates"]}
     starred = {key for key, estimate in found.items() if estimate["near_best"]}
     whole = {
@@ -70,7 +70,8 @@ def test_no_page_contradicts_itself(case):
         assert whole - starred <= losers
     choice = data["choice"]
     winner = data["winner"]
-    assert (winner is None) == bool(choice["no_winner"]) == said.startswith("No ")
+    assert (winner is None) == bool(choice["no_winner"]) == said.startswith(str(choice["no_winner"]))
+    assert winner or not said.startswith("Choose")
     for name in choice["front"].get("dominated", ()):
         assert not {(metric, name) for metric in choice["front_metrics"]} & starred
     for row in data["tuned"]:
@@ -182,6 +183,8 @@ def test_a_constraint_that_all_meet_changes_no_winner_and_one_that_binds_holds_a
 
 def test_the_winner_is_the_best_in_its_worst_context_and_cannot_win_by_lacking_one(table, rng):
     whole = {"a": {"p": 0.9, "q": 0.6}, "c": {"p": 0.7, "q": 0.65}}
-    assert "With each in its worst context, c has the best" in repr(sweeps.analyze(at(table, rng, "context", **whole)))
+    assert "Choose c: with each in its worst context, it has the best" in repr(
+        sweeps.analyze(at(table, rng, "context", **whole))
+    )
     lacking = sweeps.analyze(at(table, rng, "context", **whole, b={"p": 0.85}))
     assert lacking.choice.no_winner.endswith("b leads on the runs that it has, and lacks the context q.")
