@@ -74,7 +74,7 @@ def with_setup(document: Document, setup: Setup, panel: Panel | None) -> Documen
     facts = {
         "model": setup.model,
         "training": setup.training,
-        "prompts" if setup.prompted else "items": items,
+        "scored on": items,
         "repeats": " × ".join(counted(count, level) for level, count in repeats.items()),
         "decoding": setup.decoding,
         "system prompt": setup.system_prompt,

@@ -59,12 +59,18 @@ class Commands:
 
 def next_steps_section(panel: Panel, analysis: Analysis, commands: Commands) -> Section:
     winner = analysis.winner
-    if winner and (cost := Pick.of(analysis, panel.design).unweighed_cost):
+    pick = Pick.of(analysis, panel.design) if winner else None
+    is_gain_in_doubt = pick is not None and pick.is_gain_in_doubt
+    if pick and not is_gain_in_doubt and (cost := pick.unweighed_cost):
         return Section(next_steps=[_bound(cost, commands), *_decisions(panel, analysis, commands)])
-    steps = [*_extension(panel, analysis, commands), *_confirmation(panel, analysis, commands)]
+    steps = list(_confirmation(panel, analysis, commands))
+    if not is_gain_in_doubt:
+        steps = [*_extension(panel, analysis, commands), *steps]
     # Once a large sweep has a winner, one open gap among its many is not worth seeds for all.
     if not (winner and len(panel.design.candidates) > _MOST_FOR_MORE_SEEDS):
         steps += _decisions(panel, analysis, commands)
+    if is_gain_in_doubt:
+        steps += _extension(panel, analysis, commands)
     if commands.export and winner and winner.candidate not in panel.design.untrained:
         why = f"The folder does not remember this question, so give it again to export {winner.candidate}:"
         steps.append(NextStep(why, shlex.join([*commands.export, *commands.question_flags])))

@@ -125,6 +125,14 @@ class Pick:
         return self.estimate.candidate
 
     @property
+    def is_gain_in_doubt(self) -> bool:
+        """Whether it is not shown to beat its baseline, with no constraint or gate to speak for it."""
+        gain = self.against_base.get(self.estimate.of)
+        if gain is None or self.choice.constraints or self.design.passing:
+            return False
+        return gain.verdict in ("cannot tell", "worse")
+
+    @property
     def unweighed_cost(self) -> Measurand | None:
         """A metric that it is shown to make worse, if the choice went by one other metric alone."""
         objective = self.estimate.of
@@ -170,7 +178,7 @@ class Pick:
             is_alike = of.context in (None, objective.context) and of.judge in (None, objective.judge or of.judge)
             if is_alike or pair.verdict == "worse":
                 pairs[of] = pair
-        if objective.metric.name in self.design.composites and len(pairs) > 1:
+        if self.is_gain_in_doubt or (objective.metric.name in self.design.composites and len(pairs) > 1):
             pairs.pop(objective, None)
         return pairs
 
@@ -217,9 +225,9 @@ def _without_constraints(pick: Pick) -> str:
     has_rivals = len(pick.choice.within) > 1
     claim = f"the best {of}, {_value(pick.estimate)}" if has_rivals else f"{_value(pick.estimate)} {of}"
     scope = _scope(pick)
-    is_gain_shown = gain is None or gain.verdict in ("better", "no worse", "equivalent")
-    if gain and not (is_gain_shown or pick.design.passing):
-        return f"No gain is shown: {scope}{name} has {claim}, and is not shown to beat {gain.b}."
+    if gain and pick.is_gain_in_doubt:
+        opening = f"{scope.capitalize()}{name}"
+        return f"{opening} has {claim}, but is not shown to beat {gain.b}. So no choice follows yet."
     if cost := pick.unweighed_cost:
         return f"There is a trade-off: {scope}{name} has {claim}, at the cost of a worse {cost.metric.name}."
     if not (has_rivals or gain):
@@ -236,7 +244,7 @@ def _under_constraints(pick: Pick) -> str:
     limits = " and ".join(pick.choice.constraints)
     value = f"{_value(pick.estimate)} {pick.estimate.of}"
     if not pick.choice.shown:
-        return f"No candidate is shown to meet {limits}. {pick.name} is the best guess: its mean does, with {value}."
+        return f"No candidate is shown to meet {limits} yet. The best guess is {pick.name}, with {value}."
     if list(pick.choice.within.values()).count("shown") == 1:
         only = "it" if len(pick.choice.within) == 1 else "it alone"
         return f"{CHOOSE} {pick.name}: {_scope(pick)}{only} is shown to meet {limits}, with {value}."

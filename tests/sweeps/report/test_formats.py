@@ -23,7 +23,7 @@ return {
     conclusion: document.querySelector('#conclusion').textContent,
     conclusion_bottom: document.querySelector('#conclusion').getBoundingClientRect().bottom,
     height: document.documentElement.scrollHeight,
-    in_sight: [...document.querySelectorAll('main table, main img')].filter(one => !one.closest('details')).map(one => one.tagName),
+    in_sight: [...document.querySelectorAll('main :is(table, img):not(details *)')].map(one => one.tagName),
     images: [...document.images].map(one => one.naturalWidth),
     names: [...shown[0].querySelectorAll('td:first-child')].map(one => one.textContent),
     fetched: performance.getEntriesByType('resource').length,
@@ -127,7 +127,7 @@ def test_the_pareto_front_holds_what_nothing_beats_in_both():
             {"base": 2, "a": 38, "b": 37},
             r"Choose a: it has the best score, .*, though that is a tie with b, within noise\.",
         ),
-        ({"base": 20, "a": 21}, r"No gain is shown: a has .* score, and is not shown to beat base\."),
+        ({"base": 20, "a": 21}, r"a has .* score, but is not shown to beat base\. So no choice follows yet\."),
     ],
 )
 def test_the_conclusion_says_no_more_than_the_intervals(ones, sentence, write):
