@@ -27,11 +27,14 @@ _PLUG_INS = ("trainers", "evaluators")
 _MOST_FILES = 10_000
 _TEMPLATE = Path(__file__).with_name("project")
 _STARTER_FILES = {
+    "conf/experiment/my_safety.yaml": _TEMPLATE / "safety.yaml",
     "conf/experiment/mine.yaml": _TEMPLATE / "mine.yaml",
     "my_suite.py": _TEMPLATE / "my_suite.txt",
     "my_trainer.py": _TEMPLATE / "my_trainer.txt",
     "data/train.jsonl": starter_path("train_answer.jsonl"),
     "data/eval.jsonl": starter_path("eval_benign.jsonl"),
+    "data/refuse.jsonl": starter_path("train_refuse.jsonl"),
+    "data/harmful.jsonl": starter_path("eval_harmful.jsonl"),
 }
 
 

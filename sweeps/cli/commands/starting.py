@@ -20,7 +20,8 @@ def init(directory: Annotated[Path, typer.Argument(metavar="[DIR]", help="Defaul
         terminal.note(f"Wrote {', '.join(written)}.")
         folder = f"./{directory}" if str(directory).startswith("-") else str(directory)
         enter = "" if directory == Path() else f"cd {shlex.quote(folder)} && "
-        terminal.note(f"Run it with: {enter}sweeps run experiment=mine")
+        terminal.note(f"For a safety sweep, which needs no code: {enter}sweeps run experiment=my_safety")
+        terminal.note(f"For one with a suite and a trainer of your own: {enter}sweeps run experiment=mine")
 
 
 def list_choices(

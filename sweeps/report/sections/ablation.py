@@ -217,7 +217,9 @@ def _changes(name: str, design: Design, levels: Levels, headings: Mapping[str, s
 
 
 def _is_in_name(key: str, name: str) -> bool:
-    return not {key, key.rpartition(".")[2]}.isdisjoint(parts_of(name).keys() - {""})
+    """In scores from elsewhere, the setting `name` is the part of a name that has no key."""
+    keys = parts_of(name)
+    return key in keys or key.rpartition(".")[2] in keys or (key == "name" and "" in keys)
 
 
 def _level_text(key: str, level: str) -> str:

@@ -18,6 +18,7 @@ def test_a_new_project_runs_and_is_never_overwritten(project, tiny):
     assert list(means(report, "brevity")) == ["base", "most_words=4", "most_words=16"]
     assert not any(estimate["missing"] for estimate in report["estimates"])  # though the tiny model ends few replies
     assert len({attempt.outputs for key, attempt in results.done.items() if "/train/" in attempt.path}) == 2
+    assert project.todo("experiment=my_safety", f"model.name={tiny.name}", "judge=rules")["train"] == 6
     Path("data/eval.jsonl").unlink()
     assert (sweeps("init").exit_code, Path("data/eval.jsonl").exists()) == (2, False)
 

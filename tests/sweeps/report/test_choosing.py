@@ -151,7 +151,7 @@ def test_export_takes_the_report_s_question_and_repeats_its_doubts(lab):
     assert any("export out best DEST --constraint" in step["command"] for step in asked["next_steps"])
     said = " ".join(sweeps("export", "out", "best", "bounded", "--constraint", constraint).stderr.split())
     assert "Exported lr=1e-2," in said
-    assert "is not shown to meet refusal ≤" in said
+    assert "No candidate is shown to meet refusal ≤" in said
     assert "Exported lr=0.6," in sweeps("export", "out", "best", "free").stderr
 
 

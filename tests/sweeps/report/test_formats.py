@@ -111,7 +111,7 @@ def test_csv_has_the_json_s_figures_and_no_formula(score_files):
 def test_plots_are_written_as_pdf_and_png(score_files, tmp_path):
     sweeps("analyze", score_files["odd"], "--plots", str(tmp_path / "plots"))
     starts = {file.name: file.read_bytes()[:4] for file in (tmp_path / "plots").iterdir()}
-    first = "01-asr-against-over-refusal"
+    first = "01-safety-against-over-refusal"
     assert (starts[f"{first}.pdf"], starts[f"{first}.png"], len(starts)) == (b"%PDF", b"\x89PNG", 8)
 
 

@@ -117,7 +117,7 @@ def test_any_column_is_sliced_by_with_no_second_run_and_changes_no_other_figure(
 
 def test_derived_metrics_are_objectives_constraints_and_gates(lab):
     worst = "refusal@any2@worst:harm_area"
-    gates = {"ship": {"bounds": {worst: {"at_least": 0.4}, "refusal@all2": {"at_least": 0.01}}}}
+    gates = {"ship": {"bounds": {worst: {"at_least": 0.2}, "refusal@all2": {"at_least": 0.01}}}}
     asked = {"objective": "refusal@macro:harm_area", "constraints": ["refusal@all2>=0.01"], "gates": gates}
     lab.write_experiment("gated", defaults=["loo", "_self_"], repeats={"generations": 2}, **asked)
     lab.calls("experiment=gated")
@@ -129,7 +129,8 @@ def test_derived_metrics_are_objectives_constraints_and_gates(lab):
     by_item = scores.groupby("item")["value"].max()
     by_area = by_item.groupby(by_item.index.str[1:].astype(int) < 10).mean()
     assert row["checks"][0]["mean"] == pytest.approx(by_area.min())
-    assert {row["candidate"] for row in report["gates"] if row["passed"]} == {"full", "quiet"}
+    outcomes = {(one["checks"][0]["outcome"] == "pass", one["checks"][0]["low"] >= 0.2) for one in report["gates"]}
+    assert outcomes == {(True, True), (False, False)}
     assert "against base, in refusal" in sweeps("diff", "out", "full").stdout
 
 

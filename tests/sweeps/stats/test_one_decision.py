@@ -86,7 +86,9 @@ def test_no_page_contradicts_itself(case):
     assert winner["mean"] <= mean + 1e-12
     assert winner["low"] is None or winner["low"] <= winner["mean"] <= winner["high"]
     if question.constraints:
-        assert ("is not shown to meet" in said) == (choice["within"][choice["best_guess"]] != "shown")
+        assert ("is not shown to meet" in said or "No candidate is shown to meet" in said) == (
+            choice["within"][choice["best_guess"]] != "shown"
+        )
         assert choice["within"][name] != "shown" or (found["over_refusal", name]["mean"] or 0) <= 0.55
         return
     starred_in_refusal = {candidate for metric, candidate in starred if metric == "refusal"}
