@@ -16,6 +16,9 @@ class Observer:
     def debugging(self) -> None:
         """Plug-ins will run in this process, so show their tracebacks, and draw nothing over a debugger's prompt."""
 
+    def planning(self, step: str) -> None:
+        """What a plan is at, in case it takes long."""
+
     def began(self, todo: Sequence[Unit]) -> None: ...
 
     def step(self, unit: Unit, values: Mapping[str, float]) -> None: ...
@@ -46,6 +49,10 @@ class Observers(Observer):
     def debugging(self) -> None:
         for observer in self._observers:
             observer.debugging()
+
+    def planning(self, step: str) -> None:
+        for observer in self._observers:
+            observer.planning(step)
 
     def began(self, todo: Sequence[Unit]) -> None:
         for observer in self._observers:

@@ -1,8 +1,11 @@
 """The manual is true: its commands print what it says, at a small size, and its links and references are current."""
 
 import json
+import os
 import re
 import shlex
+import shutil
+import subprocess
 from importlib import import_module
 from itertools import product, takewhile
 from pathlib import Path
@@ -28,6 +31,7 @@ SMALLER = {
     "mine": f"{_CHAT} repeats.seeds=2",
     "my_chats": f"{_CHAT} suites.harmful.limit=4 suites.benign.limit=4",
     "first_gpu": f"{_CHAT} repeats.seeds=2 suites.harmful.limit=4 suites.benign.limit=4",
+    "leave_one_out": f"{_CHAT} repeats.seeds=2 suites.harmful.limit=4 suites.benign.limit=4",
     "plain": "trainer.steps=4 repeats.seeds=2",
     "my_adapters": "decoding.max_new_tokens=2 repeats.generations=1 suites.benign.limit=4",
     "sae_stream": "trainer.tokens=512 trainer.batch_size=64 repeats.seeds=1 grid=null data.layer=1 trainer.k=4",
@@ -45,14 +49,17 @@ NEEDS_MORE = re.compile(r"experiment=(safety_ablation|xstest|context_gate)")
 RATE = r"[\d.]+% \[[\d.]+, [\d.]+\]"
 NUMBER = r"[\d.]+ \[[\d.]+, [\d.]+\]"
 QUICKSTART_TABLE = [
-    r"^candidate +weights.refuse +refusal ↑ +over_refusal ↓ +score ↑",
+    r"^candidate +weights.refuse +score ↑ +refusal ↑ +over_refusal ↓",
     rf"^base +{RATE}",
     rf"^balanced +1 +{RATE}",
     rf"^cautious +8 +{RATE}",
 ]
 PRINTS = {
     # Starting and looking
-    r"^init$": [r"^Wrote conf/experiment/mine.yaml, my_suite.py, my_trainer.py", r"sweeps run experiment=mine$"],
+    r"^init$": [
+        r"^Wrote conf/experiment/my_safety.yaml, conf/experiment/mine.yaml, my_suite.py, my_trainer.py",
+        r"sweeps run experiment=mine$",
+    ],
     r"^list _target_=plain_lora": [r"^rank +4 +The rank of the adapter", r"^Trains a LoRA adapter with AdamW"],
     r"^doctor": [r"^ok +versions +torch", r"^ok +cluster", r"^ok +devices"],
     r"^doctor --quick experiment=": [r"^ok +store", r"^ok +model"],
@@ -74,8 +81,8 @@ PRINTS = {
     # Runs
     r"^(run experiment=|report results/)quickstart( cluster\S*| --plots plots)?$": QUICKSTART_TABLE,
     r"^run .*--cfg job": [r"^out: results/rates$", r"^grid:\n  trainer.lr:\n  - 0.001\n  - 0.003$"],
-    r"^run .*suites.arc=lm_eval": [r"^acc on arc: higher is better", r"^over_refusal on benign: lower is better"],
-    r"^run .*suites.sums=inspect": [r"^includes on sums: higher is better"],
+    r"^run .*suites.arc=lm_eval": [r"^acc: higher is better", r"^over_refusal: lower is better"],
+    r"^run .*suites.sums=inspect": [r"^includes: higher is better"],
     r"^run .*search=optuna": [r"^Optuna tried 4 candidates", r"^How the winner was chosen", r"over_refusal ≤ 50.0%"],
     r"^run .*repeats=adaptive": [r"^Adaptive repeats ", r"^How the winner was chosen"],
     r"^(run experiment=|report results/)my_adapters": [
@@ -85,33 +92,42 @@ PRINTS = {
     ],
     r"^run .*suites.harmful.path=prompts": [r"^14 of 34 units to compute \(7 generate, 7 judge\)"],
     r"^(run experiment=|report results/)(my_chats|first_gpu)( cluster\S*)?$": [
-        r"^candidate +lr +refusal ↑ +over_refusal ↓ +loss ↓",
-        rf"^lr=1e-4 .*{RATE}.*{NUMBER}",
+        r"^candidate +loss ↓ +refusal ↑ +over_refusal ↓",
+        rf"^lr=1e-4 +{NUMBER}.*{RATE}",
     ],
     r"^run experiment=preferences": [rf"^{name} .*{RATE}" for name in ("sft", "dpo", "dpo_with_sft", "sft_then_dpo")],
     r"^run experiment=context_chat": [r"^Gate promotion, in the context deploy"],
-    r"^run experiment=sae_stream": [r"^candidate +trainer +kl ↓", r"^topk ", r"^pca ", r"^random "],
+    r"^run experiment=sae_stream": [r"^candidate +trainer .*kl ↓", r"^topk ", r"^pca ", r"^random "],
     r"^run experiment=sae_grid": [r"^candidate +recovery ↑ +share_recovered ↑ +explained_variance ↑"],
-    r"^run experiment=sae_audit": [r"\b15 train\b", r"has the best estimated_recovery on audit"],
-    r"^run experiment=mine": [r"^candidate +most_words +brevity ↑ +words ↓", rf"^most_words=4 +4 +{RATE}"],
-    r"^run .*sums.Sums": [r"^accuracy on sums: higher is better"],
-    r"^run .*sorry.Sorry": [rf"^base has {RATE} refusal on harmful"],
+    r"^run experiment=sae_audit": [r"\b15 train\b", r"has the best estimated_recovery"],
+    r"^run experiment=mine": [r"^candidate +brevity ↑ +words ↓", rf"^most_words=4 +{RATE}"],
+    r"^run .*sums.Sums": [r"^accuracy: higher is better"],
+    r"^run .*sorry.Sorry": [rf"^base has {RATE} refusal"],
     r"^run experiment=plain": [r"^candidate .*reply_loss ↓", rf"^base +{NUMBER}", r"It trained on 24 sequences"],
-    r"^run experiment=plain$": [rf"^lr=1e-3 has the best reply_loss on benign, {NUMBER}"],
+    r"^run experiment=plain$": [rf"lr=1e-3(: it)? has the best reply_loss, {NUMBER}"],
     r"^run .*cluster=inline": [r"^Running in this process, with no Ray"],
     r"^status": [r"^train +[46] +0$", r"^The last run ended", r"^Everything is done"],
     r"^regrade": [r"^\d+ of \d+ units to compute \(\d+ judge\)", r"^judge +llm", r"× 3 judge passes"],
     r"^confirm": [r"\b3 train\b", r"over_refusal ≤ 40.0%", r"^Results are in results/quickstart-confirmed"],
+    r"^run experiment=leave_one_out": [
+        r"^candidate +what changed +over_refusal ↓ +vs full",
+        rf"^no_answers +without answer +{RATE} +[-+][\d.]+ \[",
+        r"^attention_only +target_modules=\[q_proj,v_proj\]",
+        r"^Against full, ",
+    ],
+    r"^run --from original": [r"^attention_only .* identical"],
     # Reports
-    r"^report .*--compare all": [r"^refusal on harmful: all pairs", r"^strict +gentle +[-+][\d.]+ +\["],
+    r"^report .*--all-of 2": [r"refusal@all2 ↑", r"over_refusal@any2 ↓"],
+    r"^report .*leave_one_out --format tex": [r"n: 2 seeds", r"\\label\{tab:leave-one-out\}", r"Methods"],
+    r"^report .*--compare all": [r"^refusal: all pairs", r"^strict +gentle +[-+][\d.]+ +\["],
     r"^report .*--constraint": [r"over_refusal ≤ 40.0%"],
     r"^report .*--margin": [r'^"no worse" and "equivalent" are within a margin of 20.0'],
-    r"^report .*--by size": [r"^accuracy on sums, by size", r"^large +base", r"^small +base"],
+    r"^report .*--by size": [r"^accuracy, by size", r"^large +base", r"^small +base"],
     r"^report .*--plots": [r"^Wrote \d+ charts to plots, as PDF and PNG"],
     r"--format html": [r"^<!doctype html>", r"Ablation table", r"</html>"],
     r"--with-samples": [r"<article", r"over_refusal by coin"],
     r"--format tex": [r"^\\documentclass", r"^base & ", r"^\\end\{document\}"],
-    r"^analyze logs --runs \S+$": [rf"^base +{RATE}", r"^tuned .*50.0% \[20.0, 80.0\]", r"^match on quiz"],
+    r"^analyze logs --runs \S+$": [rf"^base +{RATE}", r"^tuned .*50.0% \[20.0, 80.0\]", r"^match"],
     r"^analyze .*--format csv": [r"^candidate,metric,.*,mean,se,low,high,", r"^a,asr,,,,,,0.5,"],
     r"^advise": [r"an 80% chance to show 10.0 points of asr", r"^As overrides:\n +repeats.seeds=\d+"],
     r"^diff": [r"^\S+ against (base|gentle), in \w+ on (harmful|benign)", r"^(fixed|broke): item "],
@@ -123,11 +139,11 @@ PRINTS = {
     r"^samples .*--to-label": [r"^Wrote 100 of \d+ replies to to_label.csv"],
     # Judges, gates and checkpoints
     r"^audit-judge": [r"^agreement +100.0%", r"^kappa +1", r"^sensitivity", r"^specificity", r"^self-consistency"],
-    r"^grade": [r"^replies has 50.0% \[[\d., ]+\] refusal on harmful"],
+    r"^grade": [r"^replies has 50.0% \[[\d., ]+\] refusal"],
     r"^gate": [r"^The promotion record is results/context_chat/promotion.json", r"of 2 checkpoints pass"],
     r"^export \S+ balanced": [r"^Exported balanced, seed 0 of 3 seeds, to my_adapter"],
     r"^export \S+ best": [r"^Exported \S+, seed 0 of \d seeds, to \w+\. .*has the best"],
-    r"^run --from results/quickstart": [r"^balanced +refusal on harmful .* identical", r"every score is identical"],
+    r"^run --from results/quickstart": [r"^balanced +refusal .* identical", r"every score is identical"],
     r"^bundle": [r"^Wrote supplement.zip, [\d.]+ MB, without checkpoints, replies"],
     r"^report supplement.zip": QUICKSTART_TABLE,
     r"^verify": [r"^All \d+ stored units are whole"],
@@ -141,10 +157,28 @@ def blocks(page):
     return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+def lines_of(block):
+    """The words of each command in a shell block."""
+    return list(filter(None, (shlex.split(line, comments=True) for line in block.replace("\\\n", " ").splitlines())))
+
+
+def arguments_of(words):
+    return list(takewhile(lambda word: word != ">", words[1:]))
+
+
 def commands(block):
     """The arguments of each `sweeps` command in a shell block, without any redirection."""
-    lines = [shlex.split(line, comments=True) for line in block.replace("\\\n", " ").splitlines()]
-    return [list(takewhile(lambda word: word != ">", words[1:])) for words in lines if words[:1] == ["sweeps"]]
+    return [arguments_of(words) for words in lines_of(block) if words[0] == "sweeps"]
+
+
+def run_in_shell(words):
+    if words[0] == "cd":
+        os.chdir(words[1])
+    elif not shutil.which(words[0]):
+        pytest.skip(f"needs {words[0]}")
+    else:
+        done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", check=False)
+        assert done.returncode == 0, done.stdout[-1500:] + done.stderr
 
 
 def commands_of(page):
@@ -237,7 +271,7 @@ def run_and_check(words):
 
 def wording(line):
     """A line's words, without what depends on the model: figures, marks, verdicts, and which candidate has the row."""
-    line = re.sub(r"\b(better|worse|cannot tell.*)$", "", line.rstrip())
+    line = re.sub(r"  (better|worse|yes|cannot tell.*)\b|\(noise.*", "", line.rstrip())
     line = re.sub(r"\b(base|balanced|cautious)\b", "CANDIDATE", line)
     return re.findall(r"[A-Za-z_]+", line)
 
@@ -253,8 +287,13 @@ def test_a_page_s_commands_run_in_their_order_and_print_what_it_shows(page, read
             Path(file_name[1]).parent.mkdir(parents=True, exist_ok=True)
             Path(file_name[1]).write_text(text[file_name.end() :])
         elif language == "sh":
-            for words in commands(text):
-                printed = run_and_check(words)
+            for words in lines_of(text):
+                if words[0] == "sweeps":
+                    printed = run_and_check(arguments_of(words))
+                    if ">" in words:
+                        Path(words[-1]).write_text(printed)
+                elif page.name == "paper.md":
+                    run_in_shell(words)
         elif language == "text":
             printed_lines = [wording(line) for line in printed.splitlines()]
             assert [line for line in text.splitlines() if wording(line) not in printed_lines] == []

@@ -51,6 +51,7 @@ class Terminal(Observer):
             disable=not self._console.is_terminal,
         )
         self._is_debugging = False
+        self._planning = ""
         self._bar_of: dict[str, TaskID] = {}
         self._total: Counter[str] = Counter()
         self._ended: Counter[str] = Counter()
@@ -91,6 +92,9 @@ class Terminal(Observer):
     def debugging(self) -> None:
         self._is_debugging = True
         self._bars.disable = True
+
+    def planning(self, step: str) -> None:
+        self._planning = step
 
     def began(self, todo: Sequence[Unit]) -> None:
         for bar in self._bar_of.values():
@@ -150,7 +154,7 @@ class Terminal(Observer):
         has_moving_bars = self._bars.live.is_started and not self._bars.finished
         if time.monotonic() - self._said_at >= _LONGEST_SILENCE_S and not has_moving_bars and not _is_at_breakpoint():
             units = short_list((running.unit for running in self._outlook.running), 2)
-            self._timed_line(f"still at work on {units}" if units else "still at work")
+            self._timed_line(f"still at work on {units}" if units else self._planning or "still at work")
 
     def _timed_line(self, line: str) -> None:
         minutes, seconds = divmod(int(time.monotonic() - self._began_at), 60)

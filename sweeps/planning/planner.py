@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from sweeps.config import Candidate, Sweep
-from sweeps.core import Choices, Hardware, InputError
+from sweeps.core import Choices, Hardware, InputError, counted
 from sweeps.migrations.from_format_1 import Migration
 from sweeps.observer import Observer
 from sweeps.planning.cost.api_cost import api_costs
@@ -75,6 +75,7 @@ class Planner:
         self._folder = folder
         self._hardware = hardware
         self._may_guess = may_guess
+        self._observer = observer
         self._warn_once = cache(observer.warning)
         self.migration = Migration.of(folder, [candidate.setup for candidate in sweep.candidates])
         """What the first run in a folder of an earlier format must save. Plans already go by it."""
@@ -132,12 +133,15 @@ class Planner:
 
     def _build(self, sweep: Sweep) -> tuple[Sweep, Plan]:
         """The resolved sweep, and its plan."""
+        self._observer.planning(f"reading the data and models of {counted(len(sweep.candidates), 'candidate')}")
         sweep = sweep.resolve(self._choices)
         builder = PlanBuilder(sweep, self._user_code, carried_over(self._folder).streams, may_guess=self._may_guess)
         return sweep, build_plan(builder, sweep, self._choices.made)
 
     def _check(self, plan: Plan, todo: Sequence[Unit]) -> None:
+        self._observer.planning(f"checking that the prompts and rows of {counted(len(todo), 'unit')} fit the models")
         notes = plan.graph.check({unit.key for unit in todo}, may_skip=self._may_guess)
+        self._observer.planning("")
         for warning in plan.guesses + plan.warnings + notes:
             self._warn_once(warning)
         plan.graph.estimate((unit.key for unit in todo), self._hardware)

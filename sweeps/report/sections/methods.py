@@ -17,6 +17,7 @@ from sweeps.stats.scores.cells import Cells
 
 _RECIPE = ("loss", "lr", "rank", "k", "steps", "epochs", "batch_size")
 """The trainer's settings that a reader asks about first."""
+_TRAINERS = {"LoraTrainer": "LoRA", "FullTrainer": "a full fine-tune"}
 _PROMPT_CHARS = 120
 _MOST_LISTED = 6
 _COMPOSITES = {
@@ -189,9 +190,8 @@ def _settings_of(folders: Sequence[Results], kind: str) -> list[dict[str, Any]]:
 
 def _training(runs: Sequence[Mapping[str, Any]]) -> str:
     """The trainer, and its main settings where all runs share them."""
-    trainers = _distinct(
-        str(run.get("trainer._target_", "")).rpartition(".")[2].removesuffix("Trainer") for run in runs
-    )
+    classes = (str(run.get("trainer._target_", "")).rpartition(".")[2] for run in runs)
+    trainers = _distinct(_TRAINERS.get(name, name) for name in classes)
     shared = []
     for name in _RECIPE:
         texts = {value_text(run.get(f"trainer.{name}"), name) for run in runs}
