@@ -36,6 +36,7 @@ def tiny_rows(names, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_gpu_benchmark_runs_at_a_tiny_size_and_its_checks_pass(tmp_path):
     pytest.importorskip("trl")
     rows = tiny_rows(["check", "lora", "stack", "activations", "sae_768"], tmp_path)

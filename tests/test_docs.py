@@ -333,6 +333,7 @@ def test_the_worked_example_counts_what_the_quickstart_plans(reader):
     assert f"{plan['estimate']['replies']:,} replies make {plan['estimate']['verdicts']:,} verdicts" in prose
 
 
+@pytest.mark.long
 def test_the_example_notebook_runs_two_sweeps_in_a_real_kernel_and_prints_little(reader):
     import nbclient
     import nbformat

@@ -14,7 +14,7 @@ def bundle(
     replies: Annotated[bool, typer.Option("--replies", help="Add the replies and the judges' verdicts.")] = False,
     training_data: Annotated[bool, typer.Option("--training-data", help="Add the training data.")] = False,
 ) -> None:
-    """Zip a results folder for a paper's supplement, with no secret and no local path."""
+    """Zip a results folder for a paper's supplement."""
     with output.messages() as terminal:
         from sweeps.results import Results
         from sweeps.sharing.bundle import write_bundle

@@ -18,7 +18,7 @@ def export(
     objective: options.Objective = None,
     constraints: options.Constraints = None,
 ) -> None:
-    """Copy a candidate's checkpoint out of a results folder, with its tokenizer and a model card."""
+    """Copy out a candidate's checkpoint, with a model card."""
     with output.messages() as terminal:
         from sweeps.exporting import export
         from sweeps.results import Results

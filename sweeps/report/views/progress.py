@@ -128,6 +128,8 @@ def forecast_lines(estimate: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _division_lines(hardware: Mapping[str, Any]) -> Iterator[str]:
+    if not hardware["workers"]:
+        return
     nodes = f" on {hardware['nodes']} nodes" if hardware["nodes"] > 1 else ""
     manner = "work side by side, and training comes first" if hardware["schedule"] == "streaming" else "take turns"
     cards = f"{hardware['gpus']} × {hardware['card']} of {gibibytes(hardware['memory_bytes'])}"
