@@ -28,7 +28,7 @@ _ANSWER_WITHIN_S = 3
 _GUESSED_START_S = {"gpu": 60, "cpu": 10}
 _TRAINING_PER_EARLY_START = 15
 """The first seed is scored early only while this many times an engine's start is left to train."""
-_WORK_PER_EARLY_START = 5
+_WORK_PER_EARLY_TURN = 5
 _WORK_PER_START = {"ready": 1.0, "expected": 0.1}
 """The least work that a new replica is started for, as a multiple of the time that a start takes.
 
@@ -162,7 +162,8 @@ class ActorPool(Pool):
     def _early_replicas(self) -> int:
         """The replicas that score the first seed in the midst of training.
 
-        Each costs a start. So they wait until they have several times as much work, or all that they will get.
+        Each costs a start. So they wait until they have as much work as that takes, or all that they will get. Where
+        pools take turns, training stands still meanwhile, so they wait for several times as much.
         """
         waiting = len(self.early.waiting)
         start_s = self._times.start_s or _GUESSED_START_S["gpu" if self.per_worker.gpus else "cpu"]
@@ -170,7 +171,8 @@ class ActorPool(Pool):
         if not waiting:
             self._is_scoring_early = False
         elif self.training_left_s >= _TRAINING_PER_EARLY_START * start_s:
-            self._is_scoring_early |= work_s >= _WORK_PER_EARLY_START * start_s or waiting == len(self.early.unfinished)
+            enough_s = start_s if self.is_beside_others else _WORK_PER_EARLY_TURN * start_s
+            self._is_scoring_early |= work_s >= enough_s or waiting == len(self.early.unfinished)
         return max(int(work_s / (2 * start_s)), 1) if self._is_scoring_early else 0
 
     def demand(self) -> Demand:

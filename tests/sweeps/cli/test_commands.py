@@ -41,7 +41,7 @@ def test_status_and_report_read_a_finished_folder(done):
         ("lr=1e-6", "base", 0),
     ]
     assert re.search(r"lr=2e-2 +100\.0% +\[.* yes +\+100\.0", sweeps("report", "out").stdout)
-    assert re.search(r"\| lr=0\.02 .*\| 100\.0% \|", sweeps("report", "out", "--format", "md").stdout)
+    assert re.search(r"\| lr=2e-2 .*\| 100\.0% \|", sweeps("report", "out", "--format", "md").stdout)
 
 
 @pytest.mark.slow

@@ -136,7 +136,7 @@ def test_python_s_functions_take_dicts_and_keywords_and_give_frames(lab):
 
     results = api.run(config, "repeats.seeds=3", repeats={"generations": 2}, out=Path("my results"))
     assert list(results.table) == ["candidate", "refusal ↑"]
-    assert results.table["lr"].tolist() == ["", "0.1", "0.5"]
+    assert results.table["candidate"].tolist() == ["base", "lr=0.1", "lr=0.5"]
     assert [Path(path, "rate").is_file() for path in results.checkpoints["path"]] == [True] * 6
     assert (api.export(results, "lr=0.5", "mine") / "rate").is_file()
     _, _, *again = shlex.split(results._document.command)
