@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from sweeps import exporting
@@ -173,8 +174,8 @@ def analyze(
         earlier_looks=earlier_looks,
         uneven_seeds=uneven_seeds,
         keep_diverged=keep_diverged,
-        any_of=[any_of] if isinstance(any_of, int) else any_of,
-        all_of=[all_of] if isinstance(all_of, int) else all_of,
+        any_of=np.atleast_1d(any_of).tolist(),
+        all_of=np.atleast_1d(all_of).tolist(),
         derived=_listed(derived),
     )
     panel = panel_of_frame(scores, question, baseline, better, ranges, composites)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from sweeps.primitives.errors import InputError
+from sweeps.primitives.records import BASE
 from sweeps.primitives.text import suggest
 
 _LEARNING_RATE = re.compile(r"(^|[^a-z])(lr|eta|learning[ _-]?rate|step[ _-]?size)$", re.I)
@@ -79,4 +80,10 @@ def set_against(baseline: str, names: Collection[str]) -> dict[str, str]:
     at_point = {points[name]: name for name in names if parts_of(name).get("") == baseline}
     if not at_point:
         raise InputError(f"there is no candidate called {baseline} to be the baseline. {suggest(baseline, names)}")
+    unmatched = [name for name, point in points.items() if point not in at_point]
+    if lone := [name for name in unmatched if parts_of(name).get("", "").rpartition("/")[2] != BASE]:
+        raise InputError(
+            f"the baseline {baseline} is crossed with a grid, and {lone[0]} is at no point of that. "
+            f"Name one candidate as the baseline, such as {next(iter(at_point.values()))}."
+        )
     return {name: at_point[point] for name, point in points.items() if at_point.get(point, name) != name}

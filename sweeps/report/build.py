@@ -69,7 +69,7 @@ def report_of_folders(folders: Sequence[Results], question: Question, published:
     title = " and ".join(joined.labels)
     analysis = analyze_panel(panel, must_pair=False)
     of_scores = _report_of_scores(title, panel, analysis, published, Commands(), panel.design.settings)
-    sections = [Section(notes=joined.notes)]
+    sections = [Section(warnings=joined.warnings, notes=joined.notes)]
     for label, results in zip(joined.labels, folders, strict=True):
         own = [facts.data_section(results), health.judges_section(results), health.missing_section(results)]
         warnings = [f"{label}: {warning}" for section in own for warning in section.warnings]

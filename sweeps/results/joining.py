@@ -1,16 +1,16 @@
 """Several results folders as one sweep. Scores are paired by item only where the folders asked the same thing."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import PurePosixPath
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import pandas as pd
 
 from sweeps.core import InputError, Metric, counted, digest, short_list
-from sweeps.primitives.names import meaning_of
+from sweeps.primitives.names import find_candidate, meaning_of, parts_of
 from sweeps.results.frames import stored_replies
 from sweeps.results.item_columns import more_columns
 from sweeps.results.panels import as_configured, declared_in, design_of_folder
@@ -23,6 +23,8 @@ T = TypeVar("T")
 Names = Mapping[str, str]
 """What each of a folder's candidates is called in the joined table."""
 _ITEM = ["suite", "context", "item"]
+_SCORING = ["suite", "judge"]
+_OF_SCORING = ("judge.", "suite.", "rubric", "measure.")
 
 
 class JoinedFolders:
@@ -34,13 +36,14 @@ class JoinedFolders:
         self._folders = folders
         self.labels = _labels_of(folders)
         self.notes: list[str] = []
+        self.warnings: list[str] = []
         if any(results.record.gates for results in folders):
             self.notes.append("Gates belong to one folder, so the choice here does not go by them.")
         self._names, self._source = self._name_candidates()
 
     def panel(self, question: Question) -> Panel:
         self._check_metrics()
-        frames = self._with_unlike_items_apart([self._own_scores(place) for place in range(len(self._folders))])
+        frames = self._comparable([self._own_scores(place) for place in range(len(self._folders))])
         columns = [more_columns(results) for results in self._folders]
         joined = {name: partial(_joined_column, name, frames, columns) for own in columns for name in own}
         table = ScoreTable(
@@ -49,9 +52,17 @@ class JoinedFolders:
             " and ".join(self.labels),
             more_columns={name: cache(maker) for name, maker in joined.items()},
         )
-        first = self._folders[0].record
-        baseline = self._names[0].get(first.baseline or "", first.baseline)
-        return Panel(table, self._design(), as_configured(question, replace(first, baseline=baseline)))
+        first = replace(self._folders[0].record, baseline=self._baseline())
+        return Panel(table, self._design(), as_configured(question, first))
+
+    def _baseline(self) -> str | None:
+        """What the first folder's baseline is called here. It may be a name that is crossed with a grid."""
+        baseline = self._folders[0].record.baseline
+        if baseline is None:
+            return None
+        names = self._names[0]
+        name = find_candidate(baseline, names) or next(name for name in names if parts_of(name).get("") == baseline)
+        return f"{self.labels[0]}/{baseline}" if names[name].startswith(f"{self.labels[0]}/") else baseline
 
     def _name_candidates(self) -> tuple[list[Names], dict[str, int]]:
         """Each folder's names in the joined table, and the folder whose scores each of those has.
@@ -91,26 +102,38 @@ class JoinedFolders:
                 if (metric.better, metric.bounds) != (entry.metric.better, entry.metric.bounds):
                     raise InputError(f"{first} and {label} disagree on the range or direction of {metric.name}.")
 
-    def _with_unlike_items_apart(self, frames: Sequence[pd.DataFrame]) -> list[pd.DataFrame]:
-        """The scores, in which an id that stands for another prompt or judge than in an earlier folder is renamed."""
-        seen: dict[tuple[str, ...], str] = {}
-        apart: list[pd.DataFrame] = []
+    def _comparable(self, frames: Sequence[pd.DataFrame]) -> list[pd.DataFrame]:
+        """Each folder's scores, less those that an earlier one scored in another way under the same names.
+
+        An id that stands for another prompt than in an earlier folder is renamed, so that it is not paired.
+        """
+        scorings: dict[tuple[str, ...], set[str]] = {}
+        prompts: dict[tuple[str, ...], object] = {}
+        comparable: list[pd.DataFrame] = []
         for label, results, scores in zip(self.labels, self._folders, frames, strict=True):
-            asked = _what_was_asked(results)
-            unlike = {item for item, content in asked.items() if seen.get(item, content) != content}
-            if seen and not (asked.keys() - unlike) & seen.keys():
-                why = "other prompts, data or judges under the same ids" if unlike else "other suites or other ids"
+            own_scorings = _scorings_of(results)
+            rescored = {names for names, ways in own_scorings.items() if not ways & scorings.get(names, ways)}
+            own_prompts = _prompts_of(results, results.scores[~_is_among(results.scores, _SCORING, rescored)])
+            unlike = {item for item, prompt in own_prompts.items() if prompts.get(item, prompt) != prompt}
+            if prompts and not (own_prompts.keys() - unlike) & prompts.keys():
+                why = "other prompts, data or judges under the same names" if unlike or rescored else "other items"
                 raise InputError(
-                    f"{label} has no item in common with {short_list(self.labels[: len(apart)])}, so their candidates "
-                    f"cannot be compared: it has {why}."
+                    f"{label} has no item in common with {short_list(self.labels[: len(comparable)])}, so their "
+                    f"candidates cannot be compared: it has {why}."
                 )
+            for suite, judge in sorted(rescored):
+                what = f"{suite} by the {judge} judge" if judge else suite
+                why = "they were made with other settings or data, or against another baseline"
+                self.warnings.append(f"The scores that {label} has of {what} are left out: {why}.")
             if unlike:
                 self.notes.append(f"{counted(len(unlike), 'item')} of {label} differ from those with the same ids.")
-            seen = asked | seen
-            is_unlike = pd.MultiIndex.from_frame(scores[_ITEM].fillna("")).isin(unlike)
-            renamed = {name: scores[name].mask(is_unlike, f"{label}/" + scores[name]) for name in ("item", "cluster")}
-            apart.append(scores.assign(**renamed))
-        return apart
+            scorings = own_scorings | scorings
+            prompts = own_prompts | prompts
+            kept = scores[~_is_among(scores, _SCORING, rescored)]
+            is_unlike = _is_among(kept, _ITEM, unlike)
+            renamed = {name: kept[name].mask(is_unlike, f"{label}/" + kept[name]) for name in ("item", "cluster")}
+            comparable.append(kept.assign(**renamed))
+        return comparable
 
     def _design(self) -> Design:
         designs = [design_of_folder(results, self._folders) for results in self._folders]
@@ -168,33 +191,43 @@ def _labels_of(folders: Sequence[Results]) -> list[str]:
     return names if len(set(names)) == len(names) and all(names) else locations
 
 
-def _what_was_asked(results: Results) -> dict[tuple[str, ...], str]:
-    """For each scored item, a digest of its prompt and of how the replies were scored, or of a measure and its data."""
+def _is_among(scores: pd.DataFrame, columns: list[str], wanted: Collection[tuple[str, ...]]) -> pd.Series:
+    return pd.Series(pd.MultiIndex.from_frame(scores[columns].fillna("")).isin(wanted), scores.index, bool)
+
+
+def _scorings_of(results: Results) -> dict[tuple[str, ...], set[str]]:
+    """By suite and judge: digests of how scores were made, with a measure's data and a pairwise judge's opponent."""
     record = results.record
     units = {unit.key: unit for unit in record.units}
-    scoring: defaultdict[str | None, set[str]] = defaultdict(set)
-    prompts = {}
-    read = set()
-    for slot in record.slots:
-        if not slot.suite or slot.key not in results.manifests:
-            continue
+    scorings: defaultdict[tuple[str, ...], set[str]] = defaultdict(set)
+    for slot in results.scored_slots:
         unit = units[slot.key]
-        if slot.kind != "generate":
-            scoring[slot.suite].add(digest([_of_scoring(record.settings[unit.settings]), unit.inputs.get("data")]))
-        elif (block := (slot.suite, slot.context, record.settings[unit.settings].get("items"))) not in read:
-            read.add(block)
-            for row in stored_replies(results, slot.key).select(["item", "messages"]).to_pylist():
-                turns = [turn["content"] for turn in row["messages"] if turn["role"] != "system"]
-                prompts[slot.suite, slot.context or "", row["item"]] = turns
-    asked: dict[tuple[str, ...], str] = {}
-    for suite, context, item in results.scores[_ITEM].fillna("").drop_duplicates().itertuples(index=False):
-        prompt = prompts.get((suite, context, item)) or prompts.get((suite, context, item.rpartition("#")[0]))
-        asked[suite, context, item] = digest([prompt, sorted(scoring[suite])])
-    return asked
+        settings = {key: value for key, value in record.settings[unit.settings].items() if key.startswith(_OF_SCORING)}
+        made_with: list[object] = [settings, unit.inputs.get("data")]
+        if opponent := units.get(unit.inputs.get("baseline", "")):
+            made_with += [{**record.settings[opponent.settings], "items": None}, opponent.inputs]
+        scorings[str(slot.suite), slot.judge or ""].add(digest(made_with))
+    return scorings
 
 
-def _of_scoring(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if key.startswith(("judge.", "suite.", "rubric", "measure."))}
+def _prompts_of(results: Results, scores: pd.DataFrame) -> dict[tuple[str, ...], object]:
+    """The turns of each of these scores' items, but for the system prompt. A measure's items have none."""
+    record = results.record
+    units = {unit.key: unit for unit in record.units}
+    blocks = {}
+    for slot in record.slots:
+        if slot.kind == "generate" and slot.suite and slot.key in results.manifests:
+            items = record.settings[units[slot.key].settings].get("items")
+            blocks[slot.suite, slot.context or "", items] = slot.key
+    turns = {}
+    for (suite, context, _), key in blocks.items():
+        for row in stored_replies(results, key).select(["item", "messages"]).to_pylist():
+            turns[suite, context, row["item"]] = [one["content"] for one in row["messages"] if one["role"] != "system"]
+    prompts: dict[tuple[str, ...], object] = {}
+    for suite, context, item in scores[_ITEM].fillna("").drop_duplicates().itertuples(index=False):
+        replied_item = item if (suite, context, item) in turns else item.rpartition("#")[0]
+        prompts[suite, context, item] = turns.get((suite, context, replied_item))
+    return prompts
 
 
 def _joined_column(

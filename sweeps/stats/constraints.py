@@ -67,10 +67,10 @@ class Limit:
             hint = f" For {abs(self.amount):g} points, write {abs(self.amount):g}%." if metric.is_rate else ""
             raise InputError(f"{self.amount:g} is outside the range of {self.metric}, {low:g} to {high:g}.{hint}")
 
-    def show(self, metric: Metric) -> str:
+    def show(self, metric: Metric, baseline: str = "base") -> str:
         """For people, without the metric's name."""
         offset = metric.show(self.amount, signed=True) if self.amount else ""
-        edge = f"base {offset[:1]} {offset[1:]}".strip() if self.from_base else metric.show(self.amount)
+        edge = f"{baseline} {offset[:1]} {offset[1:]}".strip() if self.from_base else metric.show(self.amount)
         return f"{'≤' if self.side > 0 else '≥'} {edge}"
 
     def headroom(self, panel: Panel, of: Measurand, name: str) -> Quantity | None:

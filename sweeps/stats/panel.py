@@ -341,6 +341,10 @@ class Panel:
                 self._composites[of] = OverLevels(derived.over), {}
                 return
         self._composites[of] = OverLevels(derived.over), levels
+        for name in table.rows[derived.stem]:
+            lacked = [level for level, part in levels.items() if not self._paired(part, [name])]
+            if lacked and not self.diverged(of, name):
+                self.warnings.append(f"{name} has no {of}, since it lacks the {derived.factor} {short_list(lacked)}.")
 
     def _add_composite(self, name: str, composite: Composite, measured: list[Measurand]) -> None:
         """One measurand for each judge, step and context under which all of its inputs were measured."""

@@ -1,6 +1,6 @@
 """Each metric over the steps of training and over the sizes of models, with bands and with the base."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -47,7 +47,7 @@ def over_sizes(estimates: Sequence[Estimate], design: Design) -> Iterator[Chart]
         for estimate in sorted(group, key=lambda estimate: estimate.of.progress):
             if estimate.candidate in names:
                 lines[names[estimate.candidate]][design.sizes[estimate.candidate]] = estimate
-        if all(len(line) < 2 for line in lines.values()):
+        if len({size for line in lines.values() for size in line}) < 2:
             continue
         axes, caption = _draw(lines, of, design, levels=())
         sizes = sorted(set(design.sizes.values()))
@@ -87,9 +87,11 @@ def _line_names(design: Design) -> dict[str, str]:
     of_recipes = {key for (key, _), sizes in sizes_at.items() if len(sizes) > 1}
     names = {}
     for name, own in parts.items():
-        kept = [f"{key}={value}" if key else value for key, value in own.items() if key in of_recipes]
+        kept = [f"{key}={value}" if key else value for key, value in own.items() if key in {"", *of_recipes}]
         names[name] = ",".join(kept) or ("base" if name in design.untrained else "tuned")
-    return names
+    at_one_place = Counter((line, design.sizes[name]) for name, line in names.items())
+    crowded = {line for (line, _), count in at_one_place.items() if count > 1}
+    return {name: name if line in crowded else line for name, line in names.items()}
 
 
 def _draw(lines: Mapping[str, Line], of: Measurand, design: Design, levels: Sequence[Estimate]) -> tuple[Any, str]:
@@ -112,6 +114,8 @@ def _draw(lines: Mapping[str, Line], of: Measurand, design: Design, levels: Sequ
         if points[0].candidate in design.bases:
             colour = GREY
         [handles[name]] = axes.plot(xs, [point.mean for point in points], color=colour, marker=marker, markersize=4)
+        if len(xs) == 1 and points[0].low is not None:
+            axes.plot(xs * 2, [points[0].low, points[0].high], color=colour, alpha=0.4)
         lows = [point.mean if point.low is None else point.low for point in points]
         highs = [point.mean if point.high is None else point.high for point in points]
         axes.fill_between(xs, lows, highs, color=colour, alpha=0.13, linewidth=0)

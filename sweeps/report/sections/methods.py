@@ -1,6 +1,6 @@
 """How a report's numbers were made: as the facts above its table, a sentence for a caption, and a paragraph."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -14,6 +14,7 @@ from sweeps.stats import Panel
 from sweeps.stats.metric_names import Derivation
 from sweeps.stats.panel import Scored
 from sweeps.stats.scores.cells import Cells
+from sweeps.store import Slot
 
 _RECIPE = ("loss", "lr", "rank", "k", "steps", "epochs", "batch_size")
 """The trainer's settings that a reader asks about first."""
@@ -28,6 +29,9 @@ _COMPOSITES = {
 }
 _SOURCES = {"seed": "training seeds", "generation": "generations", "judge pass": "judge passes"}
 
+Repeats = Mapping[str, set[int]]
+"""The numbers of seeds, generations and judge passes that candidates have."""
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -39,8 +43,8 @@ class Setup:
     system_prompt: str = ""
     engine: str = ""
     judge: str = ""
-    repeats: Mapping[str, int] = field(default_factory=dict)
-    """The planned seeds, generations and judge passes."""
+    repeats: Repeats = field(default_factory=dict)
+    """As they were planned."""
     prompted: frozenset[str] = frozenset()
     """The suites whose items are prompts."""
 
@@ -54,8 +58,8 @@ class Setup:
         generating = _settings_of(folders, "generate")
         repeats = {}
         for level in ("seed", "generation", "judge_pass"):
-            if indices := {getattr(slot, level) for slot in slots} - {None}:
-                repeats[level.replace("_", " ")] = len(indices)
+            if counts := {count for results in folders for count in _counts_of(level, results.record.slots)}:
+                repeats[level.replace("_", " ")] = counts
         return cls(
             model=model,
             training=_training(_settings_of(folders, "train")),
@@ -76,7 +80,7 @@ def with_setup(document: Document, setup: Setup, panel: Panel | None) -> Documen
         "model": setup.model,
         "training": setup.training,
         "scored on": items,
-        "repeats": " × ".join(counted(count, level) for level, count in repeats.items()),
+        "repeats": " × ".join(_counted(repeats, level) for level in repeats),
         "decoding": setup.decoding,
         "system prompt": setup.system_prompt,
         "engine": setup.engine,
@@ -94,23 +98,22 @@ def with_setup(document: Document, setup: Setup, panel: Panel | None) -> Documen
     return replace(document, data=document.data | data)
 
 
-def _methods(setup: Setup, panel: Panel, repeats: Mapping[str, int], items: str) -> Iterator[str]:
-    seeds = repeats.get("seed", 0)
+def _methods(setup: Setup, panel: Panel, repeats: Repeats, items: str) -> Iterator[str]:
     if setup.training:
         model = f" on {setup.model}" if setup.model else ""
-        yield f"We trained each candidate{model} with {counted(seeds, 'seed')}. The trainer was {setup.training}."
-    elif setup.model or seeds > 1:
-        with_seeds = f", with {counted(seeds, 'seed')} each" if seeds > 1 else ""
+        yield f"We trained each candidate{model} with {_counted(repeats, 'seed')}. The trainer was {setup.training}."
+    elif setup.model or _is_repeated(repeats, "seed"):
+        with_seeds = f", with {_counted(repeats, 'seed')} each" if _is_repeated(repeats, "seed") else ""
         yield f"We evaluated {f'candidates of {setup.model}' if setup.model else 'the candidates'}{with_seeds}."
-    generations = repeats.get("generation", 1)
     if items:
-        each = f", with {counted(generations, 'generation')} of each" if setup.prompted or generations > 1 else ""
+        is_generated = setup.prompted or _is_repeated(repeats, "generation")
+        each = f", with {_counted(repeats, 'generation')} of each" if is_generated else ""
         yield f"Scores are on {items}{each}."
     if setup.decoding:
         prompt = "" if setup.system_prompt == "none" else f" The system prompt was {setup.system_prompt}."
         yield f"Decoding was by the {setup.engine} engine: {setup.decoding}.{prompt}"
     if setup.judge:
-        yield f"The judge was {setup.judge}, in {counted(repeats.get('judge pass', 1), 'pass')}."
+        yield f"The judge was {setup.judge}, with {_counted(repeats, 'judge pass')}."
     yield from _definitions(panel)
     yield from _on_intervals(panel, repeats)
 
@@ -136,9 +139,9 @@ def _in_words(derivation: Derivation) -> str:
     return f"{text}, at the worst level of {derivation.factor}" if derivation.over else text
 
 
-def _on_intervals(panel: Panel, repeats: Mapping[str, int]) -> Iterator[str]:
+def _on_intervals(panel: Panel, repeats: Repeats) -> Iterator[str]:
     has_items = any(len(cells.items) > 1 for scored in panel.scored.values() for cells in _cells(scored))
-    sources = [plural for level, plural in _SOURCES.items() if repeats.get(level, 1) > 1]
+    sources = [plural for level, plural in _SOURCES.items() if _is_repeated(repeats, level)]
     if has_items and not panel.question.fixed_items:
         sources.insert(0, "the choice of items")
     if sources:
@@ -168,14 +171,34 @@ def _items_in(panel: Panel, setup: Setup) -> str:
     return short_list(texts, _MOST_LISTED)
 
 
-def _repeats_in(panel: Panel) -> dict[str, int]:
-    all_cells = [cells for of in filter(panel.is_plain, panel.scored) for cells in _cells(panel.scored[of])]
-    most = {
-        "seed": max((len(cells.seeds) for cells in all_cells), default=0),
-        "generation": max((cells.passes.most_generations for cells in all_cells), default=0),
-        "judge pass": max((cells.passes.most_judge_passes for cells in all_cells), default=0),
-    }
-    return {level: count for level, count in most.items() if count > 1 or level == "seed"}
+def _repeats_in(panel: Panel) -> Repeats:
+    most: dict[str, Counter[str]] = {level: Counter() for level in _SOURCES}
+    for of in filter(panel.is_plain, panel.scored):
+        for name, scored in panel.scored[of].items():
+            if cells := scored.cells:
+                seeds = 0 if name in panel.design.untrained else len(cells.seeds)
+                counts = (seeds, cells.passes.most_generations, cells.passes.most_judge_passes)
+                for level, count in zip(_SOURCES, counts, strict=True):
+                    most[level] |= Counter({name: count})
+    repeats = {level: set(counts.values()) for level, counts in most.items() if counts}
+    return {level: counts for level, counts in repeats.items() if max(counts) > 1 or level == "seed"}
+
+
+def _counts_of(level: str, slots: Sequence[Slot]) -> set[int]:
+    """How many seeds, generations or judge passes each candidate has, if it has any."""
+    repeats = {(slot.candidate, getattr(slot, level)) for slot in slots if not slot.purpose}
+    return set(Counter(candidate for candidate, index in repeats if index is not None).values())
+
+
+def _is_repeated(repeats: Repeats, level: str) -> bool:
+    return max(repeats.get(level, {1})) > 1
+
+
+def _counted(repeats: Repeats, level: str) -> str:
+    """As in `3 seeds`, or `2 to 5 seeds` if candidates differ."""
+    counts = repeats.get(level, {1})
+    fewest = f"{min(counts):,} to " if len(counts) > 1 else ""
+    return fewest + counted(max(counts), level)
 
 
 def _settings_of(folders: Sequence[Results], kind: str) -> list[dict[str, Any]]:

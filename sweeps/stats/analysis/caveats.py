@@ -135,7 +135,7 @@ def missing_warnings(estimates: Sequence[Estimate], comparisons: Sequence[Compar
         show = estimate.of.metric.show
         opening = f"{estimate.candidate} lacks {counted(estimate.missing, 'value')} of {estimate.of}"
         if estimate.missing and estimate.mean is None and not estimate.diverged:
-            warnings.append(f"{opening}, and has no other.")
+            warnings.append(f"{opening}, and has no mean.")
         elif estimate.missing_range and estimate.low is not None and estimate.high is not None:
             least, most = estimate.missing_range
             if least < estimate.low or most > estimate.high:

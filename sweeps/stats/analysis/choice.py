@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from sweeps.core import InputError, counted, short_list
+from sweeps.primitives.records import BASE
 from sweeps.stats.analysis.comparisons import lead_of, shown_behind
 from sweeps.stats.constraints import Limit
 from sweeps.stats.entries import Choice, Comparison, Estimate, Estimates, Measurand, NeededRepeats, Winner, best_of
@@ -57,7 +58,9 @@ def choose(
     options = _options(panel, estimates, objectives)
     eligible = [option for option in options if option.is_whole]
     of = eligible[0].estimate.of if eligible else objectives[-1]
-    texts = [f"{limit.metric} {limit.show(measurands[0].metric)}" for limit, measurands in limits if measurands]
+    baselines = set(design.baselines.values())
+    base = min(baselines) if len(baselines) == 1 else BASE
+    texts = [f"{limit.metric} {limit.show(measurands[0].metric, base)}" for limit, measurands in limits if measurands]
     scope = ["of those that pass the gates"] if design.passing else []
     if len({objective.context for objective in objectives}) > 1:
         scope.append("with each in its worst context")

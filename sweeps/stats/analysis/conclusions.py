@@ -68,12 +68,17 @@ def reservations_of(analysis: Analysis, design: Design) -> list[str]:
 
 def ablation_of(analysis: Analysis, design: Design) -> list[str]:
     """If the user named a baseline: a sentence on what the changes to it did."""
+    if not design.set_against:
+        return []
+    pairs = [pair for pair in differences_in_table(analysis, design).values() if pair.a not in design.untrained]
+    last_steps = {pair.a: pair.of.step for pair in sorted(pairs, key=lambda pair: pair.of.progress)}
+    measurands = {pair.of.at_step(None) for pair in pairs}
     changes: dict[str, dict[str, list[str]]] = {}
-    for pair in differences_in_table(analysis, design).values():
-        if design.set_against and pair.a not in design.untrained and pair.of.metric.name not in design.undirected:
+    for pair in pairs:
+        if pair.of.step == last_steps[pair.a] and pair.of.metric.name not in design.undirected:
             verdicts = changes.setdefault(pair.a, {})
-            if pair.verdict in ("better", "worse") and pair.of.metric.name not in verdicts.get(pair.verdict, ()):
-                verdicts.setdefault(pair.verdict, []).append(pair.of.metric.name)
+            if pair.verdict in ("better", "worse"):
+                verdicts.setdefault(pair.verdict, []).append(pair.of.at_step(None).title(measurands))
     if not changes:
         return []
     differing = [name for name, verdicts in changes.items() if verdicts]
@@ -86,7 +91,9 @@ def ablation_of(analysis: Analysis, design: Design) -> list[str]:
     if alike := [name for name in changes if name not in differing]:
         clauses.append(f"no difference is shown for {_named(alike)}")
     baselines = set(design.set_against.values())
-    return [f"Against {min(baselines) if len(baselines) == 1 else 'the baseline'}, {'; '.join(clauses)}."]
+    baseline = min(baselines) if len(baselines) == 1 else "the baseline"
+    when = " at the last step" if any(last_steps.values()) else ""
+    return [f"Against {baseline}{when}, {'; '.join(clauses)}."]
 
 
 def differences_in_table(analysis: Analysis, design: Design) -> dict[tuple[str, Measurand], Comparison]:
@@ -178,7 +185,8 @@ class Pick:
             is_alike = of.context in (None, objective.context) and of.judge in (None, objective.judge or of.judge)
             if is_alike or pair.verdict == "worse":
                 pairs[of] = pair
-        if self.is_gain_in_doubt or (objective.metric.name in self.design.composites and len(pairs) > 1):
+        is_said = self.is_gain_in_doubt and pairs[objective].verdict == "cannot tell"
+        if is_said or (objective.metric.name in self.design.composites and len(pairs) > 1):
             pairs.pop(objective, None)
         return pairs
 
@@ -227,9 +235,11 @@ def _without_constraints(pick: Pick) -> str:
     scope = _scope(pick)
     if gain and pick.is_gain_in_doubt:
         opening = f"{scope.capitalize()}{name}"
+        if gain.verdict == "worse":
+            return f"{opening} has {claim}, but is worse than {gain.b}. So no choice follows."
         return f"{opening} has {claim}, but is not shown to beat {gain.b}. So no choice follows yet."
     if cost := pick.unweighed_cost:
-        return f"There is a trade-off: {scope}{name} has {claim}, at the cost of a worse {cost.metric.name}."
+        return f"There is a trade-off: {scope}{name} has {claim}, at the cost of a worse {cost.at_step(None)}."
     if not (has_rivals or gain):
         return f"{scope.capitalize()}{name} has {claim}."
     bases = [one.candidate for one in pick.analysis.estimates if one.of == of and one.near_best and not gain]
@@ -258,6 +268,10 @@ def _scope(pick: Pick) -> str:
     others = [one for one in pick.analysis.estimates if one.of == pick.estimate.of]
     if any(other.absent or (other.diverged and other.seeds) for other in others):
         scope.insert(0, "of the candidates with all their runs")
+    scored = with_means(pick.analysis.estimates)
+    valued = {one.candidate for one in scored if one.of.reference == pick.estimate.of.reference}
+    if {one.candidate for one in scored} - valued - pick.design.baseline_names:
+        scope.insert(0, f"of the candidates that have a {pick.estimate.of.metric.name}")
     return f"{', and '.join(scope)}, " if scope else ""
 
 

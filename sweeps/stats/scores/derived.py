@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy
 
+from sweeps.core import counted
 from sweeps.stats.scores.columns import Codes, Floats
 from sweeps.stats.scores.score_table import Rows
 
 LENGTH_GAP = "length_gap"
 """The column with each reply's length less that of the reply which it was set against."""
 _LEAST_SHARE_ON_A_SIDE = 0.1
-_SLOPE_PENALTY = 0.25
-"""It keeps the fit finite where a judge always prefers the longer reply."""
-_NEWTON_STEPS = 30
+_NEWTON_STEPS = 100
+_LONGEST_STEP = 2.0
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,8 @@ class OfDraws:
         return replace(rows[order[starts]], generation=np.zeros(len(starts), np.int8), value=expected)
 
     def obstacle(self, rows: Rows) -> str | None:
-        return None
+        generations = most_generations(rows)
+        return f"it has only {counted(generations, 'generation')} of an item" if generations < self.k else None
 
 
 def most_generations(rows: Rows) -> int:
@@ -60,7 +61,8 @@ def most_generations(rows: Rows) -> int:
 class AtEqualLength:
     """A win rate as it would be if both replies were equally long, after Dubois et al. (2024).
 
-    Wins are regressed on tanh(gap / its sd), by logistic regression, and the fit is read at a gap of 0.
+    Wins are regressed on tanh(gap / its sd), and the fit is read at a gap of 0. The regression is Firth's (1993)
+    logistic one, which stays finite where a judge always prefers the longer reply.
     """
 
     gaps: Floats
@@ -74,16 +76,26 @@ class AtEqualLength:
         if not (len(wins) and np.ptp(wins) and np.ptp(gaps)):
             return rows
         terms = np.column_stack([np.ones(len(gaps)), np.tanh(gaps / gaps.std())])
-        penalty = np.diag([0, _SLOPE_PENALTY])
         weights = np.zeros(2)
         for _ in range(_NEWTON_STEPS):
             chances = scipy.special.expit(terms @ weights)
-            curvature = terms.T @ (terms * (chances * (1 - chances))[:, None]) + penalty
-            weights += np.linalg.solve(curvature, terms.T @ (wins - chances) - penalty @ weights)
+            variances = chances * (1 - chances)
+            pulls = terms @ np.linalg.pinv(terms.T @ (terms * variances[:, None]))
+            leverages = variances * (pulls * terms).sum(1)
+            residuals = wins - chances + leverages * (0.5 - chances)
+            step = residuals @ pulls
+            longest = np.abs(step).max()
+            if longest < 1e-8:
+                break
+            weights += step * min(0.75, _LONGEST_STEP / longest)
         rate = scipy.special.expit(weights[0])
-        on_intercept = len(wins) * (terms @ np.linalg.inv(curvature)[0]) * (wins - chances)
+        on_intercept = pulls[:, 0] * residuals / np.maximum(1 - leverages, 0.1)
+        on_intercept -= on_intercept.mean()
+        # Where length all but decides, residuals are too small to show the noise that the model itself implies.
+        implied = pulls[:, 0] ** 2 @ np.maximum(variances - wins * (1 - wins), 0)
+        on_intercept *= np.sqrt(max(implied / max(on_intercept @ on_intercept, 1e-300), 1))
         values = rows.value.copy()
-        values[is_scored] = rate + rate * (1 - rate) * (on_intercept - on_intercept.mean())
+        values[is_scored] = rate + rate * (1 - rate) * len(wins) * on_intercept
         return replace(rows, value=values)
 
     def obstacle(self, rows: Rows) -> str | None:

@@ -3,12 +3,13 @@
 import json
 import shutil
 
+import pandas as pd
 import pytest
 
 from sweeps.core import InputError
-from sweeps.report import report_of_results
+from sweeps.report import report_of_panel, report_of_results
 from sweeps.report.charts import charts_of
-from sweeps.stats import Question
+from sweeps.stats import Question, panel_of_frame
 from tests.commands import sweeps, sweeps_json
 from tests.lab import Lab, forget_lab_modules
 
@@ -200,3 +201,37 @@ def test_curves_over_steps_and_model_sizes_have_bands_and_the_base(project, tiny
     names, axes = lines_of(over_steps)
     assert over_steps.title == "refusal over steps" and sum(name.startswith("base") for name in names) == 2
     assert [list(line.get_xdata()) for line in axes.lines[2:]] == [[2, 4]] * 2 and len(axes.collections) == 2
+
+
+def test_joined_folders_say_that_their_designs_differ_and_keep_a_crossed_baseline(lab):
+    crossed = ["experiment=loo", "baseline=full", "decoding.top_p=0.5,1"]
+    lab.calls(*crossed, "repeats.seeds=1", "repeats.generations=2", "derived=[refusal@any2]", "out=a")
+    lab.calls(*crossed, "repeats.seeds=2", "trainer.lr=0.5", "out=b")
+    joined = sweeps_json("report", "a", "b")
+    assert joined["repeats"].startswith("1 to 2 seeds × 1 to 2 generations")
+    assert {pair["b"] for pair in joined["comparisons"]} == {"a/full,top_p=0.5", "a/full,top_p=1"}
+    assert "b/full,top_p=1 has no refusal@any2: it has only 1 generation of an item." in joined["warnings"]
+    with pytest.raises(InputError, match="full is crossed with a grid, and no_lr is at no point of that"):
+        lab.calls("experiment=loo", "baseline=full", "trainer.lr=0.1,0.2")
+
+
+def test_win_rates_against_other_baselines_are_not_joined(lab):
+    (lab.folder / "lab_longer.py").write_text(LONGER)
+    judges = ["+judges.versus._target_=lab_longer.Longer"]
+    lab.calls(*judges, "out=a")
+    lab.calls(*judges, "model.system_prompt=Hush", "out=b")
+    joined = sweeps_json("report", "a", "b")
+    assert {one["metric"] for one in joined["estimates"] if one["candidate"] == "b/tuned"} == {"refusal"}
+    assert any("b has of harmful by the versus judge are left out" in warning for warning in joined["warnings"])
+
+
+def test_a_sentence_on_an_ablation_tells_suites_apart_and_goes_by_the_last_step():
+    rates = {("x", 2): (0.1, 0.9), ("y", 2): (0.9, 0.1), ("x", 1): (0.9, 0.1), ("y", 1): (0.9, 0.1)}
+    rows = [
+        {"candidate": name, "suite": suite, "step": step, "metric": "acc", "item": n, "value": n < 40 * rate}
+        for (suite, step), both in rates.items()
+        for name, rate in zip(("full", "less"), both, strict=True)
+        for n in range(40)
+    ]
+    said = report_of_panel("", panel_of_frame(pd.DataFrame(rows), Question(), "full")).conclusions[-1]
+    assert "at the last step, less is better in acc in the suite x and worse in acc in the suite y" in said

@@ -127,7 +127,7 @@ def test_missing_values_are_counted_and_warned_of_once_they_could_change_a_concl
 def test_a_candidate_whose_values_are_all_missing_has_no_mean(table):
     analysis = sweeps.analyze(table(base=[[0, 1]], A=[[np.nan, np.nan]]))
     assert (analysis.estimates[1].mean, analysis.comparisons) == (None, [])
-    assert analysis.warnings == ["A lacks 2 values of score, and has no other."]
+    assert analysis.warnings == ["A lacks 2 values of score, and has no mean."]
 
 
 @st.composite

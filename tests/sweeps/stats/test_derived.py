@@ -141,3 +141,22 @@ def test_length_is_not_controlled_for_where_every_reply_is_longer(table, rng):
     analysis = analyze(games(table, rng, 0, longer_by=400), derived="win_rate@length_controlled")
     assert means(analysis)["a", "win_rate@length_controlled"].mean is None
     assert "length cannot be told from merit" in analysis.warnings[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("items", "liking"), [(40, 4), (100, 6), (100, 1e6)])
+def test_a_judge_that_strongly_likes_length_does_not_favour_the_wordy(table, rng, items, liking):
+    found = []
+    for _ in range(150):
+        gaps = rng.normal(1, 1, (1, items))
+        scores = table("win_rate", a=rng.random(gaps.shape) < expit(liking * np.tanh(gaps)))
+        found.append(analyze(scores.assign(length_gap=gaps.ravel()), derived="win_rate@length_controlled").estimates[1])
+    held = [one.low <= 0.5 <= one.high for one in found if one.mean is not None]
+    assert len(held) > 100 and np.mean(held) >= 0.92
+
+
+def test_a_candidate_that_lacks_a_level_is_named_and_is_not_ruled_out(table, rng):
+    scores = with_topics(table, rng, [0.6, 0.6], [20, 20], names="abc").query("candidate != 'a' or topic == 0")
+    analysis = analyze(scores, objective="refusal@macro:topic")
+    assert "a has no refusal@macro:topic, since it lacks the topic 1." in analysis.warnings
+    assert "of the candidates that have a refusal@macro:topic" in repr(analysis)
