@@ -29,6 +29,8 @@ from sweeps.primitives.records import Decoding
 
 GROWTH_TOKENS = 128
 """How many places a cache gains when it is full."""
+_SAMPLED_AT_ONCE = 2**18
+"""The most logits that a CPU samples from at once. More would fall out of its cache, and be paged in anew."""
 _LENGTH_GAP_TOKENS = 48
 """Prompts whose lengths differ by more than this, and by half, get caches of their own."""
 
@@ -75,6 +77,13 @@ def pick(logits: Tensor, draws: Sequence[float], decoding: Decoding) -> Tensor:
         raise UnitError("the model's output is NaN. Its weights have probably diverged.")
     if decoding.temperature == 0:
         return logits.argmax(-1)
+    rows_at_once = max(_SAMPLED_AT_ONCE // logits.shape[-1], 1) if logits.is_cpu else len(logits)
+    starts = range(0, len(logits), rows_at_once)
+    parts = [_sample(logits[at : at + rows_at_once], draws[at : at + rows_at_once], decoding) for at in starts]
+    return torch.cat(parts)
+
+
+def _sample(logits: Tensor, draws: Sequence[float], decoding: Decoding) -> Tensor:
     if decoding.top_k and decoding.top_k < logits.shape[-1]:
         least_kept = logits.topk(decoding.top_k).values[:, -1:]
         logits = logits.masked_fill(logits < least_kept, -torch.inf)
