@@ -96,6 +96,7 @@ def measure(gpus: int, scale: float) -> dict[str, float]:
         ]
         # Ray would start a worker for each logical core at once.
         environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "RAY_enable_worker_prestart": "0"}
+        environment["SWEEPS_HOME"] = str(folder / "home")  # an earlier timing would show that training is short
         began = 0.0
         messages = []
         with subprocess.Popen(
