@@ -7,6 +7,7 @@ from typing import Any
 from matplotlib.ticker import EngFormatter
 
 from sweeps.primitives.names import parts_of
+from sweeps.primitives.records import BASE
 from sweeps.report.charts.drawing import COLOURS, GREY, Chart, colour_and_marker, label_axis, legend_below, new_axes
 from sweeps.stats import Design, Estimate, Measurand, with_means
 
@@ -56,7 +57,7 @@ def over_sizes(estimates: Sequence[Estimate], design: Design) -> Iterator[Chart]
         if len(sizes) <= _MOST_TICKS:
             axes.set_xticks(sizes)
         counts = EngFormatter(sep="")
-        axes.xaxis.set_major_formatter(lambda size, _, counts=counts: counts(float(f"{size:.2g}")).replace("G", "B"))
+        axes.xaxis.set_major_formatter(lambda size, _, counts=counts: counts(float(f"{size:.3g}")).replace("G", "B"))
         yield Chart("Over model size", f"{of.title(groups)} over model size", axes.figure, caption)
 
 
@@ -88,7 +89,7 @@ def _line_names(design: Design) -> dict[str, str]:
     names = {}
     for name, own in parts.items():
         kept = [f"{key}={value}" if key else value for key, value in own.items() if key in {"", *of_recipes}]
-        names[name] = ",".join(kept) or ("base" if name in design.untrained else "tuned")
+        names[name] = ",".join(kept) or (BASE if name in design.untrained else "tuned")
     at_one_place = Counter((line, design.sizes[name]) for name, line in names.items())
     crowded = {line for (line, _), count in at_one_place.items() if count > 1}
     return {name: name if line in crowded else line for name, line in names.items()}
@@ -111,7 +112,7 @@ def _draw(lines: Mapping[str, Line], of: Measurand, design: Design, levels: Sequ
     for number, name in enumerate(name for name in lines if name in best):
         xs, points = zip(*sorted(lines[name].items()), strict=True)
         colour, marker = colour_and_marker(number)
-        if points[0].candidate in design.bases:
+        if name == BASE or points[0].candidate in design.bases:
             colour = GREY
         [handles[name]] = axes.plot(xs, [point.mean for point in points], color=colour, marker=marker, markersize=4)
         if len(xs) == 1 and points[0].low is not None:

@@ -22,10 +22,10 @@ _TRAINERS = {"LoraTrainer": "LoRA", "FullTrainer": "a full fine-tune"}
 _PROMPT_CHARS = 120
 _MOST_LISTED = 6
 _COMPOSITES = {
-    "harmonic": "the harmonic mean, with a rate that should be low taken from 1, of",
-    "net_improvement": "the gain over the base in the first, less the losses beyond their bands in the rest, of",
-    "weighted_sum": "a weighted sum of",
-    "ratio": "a ratio of means, from",
+    "harmonic": "the harmonic mean of {}, where a rate that should be low enters as 1 minus itself",
+    "net_improvement": "a net improvement in {}: the first's gain over the base, less the others' losses beyond a band",
+    "weighted_sum": "a weighted sum of {}",
+    "ratio": "a ratio of the means of {}",
 }
 _SOURCES = {"seed": "training seeds", "generation": "generations", "judge pass": "judge passes"}
 
@@ -111,7 +111,7 @@ def _methods(setup: Setup, panel: Panel, repeats: Repeats, items: str) -> Iterat
         yield f"Scores are on {items}{each}."
     if setup.decoding:
         prompt = "" if setup.system_prompt == "none" else f" The system prompt was {setup.system_prompt}."
-        yield f"Decoding was by the {setup.engine} engine: {setup.decoding}.{prompt}"
+        yield f"Decoding was by the {setup.engine} engine: {setup.decoding}.{prompt.replace('.”.', '.”')}"
     if setup.judge:
         yield f"The judge was {setup.judge}, with {_counted(repeats, 'judge pass')}."
     yield from _definitions(panel)
@@ -120,11 +120,11 @@ def _methods(setup: Setup, panel: Panel, repeats: Repeats, items: str) -> Iterat
 
 def _definitions(panel: Panel) -> Iterator[str]:
     for name, composite in panel.design.composites.items():
-        yield f"{name} is {_COMPOSITES[composite.kind]} {' and '.join(composite.inputs)}."
+        yield f"The metric {name} is {_COMPOSITES[composite.kind].format(' and '.join(composite.inputs))}."
     derived = {of.metric.name: Derivation.of(of.metric.name) for of in panel.measurands if not panel.is_plain(of.whole)}
     for name, derivation in derived.items():
         if derivation:
-            yield f"{name} is {_in_words(derivation)}."
+            yield f"The metric {name} is {_in_words(derivation)}."
 
 
 def _in_words(derivation: Derivation) -> str:
