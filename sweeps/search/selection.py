@@ -6,6 +6,7 @@ from dataclasses import replace
 from sweeps.config import Candidate, Sweep
 from sweeps.config.schema import FRESH_SEEDS
 from sweeps.core import InputError, UnitError, counted, short_list, suggest
+from sweeps.primitives.names import candidate_named
 from sweeps.results import goal_of, limits_of
 from sweeps.search.racing import run_race
 from sweeps.search.rounds import Evaluator, Round, Steps, Validate, in_split
@@ -58,11 +59,17 @@ def confirmation_again(sweep: Sweep, selection: Selection) -> Round:
     if sweep.space:
         chosen = next(contender for contender in selection.contenders if contender.name == selection.winner)
         candidates = sweep.space.of(chosen.name, chosen.overrides)
-    winner = next(candidate for candidate in candidates if candidate.name == selection.winner)
+    by_name = {candidate.name: candidate for candidate in candidates}
+    winner = by_name[candidate_named(str(selection.winner), by_name)]  # a folder of format 1 may spell it otherwise
     kept = " The choice stands as it was made, under the judge of that time."
     summary = selection.summary.removesuffix(kept) + kept
+    contenders = [
+        replace(one, name=winner.name) if one.name == selection.winner else one for one in selection.contenders
+    ]
     baseline = [candidate for candidate in candidates if candidate.name == winner.baseline]
-    return _confirmation([*baseline, winner], replace(selection, summary=summary))
+    return _confirmation(
+        [*baseline, winner], replace(selection, winner=winner.name, summary=summary, contenders=contenders)
+    )
 
 
 def _confirmation(candidates: Sequence[Candidate], selection: Selection) -> Round:

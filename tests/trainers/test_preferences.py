@@ -49,7 +49,7 @@ def first_step(trainer, model, adapter, folder, monkeypatch):
     update = Learner.update
 
     def noting(learner):
-        gradients.extend(weight.grad.clone() for weight in learner.weights.parameters)
+        gradients.extend(learner.weights.by_layer([weight.grad.clone() for weight in learner.weights.parameters]))
         return update(learner)
 
     run, steps = run_with_reference(trainer, model, folder)

@@ -139,7 +139,7 @@ def test_python_s_functions_take_dicts_and_keywords_and_give_frames(lab):
     assert results.table["candidate"].tolist() == ["base", "lr=0.1", "lr=0.5"]
     assert [Path(path, "rate").is_file() for path in results.checkpoints["path"]] == [True] * 6
     assert (api.export(results, "lr=0.5", "mine") / "rate").is_file()
-    _, _, *again = shlex.split(results._document.command)
+    _, _, *again = shlex.split(results._document.command.splitlines()[-1])
     assert json.loads(sweeps("plan", *again, "out=my results", "--format", "json").stdout)["reasons"] == []
 
     analysis = api.analyze(results.scores)

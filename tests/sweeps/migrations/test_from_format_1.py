@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
@@ -10,6 +11,7 @@ import pytest
 import sweeps
 from sweeps.core import InputError
 from sweeps.migrations.from_format_1 import Migration
+from sweeps.primitives.names import meaning_of
 from sweeps.results import Results
 from sweeps.store import Folder, Listing
 from sweeps.store.upkeep import find_unused, remove
@@ -21,6 +23,11 @@ from tests.projects import FIXTURES
 def computed(name):
     """The folders of all attempts but those that may only score stored verdicts again."""
     return {attempt.path for attempt in Listing(Folder(name)).all_attempts() if attempt.kind != "judge"}
+
+
+def in_any_spelling(rows):
+    """The keys in a candidate's name are now in alphabetical order."""
+    return Counter((meaning_of(row["candidate"]), json.dumps(row | {"candidate": None})) for row in rows)
 
 
 @pytest.mark.parametrize("name", FOLDERS)
@@ -37,7 +44,7 @@ def test_the_first_run_computes_nothing_again_and_changes_no_file(name, project)
     assert computed(name) == attempts
     assert results.lacking() == []
     if name != "real":  # a release scored its cut-off replies
-        assert table_of(results) == scores
+        assert in_any_spelling(table_of(results)) == in_any_spelling(scores)
 
     remove(results.run, find_unused(results.run))
     assert project.plan(*overrides).work.todo == []

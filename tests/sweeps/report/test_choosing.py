@@ -184,3 +184,13 @@ def test_the_winner_passes_the_gates_and_clean_keeps_what_passed(lab):
     assert "Exported lr=1e-2," in sweeps("export", "out", "best", "best").stderr
     sweeps("clean", "out", "--checkpoints", "--yes")
     assert "lr=1e-2" in with_checkpoints(lab)
+
+
+def test_a_search_whose_winner_was_stored_in_another_spelling_is_regraded(lab):
+    lab.write_items(range(60))
+    with mock.patch("sweeps.config.candidates.value_text", lambda value, _: f"{value:.3f}"):
+        lab.calls("trainer.lr=0.01,0.02", "repeats=adaptive")
+    stored = lab.results().record.selection.winner
+    regraded = report("regrade", "out", "repeats.judge_passes=2")
+    assert regraded["selection"]["winner"] == {"lr=0.010": "lr=1e-2", "lr=0.020": "lr=2e-2"}[stored]
+    assert regraded["selection"]["winner"] in {estimate["candidate"] for estimate in regraded["estimates"]}
