@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -22,7 +23,7 @@ from sweeps.config.cluster import Cluster
 from sweeps.core import Hardware, InputError, first_line, short_list
 from sweeps.jobs.events import Failed
 from sweeps.jobs.failures import LESS_MEMORY
-from sweeps.primitives.runtime import scratch_folder
+from sweeps.primitives.runtime import run_after_exit, scratch_folder
 from sweeps.runner.devices import Amount, Need, probe_hardware
 from sweeps.runner.worker import allowed_silence_s
 from sweeps.store import Folder
@@ -41,6 +42,8 @@ _LOCAL_TOKEN = secrets.token_hex(32)
 """One for all the runs of this process, as Ray's client keeps the first token that it reads."""
 _CONNECT_WITHIN_S = 10
 _ANSWER_WITHIN_S = 120
+_BIRTH_FIELD = 20
+"""Which field of /proc/PID/stat, after the name, holds the time of a process's birth."""
 _LOCAL_STARTS = 3
 _LONGEST_SOCKET_FOLDER_BYTES = 35
 """A socket's path may have 107 bytes, of which Ray takes about 70."""
@@ -124,6 +127,8 @@ def _start_local(cluster: Cluster) -> None:
         try:
             with _ending_a_half_started_node():
                 ray.init("local", num_cpus=cluster.cpus, num_gpus=cluster.gpus, include_dashboard=False, **_QUIET)
+            [raylet] = ray._private.worker.global_worker.node.all_processes["raylet"]
+            _end_with_this_process(psutil.Process(raylet.process.pid).children())
             return
         except Exception as error:  # Ray raises the bare class when its start times out
             if not (starts_left and "timed out" in str(error).lower()):
@@ -132,6 +137,21 @@ def _start_local(cluster: Cluster) -> None:
                     f"a local Ray did not start ({first_line(error)}). Its logs are in {logs}. "
                     "cluster=inline needs no Ray."
                 ) from error
+
+
+def _end_with_this_process(processes: Sequence[psutil.Process]) -> None:
+    """After a SIGKILL of the driver, Ray's agents would try for a minute or more to report it to their dead head.
+
+    A process id may have been given out again by then, so each is killed only if it still has its time of birth.
+    """
+    identities = []
+    for process in processes:
+        with suppress(OSError):
+            born = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[_BIRTH_FIELD - 1]
+            identities.append(f"{process.pid}:{born}")
+    born_now = f"""$(sed 's/.*) //' "/proc/${{one%:*}}/stat" | cut -d ' ' -f {_BIRTH_FIELD})"""
+    script = f'for one in $0; do [ "{born_now}" = "${{one#*:}}" ] && kill -s KILL "${{one%:*}}"; done'
+    run_after_exit(script, " ".join(identities))
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import dis
 import importlib
 import os
 import sys
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from sweeps.core import InputError, digest
 from sweeps.primitives.settings import Component
 from sweeps.user_code import watching
 
+_PARSING = threading.RLock()
+"""In Python 3.11, two threads that parse at once can raise SystemError, and an actor has several threads."""
 _READS_DOCSTRINGS = {"__doc__", "getdoc"}
 _MADE_BY_LIBRARIES = ("__pydantic", "__class_vars__", "__private_attributes__", "__signature__", "__dataclass", "_abc_")
 _SAY_NOTHING = {"__doc__", "__dict__", "__weakref__", "__module__", "__firstlineno__", "__slotnames__", "model_config"}
@@ -52,7 +55,8 @@ class Syntax:
 
     def __init__(self, source: bytes, file: str) -> None:
         try:
-            body = ast.parse(source, file).body
+            with _PARSING:
+                body = ast.parse(source, file).body
         except SyntaxError as error:
             raise InputError(f"{file}, line {error.lineno}: {error.msg}.") from None
         self.statements = [statement for statement in body if not _is_main_block(statement)]

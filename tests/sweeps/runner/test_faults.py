@@ -104,7 +104,7 @@ def test_a_killed_driver_leaves_no_process_and_no_scratch_folder(project, ending
         children = psutil.Process(driver.pid).children(recursive=True)
         driver.send_signal(ending)
         driver.wait()
-        alive = psutil.wait_procs(children, timeout=60)[1]  # Ray's agents take some seconds to notice
+        alive = psutil.wait_procs(children, timeout=20)[1]
         assert [child.cmdline() for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
         time.sleep(2)
         assert list(scratch()) == []
