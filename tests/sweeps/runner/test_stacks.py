@@ -74,8 +74,9 @@ def test_a_grid_trains_in_stacks_and_a_member_that_diverges_fails_alone(project)
     done = project.sweeps("run", *arguments, "trainer.lr=3e-3,1e30", "repeats.seeds=6", "--format", "json", **OFFLINE)
     assert done.returncode == 1, done.stderr
     report = json.loads(done.stdout)
-    found = {estimate["metric"]: estimate for estimate in report["estimates"]}
-    assert {estimate["candidate"] for estimate in report["estimates"]} == {"lr=3e-3"}
+    found = {estimate["metric"]: estimate for estimate in report["estimates"] if estimate["candidate"] == "lr=3e-3"}
+    lost = [estimate for estimate in report["estimates"] if estimate["candidate"] != "lr=3e-3"]
+    assert {(estimate["mean"], estimate["seeds"], estimate["diverged"]) for estimate in lost} == {(None, 0, 6)}
     assert found["explained_variance"]["low"] > 0.99 and found["recovery"]["high"] < 0.8
     for estimate in found.values():
         assert estimate["seeds"] == 6
