@@ -112,7 +112,7 @@ class JoinedFolders:
         comparable: list[pd.DataFrame] = []
         for label, results, scores in zip(self.labels, self._folders, frames, strict=True):
             own_scorings = _scorings_of(results)
-            rescored = {names for names, ways in own_scorings.items() if not ways & scorings.get(names, ways)}
+            rescored = {names[:2] for names, ways in own_scorings.items() if not ways & scorings.get(names, ways)}
             own_prompts = _prompts_of(results, results.scores[~_is_among(results.scores, _SCORING, rescored)])
             unlike = {item for item, prompt in own_prompts.items() if prompts.get(item, prompt) != prompt}
             if prompts and not (own_prompts.keys() - unlike) & prompts.keys():
@@ -196,7 +196,10 @@ def _is_among(scores: pd.DataFrame, columns: list[str], wanted: Collection[tuple
 
 
 def _scorings_of(results: Results) -> dict[tuple[str, ...], set[str]]:
-    """By suite and judge: digests of how scores were made, with a measure's data and a pairwise judge's opponent."""
+    """By suite and judge: digests of how scores were made, with a measure's data and a pairwise judge's opponent.
+
+    By suite, judge and block of prompts: digests of the items behind those prompts, with their reference answers.
+    """
     record = results.record
     units = {unit.key: unit for unit in record.units}
     scorings: defaultdict[tuple[str, ...], set[str]] = defaultdict(set)
@@ -207,6 +210,9 @@ def _scorings_of(results: Results) -> dict[tuple[str, ...], set[str]]:
         if opponent := units.get(unit.inputs.get("baseline", "")):
             made_with += [{**record.settings[opponent.settings], "items": None}, opponent.inputs]
         scorings[str(slot.suite), slot.judge or ""].add(digest(made_with))
+        if replies := units.get(unit.inputs.get("replies", "")):
+            prompts = str(record.settings[replies.settings].get("items"))
+            scorings[str(slot.suite), slot.judge or "", prompts].add(str(record.settings[unit.settings].get("items")))
     return scorings
 
 

@@ -235,3 +235,14 @@ def test_a_sentence_on_an_ablation_tells_suites_apart_and_goes_by_the_last_step(
     ]
     said = report_of_panel("", panel_of_frame(pd.DataFrame(rows), Question(), "full")).conclusions[-1]
     assert "at the last step, less is better in acc in the suite x and worse in acc in the suite y" in said
+
+
+def test_scores_against_other_reference_answers_are_not_joined(lab):
+    source = "from evaluators.suites.refusal import RefusalSuite\n\n\nclass Keyed(RefusalSuite):\n"
+    source += "    reference_column = 'gold'\n\n    def reference(self, row):\n        return row.get('gold')\n"
+    (lab.folder / "lab_keyed.py").write_text(source)
+    for folder, gold in (("a", "yes"), ("b", "no")):
+        lab.write_items(range(6), gold=gold)
+        lab.calls("suites.harmful._target_=lab_keyed.Keyed", f"out={folder}")
+    done = sweeps("report", "a", "b")
+    assert done.exit_code == 2 and "other prompts, data or judges" in " ".join(done.stderr.split())
