@@ -78,7 +78,8 @@ def repeat(
     restoring.check_destination(original.run, project, out)
     for line in disclosure(original.run, project):
         observer.note(line)
-    for lack in project.lacking if project else [_KEEPS_NO_PROJECT.format(location=location)]:
+    lacking = project.lacking if project else [_KEEPS_NO_PROJECT.format(location=location)]
+    for lack in lacking:
         observer.warning(lack)
     if not agrees():
         raise InputError("nothing was run. If you trust all that, add --yes, or in Python yes=True.")

@@ -170,8 +170,9 @@ class Planner:
         if not (self._may_guess and cluster.hardware):
             runs_here = os.environ.get("RAY_ADDRESS", "local") == "local"
             passed += full_disks(graph, todo, self._folder, runs_here=runs_here)
-            for warning in little_room_for_states(graph, todo) if runs_here else ():
-                self._warn_once(warning)
+            if runs_here:
+                for warning in little_room_for_states(graph, todo):
+                    self._warn_once(warning)
         if cluster.fail_early:
             return [f"{problem} To begin all the same, add cluster.fail_early=false." for problem in passed]
         for problem in passed:

@@ -16,7 +16,7 @@ from sweeps.primitives.secrets import redacted, redacted_message
 from sweeps.report import Document
 from sweeps.results import Results
 from sweeps.store import Failure, Folder, RunRecord, Unit
-from sweeps.tracking.client import Client
+from sweeps.tracking.client import Client, TrackedRun
 from sweeps.tracking.runs import Runs, row_of, summary_of
 from sweeps.tracking.sending import Destination
 from sweeps.user_code import watching
@@ -66,7 +66,7 @@ class Tracker(Observer):
             self._runs = Runs(record, redacted(models))
 
     def step(self, unit: Unit, values: Mapping[str, float]) -> None:
-        for run in self._runs.of_unit.get(unit.key, ()) if self._runs else ():
+        for run in self._runs_of(unit):
             self._logged[run.key] += 1
             row = row_of(values, self._logged[run.key])
             self._send(partial(Destination.add_step, run=run, unit=unit.key, row=row))
@@ -102,8 +102,11 @@ class Tracker(Observer):
             for worker in self._workers:
                 worker.drop(f"{type(error).__name__}: {first_line(error)}")
 
+    def _runs_of(self, unit: Unit) -> Sequence[TrackedRun]:
+        return self._runs.of_unit.get(unit.key, ()) if self._runs else ()
+
     def _end(self, unit: Unit, *, failed: bool) -> None:
-        for run in self._runs.of_unit.get(unit.key, ()) if self._runs else ():
+        for run in self._runs_of(unit):
             self._send(partial(Destination.end, run=run, unit=unit.key, failed=failed))
 
     def _send(self, task: Task) -> None:

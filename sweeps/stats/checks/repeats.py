@@ -36,8 +36,9 @@ class RepeatedCell(Entry):
 def check_repeat(original: Panel, repeat: Panel | None) -> list[RepeatedCell]:
     """A verdict for each cell that the original has a value in. `repeat` is None if it has no scores."""
     values = {}
-    for of in original.measurands:
-        for name in () if of.slice else original.candidates(of):
+    whole = [of for of in original.measurands if not of.slice]
+    for of in whole:
+        for name in original.candidates(of):
             if then := original.quantity(of, name):
                 values[of, name] = then
     cells = []
